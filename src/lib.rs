@@ -1,0 +1,1 @@
+//! A downstream -sys crate.
