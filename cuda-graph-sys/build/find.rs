@@ -5,11 +5,11 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::target::Target;
-use crate::toolkit::{Rejection, Toolkit, versioned_entries};
+use super::target::Target;
+use super::toolkit::{Rejection, Toolkit, versioned_entries};
 
 /// The variables that name a toolkit outright. The first that is set wins.
-const VARIABLES: [&str; 4] = [
+pub const VARIABLES: [&str; 4] = [
     "CUDA_PATH",
     "CUDA_HOME",
     "CUDA_ROOT",

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::target::Target;
-use crate::toolkit::Toolkit;
+use super::target::Target;
+use super::toolkit::Toolkit;
 
 /// A value of `CUDA_GRAPH_LINK`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -55,14 +55,11 @@ fn build() -> Result<(), String> {
     configure_crate(&bindings, version, link, &target);
     export("VERSION", version.0);
     export("LINK", link.name());
-    export(
-        "BINDINGS",
-        if bindings == snapshot().0 {
-            "snapshot"
-        } else {
-            "generated"
-        },
-    );
+    let generated = bindings != snapshot().0;
+    export("BINDINGS", if generated { "generated" } else { "snapshot" });
+    // These two decide which tests can be built.
+    set_cfg("generated", generated);
+    set_cfg("snapshot_version", version == Version::SNAPSHOT);
 
     if let Some(toolkit) = toolkit {
         describe_toolkit(toolkit)?;
@@ -156,6 +153,7 @@ fn generate_bindings(toolkit: &Toolkit) -> Result<(PathBuf, Version), String> {
 fn configure_crate(bindings: &Path, version: Version, link: Link, target: &Target) {
     set_env("BINDINGS", bindings.display());
     set_env("LINK", link.name());
+    set_env("TARGET", env::var("TARGET").expect("cargo sets TARGET"));
     set_env("SONAME", target.soname(version));
     set_cfg("load", link == Link::Load);
     for (major, minor) in MILESTONES {

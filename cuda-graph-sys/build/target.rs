@@ -1,6 +1,6 @@
 //! What NVIDIA's files and folders are called on the platform being built for.
 
-use crate::version::Version;
+use super::version::Version;
 
 /// The platform being built for, which is not the host when cross-compiling.
 #[derive(Clone, Debug)]

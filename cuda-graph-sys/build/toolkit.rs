@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::target::Target;
-use crate::version::Version;
+use super::target::Target;
+use super::version::Version;
 
 const HEADER: &str = "cuda_runtime_api.h";
 const CRT_HEADER: &str = "crt/host_defines.h";

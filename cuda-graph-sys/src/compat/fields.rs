@@ -46,5 +46,5 @@ pub fn kernel_node_func(params: &cudaKernelNodeParamsV2) -> *mut c_void {
 #[cfg(cuda_12_2)]
 pub fn set_kernel_node_func(params: &mut cudaKernelNodeParamsV2, func: *mut c_void) {
     // SAFETY: the first field is a pointer, or a union of pointers.
-    unsafe { ptr::from_mut(params).cast::<*mut c_void>().write(func) }
+    *unsafe { &mut *ptr::from_mut(params).cast::<*mut c_void>() } = func;
 }
