@@ -6,13 +6,7 @@ use std::ptr;
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
 
-use crate::wheels::Wheels;
-
-/// The oldest release that `cuda-graph` supports, so that every supported driver takes the PTX.
-const WHEELS: Wheels = Wheels {
-    name: "nvrtc-12.8.93",
-    pins: &["nvidia-cuda-nvrtc-cu12==12.8.93"],
-};
+use crate::wheels;
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;
@@ -37,7 +31,7 @@ pub struct Nvrtc {
 
 impl Nvrtc {
     pub fn fetch() -> Result<Self> {
-        let folder = WHEELS.fetch()?.join("nvidia/cuda_nvrtc");
+        let folder = wheels::NVRTC.fetch()?.join("nvidia/cuda_nvrtc");
         let open = |name| {
             let path = folder.join(name);
             // SAFETY: NVRTC's initialisers have no preconditions.

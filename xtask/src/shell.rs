@@ -1,6 +1,7 @@
 //! The workspace's folders, and running programs.
 
 use std::env;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -14,14 +15,26 @@ pub fn workspace() -> &'static Path {
 }
 
 /// Cargo's target folder, however it was configured.
-pub fn target_dir() -> Result<PathBuf> {
+pub fn target_dir() -> PathBuf {
     // This program is `<target>/<profile>/xtask`.
-    let program = env::current_exe()?;
-    Ok(program
+    let program = env::current_exe().expect("the system tells a program its path");
+    program
         .ancestors()
         .nth(2)
-        .context("xtask is not in a target folder")?
-        .to_owned())
+        .expect("xtask is run by cargo")
+        .to_owned()
+}
+
+/// How a command ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Success,
+    Failure,
+}
+
+/// Announces a step of a long task.
+pub fn heading(text: impl Display) {
+    eprintln!("\n==> {text}");
 }
 
 /// Ways to run a command whose errors say which command it was.
@@ -30,6 +43,8 @@ pub trait Run {
     fn run(&mut self) -> Result<()>;
     /// Runs it, fails if it does, and gives its standard output.
     fn read(&mut self) -> Result<String>;
+    /// Runs it, and fails unless it ends in `outcome` with each of `parts` in its output.
+    fn expect(&mut self, outcome: Outcome, parts: &[&str]) -> Result<String>;
 }
 
 impl Run for Command {
@@ -51,6 +66,25 @@ impl Run for Command {
             output.status
         );
         Ok(String::from_utf8(output.stdout)?)
+    }
+
+    fn expect(&mut self, outcome: Outcome, parts: &[&str]) -> Result<String> {
+        let shown = show(self);
+        let output = self
+            .output()
+            .with_context(|| format!("cannot start `{shown}`"))?;
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        ensure!(
+            output.status.success() == (outcome == Outcome::Success),
+            "`{shown}` should have ended in {outcome:?}:\n{text}"
+        );
+        for part in parts {
+            ensure!(
+                text.contains(part),
+                "`{shown}` should have said `{part}`:\n{text}"
+            );
+        }
+        Ok(text)
     }
 }
 

@@ -1,0 +1,9 @@
+//! A user's program, which `cargo xtask package` builds outside the checkout.
+
+fn main() {
+    println!("{}", env!("BUILT"));
+    match cuda_graph::Device::new(0) {
+        Ok(device) => println!("found {device:?}"),
+        Err(error) => println!("{:?}: {error}", error.kind()),
+    }
+}

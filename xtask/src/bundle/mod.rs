@@ -1,0 +1,113 @@
+//! `cargo xtask bundle`: programs and a script, for a GPU machine that has no Rust.
+
+mod artifacts;
+mod matrix;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::packages;
+use crate::setup::{Needs, Setup};
+use crate::shell::heading;
+
+const SCRIPT: &str = include_str!("run.sh");
+const CONTENTS: [&str; 4] = ["tests", "examples", "bench", matrix::ARCHIVE];
+const SIZE_LIMIT: u64 = 40 << 20;
+
+const BENCH_PACKAGE: &str = "cuda-graph-bench";
+/// Packages and test programs that run compilers or cargo.
+const NEED_TOOLS: [&str; 3] = ["cuda-graph-sys", "xtask", "misuse"];
+
+pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
+    let setup = Setup::for_this_machine(Needs::Nvcc)?;
+    let dir = &std::path::absolute(dir)?;
+    prepare(dir).with_context(|| format!("cannot make a bundle in {}", dir.display()))?;
+
+    heading("Tests");
+    for test in artifacts::build(
+        &mut setup.cargo("test --workspace --test * --no-run"),
+        "test",
+    )? {
+        if !NEED_TOOLS.contains(&&*test.package) && !NEED_TOOLS.contains(&&*test.name) {
+            test.strip_to(
+                &dir.join("tests")
+                    .join(format!("{}.{}", test.package, test.name)),
+            )?;
+        }
+    }
+    heading("Examples");
+    for example in artifacts::build(
+        &mut setup.cargo("build --release -p cuda-graph --examples"),
+        "example",
+    )? {
+        example.strip_to(&dir.join("examples").join(&example.name))?;
+    }
+    if packages::all()?
+        .iter()
+        .any(|package| package.name == BENCH_PACKAGE)
+    {
+        heading("Benchmarks");
+        // Built alone, so that no other package turns `intercept` on.
+        for bench in artifacts::build(setup.cargo("build --release -p").arg(BENCH_PACKAGE), "bin")?
+        {
+            ensure!(
+                !bench.intercepted,
+                "{} would measure the `intercept` feature",
+                bench.name
+            );
+            bench.strip_to(&dir.join("bench").join(&bench.name))?;
+        }
+    }
+    if with_matrix {
+        matrix::write(dir)?;
+    }
+
+    let size = size(dir)?;
+    heading(format!(
+        "{} holds {:.1} MiB",
+        dir.display(),
+        size as f64 / f64::from(1 << 20)
+    ));
+    ensure!(
+        size < SIZE_LIMIT,
+        "a bundle must stay under {} MiB",
+        SIZE_LIMIT >> 20
+    );
+    Ok(())
+}
+
+/// Leaves `dir` with the script and no earlier programs. Refuses a folder that is not a bundle.
+fn prepare(dir: &Path) -> Result<()> {
+    fs::create_dir_all(dir)?;
+    let script = dir.join("run.sh");
+    let is_bundle =
+        fs::read_to_string(&script).is_ok_and(|old| old.lines().take(2).eq(SCRIPT.lines().take(2)));
+    ensure!(
+        is_bundle || fs::read_dir(dir)?.next().is_none(),
+        "it is neither empty nor an earlier bundle"
+    );
+    for path in CONTENTS.map(|name| dir.join(name)) {
+        if path.is_dir() {
+            fs::remove_dir_all(path)?;
+        } else if path.exists() {
+            fs::remove_file(path)?;
+        }
+    }
+    fs::write(&script, SCRIPT)?;
+    #[cfg(unix)]
+    fs::set_permissions(script, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+    Ok(())
+}
+
+fn size(path: &Path) -> Result<u64> {
+    if path.is_dir() {
+        fs::read_dir(path)?.map(|entry| size(&entry?.path())).sum()
+    } else {
+        Ok(path.metadata()?.len())
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests;

@@ -1,0 +1,26 @@
+//! `cargo xtask lint`: rustfmt, clippy and rustdoc.
+
+use anyhow::Result;
+
+use crate::setup::{Needs, Setup};
+use crate::shell::{Run, heading};
+
+pub fn run() -> Result<()> {
+    let setup = Setup::for_this_machine(Needs::Nvcc)?;
+    heading("rustfmt");
+    setup.cargo("fmt --all --check").run()?;
+
+    heading("clippy");
+    setup
+        .cargo("clippy --workspace --all-targets --all-features -- -D warnings")
+        .run()?;
+    heading("rustdoc");
+    (setup.cargo("doc --workspace --exclude xtask --all-features --no-deps"))
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()?;
+
+    heading("clippy on cuda-graph-sys in load mode, without `intercept`");
+    Setup::without_toolkit()
+        .cargo("clippy -p cuda-graph-sys --all-targets -- -D warnings")
+        .run()
+}
