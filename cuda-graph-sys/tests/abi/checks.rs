@@ -128,9 +128,7 @@ fn the_kernel_accessors_reach_the_func_field() {
     compat::set_kernel_node_func(&mut params, func);
     assert_eq!(compat::kernel_node_func(&params), func);
     // SAFETY: the struct's first word is a pointer, and was initialised by `default`.
-    assert_eq!(
-        unsafe { (&raw const params).cast::<usize>().read() },
-        func.addr()
-    );
+    let first_word = unsafe { (&raw const params).cast::<usize>().read() };
+    assert_eq!(first_word, func.addr());
     assert_confirmed(["offsetof(struct cudaKernelNodeParamsV2, func) == 0"]);
 }
