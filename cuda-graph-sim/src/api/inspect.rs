@@ -1,0 +1,140 @@
+//! Reading graphs back.
+
+use std::iter;
+
+use cuda_graph_sys::{
+    cudaGraph_t, cudaGraphEdgeData, cudaGraphNode_t, cudaGraphNodeType, cudaKernelNodeParams,
+    cudaLaunchAttributeID as Id, cudaLaunchAttributeValue, dim3,
+};
+
+use super::argument::{Out, pointer};
+use super::graph::kernel_of;
+use crate::model::Lock;
+use crate::model::error::{Code, INVALID, Result, ensure, unmodelled};
+use crate::model::graph::{Kind, is_plain, node_handle};
+use crate::model::handle::Handle;
+
+/// Fills `out` with handles, and what is left of it with nulls.
+///
+/// # Safety
+///
+/// `out` is null or has room for `room` elements.
+unsafe fn list(
+    out: &Out<cudaGraphNode_t>,
+    room: usize,
+    graph: Handle,
+    indices: impl Iterator<Item = usize>,
+) {
+    let handles = indices
+        .map(|index| node_handle(graph, index))
+        .chain(iter::repeat(0));
+    // SAFETY: the caller's promise.
+    unsafe { out.offer_all(room, handles.map(pointer)) };
+}
+
+/// # Safety
+///
+/// `out` is null or has room for `count` elements.
+pub unsafe fn nodes(
+    sim: &mut Lock,
+    graph: Handle,
+    out: Out<cudaGraphNode_t>,
+    count: Option<&mut usize>,
+) -> Result {
+    let (count, len) = (count.ok_or(INVALID)?, sim.graphs.get(graph)?.nodes.len());
+    // SAFETY: the caller's promise.
+    unsafe { list(&out, *count, graph, 0..len) };
+    *count = if out.is_wanted() {
+        len.min(*count)
+    } else {
+        len
+    };
+    Ok(())
+}
+
+/// # Safety
+///
+/// Each array is null or has room for `count` elements.
+pub unsafe fn edges(
+    sim: &mut Lock,
+    graph: Handle,
+    from: Out<cudaGraphNode_t>,
+    to: Out<cudaGraphNode_t>,
+    data: Out<cudaGraphEdgeData>,
+    count: Option<&mut usize>,
+) -> Result {
+    let count = count.ok_or(INVALID)?;
+    let nodes = sim.graphs.get(graph)?.nodes.iter().enumerate();
+    let edges: Vec<_> = nodes
+        .flat_map(|(to, node)| node.edges.iter().map(move |edge| (edge, to)))
+        .collect();
+    ensure(
+        from.is_wanted() == to.is_wanted() && (from.is_wanted() || !data.is_wanted()),
+        INVALID,
+    )?;
+    let lossless =
+        data.is_wanted() || !from.is_wanted() || edges.iter().all(|(edge, _)| is_plain(&edge.data));
+    ensure(lossless, Code::cudaErrorLossyQuery)?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        list(
+            &from,
+            *count,
+            graph,
+            edges.iter().map(|(edge, _)| edge.from),
+        );
+        list(&to, *count, graph, edges.iter().map(|&(_, to)| to));
+        data.offer_all(*count, edges.iter().map(|(edge, _)| edge.data));
+    }
+    *count = if from.is_wanted() {
+        edges.len().min(*count)
+    } else {
+        edges.len()
+    };
+    Ok(())
+}
+
+pub fn node_type(sim: &mut Lock, node: Handle, out: Out<cudaGraphNodeType>) -> Result {
+    out.set(sim.node(node)?.kind.node_type())
+}
+
+pub fn child(sim: &mut Lock, node: Handle, out: Out<cudaGraph_t>) -> Result {
+    match sim.node(node)?.kind {
+        Kind::Child(graph) => out.set_pointer(graph),
+        _ => Err(INVALID.into()),
+    }
+}
+
+pub fn kernel_params(sim: &mut Lock, node: Handle, out: Out<cudaKernelNodeParams>) -> Result {
+    let launch = kernel_of(sim, node)?;
+    launch.function.check_loaded()?;
+    let dim = |[x, y, z]: [u32; 3]| dim3 { x, y, z };
+    out.set(cudaKernelNodeParams {
+        func: pointer(launch.kernel),
+        gridDim: dim(launch.geometry.grid),
+        blockDim: dim(launch.geometry.block),
+        sharedMemBytes: launch.geometry.shared as u32,
+        kernelParams: launch.arguments.addresses.as_ptr().cast_mut().cast(),
+        ..Default::default()
+    })
+}
+
+pub fn kernel_attribute(
+    sim: &mut Lock,
+    node: Handle,
+    id: Id,
+    out: Out<cudaLaunchAttributeValue>,
+) -> Result {
+    let attributes = kernel_of(sim, node)?.attributes;
+    let mut value = cudaLaunchAttributeValue::default();
+    match id {
+        Id::cudaLaunchAttributeCooperative => value.cooperative = attributes.cooperative.into(),
+        Id::cudaLaunchAttributePriority => value.priority = attributes.priority,
+        Id::cudaLaunchAttributeClusterDimension => {
+            [value.clusterDim.x, value.clusterDim.y, value.clusterDim.z] =
+                attributes.cluster.unwrap_or_default();
+        }
+        _ => return unmodelled(id),
+    }
+    out.set(value)
+}

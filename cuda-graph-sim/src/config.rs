@@ -1,0 +1,78 @@
+//! The machine that the simulator pretends to be.
+
+use cuda_graph_sys::CUDART_VERSION;
+
+/// Describes a simulated machine. The default has one device with 8 GiB and a current driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    pub(crate) devices: usize,
+    pub(crate) memory: usize,
+    pub(crate) pools: bool,
+    pub(crate) driver: u32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            devices: 1,
+            memory: 8 << 30,
+            pools: true,
+            driver: CUDART_VERSION,
+        }
+    }
+}
+
+impl Config {
+    /// Sets the number of devices. With none, calls fail with `cudaErrorNoDevice`.
+    pub fn devices(self, devices: usize) -> Self {
+        Self { devices, ..self }
+    }
+
+    /// Sets each device's memory. Only what is touched takes up host memory.
+    pub fn memory(self, bytes: usize) -> Self {
+        Self {
+            memory: bytes,
+            ..self
+        }
+    }
+
+    /// Takes away stream-ordered allocation, as some virtual GPUs do.
+    pub fn without_memory_pools(self) -> Self {
+        Self {
+            pools: false,
+            ..self
+        }
+    }
+
+    /// Sets the CUDA version that the driver supports, such as 11040. Under an older major version
+    /// than the runtime's, calls fail with `cudaErrorInsufficientDriver`.
+    pub fn driver_version(self, version: u32) -> Self {
+        Self {
+            driver: version,
+            ..self
+        }
+    }
+
+    /// Takes away the driver.
+    pub fn without_driver(self) -> Self {
+        self.driver_version(0)
+    }
+
+    /// The form in which a child process is given its machine.
+    pub(crate) fn encode(self) -> String {
+        format!(
+            "{} {} {} {}",
+            self.devices, self.memory, self.pools, self.driver
+        )
+    }
+
+    pub(crate) fn decode(text: &str) -> Option<Self> {
+        let mut words = text.split(' ');
+        Some(Self {
+            devices: words.next()?.parse().ok()?,
+            memory: words.next()?.parse().ok()?,
+            pools: words.next()?.parse().ok()?,
+            driver: words.next()?.parse().ok()?,
+        })
+    }
+}

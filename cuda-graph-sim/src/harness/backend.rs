@@ -1,0 +1,107 @@
+//! Chooses between a GPU and the simulator, once for the process.
+
+use std::ffi::CStr;
+use std::io::Write;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cuda_graph_sys::{compat, cudaDeviceProp, cudaError_t, cudaGetDeviceCount};
+
+use super::child;
+use crate::Config;
+use crate::model::Lock;
+
+static SIMULATED: OnceLock<bool> = OnceLock::new();
+static SEED: AtomicU64 = AtomicU64::new(0);
+
+/// Chooses the back end and prints which it is, unless that is already done.
+///
+/// It must come before the process's first CUDA call. Every other function of the harness calls it.
+///
+/// # Panics
+///
+/// If `CUDA_GRAPH_REQUIRE_GPU=1` and there is no GPU, or `CUDA_GRAPH_SEED` is not a number.
+pub fn init() {
+    is_simulated();
+}
+
+/// Whether CUDA calls go to the simulator.
+pub fn is_simulated() -> bool {
+    *SIMULATED.get_or_init(choose)
+}
+
+fn choose() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| value == "1");
+    let seed = seed_from_environment();
+    SEED.store(seed, Ordering::Relaxed);
+    let config = child::requested_config();
+    if config.is_none() {
+        let gpu = if is_set("CUDA_GRAPH_SIMULATE") {
+            Err("CUDA_GRAPH_SIMULATE=1".into())
+        } else {
+            find_gpu()
+        };
+        match gpu {
+            Ok(name) => {
+                announce(&format!("running on a GPU: {name}"));
+                return false;
+            }
+            Err(why) if is_set("CUDA_GRAPH_REQUIRE_GPU") => {
+                panic!("CUDA_GRAPH_REQUIRE_GPU=1, but {why}")
+            }
+            Err(why) => announce(&format!(
+                "running on the SIMULATOR, not a GPU, with seed {seed} ({why})"
+            )),
+        }
+    }
+    Lock::create(config.unwrap_or_else(Config::default), seed);
+    crate::api::install();
+    true
+}
+
+fn find_gpu() -> Result<String, String> {
+    let (mut count, mut properties) = (0, cudaDeviceProp::default());
+    // SAFETY: both pointers are valid for writes.
+    let status = unsafe {
+        match cudaGetDeviceCount(&mut count) {
+            cudaError_t::cudaSuccess => compat::cudaGetDeviceProperties(&mut properties, 0),
+            failure => failure,
+        }
+    };
+    match status {
+        // SAFETY: the runtime writes a C string.
+        cudaError_t::cudaSuccess => Ok(unsafe { CStr::from_ptr(properties.name.as_ptr()) }
+            .to_string_lossy()
+            .into()),
+        _ if cuda_graph_sys::load_error().is_some() => Err("no CUDA runtime was found".into()),
+        _ => Err(format!("no GPU was found: CUDA error {}", status.0)),
+    }
+}
+
+/// Prints past libtest's capture. A child process stays silent, as its parent has spoken.
+pub(super) fn announce(message: &str) {
+    if !child::is_child() {
+        // A closed stderr is no reason to fail a test.
+        drop(std::io::stderr().write_all(format!("cuda-graph: {message}\n").as_bytes()));
+    }
+}
+
+pub(super) fn seed_from_environment() -> u64 {
+    std::env::var("CUDA_GRAPH_SEED").map_or(0, |seed| {
+        seed.parse().expect("CUDA_GRAPH_SEED is not a number")
+    })
+}
+
+/// The simulator's latest seed. Each [`exclusive`](crate::exclusive) starts from `CUDA_GRAPH_SEED`.
+pub fn seed() -> u64 {
+    init();
+    SEED.load(Ordering::Relaxed)
+}
+
+/// Restarts the simulator's choice of schedules and of junk from `seed`. A GPU is not affected.
+pub fn reseed(seed: u64) {
+    if is_simulated() {
+        Lock::take().reseed(seed);
+    }
+    SEED.store(seed, Ordering::Relaxed);
+}

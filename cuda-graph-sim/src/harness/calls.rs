@@ -1,0 +1,167 @@
+//! Counts, logs and fails CUDA calls, on either back end and on every thread.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use cuda_graph_sys::{cudaError_t, intercept};
+
+use super::exclusive::exclusive;
+use crate::model::thread::LAST_ERROR;
+
+/// Calls that only touch the thread's own state, and that a real runtime does not fail.
+const INFALLIBLE: [&str; 3] = [
+    "cudaGetLastError",
+    "cudaPeekAtLastError",
+    "cudaThreadExchangeStreamCaptureMode",
+];
+
+/// One for each scope that is open, the innermost last.
+static WATCHES: Mutex<Vec<Watch>> = Mutex::new(Vec::new());
+
+#[derive(Default)]
+struct Watch {
+    count: usize,
+    log: Option<Vec<&'static str>>,
+    fault: Option<Fault>,
+    struck: Option<&'static str>,
+}
+
+impl Watch {
+    fn see(&mut self, name: &'static str) -> Option<cudaError_t> {
+        self.count += 1;
+        if let Some(log) = &mut self.log {
+            log.push(name);
+        }
+        let fault = self
+            .fault
+            .as_mut()
+            .filter(|_| !INFALLIBLE.contains(&name))?;
+        if self.struck.is_some() {
+            return fault.sticky.then_some(fault.code);
+        }
+        if fault.name.is_some_and(|wanted| wanted != name) {
+            return None;
+        }
+        if let Some(fewer) = fault.skip.checked_sub(1) {
+            fault.skip = fewer;
+            return None;
+        }
+        self.struck = Some(name);
+        Some(fault.code)
+    }
+}
+
+fn watches() -> MutexGuard<'static, Vec<Watch>> {
+    WATCHES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn observe(name: &'static str) -> Option<cudaError_t> {
+    let answer = watches()
+        .iter_mut()
+        .fold(None, |answer, watch| watch.see(name).or(answer));
+    answer.inspect(|&code| LAST_ERROR.set(code))
+}
+
+fn watch<R>(watch: Watch, body: impl FnOnce() -> R) -> (R, Watch) {
+    exclusive(|| {
+        watches().push(watch);
+        intercept::set_observer(Some(observe));
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
+        let watch = watches().pop().unwrap_or_default();
+        if watches().is_empty() {
+            intercept::set_observer(None);
+        }
+        (
+            result.unwrap_or_else(|payload| std::panic::resume_unwind(payload)),
+            watch,
+        )
+    })
+}
+
+/// Runs `body` and counts its CUDA calls. Counting a call allocates nothing.
+pub fn count_calls<R>(body: impl FnOnce() -> R) -> (R, usize) {
+    let (value, watch) = watch(Watch::default(), body);
+    (value, watch.count)
+}
+
+/// Runs `body` and lists its CUDA calls, under their CUDA 13 names.
+pub fn log_calls<R>(body: impl FnOnce() -> R) -> (R, Vec<&'static str>) {
+    let (value, watch) = watch(
+        Watch {
+            log: Some(Vec::new()),
+            ..Watch::default()
+        },
+        body,
+    );
+    (value, watch.log.unwrap_or_default())
+}
+
+/// A CUDA call that is to fail.
+///
+/// The call does not run at all, so a failed release releases nothing and a failed
+/// `cudaStreamEndCapture` leaves its stream capturing. `cudaGetLastError`, `cudaPeekAtLastError` and
+/// `cudaThreadExchangeStreamCaptureMode` never fail, and are not numbered.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Fault {
+    name: Option<&'static str>,
+    skip: usize,
+    code: cudaError_t,
+    sticky: bool,
+}
+
+impl Fault {
+    /// Fails the call numbered `index`, from zero, with `cudaErrorMemoryAllocation`.
+    pub fn nth(index: usize) -> Self {
+        Self {
+            name: None,
+            skip: index,
+            code: cudaError_t::cudaErrorMemoryAllocation,
+            sticky: false,
+        }
+    }
+
+    /// Fails the first call of the function `name`, with `cudaErrorMemoryAllocation`.
+    pub fn named(name: &'static str) -> Self {
+        Self {
+            name: Some(name),
+            ..Self::nth(0)
+        }
+    }
+
+    /// Lets `calls` more of the calls that it would fail go through first.
+    pub fn skip(self, calls: usize) -> Self {
+        Self {
+            skip: self.skip + calls,
+            ..self
+        }
+    }
+
+    /// Fails with `code` instead.
+    pub fn code(self, code: cudaError_t) -> Self {
+        Self { code, ..self }
+    }
+
+    /// Fails every later call too, and sets the code to `cudaErrorLaunchFailure`.
+    ///
+    /// Code that has seen that takes the device for lost, so use this in a [`Child`](crate::Child).
+    pub fn sticky(self) -> Self {
+        Self {
+            sticky: true,
+            code: cudaError_t::cudaErrorLaunchFailure,
+            ..self
+        }
+    }
+
+    /// Runs `body` with the fault armed. Also gives the name of the call that it struck, if any.
+    #[must_use = "check that the fault struck"]
+    pub fn during<R>(self, body: impl FnOnce() -> R) -> (R, Option<&'static str>) {
+        let (value, watch) = watch(
+            Watch {
+                fault: Some(self),
+                ..Watch::default()
+            },
+            body,
+        );
+        (value, watch.struck)
+    }
+}

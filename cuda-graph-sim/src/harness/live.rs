@@ -1,0 +1,95 @@
+//! Counts what a program has made and not released.
+
+use super::backend::is_simulated;
+use super::exclusive::exclusive;
+use crate::model::Lock;
+use crate::model::host::UserObject;
+use crate::model::memory::Source;
+use crate::model::stream::Role;
+
+/// The simulator's live objects, on all devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Live {
+    /// Streams, other than the default ones.
+    pub streams: usize,
+    /// Events.
+    pub events: usize,
+    /// Captures that have not ended.
+    pub captures: usize,
+    /// Graphs, other than those that a node owns.
+    pub graphs: usize,
+    /// Executable graphs.
+    pub execs: usize,
+    /// Loaded modules.
+    pub modules: usize,
+    /// Memory pools, other than the default ones.
+    pub pools: usize,
+    /// User objects whose destructor has not run.
+    pub user_objects: usize,
+    /// Allocations of device memory.
+    pub device_allocations: usize,
+    /// Their total size.
+    pub device_bytes: usize,
+    /// Allocations of pinned memory.
+    pub pinned_allocations: usize,
+    /// Their total size.
+    pub pinned_bytes: usize,
+}
+
+/// Counts the simulator's live objects, or gives `None` on a GPU. It runs no pending work.
+pub fn live() -> Option<Live> {
+    let sim = is_simulated().then(Lock::take)?;
+    let blocks = |pinned| {
+        sim.memory
+            .owned_blocks()
+            .filter(move |block| pinned == (block.source == Source::Pinned))
+    };
+    Some(Live {
+        streams: sim
+            .streams
+            .values()
+            .filter(|s| matches!(s.role, Role::Blocking | Role::NonBlocking))
+            .count(),
+        events: sim.events.values().count(),
+        captures: sim.captures.values().count(),
+        graphs: sim
+            .graphs
+            .values()
+            .filter(|graph| graph.parent.is_none())
+            .count(),
+        execs: sim.execs.values().count(),
+        modules: sim.libraries.values().count(),
+        pools: sim
+            .pools
+            .values()
+            .filter(|pool| pool.created && !pool.destroyed)
+            .count(),
+        user_objects: UserObject::count(),
+        device_allocations: blocks(false).count(),
+        device_bytes: blocks(false).map(|block| block.len).sum(),
+        pinned_allocations: blocks(true).count(),
+        pinned_bytes: blocks(true).map(|block| block.len).sum(),
+    })
+}
+
+/// As [`exclusive`], and on the simulator fails if [`live`] differs after `body` from before it.
+#[track_caller]
+pub fn leak_checked<R>(body: impl FnOnce() -> R) -> R {
+    let settled = || {
+        if is_simulated() {
+            Lock::take().settle();
+        }
+        live()
+    };
+    exclusive(|| {
+        let before = settled();
+        let value = body();
+        assert_eq!(
+            before,
+            settled(),
+            "leak: the live objects before (left) and after (right)"
+        );
+        value
+    })
+}

@@ -1,0 +1,143 @@
+//! Kernels for tests, as PTX. Their twins are already registered.
+//!
+//! Integer arithmetic wraps. A kernel over `n` elements covers them with any launch shape along x.
+
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::Launch;
+use crate::twin::Pair;
+
+/// Kernels for any GPU from compute capability 7.5.
+///
+/// | Kernel | Effect |
+/// |---|---|
+/// | `add_scalar(u32* x, u32 a, u32 n)` | `x[i] += a` |
+/// | `mul_scalar(u32* x, u32 a, u32 n)` | `x[i] *= a` |
+/// | `axpy(f32* y, const f32* x, f32 a, u32 n)` | `y[i] = a.mul_add(x[i], y[i])` |
+/// | `mix(u32* dst, const u32* src, u32 a, u32 b, u32 n)` | `dst[i] = dst[i] * a + src[i] + b` |
+/// | `slow_fill(u32* dst, u32 value, u32 n, u32 ms)` | sleeps, then `dst[i] = value` |
+/// | `trap_now()` | faults |
+/// | `count_down(u32* counter, u32* passes)` | `*counter -= 1; *passes += 1` |
+/// | `affine(u64* x, Affine by)` | `x[i] = x[i] * by.scale + by.offset` |
+/// | `reverse_shared(u32* x, u32 n)` | reverses `x` through `4 * n` bytes of dynamic shared memory |
+/// | `sum_indirect(u32* dst, const u32** table, u32 rows, u32 n)` | `dst[i]` = the sum of `table[row][i]` |
+/// | `launch_shape(u32* out)` | writes seven numbers: the grid, the block, the dynamic shared bytes |
+pub const BASIC: &str = include_str!("../kernels/basic.ptx");
+
+/// `set_conditional(u64 handle, const u32* value)`, which sets a conditional handle to `*value`.
+pub const CONDITIONAL: &str = include_str!("../kernels/conditional.ptx");
+
+/// Kernels that need compute capability 9.0.
+///
+/// | Kernel | Effect |
+/// |---|---|
+/// | `cluster_size(u32* out)` | `*out` = the number of blocks in a cluster |
+/// | `programmatic_add(u32* x, u32 a, u32 n)` | lets dependents start, waits for its predecessor, then `x[i] += a` |
+pub const SM90: &str = include_str!("../kernels/sm90.ptx");
+
+/// The second argument of the kernel `affine`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Affine {
+    /// What to add.
+    pub offset: u64,
+    /// What to multiply by.
+    pub scale: u32,
+    /// The number of elements.
+    pub n: u32,
+}
+
+// SAFETY: all its fields are integers.
+unsafe impl Zeroable for Affine {}
+// SAFETY: all its fields are integers, and it is `repr(C)` with no padding.
+unsafe impl Pod for Affine {}
+
+pub(crate) const TWINS: &[Pair] = &[
+    ("add_scalar", |k| with_scalar(k, u32::wrapping_add)),
+    ("mul_scalar", |k| with_scalar(k, u32::wrapping_mul)),
+    ("axpy", axpy),
+    ("mix", mix),
+    ("slow_fill", slow_fill),
+    ("trap_now", |k| k.trap()),
+    ("count_down", count_down),
+    ("affine", affine),
+    ("reverse_shared", reverse_shared),
+    ("sum_indirect", sum_indirect),
+    ("launch_shape", launch_shape),
+    ("set_conditional", |k| {
+        k.set_conditional(k.arg(0), k.get(k.arg(1)))
+    }),
+    ("cluster_size", |k| {
+        k.set(k.arg(0), k.cluster().iter().product::<u32>())
+    }),
+    ("programmatic_add", |k| with_scalar(k, u32::wrapping_add)),
+];
+
+fn with_scalar(k: &Launch<'_>, operation: fn(u32, u32) -> u32) {
+    let (a, n): (u32, u32) = (k.arg(1), k.arg(2));
+    k.write(k.arg(0), n)
+        .iter_mut()
+        .for_each(|x| *x = operation(*x, a));
+}
+
+fn axpy(k: &Launch<'_>) {
+    let (a, n): (f32, u32) = (k.arg(2), k.arg(3));
+    let x = k.read::<f32>(k.arg(1), n);
+    k.write(k.arg(0), n)
+        .iter_mut()
+        .zip(x)
+        .for_each(|(y, x)| *y = a.mul_add(x, *y));
+}
+
+fn mix(k: &Launch<'_>) {
+    let (a, b, n): (u32, u32, u32) = (k.arg(2), k.arg(3), k.arg(4));
+    let src = k.read::<u32>(k.arg(1), n);
+    for (dst, src) in k.write::<u32>(k.arg(0), n).iter_mut().zip(src) {
+        *dst = dst.wrapping_mul(a).wrapping_add(src).wrapping_add(b);
+    }
+}
+
+fn slow_fill(k: &Launch<'_>) {
+    k.sleep(Duration::from_millis(k.arg::<u32>(3).into()));
+    k.write::<u32>(k.arg(0), k.arg::<u32>(2)).fill(k.arg(1));
+}
+
+fn count_down(k: &Launch<'_>) {
+    k.set(k.arg(0), k.get::<u32>(k.arg(0)).wrapping_sub(1));
+    k.set(k.arg(1), k.get::<u32>(k.arg(1)).wrapping_add(1));
+}
+
+fn affine(k: &Launch<'_>) {
+    let by: Affine = k.arg(1);
+    for x in k.write::<u64>(k.arg(0), by.n).iter_mut() {
+        *x = x.wrapping_mul(by.scale.into()).wrapping_add(by.offset);
+    }
+}
+
+fn reverse_shared(k: &Launch<'_>) {
+    let n: u32 = k.arg(1);
+    assert!(
+        k.shared_bytes() >= 4 * n as usize,
+        "too little dynamic shared memory"
+    );
+    k.write::<u32>(k.arg(0), n).reverse();
+}
+
+fn sum_indirect(k: &Launch<'_>) {
+    let (rows, n): (u32, u32) = (k.arg(2), k.arg(3));
+    let rows: Vec<Vec<u32>> = k
+        .read(k.arg(1), rows)
+        .into_iter()
+        .map(|row| k.read(row, n))
+        .collect();
+    for (i, dst) in k.write(k.arg(0), n).iter_mut().enumerate() {
+        *dst = rows.iter().map(|row| row[i]).fold(0, u32::wrapping_add);
+    }
+}
+
+fn launch_shape(k: &Launch<'_>) {
+    k.write(k.arg(0), 7)
+        .copy_from_slice(&[&k.grid()[..], &k.block(), &[k.shared_bytes() as u32]].concat());
+}

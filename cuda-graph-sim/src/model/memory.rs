@@ -1,0 +1,240 @@
+//! The address space. Device addresses are never reused, and the host cannot dereference them.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::bytes::Bytes;
+use super::error::{Code, INVALID, Result};
+use super::handle::Handle;
+use super::history::{Actor, History, Mode};
+use super::random::Random;
+use crate::Violation;
+use crate::ViolationKind::{DoubleFree, OutOfBounds, UseAfterFree};
+
+const DEVICE_ADDRESSES: std::ops::Range<usize> = 0x0d00 << 48..0x0e00 << 48;
+/// The gap after each device allocation, in which an access counts as an overrun.
+const GUARD: usize = 1 << 20;
+/// How much freed pinned memory is kept, poisoned, so that its addresses stay recognisable.
+const QUARANTINE: usize = 256 << 20;
+const LARGEST_PINNED: usize = 16 << 30;
+const PAGE: usize = 4096;
+const POISON: [u8; 8] = [0xdd; 8];
+
+/// The kind of memory at an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    Device(usize),
+    Pinned,
+    Pageable,
+}
+
+/// Where an allocation came from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Malloc,
+    Pinned,
+    Pool(Handle),
+    /// An allocation node, which gives the same address anew at each launch.
+    Graph,
+}
+
+pub struct Block {
+    pub len: usize,
+    pub device: usize,
+    pub source: Source,
+    /// Allocated and not freed, in the order of the calls.
+    pub owned: bool,
+    /// Allocated and not freed, in the order of execution.
+    pub mapped: bool,
+    /// For device memory, made on first use.
+    bytes: Option<Bytes>,
+    history: History,
+}
+
+pub struct Memory {
+    blocks: BTreeMap<usize, Block>,
+    next_address: usize,
+    quarantine: VecDeque<usize>,
+    quarantined: usize,
+    /// Apart from the scheduler's, so that allocating does not change a schedule.
+    pub junk: Random,
+}
+
+impl Memory {
+    pub fn new(seed: u64) -> Self {
+        let (blocks, quarantine) = Default::default();
+        Self {
+            blocks,
+            next_address: DEVICE_ADDRESSES.start,
+            quarantine,
+            quarantined: 0,
+            junk: Random(seed),
+        }
+    }
+
+    pub fn allocate(&mut self, len: usize, device: usize, source: Source) -> Result<usize> {
+        let (address, bytes) = if source == Source::Pinned {
+            let bytes = (len <= LARGEST_PINNED)
+                .then(|| Bytes::new(len, self.junk.junk()))
+                .flatten();
+            let bytes = bytes.ok_or(Code::cudaErrorMemoryAllocation)?;
+            (bytes.start().expose_provenance(), Some(bytes))
+        } else {
+            let address = self.next_address;
+            self.next_address += len.next_multiple_of(512) + GUARD;
+            (address, None)
+        };
+        let live = source != Source::Graph;
+        let history = History::default();
+        self.blocks.insert(
+            address,
+            Block {
+                len,
+                device,
+                source,
+                owned: live,
+                mapped: live,
+                bytes,
+                history,
+            },
+        );
+        Ok(address)
+    }
+
+    /// The block that starts at `address`, which the model knows to exist.
+    pub fn block(&mut self, address: usize) -> &mut Block {
+        self.blocks
+            .get_mut(&address)
+            .expect("a block outlives the work that allocates or frees it")
+    }
+
+    /// The block that a call to free `address` means.
+    pub fn to_free(&mut self, address: usize) -> Result<&mut Block> {
+        let inside = self.containing(address).is_some();
+        match self.blocks.get_mut(&address) {
+            Some(block) if block.owned || block.source == Source::Graph => Ok(block),
+            None if inside || !DEVICE_ADDRESSES.contains(&address) => Err(INVALID.into()),
+            _ => Err(already_freed(address).into()),
+        }
+    }
+
+    /// Takes a block away. That counts as a write to all of it.
+    pub fn unmap(&mut self, address: usize, by: Actor<'_>) -> Option<Violation> {
+        let race = self.touch_all(address, by);
+        let block = self.block(address);
+        block.mapped = false;
+        match (block.source, &mut block.bytes) {
+            (Source::Pinned, Some(bytes)) => {
+                bytes.fill(POISON);
+                self.quarantined += block.len.max(PAGE);
+                while self.quarantined > QUARANTINE
+                    && let Some(oldest) = self.quarantine.pop_front()
+                {
+                    self.quarantined -= self
+                        .blocks
+                        .remove(&oldest)
+                        .map_or(0, |block| block.len.max(PAGE));
+                }
+                self.quarantine.push_back(address);
+            }
+            (Source::Graph, bytes) => *bytes = None,
+            _ => drop(self.blocks.remove(&address)),
+        }
+        race
+    }
+
+    /// Makes a stream-ordered allocation usable. That counts as a write to all of it.
+    pub fn map(&mut self, address: usize, by: Actor<'_>) -> Option<Violation> {
+        let Some(block) = self.blocks.get_mut(&address) else {
+            return Some(Violation::new(
+                UseAfterFree,
+                format!("{address:#x} is freed before {} runs", by.label),
+            ));
+        };
+        block.mapped = true;
+        self.touch_all(address, by)
+    }
+
+    fn touch_all(&mut self, address: usize, by: Actor<'_>) -> Option<Violation> {
+        let block = self.block(address);
+        block.history.access(0..block.len, Mode::Write, by)
+    }
+
+    pub fn containing(&self, address: usize) -> Option<(usize, &Block)> {
+        let (&start, block) = self.blocks.range(..=address).next_back()?;
+        let slack = if block.source == Source::Pinned {
+            1
+        } else {
+            GUARD
+        };
+        (address - start < block.len + slack).then_some((start, block))
+    }
+
+    /// What `len` bytes at `address` are. Host memory that is not pinned is taken on trust.
+    pub fn space(&self, address: usize, len: usize) -> std::result::Result<Space, Violation> {
+        let Some((start, block)) = self.containing(address) else {
+            return if DEVICE_ADDRESSES.contains(&address) {
+                Err(freed(address))
+            } else {
+                Ok(Space::Pageable)
+            };
+        };
+        let offset = address - start;
+        if offset.saturating_add(len) > block.len {
+            let message = format!(
+                "{len} bytes at offset {offset} of an allocation of {}",
+                block.len
+            );
+            return Err(Violation::new(OutOfBounds, message));
+        }
+        match block.source {
+            Source::Pinned if block.mapped => Ok(Space::Pinned),
+            Source::Pinned => Err(freed(address)),
+            _ => Ok(Space::Device(block.device)),
+        }
+    }
+
+    /// Checks and records an access to device or pinned memory, and gives the bytes behind it.
+    /// A race goes to `races` and does not stop the access.
+    pub fn access(
+        &mut self,
+        address: usize,
+        len: usize,
+        mode: Mode,
+        by: Actor<'_>,
+        races: &mut Vec<Violation>,
+    ) -> std::result::Result<*mut u8, Violation> {
+        self.space(address, len)?;
+        let Some((start, _)) = self.containing(address) else {
+            return Err(Violation::new(
+                OutOfBounds,
+                format!("{address:#x} is neither device nor pinned memory"),
+            ));
+        };
+        let junk = self.junk.junk();
+        let block = self.block(start);
+        if !block.mapped {
+            return Err(freed(address));
+        }
+        let offset = address - start;
+        races.extend(block.history.access(offset..offset + len, mode, by));
+        let bytes = block
+            .bytes
+            .get_or_insert_with(|| Bytes::new(block.len, junk).expect("host memory ran out"));
+        Ok(bytes.start().wrapping_add(offset))
+    }
+
+    pub fn owned_blocks(&self) -> impl Iterator<Item = &Block> {
+        self.blocks.values().filter(|block| block.owned)
+    }
+}
+
+fn freed(address: usize) -> Violation {
+    Violation::new(UseAfterFree, format!("the memory at {address:#x} is freed"))
+}
+
+pub fn already_freed(address: usize) -> Violation {
+    Violation::new(
+        DoubleFree,
+        format!("the memory at {address:#x} is already freed"),
+    )
+}

@@ -1,0 +1,38 @@
+//! Twins of the kernels that `cuda-graph` itself launches.
+
+use super::{Launch, Pair};
+use crate::model::bytes::repeat;
+
+pub const TWINS: &[Pair] = &[
+    ("cuda_graph_fill", fill),
+    ("cuda_graph_set_condition", set_condition),
+];
+
+fn fill(k: &Launch<'_>) {
+    let (far, period): (u64, u64) = (k.arg(2), k.arg(3));
+    let pattern = if far == 0 {
+        k.arg::<[u8; 64]>(4)[..period as usize].to_vec()
+    } else {
+        k.read(far, period)
+    };
+    let mut to = k.write::<u8>(k.arg(0), k.arg::<u64>(1));
+    // SAFETY: `to` is a slice of this length, apart from `pattern`.
+    unsafe { repeat(&pattern, to.as_mut_ptr(), to.len()) };
+}
+
+fn set_condition(k: &Launch<'_>) {
+    let (turns, cap, first): (u64, u32, u32) = (k.arg(2), k.arg(3), k.arg(4));
+    let mut value: u32 = k.get(k.arg(1));
+    if turns != 0 {
+        let turn = if first != 0 {
+            0
+        } else {
+            k.get::<u32>(turns).wrapping_add(1)
+        };
+        k.set(turns, turn);
+        if turn >= cap {
+            value = 0;
+        }
+    }
+    k.set_conditional(k.arg(0), value);
+}
