@@ -80,6 +80,10 @@
 //! - Overlap: a programmatic edge orders fully, and priorities do not affect the schedule.
 //! - Arrays, 3-D copies, managed memory, peer access from kernels, and removing nodes or edges.
 //! - An update that pairs nodes other than in their order of creation.
+//!
+//! Race checking takes near-linear time, except that an access costs as much as the number of pieces
+//! in which its bytes were last touched. A while node is [stuck](ViolationKind::Stuck) after half a
+//! million turns.
 
 mod api;
 mod config;

@@ -30,10 +30,8 @@ pub unsafe fn prepare(
     let parameters = &function.entry.parameters;
     let mut values = Vec::new();
     // SAFETY: the caller's promise.
-    for (bytes, &value) in parameters
-        .iter()
-        .zip(unsafe { array(arguments, parameters.len()) }?)
-    {
+    let given = unsafe { array(arguments, parameters.len()) }?;
+    for (bytes, &value) in parameters.iter().zip(given) {
         // SAFETY: the caller's promise. Padding in the value is only ever copied.
         values.push(unsafe { array(value.cast::<u8>(), bytes.len()) }?.into());
     }

@@ -51,7 +51,7 @@ fn free_now(sim: &mut Lock, address: usize, pinned: bool) -> Result {
     if address == 0 {
         return Ok(());
     }
-    let block = sim.memory.to_free(address)?;
+    let block = sim.memory.block_to_free(address)?;
     let (source, device) = (block.source, block.device);
     ensure(pinned == (source == Source::Pinned), INVALID)?;
     // Stream-ordered memory is freed on the caller's word that its uses are over.
@@ -117,7 +117,7 @@ pub fn free_async(sim: &mut Lock, address: usize, stream: Handle) -> Result {
     if address == 0 {
         return Ok(());
     }
-    let source = sim.memory.to_free(address)?.source;
+    let source = sim.memory.block_to_free(address)?.source;
     if sim.capturing(stream)? {
         ensure(source == Source::Graph, INVALID)?;
     } else {

@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cuda_graph_sys::{compat, cudaDeviceProp, cudaError_t, cudaGetDeviceCount};
 
 use super::child;
-use crate::Config;
 use crate::model::Lock;
 
 static SIMULATED: OnceLock<bool> = OnceLock::new();
@@ -54,7 +53,7 @@ fn choose() -> bool {
             )),
         }
     }
-    Lock::create(config.unwrap_or_else(Config::default), seed);
+    Lock::create(config.unwrap_or_default(), seed);
     crate::api::install();
     true
 }

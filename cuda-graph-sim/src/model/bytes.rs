@@ -17,10 +17,8 @@ impl Bytes {
         // The spare byte keeps an address just past the end from being that of another allocation.
         let layout = Layout::from_size_align(len.checked_add(1)?, 256).ok()?;
         // SAFETY: the size is not zero.
-        let mut bytes = Self {
-            start: NonNull::new(unsafe { alloc::alloc(layout) })?,
-            layout,
-        };
+        let start = NonNull::new(unsafe { alloc::alloc(layout) })?;
+        let mut bytes = Self { start, layout };
         bytes.fill(pattern);
         Some(bytes)
     }

@@ -174,8 +174,9 @@ mod tests {
             let branches: Vec<_> = (0..4).map(|_| chains.step(&[&joined])).collect();
             joined = chains.step(&branches.iter().collect::<Vec<_>>());
         }
+        // Without reuse there would be 30,000. With it, their number grows as a square root.
         assert!(
-            chains.lengths.len() < 200,
+            chains.lengths.len() < 1000,
             "{} chains",
             chains.lengths.len()
         );

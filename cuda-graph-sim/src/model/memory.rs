@@ -108,7 +108,7 @@ impl Memory {
     }
 
     /// The block that a call to free `address` means.
-    pub fn to_free(&mut self, address: usize) -> Result<&mut Block> {
+    pub fn block_to_free(&mut self, address: usize) -> Result<&mut Block> {
         let inside = self.containing(address).is_some();
         match self.blocks.get_mut(&address) {
             Some(block) if block.owned || block.source == Source::Graph => Ok(block),

@@ -99,7 +99,7 @@ impl Sim {
 
     /// The accounting for a free, when it is issued.
     pub fn disown(&mut self, address: usize) -> Result {
-        let block = self.memory.to_free(address)?;
+        let block = self.memory.block_to_free(address)?;
         if !std::mem::take(&mut block.owned) {
             return Err(already_freed(address).into());
         }

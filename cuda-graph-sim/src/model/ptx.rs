@@ -203,6 +203,16 @@ mod tests {
     }
 
     #[test]
+    fn machine_code_is_refused() {
+        for image in [&b"\x7fELF\x02"[..], b"\x50\xed\x55\xba\x01"] {
+            assert_eq!(
+                parse(image).err().unwrap().0,
+                Code::cudaErrorNoKernelImageForDevice
+            );
+        }
+    }
+
+    #[test]
     fn every_cut_through_an_entry_is_refused() {
         for end in PTX.find(".visible").unwrap() + 1..PTX.len() {
             assert!(parse(&PTX.as_bytes()[..end]).is_err(), "{}", &PTX[..end]);

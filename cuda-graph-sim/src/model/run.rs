@@ -11,7 +11,7 @@ use crate::twin::{self, Ending};
 use crate::{Violation, ViolationKind};
 
 /// A loop that gets this far is taken to be endless.
-const MOST_TURNS: u32 = 2_000_000;
+const MOST_TURNS: u32 = 500_000;
 /// One bug can break a rule a million times. The first few tell the story.
 const MOST_VIOLATIONS: usize = 100;
 
