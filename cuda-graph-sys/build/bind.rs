@@ -18,6 +18,16 @@ pub struct Bindings {
     pub functions: String,
 }
 
+impl Bindings {
+    /// The committed output of [`generate`].
+    pub fn snapshot() -> Self {
+        Self {
+            types: include_str!("../snapshot/types.rs").into(),
+            functions: include_str!("../snapshot/functions.rs").into(),
+        }
+    }
+}
+
 /// Whether bindgen can run. Left to itself, it panics without libclang.
 pub fn libclang_is_available() -> bool {
     clang_sys::is_loaded() || clang_sys::load().is_ok()

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
+use bind::Bindings;
 use find::{Found, Search};
 use link::Link;
 use target::Target;
@@ -48,14 +49,23 @@ fn build() -> Result<(), String> {
     let toolkit = toolkit.as_ref();
     let link = Link::choose(requested, toolkit, &target, loader_finds)?;
 
-    let (bindings, version) = match toolkit {
-        Some(toolkit) => generate_bindings(toolkit)?,
-        None => snapshot(),
+    let (generated, version) = match toolkit {
+        Some(toolkit) if can_generate(toolkit.version)? => {
+            let builtin_headers = bind::builtin_headers(&cc::Build::new());
+            write_bindings(&bind::generate(
+                &toolkit.include,
+                builtin_headers.as_deref(),
+            )?)?;
+            (true, toolkit.version)
+        }
+        _ => {
+            write_bindings(&Bindings::snapshot())?;
+            (false, Version::SNAPSHOT)
+        }
     };
-    configure_crate(&bindings, version, link, &target);
+    configure_crate(version, link, &target);
     export("VERSION", version.0);
     export("LINK", link.name());
-    let generated = bindings != snapshot().0;
     export("BINDINGS", if generated { "generated" } else { "snapshot" });
     // These two decide which tests can be built.
     set_cfg("generated", generated);
@@ -106,52 +116,45 @@ fn find_toolkit(target: &Target) -> Result<Option<Toolkit>, String> {
     }
 }
 
-/// The folder of the committed bindings, and their version.
-fn snapshot() -> (PathBuf, Version) {
-    (
-        cargo_folder("CARGO_MANIFEST_DIR").join("snapshot"),
-        Version::SNAPSHOT,
-    )
-}
-
-/// The folder of the bindings for `toolkit`, and their version.
-fn generate_bindings(toolkit: &Toolkit) -> Result<(PathBuf, Version), String> {
+/// False if libclang is missing but the snapshot can stand in for a toolkit of this version.
+fn can_generate(version: Version) -> Result<bool, String> {
     for name in ["LIBCLANG_PATH", "BINDGEN_EXTRA_CLANG_ARGS"] {
         variable(name);
     }
-    if !bind::libclang_is_available() {
-        let (version, install) = (toolkit.version, bind::INSTALL_LIBCLANG);
-        // The runtime's ABI only grows within a major version.
-        if version.major() != Version::SNAPSHOT.major() {
-            return Err(format!(
-                "generating bindings for CUDA {version} needs libclang. {install}."
-            ));
-        }
-        if version != Version::SNAPSHOT {
-            warn(format!(
-                "no libclang found: using the bundled bindings for CUDA {}, which lack what CUDA \
-                 {version} added. {install}.",
-                Version::SNAPSHOT
-            ));
-        }
-        return Ok(snapshot());
+    if bind::libclang_is_available() {
+        return Ok(true);
     }
-    let builtin_headers = bind::builtin_headers(&cc::Build::new());
-    let bindings = bind::generate(&toolkit.include, builtin_headers.as_deref())?;
-    let folder = cargo_folder("OUT_DIR");
+    let install = bind::INSTALL_LIBCLANG;
+    // The runtime's ABI only grows within a major version.
+    if version.major() != Version::SNAPSHOT.major() {
+        return Err(format!(
+            "generating bindings for CUDA {version} needs libclang. {install}."
+        ));
+    }
+    if version != Version::SNAPSHOT {
+        warn(format!(
+            "no libclang found: using the bundled bindings for CUDA {}, which lack what CUDA \
+             {version} added. {install}.",
+            Version::SNAPSHOT
+        ));
+    }
+    Ok(false)
+}
+
+fn write_bindings(bindings: &Bindings) -> Result<(), String> {
+    let folder = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     for (name, source) in [
-        ("types.rs", bindings.types),
-        ("functions.rs", bindings.functions),
+        ("types.rs", &bindings.types),
+        ("functions.rs", &bindings.functions),
     ] {
         let file = folder.join(name);
         fs::write(&file, source)
             .map_err(|error| format!("cannot write {}: {error}", file.display()))?;
     }
-    Ok((folder, toolkit.version))
+    Ok(())
 }
 
-fn configure_crate(bindings: &Path, version: Version, link: Link, target: &Target) {
-    set_env("BINDINGS", bindings.display());
+fn configure_crate(version: Version, link: Link, target: &Target) {
     set_env("LINK", link.name());
     set_env("TARGET", env::var("TARGET").expect("cargo sets TARGET"));
     set_env("SONAME", target.soname(version));
@@ -203,12 +206,6 @@ fn link_runtime(toolkit: &Toolkit, link: Link, target: &Target) {
 fn variable(name: &str) -> Option<OsString> {
     println!("cargo::rerun-if-env-changed={name}");
     env::var_os(name).filter(|value| !value.is_empty())
-}
-
-fn cargo_folder(name: &str) -> PathBuf {
-    env::var_os(name)
-        .expect("cargo sets it for build scripts")
-        .into()
 }
 
 /// Sets `DEP_CUDA_GRAPH_SYS_<key>` for the build scripts of direct dependents.

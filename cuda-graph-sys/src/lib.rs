@@ -32,7 +32,7 @@
 /// Expands the module's own `runtime_functions!` over the list of every function.
 macro_rules! include_functions {
     () => {
-        include!(concat!(env!("CUDA_GRAPH_SYS_BINDINGS"), "/functions.rs"));
+        include!(concat!(env!("OUT_DIR"), "/functions.rs"));
     };
 }
 
@@ -56,7 +56,7 @@ mod load;
     clippy::undocumented_unsafe_blocks
 )]
 mod types {
-    include!(concat!(env!("CUDA_GRAPH_SYS_BINDINGS"), "/types.rs"));
+    include!(concat!(env!("OUT_DIR"), "/types.rs"));
 }
 
 #[cfg(not(load))]

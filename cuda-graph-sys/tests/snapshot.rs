@@ -5,9 +5,8 @@
 fn the_snapshot_is_what_bindgen_generates() {
     use std::path::Path;
 
-    let generated = Path::new(env!("CUDA_GRAPH_SYS_BINDINGS"));
+    let generated = Path::new(env!("OUT_DIR"));
     let snapshot = Path::new(env!("CARGO_MANIFEST_DIR")).join("snapshot");
-    assert_ne!(generated, snapshot);
     for name in ["types.rs", "functions.rs"] {
         let [generated, snapshot] = [generated.join(name), snapshot.join(name)];
         let [new, old] = [&generated, &snapshot].map(|file| std::fs::read_to_string(file).unwrap());

@@ -3,7 +3,8 @@
 fn main() {
     println!("{}", env!("BUILT"));
     match cuda_graph::Device::new(0) {
-        Ok(device) => println!("found {device:?}"),
+        Ok(device) => println!("Available: {}", device.name()),
         Err(error) => println!("{:?}: {error}", error.kind()),
     }
+    println!("{}", cuda_graph::versions());
 }

@@ -11,7 +11,7 @@ use crate::shell::workspace;
 const DEFAULT_ARCH: &str = "compute_75";
 
 pub fn run(check: bool) -> Result<()> {
-    let sources = sources(workspace(), false)?;
+    let sources = sources(&workspace(), false)?;
     ensure!(
         !sources.is_empty(),
         "no `.cu` file lies in a folder named `kernels`"

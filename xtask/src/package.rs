@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::setup::Setup;
 use crate::shell::{Outcome, Run, heading, target_dir, workspace};
@@ -74,17 +74,23 @@ fn write_crate(dir: &Path, dependencies: &str) -> Result<()> {
 fn build_and_run(dir: &Path, setup: &Setup, built: &str) -> Result<()> {
     setup.cargo("build --quiet").current_dir(dir).run()?;
     let program = target_dir().join(format!("debug/outside{EXE_SUFFIX}"));
-    let needed = setup
+    let version = setup
         .toolkit
         .as_ref()
-        .map(|toolkit| toolkit.version.major());
-    let usable = driver::with_gpu().is_some_and(|driver| Some(driver.major()) >= needed);
-    let answer = if usable { "found" } else { "river" };
+        .context("the set-up has no toolkit")?
+        .version;
+    let usable = driver::with_gpu().is_some_and(|driver| driver.major() >= version.major());
+    let answer = if usable {
+        "Available: "
+    } else {
+        "Unavailable: "
+    };
+    let reached_the_runtime = format!("runtime {}.", version.major());
     eprint!(
         "{}",
         setup
             .command(program)
-            .expect(Outcome::Success, &[built, answer])?
+            .expect(Outcome::Success, &[built, answer, &reached_the_runtime])?
     );
     Ok(())
 }

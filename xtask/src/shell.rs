@@ -8,10 +8,13 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 /// The root of the checkout.
-pub fn workspace() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
+pub fn workspace() -> PathBuf {
+    // Read at run time, as checkouts that share a target folder share this program too.
+    let xtask = env::var_os("CARGO_MANIFEST_DIR").expect("xtask is run by cargo");
+    Path::new(&xtask)
         .parent()
         .expect("xtask lies in the workspace")
+        .to_owned()
 }
 
 /// Cargo's target folder, however it was configured.

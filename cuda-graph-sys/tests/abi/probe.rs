@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use syn::{Field, ImplItem, Item, Type};
 
-const TYPES: &str = include_str!(concat!(env!("CUDA_GRAPH_SYS_BINDINGS"), "/types.rs"));
+const TYPES: &str = include_str!(concat!(env!("OUT_DIR"), "/types.rs"));
 
 /// The program's source. `header` is the preprocessed C, which tells tags from typedefs.
 pub fn program(header: &str) -> String {
