@@ -93,6 +93,7 @@ mod model;
 mod twin;
 mod violation;
 
+pub use api::in_simulated_call;
 pub use config::Config;
 pub use harness::backend::{init, is_simulated, reseed, seed};
 pub use harness::calls::{Fault, count_calls, log_calls};

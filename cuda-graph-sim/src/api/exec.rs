@@ -46,6 +46,16 @@ pub fn instantiate(sim: &mut Lock, out: Out<cudaGraphExec_t>, graph: Handle, fla
     out.set_pointer(exec)
 }
 
+/// A failure names no node.
+pub fn instantiate_with(
+    sim: &mut Lock,
+    out: Out<cudaGraphExec_t>,
+    graph: Handle,
+    params: Option<&mut cuda_graph_sys::cudaGraphInstantiateParams>,
+) -> Result {
+    instantiate(sim, out, graph, params.ok_or(INVALID)?.flags)
+}
+
 pub fn destroy(sim: &mut Lock, exec: Handle) -> Result {
     sim.forbidden_in_capture()?;
     sim.execs.remove(exec).map(drop)

@@ -4,7 +4,7 @@ use std::iter;
 
 use cuda_graph_sys::{
     cudaGraph_t, cudaGraphEdgeData, cudaGraphNode_t, cudaGraphNodeType, cudaKernelNodeParams,
-    cudaLaunchAttributeID as Id, cudaLaunchAttributeValue, dim3,
+    cudaLaunchAttributeID as Id, cudaLaunchAttributeValue, cudaMemAllocNodeParams, dim3,
 };
 
 use super::argument::{Out, pointer};
@@ -13,6 +13,7 @@ use crate::model::Lock;
 use crate::model::error::{Code, INVALID, Result, ensure, unmodelled};
 use crate::model::graph::{Kind, is_plain, node_handle};
 use crate::model::handle::Handle;
+use crate::model::work::Work;
 
 /// Fills `out` with handles, and what is left of it with nulls.
 ///
@@ -137,4 +138,27 @@ pub fn kernel_attribute(
         _ => return unmodelled(id),
     }
     out.set(value)
+}
+
+/// Gives only the address.
+pub fn allocation(sim: &mut Lock, node: Handle, out: Out<cudaMemAllocNodeParams>) -> Result {
+    let Kind::Work(Work::Allocate(address)) = sim.node(node)?.kind else {
+        return Err(INVALID.into());
+    };
+    out.set(cudaMemAllocNodeParams {
+        dptr: pointer(address),
+        ..Default::default()
+    })
+}
+
+/// # Safety
+///
+/// `out` has room for a pointer.
+pub unsafe fn freed_address(sim: &mut Lock, node: Handle, out: *mut std::ffi::c_void) -> Result {
+    let Kind::Work(Work::Free(address)) = sim.node(node)?.kind else {
+        return Err(INVALID.into());
+    };
+    // SAFETY: the caller's promise.
+    unsafe { out.cast::<usize>().write(address) };
+    Ok(())
 }

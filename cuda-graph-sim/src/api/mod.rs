@@ -28,6 +28,23 @@ use crate::{Violation, ViolationKind};
 
 /// What every call does around its own work.
 fn enter(name: &'static str, call: impl FnOnce(&mut Lock) -> Result) -> Code {
+    let was_inside = INSIDE.replace(true);
+    let code = run(name, call);
+    INSIDE.set(was_inside);
+    code
+}
+
+thread_local! {
+    static INSIDE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Whether this thread is inside a simulated call, so that a counting allocator can leave out the
+/// simulator's own allocations.
+pub fn in_simulated_call() -> bool {
+    INSIDE.get()
+}
+
+fn run(name: &'static str, call: impl FnOnce(&mut Lock) -> Result) -> Code {
     let mut sim = Lock::take();
     sim.calls += 1;
     let result = ensure(!thread::IN_CALLBACK.get(), Code::cudaErrorNotPermitted)
@@ -167,10 +184,13 @@ pub fn install() {
         cudaGraphKernelNodeGetParams(node, out) => inspect::kernel_params;
         cudaGraphGetNodes(graph, out, count) => inspect::nodes;
         cudaGraphNodeGetType(node, out) => inspect::node_type;
+        cudaGraphMemAllocNodeGetParams(node, out) => inspect::allocation;
+        cudaGraphMemFreeNodeGetParams(node, out) => inspect::freed_address;
         cudaGraphChildGraphNodeGetGraph(node, out) => inspect::child;
 
         cudaGraphInstantiate(out, graph, flags) => exec::instantiate;
         cudaGraphInstantiateWithFlags(out, graph, flags) => exec::instantiate;
+        cudaGraphInstantiateWithParams(out, graph, params) => exec::instantiate_with;
         cudaGraphExecDestroy(exec) => exec::destroy;
         cudaGraphLaunch(exec, stream) => exec::launch;
         cudaGraphUpload(exec, stream) => exec::upload;
