@@ -1,0 +1,219 @@
+//! The one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::node_id::NodeId;
+
+/// The result of a library call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
+/// What failed, why, and what to do about it.
+///
+/// Branch on [`kind`](Self::kind); the text is for people and may change.
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+struct Details {
+    message: String,
+    other: Option<Arc<Source>>,
+    kind: ErrorKind,
+    call: Option<&'static str>,
+    code: Option<u32>,
+    node: Option<NodeId>,
+    refusal: Option<Refusal>,
+}
+
+/// The broad cause of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// There is no usable runtime, driver or device.
+    Unavailable,
+    /// A kernel faulted. The device cannot be used again in this process.
+    DeviceLost,
+    /// The device, the host or a pool's limit has no room.
+    OutOfMemory,
+    /// An argument is wrong. Nothing was issued.
+    InvalidArgument,
+    /// A buffer, kernel, event, stream or graph belongs to another device.
+    WrongDevice,
+    /// A host guard or a running foreign closure holds a buffer that the work needs.
+    Busy,
+    /// A module could not be read, compiled or loaded.
+    Module,
+    /// No kernel, graph, pool or stream has that name.
+    NotFound,
+    /// A capture could not begin, or was broken.
+    Capture,
+    /// An exec cannot take that update or patch; see [`Error::refusal`].
+    Refused,
+    /// CUDA or this device does not allow it.
+    Unsupported,
+    /// One of the [`limits`](crate::limits) was passed.
+    LimitExceeded,
+    /// A host function that this wait covers panicked.
+    HostPanic,
+    /// The library was called from a host function or a forked child, or a per-thread stream from
+    /// another thread.
+    WrongContext,
+    /// Any other failure of a CUDA call; see [`Error::code`].
+    Cuda,
+    /// The caller's own error, from [`Error::other`].
+    Other,
+}
+
+/// Why an exec cannot be changed in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "cudaGraphExecUpdateResult")]
+pub enum Refusal {
+    /// The number of nodes or their edges differ.
+    Topology,
+    /// A node is of another kind.
+    NodeKind,
+    /// A kernel cannot be replaced by that one.
+    Function,
+    /// A node's operands differ in a way that CUDA cannot patch, such as their kind of memory.
+    Parameters,
+    /// A kernel's cluster size, priority, cooperative or programmatic launch differs.
+    Attributes,
+    /// The patched node would share data with a node that no path orders it with.
+    MissingEdge,
+    /// The node cannot be changed at all.
+    Unsupported,
+    /// A reason that this release has no name for, as CUDA numbers it.
+    Unknown(u32),
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Topology => "the nodes or edges differ",
+            Self::NodeKind => "a node is of another kind",
+            Self::Function => "a kernel cannot be replaced by that one",
+            Self::Parameters => "a node's operands differ in kind or shape",
+            Self::Attributes => "a kernel's launch attributes differ",
+            Self::MissingEdge => "the graph lacks an edge that the change needs",
+            Self::Unsupported => "a node cannot be changed",
+            Self::Unknown(code) => return write!(f, "CUDA gives reason {code}"),
+        })
+    }
+}
+
+impl Error {
+    /// Wraps the caller's own error, so that it can leave a closure that returns [`Result`].
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let error = error.into();
+        let mut this = Self::new(ErrorKind::Other, error.to_string());
+        this.details().other = Some(Arc::new(error));
+        this
+    }
+
+    /// The error that was given to [`other`](Self::other), if it is an `E`.
+    pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
+        self.0.other.as_ref()?.downcast_ref()
+    }
+
+    /// The broad cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The `cudaError_t` as a number, where CUDA gave one.
+    pub fn code(&self) -> Option<u32> {
+        self.0.code
+    }
+
+    /// The C name of the CUDA call that failed, where one did.
+    pub fn call(&self) -> Option<&'static str> {
+        self.0.call
+    }
+
+    /// The node at fault, where one is known.
+    pub fn node(&self) -> Option<NodeId> {
+        self.0.node
+    }
+
+    /// Why an update or a patch was refused.
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.0.refusal
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details {
+            message: message.into(),
+            other: None,
+            kind,
+            call: None,
+            code: None,
+            node: None,
+            refusal: None,
+        }))
+    }
+
+    #[cold]
+    pub(crate) fn refused(refusal: Refusal, advice: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Refused, format!("{refusal}: {advice}")).with_refusal(refusal)
+    }
+
+    pub(crate) fn with_call(mut self, call: &'static str, code: u32) -> Self {
+        let details = self.details();
+        (details.call, details.code) = (Some(call), Some(code));
+        self
+    }
+
+    pub(crate) fn with_refusal(mut self, refusal: Refusal) -> Self {
+        self.details().refusal = Some(refusal);
+        self
+    }
+
+    /// Changes the kind, except that a lost device stays the news.
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        if self.kind() != ErrorKind::DeviceLost {
+            self.details().kind = kind;
+        }
+        self
+    }
+
+    pub(crate) fn at(mut self, node: NodeId) -> Self {
+        self.details().node = Some(node);
+        self.context(node)
+    }
+
+    pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
+        let details = self.details();
+        details.message = format!("{context}: {}", details.message);
+        self
+    }
+
+    pub(crate) fn advise(mut self, advice: impl fmt::Display) -> Self {
+        let details = self.details();
+        details.message = format!("{}; {advice}", details.message);
+        self
+    }
+
+    fn details(&mut self) -> &mut Details {
+        Arc::make_mut(&mut self.0)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+/// Returns an error of the given kind with a formatted message.
+macro_rules! bail {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+)))
+    };
+}
+pub(crate) use bail;

@@ -1,0 +1,183 @@
+//! The one path from a CUDA status to a `Result`.
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+
+use cuda_graph_sys::{self as sys, cudaError_t as Code};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Calls a runtime function and checks its status. The caller supplies the `unsafe`.
+macro_rules! cuda {
+    (compat::$name:ident($($arg:expr),* $(,)?)) => {
+        $crate::runtime::check(stringify!($name), cuda_graph_sys::compat::$name($($arg),*))
+    };
+    ($name:ident($($arg:expr),* $(,)?)) => {
+        $crate::runtime::check(stringify!($name), cuda_graph_sys::$name($($arg),*))
+    };
+}
+pub(crate) use cuda;
+
+#[inline]
+pub(crate) fn check(call: &'static str, code: Code) -> Result<()> {
+    if code == Code::cudaSuccess {
+        Ok(())
+    } else {
+        Err(handled(call, code))
+    }
+}
+
+/// Gives a call its output parameter and returns what it stored there.
+#[inline]
+pub(crate) fn out<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::default();
+    call(&mut value)?;
+    Ok(value)
+}
+
+/// Runs a count-then-fill call.
+pub(crate) fn list<T: Default + Clone>(
+    mut call: impl FnMut(*mut T, &mut usize) -> Result<()>,
+) -> Result<Vec<T>> {
+    let mut count = 0;
+    call(ptr::null_mut(), &mut count)?;
+    let mut items = vec![T::default(); count];
+    if count > 0 {
+        call(items.as_mut_ptr(), &mut count)?;
+    }
+    items.truncate(count);
+    Ok(items)
+}
+
+/// Gives a release a second try, since nobody can be told to. A failed call has released nothing.
+pub(crate) fn retry_release(call: impl Fn() -> Result<()>) -> Result<()> {
+    call().or_else(|error| {
+        if error.kind() == ErrorKind::DeviceLost {
+            Err(error)
+        } else {
+            call()
+        }
+    })
+}
+
+/// Takes the error that other code's last call left on this thread.
+pub(crate) fn pending_error() -> Option<Error> {
+    // SAFETY: takes no arguments.
+    let code = unsafe { sys::cudaGetLastError() };
+    (code != Code::cudaSuccess).then(|| Error::from_cuda("a foreign CUDA call", code.0))
+}
+
+#[cold]
+fn handled(call: &'static str, code: Code) -> Error {
+    // Left in place, the error would surface in the next `cudaGetLastError` of unrelated code.
+    // SAFETY: takes no arguments.
+    let _ = unsafe { sys::cudaGetLastError() };
+    Error::from_cuda(call, code.0)
+}
+
+impl Error {
+    /// Describes a `cudaError_t` that the caller's own call to `call` returned.
+    pub fn from_cuda(call: &'static str, code: u32) -> Self {
+        let status = Code(code as _);
+        // SAFETY: both accept any number, and return a static C string.
+        let (name, meaning) = unsafe {
+            (
+                text(sys::cudaGetErrorName(status)),
+                text(sys::cudaGetErrorString(status)),
+            )
+        };
+        let (kind, advice) = classify(status);
+        let error = Self::new(
+            kind,
+            format!("{call} failed with {name} ({code}): {meaning}"),
+        )
+        .with_call(call, code);
+        match advice {
+            Some(advice) => error.advise(advice),
+            None => error,
+        }
+    }
+}
+
+/// # Safety
+/// `text` is null or a C string.
+unsafe fn text(text: *const c_char) -> String {
+    if text.is_null() {
+        return "an unknown error".into();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }
+        .to_string_lossy()
+        .into_owned()
+}
+
+fn classify(code: Code) -> (ErrorKind, Option<&'static str>) {
+    let (kind, advice) = match code {
+        Code::cudaErrorIllegalAddress
+        | Code::cudaErrorLaunchTimeout
+        | Code::cudaErrorAssert
+        | Code::cudaErrorHardwareStackError
+        | Code::cudaErrorIllegalInstruction
+        | Code::cudaErrorMisalignedAddress
+        | Code::cudaErrorInvalidAddressSpace
+        | Code::cudaErrorInvalidPc
+        | Code::cudaErrorLaunchFailure
+        | Code::cudaErrorECCUncorrectable
+        | Code::cudaErrorNvlinkUncorrectable
+        | Code::cudaErrorContained
+        | Code::cudaErrorTensorMemoryLeak
+        | Code::cudaErrorExternalDevice => (
+            ErrorKind::DeviceLost,
+            "the device is lost until the process restarts, and compute-sanitizer finds the kernel at fault",
+        ),
+        Code::cudaErrorInsufficientDriver
+        | Code::cudaErrorCallRequiresNewerDriver
+        | Code::cudaErrorSystemDriverMismatch
+        | Code::cudaErrorCompatNotSupportedOnDevice
+        | Code::cudaErrorStubLibrary => (
+            ErrorKind::Unavailable,
+            "install or update the NVIDIA driver",
+        ),
+        Code::cudaErrorNoDevice | Code::cudaErrorDevicesUnavailable => (
+            ErrorKind::Unavailable,
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES",
+        ),
+        Code::cudaErrorInitializationError
+        | Code::cudaErrorCudartUnloading
+        | Code::cudaErrorSystemNotReady
+        | Code::cudaErrorSharedObjectInitFailed
+        | Code::cudaErrorSharedObjectSymbolNotFound => return (ErrorKind::Unavailable, None),
+        Code::cudaErrorMemoryAllocation => return (ErrorKind::OutOfMemory, None),
+        Code::cudaErrorUnsupportedPtxVersion => (
+            ErrorKind::Module,
+            "compile the PTX with an older toolkit, or update the driver",
+        ),
+        Code::cudaErrorNoKernelImageForDevice => (
+            ErrorKind::Module,
+            "compile for this device's compute capability, or include PTX",
+        ),
+        Code::cudaErrorInvalidPtx
+        | Code::cudaErrorInvalidKernelImage
+        | Code::cudaErrorInvalidSource => {
+            return (ErrorKind::Module, None);
+        }
+        Code::cudaErrorStreamCaptureUnjoined => (
+            ErrorKind::Capture,
+            "make the captured stream wait for every stream that waited for it",
+        ),
+        Code::cudaErrorStreamCaptureUnsupported
+        | Code::cudaErrorStreamCaptureInvalidated
+        | Code::cudaErrorStreamCaptureMerge
+        | Code::cudaErrorStreamCaptureUnmatched
+        | Code::cudaErrorStreamCaptureIsolation
+        | Code::cudaErrorStreamCaptureImplicit
+        | Code::cudaErrorCapturedEvent
+        | Code::cudaErrorStreamCaptureWrongThread => (
+            ErrorKind::Capture,
+            "captured code must not synchronize, call cudaMalloc or use the default stream",
+        ),
+        Code::cudaErrorNotSupported => return (ErrorKind::Unsupported, None),
+        _ => return (ErrorKind::Cuda, None),
+    };
+    (kind, Some(advice))
+}

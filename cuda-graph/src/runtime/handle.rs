@@ -1,0 +1,114 @@
+//! Raw CUDA handles, with and without ownership.
+
+use std::mem::{self, ManuallyDrop};
+use std::sync::Mutex;
+
+use cuda_graph_sys as sys;
+
+use super::{Relaxed, cuda, forked, in_callback, lock};
+use crate::error::{ErrorKind, Result};
+
+/// A raw handle that may cross threads. It owns nothing.
+#[repr(transparent)]
+pub(crate) struct Handle<T>(pub(crate) *mut T);
+
+// SAFETY: CUDA handles are not tied to a thread, and using one takes an `unsafe` call.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+impl<T> PartialEq for Handle<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+/// An opaque CUDA type and the call that destroys it.
+pub(crate) trait Object: 'static {
+    /// # Safety
+    /// `raw` is live, and is not used again.
+    unsafe fn destroy(raw: *mut Self) -> Result<()>;
+}
+
+macro_rules! objects {
+    ($($object:ident => $destroy:ident,)*) => {$(
+        impl Object for sys::$object {
+            unsafe fn destroy(raw: *mut Self) -> Result<()> {
+                // SAFETY: the caller's promise.
+                unsafe { cuda!($destroy(raw)) }
+            }
+        }
+    )*};
+}
+
+objects! {
+    CUstream_st => cudaStreamDestroy,
+    CUevent_st => cudaEventDestroy,
+    CUgraph_st => cudaGraphDestroy,
+    CUgraphExec_st => cudaGraphExecDestroy,
+    CUmemPoolHandle_st => cudaMemPoolDestroy,
+    CUlib_st => cudaLibraryUnload,
+}
+
+/// A handle that is destroyed on drop, wherever that happens.
+pub(crate) struct Owned<T: Object>(Handle<T>);
+
+/// Handles dropped inside a callback, where CUDA cannot be called.
+static ORPHANS: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
+
+impl<T: Object> Owned<T> {
+    /// # Safety
+    /// `raw` is live, and nothing else destroys it.
+    pub(crate) unsafe fn adopt(raw: *mut T) -> Self {
+        Self(Handle(raw))
+    }
+
+    /// # Safety
+    /// When it succeeds, `create` stores a new handle that nothing else destroys.
+    pub(crate) unsafe fn create(create: impl FnOnce(&mut *mut T) -> Result<()>) -> Result<Self> {
+        super::out(create).map(|raw| Self(Handle(raw)))
+    }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> *mut T {
+        self.0.0
+    }
+
+    pub(crate) fn into_raw(self) -> *mut T {
+        ManuallyDrop::new(self).raw()
+    }
+}
+
+impl<T: Object> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if forked() {
+            return;
+        }
+        if in_callback() {
+            return lock(&ORPHANS).push(Box::new(Self(self.0)));
+        }
+        // Without the guard, leaking is better than ruining a capture.
+        let destroyed = Relaxed::insist().and_then(|_relaxed| {
+            // SAFETY: we own the handle, and this is its last use.
+            super::retry_release(|| unsafe { T::destroy(self.raw()) })
+        });
+        if let Err(error) = destroyed
+            && !matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Unavailable)
+        {
+            log::warn!("a handle was not released: {error}");
+        }
+    }
+}
+
+pub(crate) fn release_orphans() {
+    let orphans = mem::take(&mut *lock(&ORPHANS));
+    drop(orphans);
+}
