@@ -1,0 +1,59 @@
+//! Streams that other code owns.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::thread;
+
+use cuda_graph_sys as sys;
+
+use super::stream::describe;
+use super::{Device, Stream, Timeline};
+use crate::error::Result;
+
+/// A stream that other code owns, usable wherever a [`Stream`] is.
+///
+/// The library touches it only inside calls that name it, records an event after each, and refuses
+/// it while other code captures it. Keep one borrow rather than making one per call: each counts as
+/// a different stream, and an exec that changes stream checks all its buffers again.
+#[derive(Debug)]
+pub struct BorrowedStream<'a>(Stream, PhantomData<(&'a (), *const ())>);
+
+impl Stream {
+    /// Borrows a raw stream. A null or default handle means that stream of the current device.
+    ///
+    /// # Safety
+    /// `raw` is a stream of a device's primary context, and is live during every call that names
+    /// the result. No other thread begins a capture on it during such a call. If a `Stream` owns
+    /// it, no capture is begun through the result.
+    pub unsafe fn borrow_raw<'a>(raw: sys::cudaStream_t) -> Result<BorrowedStream<'a>> {
+        // SAFETY: the caller's promise.
+        let (device, priority) = unsafe { describe(raw) }?;
+        let thread = (raw == sys::cudaStreamPerThread).then(|| thread::current().id());
+        Ok(BorrowedStream(
+            Self::on(Timeline::new(device, raw, None), priority, thread),
+            PhantomData,
+        ))
+    }
+
+    /// This thread's default stream on `device`. Using it from another thread is an error.
+    #[doc(alias = "cudaStreamPerThread")]
+    pub fn per_thread(device: &Device) -> Result<BorrowedStream<'static>> {
+        // SAFETY: the per-thread stream lives as long as the thread, which alone can reach it.
+        device.run(|| unsafe { Self::borrow_raw(sys::cudaStreamPerThread) })
+    }
+}
+
+impl Deref for BorrowedStream<'_> {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.0
+    }
+}
+
+// Swapping the stream out is harmless: it knows that it is borrowed, and from which thread.
+impl DerefMut for BorrowedStream<'_> {
+    fn deref_mut(&mut self) -> &mut Stream {
+        &mut self.0
+    }
+}

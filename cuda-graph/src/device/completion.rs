@@ -1,0 +1,169 @@
+//! Waiting without blocking a thread.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+
+use cuda_graph_sys::{self as sys, cudaError_t};
+
+use super::{Device, Point, Points, Stream};
+use crate::error::{Error, Result};
+use crate::runtime::{Owned, cuda, forked, lock, may_call, run_callback};
+
+/// Resolves when the work that it covers is done, or with the error if the device faults.
+///
+/// CUDA wakes it, so it works on any executor and never spins. Dropping it cancels nothing and is
+/// always safe. The wake-up shares a thread with host functions, so a slow one delays it.
+#[must_use = "futures do nothing unless awaited"]
+pub struct Completion {
+    device: Device,
+    points: Points,
+    /// Whether it reports host panics itself.
+    reports: bool,
+    signal: Result<Arc<Mutex<Signal>>>,
+}
+
+#[derive(Default)]
+struct Signal {
+    status: Option<cudaError_t>,
+    waker: Option<Waker>,
+}
+
+impl Stream {
+    /// A future for everything issued on this stream so far.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// async fn zeros(stream: &Stream) -> cuda_graph::Result<DeviceBuffer<f32>> {
+    ///     let buffer = stream.zeroed(1 << 20)?;
+    ///     stream.completion().await?;
+    ///     Ok(buffer)
+    /// }
+    /// ```
+    #[doc(alias = "cudaStreamAddCallback")]
+    pub fn completion(&self) -> Completion {
+        let mut points = Points::new();
+        let signal = self.ready().and_then(|line| {
+            points.push(Point {
+                line: line.clone(),
+                seq: line.advance(false),
+            });
+            // SAFETY: the stream is live.
+            self.device()
+                .run_relaxed(|| unsafe { signal_after(line.raw()) })
+        });
+        Completion {
+            device: self.device(),
+            points,
+            reports: true,
+            signal,
+        }
+    }
+}
+
+impl Completion {
+    /// Waits on a stream of its own, so that work issued after `points` is neither awaited nor
+    /// held up. The caller reports host panics.
+    pub(crate) fn of(device: Device, points: Points) -> Self {
+        let signal = device.run_relaxed(|| {
+            if points.iter().all(Point::is_known_past) {
+                return Ok(Arc::new(Mutex::new(Signal {
+                    status: Some(cudaError_t::cudaSuccess),
+                    waker: None,
+                })));
+            }
+            // SAFETY: the output takes a new stream, which finishes its work even once destroyed.
+            unsafe {
+                let side = Owned::create(|raw| {
+                    cuda!(cudaStreamCreateWithFlags(raw, sys::cudaStreamNonBlocking))
+                })?;
+                points.iter().try_for_each(|point| point.hold_back(&side))?;
+                signal_after(side.raw())
+            }
+        });
+        Self {
+            device,
+            points,
+            reports: false,
+            signal,
+        }
+    }
+}
+
+/// # Safety
+/// `stream` is live.
+unsafe fn signal_after(stream: sys::cudaStream_t) -> Result<Arc<Mutex<Signal>>> {
+    unsafe extern "C" fn fire(_: sys::cudaStream_t, status: cudaError_t, data: *mut c_void) {
+        let _ = run_callback(|| {
+            // SAFETY: CUDA calls this exactly once, with the reference that it was given below.
+            let signal = unsafe { Arc::from_raw(data.cast::<Mutex<Signal>>()) };
+            let waker = std::mem::replace(
+                &mut *lock(&signal),
+                Signal {
+                    status: Some(status),
+                    waker: None,
+                },
+            )
+            .waker;
+            waker.into_iter().for_each(Waker::wake);
+        });
+    }
+    let signal = Arc::new(Mutex::new(Signal::default()));
+    let data = Arc::into_raw(signal.clone());
+    // Unlike a host function, this kind of callback also runs after a fault.
+    // SAFETY: the caller's promise; on failure the reference is still ours.
+    unsafe {
+        cuda!(cudaStreamAddCallback(
+            stream,
+            Some(fire),
+            data.cast_mut().cast(),
+            0
+        ))
+        .inspect_err(|_| drop(Arc::from_raw(data)))?;
+    }
+    Ok(signal)
+}
+
+impl Future for Completion {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if forked() {
+            may_call()?;
+        }
+        // A waker's clone and drop are the executor's code, so they run outside the lock.
+        let mut waker = Some(context.waker().clone());
+        let status = {
+            let mut signal = lock(self.signal.as_ref().map_err(Error::clone)?);
+            std::mem::swap(&mut signal.waker, &mut waker);
+            signal.status
+        };
+        Poll::Ready(match status {
+            None => return Poll::Pending,
+            Some(cudaError_t::cudaSuccess) => {
+                self.points
+                    .iter()
+                    .for_each(|point| point.line.reached(point.seq));
+                if self.reports {
+                    self.device.report_panics(&self.points)
+                } else {
+                    Ok(())
+                }
+            }
+            Some(code) => self
+                .device
+                .note(Err(Error::from_cuda("cudaStreamAddCallback", code.0 as _))),
+        })
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,142 @@
+//! Finding out whether CUDA works here.
+
+use std::fmt;
+
+use cuda_graph_sys as sys;
+use once_cell::sync::OnceCell;
+
+use super::handle::{Core, Device};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::runtime::{cuda, may_call, out, watch_forks};
+
+/// Whether there is a device to run on. [`availability`] says why not.
+pub fn is_available() -> bool {
+    availability().is_ok()
+}
+
+/// Succeeds if there is a device to run on, and otherwise says what is missing.
+///
+/// ```
+/// if let Err(why) = cuda_graph::availability() {
+///     eprintln!("running on the CPU: {why}");
+/// }
+/// ```
+pub fn availability() -> Result<()> {
+    cores().map(drop)
+}
+
+/// Every device, by ordinal. Empty where there is no driver, runtime or GPU.
+#[doc(alias = "cudaGetDeviceCount")]
+pub fn devices() -> Vec<Device> {
+    cores().unwrap_or_default().iter().map(Device).collect()
+}
+
+/// The CUDA versions in play, each as `(major, minor)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Versions {
+    /// Of the headers that the program was built with.
+    pub toolkit: (u32, u32),
+    /// Of the runtime library, unless it could not be loaded.
+    pub runtime: Option<(u32, u32)>,
+    /// The newest that the driver supports, unless there is no driver.
+    pub driver: Option<(u32, u32)>,
+}
+
+/// The versions of the toolkit, the runtime and the driver. Works without a GPU.
+#[doc(alias = "cudaDriverGetVersion", alias = "cudaRuntimeGetVersion")]
+pub fn versions() -> Versions {
+    let split = |version: u32| (version / 1000, version % 1000 / 10);
+    let ask = |call: fn(&mut i32) -> Result<()>| {
+        let version = may_call().and_then(|()| out(call)).ok()?;
+        (version > 0).then(|| split(version as u32))
+    };
+    Versions {
+        toolkit: split(sys::CUDART_VERSION),
+        // SAFETY: the output is a valid place.
+        runtime: ask(|version| unsafe { cuda!(cudaRuntimeGetVersion(version)) }),
+        // SAFETY: as above.
+        driver: ask(|version| unsafe { cuda!(cudaDriverGetVersion(version)) }),
+    }
+}
+
+impl fmt::Display for Versions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |version: Option<(u32, u32)>| {
+            version.map_or("none".into(), |(a, b)| format!("{a}.{b}"))
+        };
+        write!(
+            f,
+            "toolkit {}, runtime {}, driver {}",
+            show(Some(self.toolkit)),
+            show(self.runtime),
+            show(self.driver)
+        )
+    }
+}
+
+/// A static with a value for each device.
+pub(crate) struct PerDevice<T>(OnceCell<Vec<T>>);
+
+impl<T> PerDevice<T> {
+    pub(crate) const fn new() -> Self {
+        Self(OnceCell::new())
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, device: Device, new: fn(Device) -> T) -> &T {
+        let all = || {
+            CORES
+                .get()
+                .into_iter()
+                .flatten()
+                .map(|core| new(Device(core)))
+                .collect()
+        };
+        &self.0.get_or_init(all)[device.ordinal()]
+    }
+}
+
+/// A failure is not remembered, so that one that passes can be retried.
+static CORES: OnceCell<Vec<Core>> = OnceCell::new();
+
+pub(super) fn cores() -> Result<&'static [Core]> {
+    may_call()?;
+    Ok(CORES.get_or_try_init(discover)?)
+}
+
+fn discover() -> Result<Vec<Core>> {
+    if let Some(error) = sys::load_error() {
+        bail!(Unavailable, "{error}");
+    }
+    // SAFETY: the output is a valid place.
+    let count = out(|count| unsafe { cuda!(cudaGetDeviceCount(count)) }).map_err(explain)?;
+    watch_forks();
+    if count == 0 {
+        bail!(
+            Unavailable,
+            "the driver reports no device; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        );
+    }
+    (0..count)
+        .map(|ordinal| Core::new(ordinal, count == 1))
+        .collect()
+}
+
+fn explain(error: Error) -> Error {
+    let Versions {
+        toolkit,
+        runtime,
+        driver,
+    } = versions();
+    let needed = runtime.unwrap_or(toolkit);
+    let error = error.with_kind(ErrorKind::Unavailable);
+    match driver {
+        None => error.context("no NVIDIA driver is installed"),
+        Some(driver) if driver < needed => error.context(format_args!(
+            "the driver supports CUDA {}.{}, but this program uses the CUDA {}.{} runtime",
+            driver.0, driver.1, needed.0, needed.1
+        )),
+        Some(_) => error,
+    }
+}

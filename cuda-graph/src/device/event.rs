@@ -1,0 +1,190 @@
+//! [`Event`].
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use cuda_graph_sys::{self as sys, CUevent_st, cudaError_t};
+
+use super::{Device, Point, Stream};
+use crate::error::{Result, bail};
+use crate::runtime::{Owned, check, cuda, lock, out};
+
+/// A marker in a stream, for timing, or for ordering that the library cannot see.
+///
+/// Work on the library's buffers is ordered without one. Clones are the same event.
+///
+/// ```
+/// # use cuda_graph::prelude::*;
+/// # cuda_graph_sim::init();
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let (start, end) = (Event::with_timing(&device)?, Event::with_timing(&device)?);
+/// stream.record(&start)?;
+/// let _zeros = stream.zeroed::<f32>(1 << 20)?;
+/// stream.record(&end)?;
+/// end.synchronize()?;
+/// let _took = end.elapsed_since(&start)?;
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[derive(Clone)]
+#[doc(alias = "cudaEvent_t")]
+pub struct Event(Arc<Inner>);
+
+struct Inner {
+    device: Device,
+    raw: Owned<CUevent_st>,
+    timed: bool,
+    recorded: Mutex<Option<Point>>,
+}
+
+impl Event {
+    /// An event for ordering only, which is the cheaper kind.
+    #[doc(alias = "cudaEventCreateWithFlags")]
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::create(*device, false)
+    }
+
+    /// An event that [`elapsed_since`](Self::elapsed_since) accepts.
+    #[doc(alias = "cudaEventCreate")]
+    pub fn with_timing(device: &Device) -> Result<Self> {
+        Self::create(*device, true)
+    }
+
+    fn create(device: Device, timed: bool) -> Result<Self> {
+        let raw = create_event(
+            device,
+            if timed {
+                sys::cudaEventDefault
+            } else {
+                sys::cudaEventDisableTiming
+            },
+        )?;
+        Ok(Self(Arc::new(Inner {
+            device,
+            raw,
+            timed,
+            recorded: Mutex::new(None),
+        })))
+    }
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// Whether the work before its latest record is done. True if it was never recorded.
+    #[doc(alias = "cudaEventQuery")]
+    pub fn is_complete(&self) -> Result<bool> {
+        query_event(self.0.device, &self.0.raw)
+    }
+
+    /// Waits for the work before its latest record.
+    #[doc(alias = "cudaEventSynchronize")]
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.device.usable()?;
+        let recorded = lock(&self.0.recorded).clone();
+        // SAFETY: the event is ours.
+        self.0
+            .device
+            .run_relaxed(|| unsafe { cuda!(cudaEventSynchronize(self.as_raw())) })?;
+        self.0.device.report_panics(recorded.as_slice())
+    }
+
+    /// The GPU time from `start` to this event, or zero if this one came first. Both must be
+    /// complete.
+    #[doc(alias = "cudaEventElapsedTime")]
+    pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
+        self.0.device.expect(start.0.device, "event")?;
+        if !(self.0.timed && start.0.timed) {
+            bail!(
+                InvalidArgument,
+                "the event keeps no time; make it with Event::with_timing"
+            );
+        }
+        let milliseconds: f32 = self
+            .0
+            .device
+            // SAFETY: both events are ours, and the output is a valid place.
+            .run_relaxed(|| {
+                out(|time| unsafe {
+                    cuda!(compat::cudaEventElapsedTime(
+                        time,
+                        start.as_raw(),
+                        self.as_raw()
+                    ))
+                })
+            })
+            .map_err(|error| error.advise("both events must be recorded and complete"))?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+
+    /// The raw handle, which stays ours.
+    pub fn as_raw(&self) -> sys::cudaEvent_t {
+        self.0.raw.raw()
+    }
+}
+
+impl Stream {
+    /// Records `event` after the work issued so far.
+    #[doc(alias = "cudaEventRecord")]
+    pub fn record(&self, event: &Event) -> Result<()> {
+        self.device().expect(event.device(), "event")?;
+        let line = self.ready()?;
+        // SAFETY: both handles are kept.
+        self.device()
+            .run(|| unsafe { cuda!(cudaEventRecord(event.as_raw(), line.raw())) })?;
+        let point = Point {
+            line: line.clone(),
+            seq: line.advance(false),
+        };
+        *lock(&event.0.recorded) = Some(point);
+        Ok(())
+    }
+
+    /// Makes later work on this stream wait for the latest record of `event`, which may be of
+    /// another device.
+    #[doc(alias = "cudaStreamWaitEvent")]
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        let line = self.ready()?;
+        // SAFETY: both handles are kept.
+        self.device()
+            .run(|| unsafe { cuda!(cudaStreamWaitEvent(line.raw(), event.as_raw(), 0)) })?;
+        line.advance(false);
+        let recorded = lock(&event.0.recorded).clone();
+        recorded.inspect(|point| line.note_followed(point, 0));
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event")
+            .field("device", &self.0.device)
+            .field("timed", &self.0.timed)
+            .finish()
+    }
+}
+
+pub(super) fn create_event(device: Device, flags: u32) -> Result<Owned<CUevent_st>> {
+    // SAFETY: the output is a valid place, and takes a new event.
+    device
+        .run_relaxed(|| unsafe { Owned::create(|raw| cuda!(cudaEventCreateWithFlags(raw, flags))) })
+}
+
+pub(super) fn query_event(device: Device, event: &Owned<CUevent_st>) -> Result<bool> {
+    // SAFETY: the event is kept.
+    device.run_relaxed(|| {
+        is_done("cudaEventQuery", unsafe {
+            sys::cudaEventQuery(event.raw())
+        })
+    })
+}
+
+pub(super) fn is_done(call: &'static str, code: cudaError_t) -> Result<bool> {
+    if code == cudaError_t::cudaErrorNotReady {
+        Ok(false)
+    } else {
+        check(call, code).map(|()| true)
+    }
+}

@@ -1,0 +1,189 @@
+//! Ordering one operation: wait for its conflicts, enqueue it, stamp its resources.
+//!
+//! The enqueueing runs outside the device's lock, since it may block or be user code. Meanwhile the
+//! operation holds its resources, and conflicting operations on other threads wait their turn.
+
+use std::cell::Cell;
+use std::sync::{Arc, MutexGuard, PoisonError};
+
+use super::tracker::{Asker, Tracker};
+use super::{Device, Place, Points, Resource, Timeline};
+use crate::error::{Result, bail};
+use crate::runtime::{Flag, forked, lock};
+use crate::track::{Access, Span};
+
+/// Even with no reason to, mark this often, so that old stamps come to be known as past.
+const MARK_EVERY: u64 = 4096;
+
+thread_local! {
+    static IN_FOREIGN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is in a foreign closure that holds resources, and so must wait for no one.
+#[inline]
+pub(crate) fn in_foreign() -> bool {
+    IN_FOREIGN.get()
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Use<'a> {
+    pub(crate) resource: &'a Resource,
+    pub(crate) span: Span,
+    pub(crate) access: Access,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    /// One CUDA call.
+    Single,
+    /// User code, which may make any number.
+    Foreign,
+}
+
+impl Device {
+    /// Runs `enqueue` in its place in program order. `uses` are this device's; `line` may be
+    /// another's.
+    #[inline]
+    pub(crate) fn issue<'a, T>(
+        &self,
+        line: &Arc<Timeline>,
+        uses: impl Iterator<Item = Use<'a>> + Clone,
+        mode: Mode,
+        enqueue: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let uses = uses.filter(|one| !one.span.is_empty());
+        let mut tracker = self.lock_unheld(uses.clone().map(|one| (one.resource, one.access)))?;
+        let asker = Asker {
+            line: line.id(),
+            exclusive: mode == Mode::Foreign,
+            exec: None,
+        };
+        let mut points = Points::new();
+        for Use {
+            resource,
+            span,
+            access,
+        } in uses.clone()
+        {
+            resource.check_guards(access)?;
+            let slot = tracker.slot(resource.slot);
+            if asker.exclusive || !slot.continues(asker.line, span, access) {
+                slot.conflicts(resource.slot, span, access, asker, &mut points);
+                resource.note_user(line);
+            }
+        }
+        let mut mark = line.issued().is_multiple_of(MARK_EVERY) && line.issued() > 0;
+        for Use {
+            resource, access, ..
+        } in uses.clone()
+        {
+            let slot = tracker.slot(resource.slot);
+            slot.hold(access);
+            mark |= slot.wants_mark() || matches!(resource.place, Place::Pinned | Place::Snapshot);
+        }
+        drop(tracker);
+
+        let mut holding = Holding {
+            device: *self,
+            line,
+            uses,
+            mark,
+            ordered: false,
+        };
+        points.iter().try_for_each(|point| line.follow(point))?;
+        holding.ordered = true;
+        let _inside = (mode == Mode::Foreign).then(|| Flag::raise(&IN_FOREIGN));
+        enqueue()
+    }
+
+    /// Starts a host guard on `resource`, and returns what the host must wait for first.
+    pub(crate) fn add_guard(&self, resource: &Resource, access: Access) -> Result<Points> {
+        let mut tracker = self.lock_unheld([(resource, access)].into_iter())?;
+        resource.add_guard(access);
+        let mut points = Points::new();
+        tracker.slot(resource.slot).conflicts(
+            resource.slot,
+            Span::ALL,
+            access,
+            Asker::HOST,
+            &mut points,
+        );
+        Ok(points)
+    }
+
+    /// Takes the lock at a moment when no conflicting operation is being enqueued.
+    #[inline]
+    pub(super) fn lock_unheld<'a>(
+        &self,
+        wanted: impl Iterator<Item = (&'a Resource, Access)> + Clone,
+    ) -> Result<MutexGuard<'static, Tracker>> {
+        let mut tracker = lock(&self.0.tracker);
+        while wanted
+            .clone()
+            .any(|(resource, access)| tracker.slot(resource.slot).is_held(access))
+        {
+            tracker = self.wait_for_turn(tracker)?;
+        }
+        Ok(tracker)
+    }
+
+    #[cold]
+    pub(super) fn wait_for_turn(
+        &self,
+        mut tracker: MutexGuard<'static, Tracker>,
+    ) -> Result<MutexGuard<'static, Tracker>> {
+        if in_foreign() {
+            bail!(
+                Busy,
+                "a foreign closure issued work that must follow foreign work still being issued; issue it after the closure returns"
+            );
+        }
+        tracker.waiting += 1;
+        tracker = self
+            .0
+            .issued
+            .wait(tracker)
+            .unwrap_or_else(PoisonError::into_inner);
+        tracker.waiting -= 1;
+        Ok(tracker)
+    }
+}
+
+/// Stamps and lets go on drop, since work may have been enqueued before an error or a panic.
+struct Holding<'a, 'b, I: Iterator<Item = Use<'b>> + Clone> {
+    device: Device,
+    line: &'a Arc<Timeline>,
+    uses: I,
+    mark: bool,
+    /// Whether the stream waits for every conflict. Until then a stamp would wrongly stand for them.
+    ordered: bool,
+}
+
+impl<'b, I: Iterator<Item = Use<'b>> + Clone> Drop for Holding<'_, 'b, I> {
+    #[inline]
+    fn drop(&mut self) {
+        if forked() {
+            return;
+        }
+        // Outside the lock, since recording an event can block.
+        self.line.advance(self.mark);
+        let mut tracker = lock(&self.device.0.tracker);
+        // Read under the lock, so that the stamp stands for any that other threads made meanwhile.
+        let seq = self.line.issued();
+        for Use {
+            resource,
+            span,
+            access,
+        } in self.uses.clone()
+        {
+            let slot = tracker.slot(resource.slot);
+            slot.let_go(access);
+            if self.ordered {
+                slot.stamp(self.line, seq, span, access);
+            }
+        }
+        if tracker.waiting > 0 {
+            self.device.0.issued.notify_all();
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Carrying a host function's panic to the waits that cover it.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::{Device, Point};
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::lock;
+
+const MOST_KEPT: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Panics {
+    any: AtomicBool,
+    log: Mutex<VecDeque<Panic>>,
+}
+
+struct Panic {
+    /// The timeline and number of the launch. None if other code launched the graph.
+    at: Option<(u64, u64)>,
+    error: Error,
+    /// How far each timeline had come when the panic was first reported. Waits for work issued
+    /// after that are spared, or the stream could never be used again.
+    horizon: Option<HashMap<u64, u64>>,
+    told_device: bool,
+}
+
+impl Device {
+    pub(crate) fn log_panic(&self, at: Option<(u64, u64)>, message: &str) {
+        let error = Error::new(
+            ErrorKind::HostPanic,
+            format!("a host function panicked: {message}"),
+        );
+        let mut log = lock(&self.0.panics.log);
+        if log.len() == MOST_KEPT {
+            let reported = log.iter().position(|panic| panic.horizon.is_some());
+            log.remove(reported.unwrap_or(MOST_KEPT - 1));
+        }
+        log.push_back(Panic {
+            at,
+            error,
+            horizon: None,
+            told_device: false,
+        });
+        self.0.panics.any.store(true, Ordering::SeqCst);
+    }
+
+    /// Fails if a wait for `points`, which have passed, covers a panic.
+    #[inline]
+    pub(crate) fn report_panics(&self, points: &[Point]) -> Result<()> {
+        if !self.0.panics.any.load(Ordering::SeqCst) {
+            return Ok(());
+        }
+        let now = self.latest_points();
+        let covered: Vec<_> = points
+            .iter()
+            .map(|point| (point, covered_by(point, &now)))
+            .collect();
+        self.0.panics.report(&now, |panic| {
+            covered.iter().any(|(point, covered)| {
+                let in_time = |horizon: &HashMap<u64, u64>| {
+                    horizon
+                        .get(&point.line.id())
+                        .is_some_and(|&last| point.seq <= last)
+                };
+                panic.at.is_some_and(|(line, seq)| {
+                    covered.get(&line).is_some_and(|&reached| reached >= seq)
+                }) && panic.horizon.as_ref().is_none_or(in_time)
+            })
+        })
+    }
+}
+
+impl Panics {
+    /// A device-wide wait covers everything, and hears of each panic once.
+    pub(super) fn report_to_device(&self, now: &[Point]) -> Result<()> {
+        self.report(now, |panic| {
+            !std::mem::replace(&mut panic.told_device, true)
+        })
+    }
+
+    fn report(&self, now: &[Point], mut covers: impl FnMut(&mut Panic) -> bool) -> Result<()> {
+        let mut result = Ok(());
+        for panic in lock(&self.log).iter_mut() {
+            if covers(panic) {
+                panic.horizon.get_or_insert_with(|| {
+                    now.iter()
+                        .map(|point| (point.line.id(), point.seq))
+                        .collect()
+                });
+                result = result.and(Err(panic.error.clone()));
+            }
+        }
+        result
+    }
+}
+
+/// How far along each timeline `point` waits, directly or through others. May overstate.
+fn covered_by(point: &Point, all: &[Point]) -> HashMap<u64, u64> {
+    let mut covered = HashMap::from([(point.line.id(), point.seq)]);
+    let mut todo = vec![&point.line];
+    while let Some(line) = todo.pop() {
+        for (id, seq) in line.followed() {
+            if !covered.contains_key(&id) {
+                todo.extend(
+                    all.iter()
+                        .map(|other| &other.line)
+                        .find(|other| other.id() == id),
+                );
+            }
+            let reached = covered.entry(id).or_default();
+            if id != point.line.id() {
+                *reached = seq.max(*reached);
+            }
+        }
+    }
+    covered
+}

@@ -1,0 +1,322 @@
+//! [`Stream`].
+
+use std::any::Any;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, ThreadId};
+
+use cuda_graph_sys::{self as sys, cudaStreamCaptureStatus};
+
+use super::event::is_done;
+use super::{After, Device, Point, Timeline};
+use crate::error::{Result, bail};
+use crate::runtime::{Owned, cuda, forked, in_callback, lock, out};
+
+/// How urgently the GPU schedules a stream's or a node's kernels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// CUDA's default, which is also its lowest.
+    #[default]
+    Normal,
+    /// The highest that the device has.
+    High,
+    /// CUDA's own number, in which lower is more urgent. It is clamped to the device's range.
+    Level(i32),
+}
+
+impl Priority {
+    pub(crate) fn level(self, device: Device) -> Result<i32> {
+        let wanted = match self {
+            Self::Normal => return Ok(0),
+            Self::High => i32::MIN,
+            Self::Level(level) => level,
+        };
+        let (mut least, mut greatest) = (0, 0);
+        // SAFETY: the outputs are valid places.
+        device.run(|| unsafe {
+            cuda!(cudaDeviceGetStreamPriorityRange(&mut least, &mut greatest))
+        })?;
+        Ok(wanted.min(least).max(greatest))
+    }
+}
+
+/// An ordered lane of work on one device.
+///
+/// Work on different streams overlaps unless it shares a buffer that one side writes; then the
+/// library adds the wait. Dropping a stream does not wait for its work, or cancel it.
+///
+/// ```
+/// # use cuda_graph::prelude::*;
+/// # cuda_graph_sim::init();
+/// let device = Device::new(0)?;
+/// let (producer, consumer) = (Stream::new(&device)?, Stream::new(&device)?);
+/// let mut values = producer.alloc::<u32>(3)?;
+/// producer.queue().fill(&mut values, 7)?;
+/// assert_eq!(consumer.download(&values)?, [7, 7, 7]); // no event needed
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[doc(alias = "cudaStream_t")]
+pub struct Stream {
+    line: Arc<Timeline>,
+    priority: i32,
+    /// The only thread that the per-thread handle means this stream on.
+    thread: Option<ThreadId>,
+    /// A capture's state lives here rather than in its guard, so that forgetting the guard cannot
+    /// leave the stream capturing. Dropping the state ends the capture.
+    capture: Mutex<Option<Box<dyn Any + Send>>>,
+    capturing: AtomicBool,
+}
+
+impl Stream {
+    /// A new stream of normal priority. It does not synchronize with the legacy default stream.
+    #[doc(alias = "cudaStreamCreate", alias = "cudaStreamCreateWithFlags")]
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_priority(device, Priority::Normal)
+    }
+
+    /// A new stream of the given priority. Graphs captured on it keep that priority.
+    #[doc(alias = "cudaStreamCreateWithPriority")]
+    pub fn with_priority(device: &Device, priority: Priority) -> Result<Self> {
+        let level = priority.level(*device)?;
+        Ok(Self::on(Timeline::create(*device, level)?, level, None))
+    }
+
+    /// Adopts a raw stream, which is destroyed on drop. After an error it is still the caller's.
+    ///
+    /// # Safety
+    /// `raw` is a live stream of a device's primary context. Nothing else destroys it or begins a
+    /// capture on it.
+    pub unsafe fn from_raw(raw: sys::cudaStream_t) -> Result<Self> {
+        if [
+            std::ptr::null_mut(),
+            sys::cudaStreamLegacy,
+            sys::cudaStreamPerThread,
+        ]
+        .contains(&raw)
+        {
+            bail!(
+                InvalidArgument,
+                "a default stream cannot be owned; use Stream::borrow_raw"
+            );
+        }
+        // SAFETY: the caller's promise.
+        let (device, priority) = unsafe { describe(raw) }?;
+        // SAFETY: as above.
+        let line = Timeline::new(device, raw, Some(unsafe { Owned::adopt(raw) }));
+        Ok(Self::on(line, priority, None))
+    }
+
+    /// Gives up the stream. The caller destroys it; work already issued stays ordered and safe.
+    pub fn into_raw(self) -> Result<sys::cudaStream_t> {
+        match self.ready()?.close()? {
+            Some(stream) => Ok(stream.into_raw()),
+            None => bail!(InvalidArgument, "a borrowed stream cannot be given up"),
+        }
+    }
+
+    /// The raw handle, which stays ours: do not destroy it or begin a capture on it.
+    ///
+    /// The library does not see work issued on it directly. Use
+    /// [`Queue::foreign`](crate::Queue::foreign) for work on the library's buffers.
+    pub fn as_raw(&self) -> sys::cudaStream_t {
+        self.line.raw()
+    }
+
+    /// Its device.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.line.device()
+    }
+
+    /// Its priority as CUDA numbers it: 0 is normal, and lower is more urgent.
+    #[doc(alias = "cudaStreamGetPriority")]
+    pub fn priority(&self) -> i32 {
+        self.priority
+    }
+
+    /// Waits for everything issued on it.
+    #[doc(alias = "cudaStreamSynchronize")]
+    pub fn synchronize(&self) -> Result<()> {
+        let line = self.ready()?;
+        let seq = line.synchronize()?;
+        self.report_panics(seq)
+    }
+
+    /// Reports the host panics that a wait for this stream's operation `seq` covers.
+    pub(crate) fn report_panics(&self, seq: u64) -> Result<()> {
+        self.device()
+            .report_panics(&[Point {
+                line: self.line.clone(),
+                seq,
+            }])
+            .inspect_err(|_| {
+                // The next wait then covers only later work.
+                self.line.advance(false);
+            })
+    }
+
+    /// Whether everything issued on it is done.
+    #[doc(alias = "cudaStreamQuery")]
+    pub fn is_idle(&self) -> Result<bool> {
+        let line = self.ready()?;
+        let seq = line.issued();
+        // SAFETY: the stream is live.
+        let idle = self.device().run_relaxed(|| {
+            is_done("cudaStreamQuery", unsafe {
+                sys::cudaStreamQuery(line.raw())
+            })
+        })?;
+        if idle {
+            line.reached(seq);
+        }
+        Ok(idle)
+    }
+
+    pub(super) fn on(line: Arc<Timeline>, priority: i32, thread: Option<ThreadId>) -> Self {
+        Self {
+            line,
+            priority,
+            thread,
+            capture: Mutex::new(None),
+            capturing: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn timeline(&self) -> &Arc<Timeline> {
+        &self.line
+    }
+
+    /// The timeline, once it is certain that work can be issued on it.
+    #[inline]
+    pub(crate) fn ready(&self) -> Result<&Arc<Timeline>> {
+        self.device().usable()?;
+        if self.line.is_borrowed() || self.capturing.load(Ordering::Acquire) {
+            self.make_ready()?;
+        }
+        Ok(&self.line)
+    }
+
+    fn make_ready(&self) -> Result<()> {
+        if self.is_off_thread() {
+            bail!(
+                WrongContext,
+                "a per-thread stream was used from another thread"
+            );
+        }
+        if self.capturing.load(Ordering::Acquire) {
+            // A live session borrows the stream exclusively, so this one was forgotten. Other
+            // threads wait on the lock until its capture has ended.
+            let _later = self.device().defer_releases();
+            let mut capture = lock(&self.capture);
+            *capture = None;
+            self.capturing.store(false, Ordering::Release);
+        }
+        // SAFETY: the stream is live.
+        if self.line.is_borrowed()
+            && self
+                .device()
+                .run(|| unsafe { is_capturing(self.as_raw()) })?
+        {
+            bail!(
+                Capture,
+                "other code is capturing this borrowed stream; use it after that capture ends"
+            );
+        }
+        Ok(())
+    }
+
+    fn is_off_thread(&self) -> bool {
+        self.thread
+            .is_some_and(|thread| thread != thread::current().id())
+    }
+
+    pub(crate) fn keep_capture(&mut self, state: Box<dyn Any + Send>) {
+        *self.capturing.get_mut() = true;
+        *self.capture_state() = Some(state);
+    }
+
+    pub(crate) fn take_capture(&mut self) -> Option<Box<dyn Any + Send>> {
+        *self.capturing.get_mut() = false;
+        self.capture_state().take()
+    }
+
+    pub(crate) fn capture_state(&mut self) -> &mut Option<Box<dyn Any + Send>> {
+        self.capture
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// # Safety
+/// `raw` is live.
+unsafe fn is_capturing(raw: sys::cudaStream_t) -> Result<bool> {
+    let mut status = cudaStreamCaptureStatus::cudaStreamCaptureStatusNone;
+    // SAFETY: the caller's promise; the output is a valid place.
+    unsafe { cuda!(cudaStreamIsCapturing(raw, &mut status)) }?;
+    Ok(status != cudaStreamCaptureStatus::cudaStreamCaptureStatusNone)
+}
+
+/// The device and priority of a raw stream.
+///
+/// # Safety
+/// `raw` is live.
+pub(super) unsafe fn describe(raw: sys::cudaStream_t) -> Result<(Device, i32)> {
+    super::availability()?;
+    // SAFETY: the caller's promise; the outputs are valid places.
+    unsafe {
+        // Asking a capturing stream about itself could ruin the capture.
+        if is_capturing(raw)? {
+            bail!(
+                Capture,
+                "other code is capturing this stream; use it after that capture ends"
+            );
+        }
+        let device =
+            Device::new(out(|ordinal| cuda!(cudaStreamGetDevice(raw, ordinal)))? as usize)?;
+        Ok((
+            device,
+            device.run(|| out(|priority| cuda!(cudaStreamGetPriority(raw, priority))))?,
+        ))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let mut closing = Closing {
+            line: self.line.clone(),
+            capture: self.take_capture(),
+        };
+        if closing.capture.is_some() && self.is_off_thread() {
+            // Here the handle means another stream, whose capture is not ours to end.
+            std::mem::forget(closing.capture.take());
+        }
+        if forked() || in_callback() {
+            self.device().retire(After::Now, closing);
+        }
+    }
+}
+
+struct Closing {
+    line: Arc<Timeline>,
+    capture: Option<Box<dyn Any + Send>>,
+}
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        self.capture = None;
+        // If both fail, the stream stays with its timeline, which can still mark it on demand.
+        let _ = self.line.close().or_else(|_| self.line.close());
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream")
+            .field("id", &self.line.id())
+            .field("device", &self.device())
+            .field("priority", &self.priority)
+            .finish()
+    }
+}

@@ -1,0 +1,95 @@
+//! [`StreamPool`].
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use super::{Device, Priority, Stream};
+use crate::error::{Result, bail};
+use crate::runtime::{forked, lock, next_id};
+
+/// Names a stream in a [`StreamPool`]. Ids are never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamId(u64);
+
+/// The streams of one device, shared between threads by id.
+///
+/// ```
+/// # use cuda_graph::{Device, Priority, StreamPool};
+/// # cuda_graph_sim::init();
+/// let streams = StreamPool::new(&Device::new(0)?);
+/// let urgent = streams.create(Priority::High)?;
+/// let _zeros = streams.get(urgent)?.zeroed::<u8>(64)?;
+/// streams.synchronize_all()?;
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct StreamPool {
+    device: Device,
+    streams: Mutex<BTreeMap<StreamId, Arc<Stream>>>,
+}
+
+impl StreamPool {
+    /// An empty pool.
+    pub fn new(device: &Device) -> Self {
+        Self {
+            device: *device,
+            streams: Mutex::default(),
+        }
+    }
+
+    /// Adds a new stream.
+    pub fn create(&self, priority: Priority) -> Result<StreamId> {
+        let stream = Arc::new(Stream::with_priority(&self.device, priority)?);
+        let id = StreamId(next_id());
+        lock(&self.streams).insert(id, stream);
+        Ok(id)
+    }
+
+    /// The stream with this id.
+    pub fn get(&self, id: StreamId) -> Result<Arc<Stream>> {
+        self.device.usable()?;
+        match lock(&self.streams).get(&id) {
+            Some(stream) => Ok(stream.clone()),
+            None => bail!(
+                NotFound,
+                "{id:?} is not in this pool; it was removed, or is another pool's"
+            ),
+        }
+    }
+
+    /// Takes a stream out of the pool. Its work goes on.
+    pub fn remove(&self, id: StreamId) -> Option<Arc<Stream>> {
+        if forked() {
+            None
+        } else {
+            lock(&self.streams).remove(&id)
+        }
+    }
+
+    /// The number of streams.
+    pub fn len(&self) -> usize {
+        if forked() {
+            0
+        } else {
+            lock(&self.streams).len()
+        }
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Waits for one stream.
+    pub fn synchronize(&self, id: StreamId) -> Result<()> {
+        self.get(id)?.synchronize()
+    }
+
+    /// Waits for every stream, and then returns the first error, if any.
+    pub fn synchronize_all(&self) -> Result<()> {
+        self.device.usable()?;
+        let streams: Vec<_> = lock(&self.streams).values().cloned().collect();
+        let results: Vec<_> = streams.iter().map(|stream| stream.synchronize()).collect();
+        results.into_iter().collect()
+    }
+}

@@ -1,0 +1,399 @@
+//! The one clock: a stream's operations, numbered, and the events that stand for them.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use cuda_graph_sys::{self as sys, CUevent_st, CUstream_st};
+use smallvec::SmallVec;
+
+use super::Device;
+use super::event::{create_event, query_event};
+use crate::error::{Result, bail};
+use crate::runtime::{Handle, Owned, Relaxed, cuda, lock, next_id};
+use crate::track::{Stamp, Stamps};
+
+/// At every multiple of this many marks, look for some that have passed.
+const MARKS_BETWEEN_POLLS: usize = 32;
+/// Past this many unfinished marks the oldest is reused, and its waiters take the next.
+const MOST_MARKS: usize = 4096;
+const MOST_FOLLOWED: usize = 64;
+
+type Mark = Arc<Owned<CUevent_st>>;
+pub(crate) type Points = SmallVec<[Point; 4]>;
+
+/// A stream's history. It outlives the stream for as long as anything refers to its work.
+pub(crate) struct Timeline {
+    id: u64,
+    device: Device,
+    raw: Handle<CUstream_st>,
+    /// A borrowed stream cannot be reached later, so each operation is marked at once.
+    borrowed: bool,
+    /// An operation takes its number after it is enqueued, so an event recorded after reading
+    /// this covers all operations up to what was read.
+    issued: AtomicU64,
+    done: AtomicU64,
+    marks: Mutex<Marks>,
+}
+
+#[derive(Default)]
+struct Marks {
+    state: State,
+    stream: Option<Owned<CUstream_st>>,
+    /// Each covers all operations up to its number. Ascending.
+    recorded: VecDeque<(u64, Mark)>,
+    spare: Vec<Mark>,
+    followed: Vec<Followed>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum State {
+    #[default]
+    Open,
+    /// Capturing. The last mark covers everything.
+    Fenced,
+    /// Dropped. The last mark covers everything.
+    Closed,
+}
+
+/// How far along another timeline this one has waited.
+struct Followed {
+    id: u64,
+    surely: u64,
+    /// Also counts the user's own events, which other code may have recorded again.
+    probably: u64,
+}
+
+/// The moment when a timeline has finished its operations up to `seq`.
+#[derive(Clone)]
+pub(crate) struct Point {
+    pub(crate) line: Arc<Timeline>,
+    pub(crate) seq: u64,
+}
+
+impl Timeline {
+    pub(crate) fn create(device: Device, priority: i32) -> Result<Arc<Self>> {
+        let stream = device.run_relaxed(|| {
+            // SAFETY: the output is a valid place, and takes a new stream.
+            unsafe {
+                Owned::create(|raw| {
+                    cuda!(cudaStreamCreateWithPriority(
+                        raw,
+                        sys::cudaStreamNonBlocking,
+                        priority
+                    ))
+                })
+            }
+        })?;
+        Ok(Self::new(device, stream.raw(), Some(stream)))
+    }
+
+    pub(super) fn new(
+        device: Device,
+        raw: sys::cudaStream_t,
+        stream: Option<Owned<CUstream_st>>,
+    ) -> Arc<Self> {
+        let this = Arc::new(Self {
+            id: next_id(),
+            device,
+            raw: Handle(raw),
+            borrowed: stream.is_none(),
+            issued: AtomicU64::new(0),
+            done: AtomicU64::new(0),
+            marks: Mutex::new(Marks {
+                stream,
+                ..Marks::default()
+            }),
+        });
+        device.register(this.clone());
+        this
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Live only inside a call that names the stream.
+    #[inline]
+    pub(crate) fn raw(&self) -> sys::cudaStream_t {
+        self.raw.0
+    }
+
+    #[inline]
+    pub(super) fn is_borrowed(&self) -> bool {
+        self.borrowed
+    }
+
+    pub(crate) fn issued(&self) -> u64 {
+        self.issued.load(Ordering::SeqCst)
+    }
+
+    pub(crate) fn latest(self: &Arc<Self>) -> Point {
+        Point {
+            line: self.clone(),
+            seq: self.issued(),
+        }
+    }
+
+    pub(super) fn reached(&self, seq: u64) {
+        self.done.fetch_max(seq, Ordering::SeqCst);
+    }
+
+    /// Numbers the operation that was just enqueued, with an event of its own if `mark`.
+    #[inline]
+    pub(crate) fn advance(&self, mark: bool) -> u64 {
+        if mark || self.borrowed {
+            return self.advance_marked();
+        }
+        self.issued.fetch_add(1, Ordering::SeqCst) + 1
+    }
+
+    fn advance_marked(&self) -> u64 {
+        let mut marks = lock(&self.marks);
+        let seq = self.issued.fetch_add(1, Ordering::SeqCst) + 1;
+        // The work is already enqueued, so failing is no option. An owned stream can still be
+        // marked on demand; a borrowed one cannot, so its work must end now.
+        if self
+            .record(&mut marks)
+            .or_else(|_| self.record(&mut marks))
+            .is_err()
+            && self.borrowed
+        {
+            drop(marks);
+            if let Err(error) = self.synchronize() {
+                self.device.lose(error);
+            }
+        }
+        seq
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<u64> {
+        let seq = self.issued();
+        // SAFETY: callers name the stream, so it is live.
+        self.device
+            .run_relaxed(|| unsafe { cuda!(cudaStreamSynchronize(self.raw())) })?;
+        self.reached(seq);
+        Ok(seq)
+    }
+
+    /// Makes later work on this stream wait for `point`.
+    pub(crate) fn follow(&self, point: &Point) -> Result<()> {
+        let covers =
+            |followed: &Followed| followed.id == point.line.id && followed.surely >= point.seq;
+        if point.line.id == self.id || lock(&self.marks).followed.iter().any(covers) {
+            return Ok(());
+        }
+        let mut seq = point.seq;
+        if let Some((covered, mark)) = point.line.mark_for(point.seq)? {
+            // SAFETY: callers name the stream, and `mark` keeps the event.
+            unsafe { cuda!(cudaStreamWaitEvent(self.raw(), mark.raw(), 0)) }?;
+            seq = covered;
+        }
+        self.note_followed(point, seq);
+        Ok(())
+    }
+
+    pub(super) fn note_followed(&self, point: &Point, surely: u64) {
+        let followed = &mut lock(&self.marks).followed;
+        if let Some(known) = followed.iter_mut().find(|known| known.id == point.line.id) {
+            known.surely = known.surely.max(surely);
+            known.probably = known.probably.max(point.seq);
+            return;
+        }
+        if followed.len() == MOST_FOLLOWED {
+            followed.remove(0);
+        }
+        followed.push(Followed {
+            id: point.line.id,
+            surely,
+            probably: point.seq,
+        });
+    }
+
+    /// The other timelines that this one has waited for, and how far.
+    pub(super) fn followed(&self) -> Vec<(u64, u64)> {
+        lock(&self.marks)
+            .followed
+            .iter()
+            .map(|followed| (followed.id, followed.probably))
+            .collect()
+    }
+
+    /// Covers all work so far with an event, since one recorded inside a capture is useless
+    /// outside it. The stream is left alone until [`reopen`](Self::reopen).
+    pub(crate) fn fence(&self) -> Result<()> {
+        self.cover_all(&mut lock(&self.marks), State::Fenced)
+    }
+
+    pub(crate) fn reopen(&self) {
+        lock(&self.marks).state = State::Open;
+    }
+
+    /// Fences for good, and hands over the stream if it is ours.
+    pub(super) fn close(&self) -> Result<Option<Owned<CUstream_st>>> {
+        let mut marks = lock(&self.marks);
+        self.cover_all(&mut marks, State::Closed)?;
+        Ok(marks.stream.take())
+    }
+
+    /// Frees the events that have passed, and says whether the timeline is over.
+    pub(super) fn tidy(&self) -> bool {
+        let mut marks = lock(&self.marks);
+        self.poll_mark(&marks, marks.recorded.len().saturating_sub(1));
+        self.recycle(&mut marks);
+        marks.spare.clear();
+        marks.state == State::Closed && marks.recorded.is_empty()
+    }
+
+    fn cover_all(&self, marks: &mut Marks, state: State) -> Result<()> {
+        let covered = marks
+            .recorded
+            .back()
+            .map_or(0, |mark| mark.0)
+            .max(self.done.load(Ordering::SeqCst));
+        if covered < self.issued() && !self.borrowed {
+            self.record(marks)?;
+        }
+        marks.state = state;
+        Ok(())
+    }
+
+    /// The earliest event that covers `seq`, and how far it covers. None if `seq` has passed.
+    fn mark_for(&self, seq: u64) -> Result<Option<(u64, Mark)>> {
+        let mut marks = lock(&self.marks);
+        if self.done.load(Ordering::SeqCst) >= seq {
+            return Ok(None);
+        }
+        let at = marks.recorded.partition_point(|mark| mark.0 < seq);
+        if at < marks.recorded.len() {
+            return Ok(Some(marks.recorded[at].clone()));
+        }
+        if self.borrowed || marks.state != State::Open {
+            bail!(
+                Cuda,
+                "no event could be recorded after work on a stream that is now out of reach"
+            );
+        }
+        self.record(&mut marks)?;
+        Ok(marks.recorded.back().cloned())
+    }
+
+    fn record(&self, marks: &mut Marks) -> Result<()> {
+        let count = marks.recorded.len();
+        if count > 0 && count.is_multiple_of(MARKS_BETWEEN_POLLS) {
+            self.poll_mark(marks, count / 2);
+        }
+        self.recycle(marks);
+        let mark = match marks.spare.pop() {
+            Some(mark) => mark,
+            None => Arc::new(create_event(self.device, sys::cudaEventDisableTiming)?),
+        };
+        let seq = self.issued();
+        // SAFETY: the stream is open and ours, or the caller names it.
+        self.device
+            .note(unsafe { cuda!(cudaEventRecord(mark.raw(), self.raw())) })?;
+        marks.recorded.push_back((seq, mark));
+        Ok(())
+    }
+
+    fn poll_mark(&self, marks: &Marks, at: usize) {
+        if let Some((seq, mark)) = marks.recorded.get(at)
+            && matches!(query_event(self.device, mark), Ok(true))
+        {
+            self.reached(*seq);
+        }
+    }
+
+    fn recycle(&self, marks: &mut Marks) {
+        let done = self.done.load(Ordering::SeqCst);
+        while marks
+            .recorded
+            .front()
+            .is_some_and(|mark| mark.0 <= done || marks.recorded.len() > MOST_MARKS)
+        {
+            // An event that a thread still waits on must not be recorded again.
+            let unused = marks
+                .recorded
+                .pop_front()
+                .map(|mark| mark.1)
+                .filter(|mark| Arc::strong_count(mark) == 1);
+            marks.spare.extend(unused);
+        }
+    }
+}
+
+impl Point {
+    /// Whether it is already known to have passed. Makes no CUDA call.
+    #[inline]
+    pub(crate) fn is_known_past(&self) -> bool {
+        self.line.done.load(Ordering::SeqCst) >= self.seq
+    }
+
+    /// Asks CUDA whether it has passed.
+    pub(crate) fn poll(&self) -> Result<bool> {
+        let Some((seq, mark)) = self.line.mark_for(self.seq)? else {
+            return Ok(true);
+        };
+        let passed = query_event(self.line.device, &mark)?;
+        if passed {
+            self.line.reached(seq);
+        }
+        Ok(passed)
+    }
+
+    /// Polls every point, so that each is marked now rather than after later work.
+    pub(crate) fn poll_all(points: &[Self]) -> Result<bool> {
+        points
+            .iter()
+            .try_fold(true, |all, point| Ok(point.poll()? && all))
+    }
+
+    /// Blocks until it has passed.
+    pub(crate) fn wait(&self) -> Result<()> {
+        let Some((seq, mark)) = self.line.mark_for(self.seq)? else {
+            return Ok(());
+        };
+        let _relaxed = Relaxed::enter()?;
+        // SAFETY: `mark` keeps the event.
+        self.line
+            .device
+            .note(unsafe { cuda!(cudaEventSynchronize(mark.raw())) })?;
+        self.line.reached(seq);
+        Ok(())
+    }
+
+    /// Makes a stream that has no timeline wait for it.
+    pub(super) fn hold_back(&self, stream: &Owned<CUstream_st>) -> Result<()> {
+        let Some((_, mark)) = self.line.mark_for(self.seq)? else {
+            return Ok(());
+        };
+        // SAFETY: both handles are kept.
+        unsafe { cuda!(cudaStreamWaitEvent(stream.raw(), mark.raw(), 0)) }
+    }
+
+    /// Adds this to a list that keeps the latest point of each timeline.
+    pub(crate) fn join<A: smallvec::Array<Item = Self>>(&self, points: &mut SmallVec<A>) {
+        match points
+            .iter_mut()
+            .find(|known| known.line.id == self.line.id)
+        {
+            Some(known) => known.seq = known.seq.max(self.seq),
+            None => points.push(self.clone()),
+        }
+    }
+}
+
+impl Stamp for Point {
+    fn add_to(&self, stamps: &mut Stamps<Self>) {
+        if stamps.len() >= 8 {
+            stamps.retain(|stamp| !stamp.is_known_past());
+        }
+        self.join(stamps);
+    }
+}
