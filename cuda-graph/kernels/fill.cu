@@ -1,0 +1,38 @@
+// Repeats a pattern of any length, which CUDA's own fills cannot.
+
+typedef unsigned char u8;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+struct Pattern {
+  u64 words[8];
+};
+
+template <class Word>
+__device__ void repeat(Word* dst, u64 count, const Word* pattern, u64 period) {
+  u64 stride = (u64)gridDim.x * blockDim.x;
+  u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x;
+  // Stepping the phase keeps 64-bit division out of the loop.
+  u64 phase = i % period, step = stride % period;
+  for (; i < count; i += stride) {
+    dst[i] = pattern[phase];
+    phase += step;
+    if (phase >= period) phase -= period;
+  }
+}
+
+// The pattern is `period` bytes long: at `far`, or in `near` if `far` is null.
+extern "C" __global__ void cuda_graph_fill(u8* dst, u64 bytes, const u8* far, u64 period, Pattern near) {
+  __shared__ Pattern shared;
+  if (threadIdx.x == 0) shared = near;
+  __syncthreads();
+  const u8* pattern = far ? far : (const u8*)&shared;
+  u64 alignment = (u64)dst | period;
+  if (alignment % 8 == 0) {
+    repeat((u64*)dst, bytes / 8, (const u64*)pattern, period / 8);
+  } else if (alignment % 4 == 0) {
+    repeat((u32*)dst, bytes / 4, (const u32*)pattern, period / 4);
+  } else {
+    repeat(dst, bytes, pattern, period);
+  }
+}

@@ -1,0 +1,157 @@
+//! What can be passed to a kernel.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::{NoUninit, Pod};
+
+use crate::memory::{
+    self, Arg, Bytes, DeviceBuffer, Operand, PinnedBuffer, View, ViewMut, for_tuples,
+};
+
+pub(crate) mod sealed {
+    use crate::memory::Arg;
+
+    pub trait KernelArg {
+        fn kernel_arg(&self) -> Arg<'_>;
+    }
+
+    pub trait KernelArgs {
+        fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R;
+    }
+}
+
+/// One argument of a kernel.
+///
+/// | Rust | CUDA C |
+/// |---|---|
+/// | `&buffer`, `&view` | `const T*` |
+/// | `&mut buffer`, `&mut view` | `T*` |
+/// | a number, or any [`bytemuck::NoUninit`] struct or array | the same, by value |
+/// | [`&ConditionHandle`](crate::ConditionHandle) | `cudaGraphConditionalHandle` |
+/// | [`indirect`]`(&buffer)` | no parameter |
+pub trait KernelArg: sealed::KernelArg {}
+
+/// All the arguments of a kernel: a tuple of up to 16 [`KernelArg`]s, or an [`&ArgList`](ArgList).
+pub trait KernelArgs: sealed::KernelArgs {}
+
+impl<T: sealed::KernelArg> KernelArg for T {}
+impl<T: sealed::KernelArgs> KernelArgs for T {}
+
+impl<T: NoUninit> sealed::KernelArg for T {
+    #[inline]
+    fn kernel_arg(&self) -> Arg<'_> {
+        Arg::value(self)
+    }
+}
+
+macro_rules! buffers {
+    ($($operand:ty),*) => {$(
+        impl<T: Pod> sealed::KernelArg for $operand {
+            #[inline]
+            fn kernel_arg(&self) -> Arg<'_> {
+                memory::sealed::Operand::arg(self)
+            }
+        }
+    )*};
+}
+
+buffers!(
+    &DeviceBuffer<T>,
+    &PinnedBuffer<T>,
+    &View<'_, T>,
+    &ViewMut<'_, T>,
+    View<'_, T>
+);
+buffers!(
+    &mut DeviceBuffer<T>,
+    &mut PinnedBuffer<T>,
+    &mut ViewMut<'_, T>,
+    ViewMut<'_, T>
+);
+
+/// A buffer that a kernel uses without being passed it; see [`indirect`].
+#[derive(Debug)]
+pub struct Indirect<B>(B);
+
+/// Declares a buffer that a kernel reaches through an address in a struct or in other memory.
+///
+/// It fills no parameter, but the buffer is kept alive and ordered like any other.
+pub fn indirect<B: Operand>(buffer: B) -> Indirect<B> {
+    Indirect(buffer)
+}
+
+impl<B: Operand> sealed::KernelArg for Indirect<B> {
+    #[inline]
+    fn kernel_arg(&self) -> Arg<'_> {
+        self.0.arg().into_indirect()
+    }
+}
+
+macro_rules! tuple {
+    ($($name:ident)*) => {
+        impl<$($name: KernelArg),*> sealed::KernelArgs for ($($name,)*) {
+            #[inline]
+            #[allow(non_snake_case)]
+            fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+                let ($($name,)*) = self;
+                f(&[$($name.kernel_arg()),*])
+            }
+        }
+    };
+}
+
+for_tuples!(tuple);
+
+/// Kernel arguments whose number or types are known only at run time.
+///
+/// ```
+/// # use cuda_graph::{prelude::*, ArgList};
+/// # cuda_graph_sim::init();
+/// # let stream = Stream::new(&Device::new(0)?)?;
+/// let mut values = stream.zeroed::<f32>(64)?;
+/// let mut args = ArgList::new();
+/// args.push(&mut values).push(2.0f32).push_bytes(&64u32.to_ne_bytes());
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[derive(Default)]
+pub struct ArgList<'a>(Vec<Arg<'static>>, PhantomData<&'a mut ()>);
+
+impl<'a> ArgList<'a> {
+    /// An empty list.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an argument. A buffer stays borrowed for as long as the list.
+    pub fn push(&mut self, arg: impl KernelArg + 'a) -> &mut Self {
+        self.0.push(arg.kernel_arg().to_static());
+        self
+    }
+
+    /// Adds a by-value argument as its bytes.
+    pub fn push_bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.push(Arg::Value(Bytes::copy_of(bytes)));
+        self
+    }
+
+    /// Empties it and ends its borrows, keeping its memory for the next launch.
+    pub fn recycle<'b>(mut self) -> ArgList<'b> {
+        self.0.clear();
+        ArgList(self.0, PhantomData)
+    }
+}
+
+impl sealed::KernelArgs for &ArgList<'_> {
+    fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+        f(&self.0)
+    }
+}
+
+impl fmt::Debug for ArgList<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ArgList")
+            .field("len", &self.0.len())
+            .finish()
+    }
+}

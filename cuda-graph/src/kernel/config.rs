@@ -1,0 +1,155 @@
+//! The shape of a launch.
+
+use std::fmt;
+
+use cuda_graph_sys as sys;
+
+use crate::device::Priority;
+
+/// A size in up to three dimensions, from `x`, `(x, y)` or `(x, y, z)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Dim3(pub(crate) [u32; 3]);
+
+impl Dim3 {
+    /// The three sizes.
+    pub fn get(self) -> [u32; 3] {
+        self.0
+    }
+
+    pub(crate) fn volume(self) -> u64 {
+        self.0
+            .iter()
+            .fold(1, |volume: u64, &size| volume.saturating_mul(size.into()))
+    }
+
+    #[inline]
+    pub(crate) fn raw(self) -> sys::dim3 {
+        let [x, y, z] = self.0;
+        sys::dim3 { x, y, z }
+    }
+}
+
+impl From<u32> for Dim3 {
+    fn from(x: u32) -> Self {
+        Self([x, 1, 1])
+    }
+}
+
+impl From<(u32, u32)> for Dim3 {
+    fn from((x, y): (u32, u32)) -> Self {
+        Self([x, y, 1])
+    }
+}
+
+impl From<(u32, u32, u32)> for Dim3 {
+    fn from((x, y, z): (u32, u32, u32)) -> Self {
+        Self([x, y, z])
+    }
+}
+
+impl fmt::Display for Dim3 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            [x, 1, 1] => write!(f, "{x}"),
+            [x, y, 1] => write!(f, "{x}x{y}"),
+            [x, y, z] => write!(f, "{x}x{y}x{z}"),
+        }
+    }
+}
+
+/// The grid, block and options of a kernel launch. It is checked against the kernel and the device
+/// when it is used.
+///
+/// ```
+/// use cuda_graph::LaunchConfig;
+/// let tiles = LaunchConfig::new((64, 64), (16, 16)).shared_memory(64 << 10);
+/// let flat = LaunchConfig::for_elements(1000);
+/// assert_eq!(flat.grid().get(), [4, 1, 1]);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+#[doc(alias = "cudaLaunchConfig_t")]
+pub struct LaunchConfig {
+    pub(crate) grid: Dim3,
+    pub(crate) block: Dim3,
+    pub(crate) shared_bytes: u32,
+    pub(crate) attributes: Attributes,
+}
+
+/// The part of a launch that an exec cannot change in place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Attributes {
+    pub(crate) cluster: Option<Dim3>,
+    pub(crate) priority: Option<Priority>,
+    pub(crate) cooperative: bool,
+    pub(crate) programmatic: bool,
+}
+
+impl LaunchConfig {
+    /// `grid` blocks of `block` threads.
+    pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
+        Self {
+            grid: grid.into(),
+            block: block.into(),
+            shared_bytes: 0,
+            attributes: Attributes::default(),
+        }
+    }
+
+    /// At least one thread for each of `len` elements, in blocks of 256.
+    /// [`Kernel::config_for`](crate::Kernel::config_for) picks the block size by occupancy instead.
+    pub fn for_elements(len: usize) -> Self {
+        Self::covering(len, 256)
+    }
+
+    pub(crate) fn covering(len: usize, block: u32) -> Self {
+        Self::new(
+            u32::try_from(len.div_ceil(block as usize).max(1)).unwrap_or(u32::MAX),
+            block,
+        )
+    }
+
+    /// The number of blocks.
+    pub fn grid(&self) -> Dim3 {
+        self.grid
+    }
+
+    /// The number of threads in each.
+    pub fn block(&self) -> Dim3 {
+        self.block
+    }
+
+    /// Dynamic shared memory for each block. Above 48 KB the kernel is opted in for you.
+    pub fn shared_memory(mut self, bytes: u32) -> Self {
+        self.shared_bytes = bytes;
+        self
+    }
+
+    /// Runs all blocks at once, so that they can synchronize across the grid.
+    #[doc(alias = "cudaLaunchCooperativeKernel")]
+    pub fn cooperative(mut self, on: bool) -> Self {
+        self.attributes.cooperative = on;
+        self
+    }
+
+    /// Groups blocks into clusters of this size, which must divide the grid.
+    pub fn cluster(mut self, blocks: impl Into<Dim3>) -> Self {
+        self.attributes.cluster = Some(blocks.into());
+        self
+    }
+
+    /// Overrides the stream's priority.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.attributes.priority = Some(priority);
+        self
+    }
+
+    /// Programmatic dependent launch: the kernel may start while the kernels before it still run.
+    ///
+    /// Every block of it must call `cudaGridDependencySynchronize` before it touches a buffer, and
+    /// before it ends. That becomes part of the launch's safety contract.
+    pub fn programmatic(mut self, on: bool) -> Self {
+        self.attributes.programmatic = on;
+        self
+    }
+}

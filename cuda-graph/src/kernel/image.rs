@@ -1,0 +1,163 @@
+//! Checking a module's image. CUDA is given no length, so a truncated one would be read past its end.
+
+use crate::error::{Result, bail};
+use crate::limits::MAX_MODULE_BYTES;
+
+const FATBIN_MAGIC: [u8; 4] = 0xBA55_ED50_u32.to_le_bytes();
+
+pub(super) fn check_size(bytes: u64) -> Result<()> {
+    if bytes > MAX_MODULE_BYTES as u64 {
+        bail!(
+            LimitExceeded,
+            "the module is {bytes} bytes, and the limit is {MAX_MODULE_BYTES}"
+        );
+    }
+    Ok(())
+}
+
+/// A copy of the image as CUDA wants it: aligned, and ending in a NUL.
+pub(super) fn prepare(image: &[u8]) -> Result<Vec<u64>> {
+    check_size(image.len() as u64)?;
+    let body = if image.starts_with(b"\x7fELF") {
+        whole(image, "cubin", elf_extent(image))?
+    } else if image.starts_with(&FATBIN_MAGIC) {
+        whole(image, "fatbin", fatbin_extent(image))?
+    } else {
+        ptx(image)?
+    };
+    let mut words = vec![0u64; body.len() / 8 + 1];
+    bytemuck::cast_slice_mut(&mut words)[..body.len()].copy_from_slice(body);
+    Ok(words)
+}
+
+fn whole<'a>(image: &'a [u8], format: &str, extent: Option<u64>) -> Result<&'a [u8]> {
+    if extent.is_none_or(|extent| extent > image.len() as u64) {
+        bail!(
+            Module,
+            "the {format} is truncated or damaged: its headers reach past its {} bytes",
+            image.len()
+        );
+    }
+    Ok(image)
+}
+
+fn ptx(image: &[u8]) -> Result<&[u8]> {
+    if image.starts_with(b"\xff\xfe") || image.starts_with(b"\xfe\xff") {
+        bail!(Module, "the PTX is saved as UTF-16; save it as UTF-8");
+    }
+    let text = image.strip_prefix(b"\xef\xbb\xbf").unwrap_or(image);
+    let text = &text[..text
+        .iter()
+        .rposition(|&byte| byte != 0 && !byte.is_ascii_whitespace())
+        .map_or(0, |last| last + 1)];
+    if text.is_empty() {
+        bail!(Module, "the module is empty");
+    }
+    if let Some(at) = text.iter().position(|&byte| byte == 0) {
+        bail!(
+            Module,
+            "the module is not a cubin or a fatbin, and not PTX either: it has a NUL at byte {at}"
+        );
+    }
+    Ok(text)
+}
+
+/// A little-endian number of `len` bytes.
+fn field(image: &[u8], at: u64, len: usize) -> Option<u64> {
+    let bytes = image.get(usize::try_from(at).ok()?..)?.get(..len)?;
+    Some(
+        bytes
+            .iter()
+            .rev()
+            .fold(0, |value, &byte| value << 8 | u64::from(byte)),
+    )
+}
+
+/// The end of the last thing that an ELF64 file's tables point at.
+fn elf_extent(image: &[u8]) -> Option<u64> {
+    const NO_BITS: u64 = 8;
+    let table = |offset_at, size_at| {
+        Some((
+            field(image, offset_at, 8)?,
+            field(image, size_at, 2)?,
+            field(image, size_at + 2, 2)?,
+        ))
+    };
+    let end = |(start, size, count): (u64, u64, u64)| start.checked_add(size * count);
+    let (segments, sections) = (table(0x20, 0x36)?, table(0x28, 0x3a)?);
+    let mut extent = end(segments)?.max(end(sections)?);
+    for section in (0..sections.2).map(|index| sections.0 + index * sections.1) {
+        let kind = field(image, section.checked_add(4)?, 4)?;
+        // NVIDIA's own kinds include some that, like NOBITS, take no room in the file.
+        if kind != NO_BITS && kind < 0x7000_0000 {
+            extent = extent.max(field(image, section + 0x18, 8)?.checked_add(field(
+                image,
+                section + 0x20,
+                8,
+            )?)?);
+        }
+    }
+    Some(extent)
+}
+
+fn fatbin_extent(image: &[u8]) -> Option<u64> {
+    field(image, 6, 2)?.checked_add(field(image, 8, 8)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn text(image: &[u8]) -> Result<Vec<u8>> {
+        prepare(image).map(|words| {
+            bytemuck::cast_slice(&words)
+                .iter()
+                .copied()
+                .take_while(|&byte: &u8| byte != 0)
+                .collect()
+        })
+    }
+
+    #[test]
+    fn ptx_loses_its_byte_order_mark_and_padding() {
+        assert_eq!(
+            text(b"\xef\xbb\xbf.version\r\n\0\0\r\n").unwrap(),
+            b".version"
+        );
+        assert_eq!(
+            prepare(b"12345678").unwrap().len(),
+            2,
+            "there is always a terminator"
+        );
+        for (image, cause) in [
+            (&b"a\0b"[..], "NUL at byte 1"),
+            (b"\0", "empty"),
+            (b"\xff\xfe.\0", "UTF-16"),
+        ] {
+            assert!(text(image).unwrap_err().to_string().contains(cause));
+        }
+    }
+
+    #[test]
+    fn every_truncation_of_a_binary_image_is_refused() {
+        let mut elf = vec![0; 160];
+        elf[..4].copy_from_slice(b"\x7fELF");
+        (elf[0x28], elf[0x3a], elf[0x3c]) = (64, 64, 1);
+        (elf[64 + 4], elf[64 + 0x18], elf[64 + 0x20]) = (1, 128, 32);
+        let mut fatbin = vec![0; 48];
+        fatbin[..4].copy_from_slice(&FATBIN_MAGIC);
+        (fatbin[6], fatbin[8]) = (16, 32);
+        for image in [elf, fatbin] {
+            assert!(prepare(&image).is_ok());
+            for len in 4..image.len() {
+                assert!(
+                    prepare(&image[..len])
+                        .unwrap_err()
+                        .to_string()
+                        .contains("truncated"),
+                    "{len}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! [`DeviceBuffer`].
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::view::{length_methods, view_methods};
+use super::{Memory, Region, ScratchHandle, byte_len, sealed};
+use crate::device::{Device, Place, Resource};
+use crate::error::{Result, bail};
+use crate::track::Span;
+
+/// An array in device memory.
+///
+/// It is the only handle to its memory, but graphs and running work keep that memory alive after
+/// it is dropped. Passing `&buffer` says that an operation reads it and `&mut buffer` that it may
+/// write; the borrow ends with the call.
+///
+/// ```
+/// # use cuda_graph::prelude::*;
+/// # cuda_graph_sim::init();
+/// # let stream = Stream::new(&Device::new(0)?)?;
+/// let mut values = stream.upload(&[1u32, 2, 3, 4])?;
+/// let (front, mut back) = values.split_at_mut(2)?;
+/// stream.queue().copy(&front, &mut back)?;
+/// assert_eq!(stream.download(&values)?, [1, 2, 1, 2]);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+pub struct DeviceBuffer<T> {
+    storage: Storage,
+    element: PhantomData<T>,
+}
+
+enum Storage {
+    Real(Arc<Resource>),
+    Scratch(ScratchHandle),
+}
+
+impl<T: Pod> DeviceBuffer<T> {
+    /// Wraps device memory that other code allocated. `owner` is dropped once the buffer, and every
+    /// graph and launch that uses it, is gone.
+    ///
+    /// # Safety
+    /// Until `owner` is dropped, `ptr` points to `len` elements that `device` can access. Other
+    /// code's accesses, and those through another wrapping of the same bytes, are ordered with the
+    /// library's by the caller, for example by sharing a stream.
+    pub unsafe fn from_raw(
+        device: &Device,
+        ptr: *mut T,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        device.usable()?;
+        let bytes = byte_len::<T>(len)?;
+        if len > 0
+            && (ptr.is_null() || !ptr.is_aligned() || (ptr as usize).checked_add(bytes).is_none())
+        {
+            bail!(
+                InvalidArgument,
+                "{ptr:p} is null or misaligned for {}",
+                std::any::type_name::<T>()
+            );
+        }
+        Ok(Self::of(Resource::of_owner(
+            *device,
+            Place::Device,
+            ptr as usize,
+            bytes,
+            owner,
+        )))
+    }
+}
+
+impl<T> DeviceBuffer<T> {
+    #[inline]
+    pub(crate) fn of(resource: Arc<Resource>) -> Self {
+        Self {
+            storage: Storage::Real(resource),
+            element: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn of_scratch(handle: ScratchHandle) -> Self {
+        Self {
+            storage: Storage::Scratch(handle),
+            element: PhantomData,
+        }
+    }
+
+    length_methods!();
+    view_methods!();
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        match &self.storage {
+            Storage::Real(resource) => resource.device,
+            Storage::Scratch(handle) => handle.ledger.device,
+        }
+    }
+
+    /// Names it for pictures and error messages. A recording's scratch keeps its number instead.
+    pub fn named(self, name: &str) -> Self {
+        if let Storage::Real(resource) = &self.storage {
+            resource.set_name(name);
+        }
+        self
+    }
+
+    /// Its device address; null for a recording's scratch, which has none yet.
+    ///
+    /// The library does not see accesses through it. Declare them with
+    /// [`indirect`](crate::indirect) or [`Queue::foreign`](crate::Queue::foreign).
+    pub fn as_raw(&self) -> *mut T {
+        sealed::Memory::region(self).address().unwrap_or(0) as *mut T
+    }
+}
+
+impl<T> sealed::Memory for DeviceBuffer<T> {
+    #[inline]
+    fn region(&self) -> Region<'_> {
+        match &self.storage {
+            Storage::Real(resource) => Region::whole(resource),
+            Storage::Scratch(handle) => Region {
+                memory: Memory::Scratch {
+                    ledger: handle.ledger.id,
+                    index: handle.index,
+                },
+                span: Span::new(0, handle.bytes),
+            },
+        }
+    }
+}
+
+impl<T> fmt::Debug for DeviceBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceBuffer")
+            .field("len", &self.len())
+            .field("address", &self.as_raw())
+            .field("device", &self.device())
+            .finish()
+    }
+}

@@ -1,0 +1,188 @@
+//! The sealed traits that say what an operation may read and write.
+
+use bytemuck::Pod;
+
+use super::{Arg, DeviceBuffer, PinnedBuffer, Region, View, ViewMut};
+use crate::track::Access;
+
+pub(crate) mod sealed {
+    use super::{Arg, Region};
+
+    pub trait Memory {
+        fn region(&self) -> Region<'_>;
+    }
+
+    pub trait Operand {
+        fn arg(&self) -> Arg<'_>;
+    }
+
+    pub trait Operands {
+        fn with_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R;
+    }
+
+    /// Turns addresses and byte lengths back into typed values.
+    pub trait Shape: 'static {
+        type Pointers;
+        type Slices<'a>;
+
+        fn pointers(spans: &mut impl Iterator<Item = (usize, usize)>) -> Self::Pointers;
+
+        /// # Safety
+        /// The spans are aligned, initialised host memory, which for `'a` nothing else accesses in
+        /// a conflicting way.
+        unsafe fn slices<'a>(spans: &mut impl Iterator<Item = (usize, usize)>) -> Self::Slices<'a>;
+    }
+}
+
+/// A buffer or a view that work can read.
+pub trait Source<T>: sealed::Memory {
+    /// All of it, as a view, which generic code can pass to a kernel.
+    fn as_view(&self) -> View<'_, T> {
+        View::whole(self.region())
+    }
+}
+
+/// A buffer or a view that work can write.
+pub trait Target<T>: Source<T> {
+    /// All of it, as a view to write.
+    fn as_view_mut(&mut self) -> ViewMut<'_, T> {
+        ViewMut::whole(self.region())
+    }
+}
+
+/// A buffer or a view with its access: `&` to read, `&mut` to write.
+pub trait Operand: sealed::Operand {
+    #[doc(hidden)]
+    type Shape: sealed::Shape;
+}
+
+/// A tuple of up to 16 [`Operand`]s.
+///
+/// A [host function](crate::Queue::host) is handed them as a tuple of `&[T]` and `&mut [T]`, and
+/// [foreign work](crate::Queue::foreign) as a tuple of `*const T` and `*mut T`.
+pub trait Operands: sealed::Operands {
+    #[doc(hidden)]
+    type Shape: sealed::Shape;
+}
+
+fn next<T>(spans: &mut impl Iterator<Item = (usize, usize)>) -> *mut [T] {
+    let (address, bytes) = spans.next().expect("one span for each operand");
+    let start = if address == 0 {
+        std::ptr::dangling_mut()
+    } else {
+        address as *mut T
+    };
+    std::ptr::slice_from_raw_parts_mut(start, bytes / size_of::<T>())
+}
+
+impl<T: Pod> sealed::Shape for *const T {
+    type Pointers = Self;
+    type Slices<'a> = &'a [T];
+
+    fn pointers(spans: &mut impl Iterator<Item = (usize, usize)>) -> Self {
+        next::<T>(spans).cast_const().cast()
+    }
+
+    unsafe fn slices<'a>(spans: &mut impl Iterator<Item = (usize, usize)>) -> &'a [T] {
+        // SAFETY: the caller's promise.
+        unsafe { &*next(spans) }
+    }
+}
+
+impl<T: Pod> sealed::Shape for *mut T {
+    type Pointers = Self;
+    type Slices<'a> = &'a mut [T];
+
+    fn pointers(spans: &mut impl Iterator<Item = (usize, usize)>) -> Self {
+        next::<T>(spans).cast()
+    }
+
+    unsafe fn slices<'a>(spans: &mut impl Iterator<Item = (usize, usize)>) -> &'a mut [T] {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *next(spans) }
+    }
+}
+
+macro_rules! operands {
+    ($($operand:ty => $access:ident, $shape:ty;)*) => {$(
+        impl<T: Pod> sealed::Operand for $operand {
+            #[inline]
+            fn arg(&self) -> Arg<'_> {
+                use sealed::Memory;
+                Arg::Direct(self.region(), Access::$access)
+            }
+        }
+
+        impl<T: Pod> Operand for $operand {
+            type Shape = $shape;
+        }
+    )*};
+}
+
+operands! {
+    &DeviceBuffer<T> => Read, *const T;
+    &PinnedBuffer<T> => Read, *const T;
+    &View<'_, T> => Read, *const T;
+    &ViewMut<'_, T> => Read, *const T;
+    View<'_, T> => Read, *const T;
+    &mut DeviceBuffer<T> => Write, *mut T;
+    &mut PinnedBuffer<T> => Write, *mut T;
+    &mut ViewMut<'_, T> => Write, *mut T;
+    ViewMut<'_, T> => Write, *mut T;
+}
+
+impl<T: Pod> Source<T> for DeviceBuffer<T> {}
+impl<T: Pod> Source<T> for PinnedBuffer<T> {}
+impl<T: Pod> Source<T> for View<'_, T> {}
+impl<T: Pod> Source<T> for ViewMut<'_, T> {}
+impl<T: Pod> Target<T> for DeviceBuffer<T> {}
+impl<T: Pod> Target<T> for PinnedBuffer<T> {}
+impl<T: Pod> Target<T> for ViewMut<'_, T> {}
+
+/// Calls a macro once for each length of tuple, with names for its elements.
+macro_rules! for_tuples {
+    ($implement:ident) => {
+        $crate::memory::for_tuples!($implement: A B C D E F G H I J K L M N O P);
+    };
+    ($implement:ident:) => {
+        $implement!();
+    };
+    ($implement:ident: $first:ident $($rest:ident)*) => {
+        $implement!($first $($rest)*);
+        $crate::memory::for_tuples!($implement: $($rest)*);
+    };
+}
+pub(crate) use for_tuples;
+
+macro_rules! tuple {
+    ($($name:ident)*) => {
+        impl<$($name: Operand),*> sealed::Operands for ($($name,)*) {
+            #[allow(non_snake_case)]
+            fn with_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+                let ($($name,)*) = self;
+                f(&[$($name.arg()),*])
+            }
+        }
+
+        impl<$($name: Operand),*> Operands for ($($name,)*) {
+            type Shape = ($($name::Shape,)*);
+        }
+
+        #[allow(unused_variables, unused_unsafe, clippy::unused_unit)]
+        impl<$($name: sealed::Shape),*> sealed::Shape for ($($name,)*) {
+            type Pointers = ($($name::Pointers,)*);
+            type Slices<'a> = ($($name::Slices<'a>,)*);
+
+            fn pointers(spans: &mut impl Iterator<Item = (usize, usize)>) -> Self::Pointers {
+                ($($name::pointers(spans),)*)
+            }
+
+            unsafe fn slices<'a>(spans: &mut impl Iterator<Item = (usize, usize)>) -> Self::Slices<'a> {
+                // SAFETY: the caller's promise.
+                unsafe { ($($name::slices(spans),)*) }
+            }
+        }
+    };
+}
+
+for_tuples!(tuple);

@@ -1,0 +1,367 @@
+//! [`MemoryPool`].
+
+use std::fmt;
+use std::sync::{Arc, Mutex, Weak};
+
+use bytemuck::Pod;
+use cuda_graph_sys as sys;
+use once_cell::sync::OnceCell;
+
+use super::driver_pool::DriverPool;
+use super::free_list::{FreeList, capacity_for};
+use super::{DeviceBuffer, PoolOptions, PoolStats, byte_len, pinned_cache};
+use crate::device::{Block, Device, Home, PerDevice, Place, Resource, Stream, Timeline};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::runtime::lock;
+
+/// The free list may always hold this much, however low the pool's peak use.
+const ALWAYS_CACHED: usize = 16 << 20;
+/// How many blocks last used on other streams one allocation asks CUDA about.
+const POLLS: usize = 2;
+
+/// Every live pool, so that one that runs out can have the others' cached memory.
+static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+
+/// Stream-ordered device memory: a `cudaMemPool_t` of its own behind a host-side free list.
+///
+/// A dropped buffer's block is reused at once on the stream that last used it, and on another
+/// stream once its work is done, so reuse never makes unrelated streams wait. Clones are the same
+/// pool, and its buffers keep it alive. CUDA's default pool is never touched.
+///
+/// ```
+/// # use cuda_graph::{prelude::*, PoolOptions};
+/// # cuda_graph_sim::init();
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let pool = MemoryPool::with_options(&device, PoolOptions::new().limit(1000))?;
+/// let first = pool.zeroed::<u8>(&stream, 600)?;
+/// assert!(pool.alloc::<u8>(&stream, 600).is_err());
+/// drop(first);
+/// assert_eq!(pool.stats()?.in_use, 0);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[derive(Clone)]
+#[doc(alias = "cudaMemPool_t")]
+pub struct MemoryPool(Arc<Pool>);
+
+struct Pool {
+    device: Device,
+    driver: Arc<DriverPool>,
+    limit: usize,
+    /// The most that the free list may hold; 0 turns it off.
+    most_cached: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    free: FreeList,
+    in_use: usize,
+    peak: usize,
+    /// The rounded size of the blocks in use, and its peak.
+    occupied: usize,
+    most_occupied: usize,
+    hits: u64,
+    misses: u64,
+}
+
+impl MemoryPool {
+    /// A new pool with the default options.
+    #[doc(alias = "cudaMemPoolCreate")]
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_options(device, PoolOptions::default())
+    }
+
+    /// A new pool.
+    pub fn with_options(device: &Device, options: PoolOptions) -> Result<Self> {
+        let free_list = options.free_list.unwrap_or_else(|| {
+            std::env::var_os("CUDA_GRAPH_FREE_LIST").is_none_or(|value| value != "0")
+        });
+        let pool = Arc::new(Pool {
+            device: *device,
+            driver: DriverPool::new(*device, options.release_threshold)?,
+            limit: options.limit,
+            most_cached: if free_list {
+                options.release_threshold
+            } else {
+                0
+            },
+            state: Mutex::default(),
+        });
+        let mut pools = lock(&POOLS);
+        if pools.len() == pools.capacity() {
+            pools.retain(|pool| pool.strong_count() > 0);
+        }
+        pools.push(Arc::downgrade(&pool));
+        Ok(Self(pool))
+    }
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// A buffer with unspecified contents. The allocation is an operation on `stream`; the buffer
+    /// can then be used on any.
+    #[inline]
+    #[doc(
+        alias = "cudaMallocAsync",
+        alias = "cudaMallocFromPoolAsync",
+        alias = "cudaMalloc"
+    )]
+    pub fn alloc<T: Pod>(&self, stream: &Stream, len: usize) -> Result<DeviceBuffer<T>> {
+        self.0.device.expect(stream.device(), "stream")?;
+        self.allocate(stream.ready()?, byte_len::<T>(len)?, Place::Device)
+            .map(DeviceBuffer::of)
+    }
+
+    /// Its figures now.
+    pub fn stats(&self) -> Result<PoolStats> {
+        self.0.device.usable()?;
+        let reserved = self.0.driver.reserved()?;
+        let state = lock(&self.0.state);
+        let State {
+            in_use,
+            peak,
+            hits,
+            misses,
+            ..
+        } = *state;
+        Ok(PoolStats {
+            in_use,
+            peak,
+            reserved,
+            free_blocks: state.free.blocks,
+            free_bytes: state.free.bytes,
+            hits,
+            misses,
+        })
+    }
+
+    /// [Collects](Device::collect), and gives back to the device all of this pool's memory that
+    /// is neither in use nor still needed by running work.
+    #[doc(alias = "cudaMemPoolTrimTo")]
+    pub fn trim(&self) -> Result<()> {
+        trim(self.0.device, std::slice::from_ref(&self.0), false)
+    }
+
+    /// The raw handle, which stays ours. None on a device without memory pools.
+    pub fn as_raw(&self) -> Option<sys::cudaMemPool_t> {
+        self.0.driver.raw()
+    }
+
+    #[inline]
+    pub(super) fn allocate(
+        &self,
+        line: &Arc<Timeline>,
+        bytes: usize,
+        place: Place,
+    ) -> Result<Arc<Resource>> {
+        let pool = &self.0;
+        if bytes == 0 {
+            return Ok(Resource::of_owner(pool.device, Place::Device, 0, 0, ()));
+        }
+        let cached = {
+            let mut state = lock(&pool.state);
+            let room = bytes <= pool.limit - state.in_use;
+            let block = if room {
+                state
+                    .free
+                    .take_newest(bytes, |block| block.is_only_on(line))
+            } else {
+                None
+            };
+            if let Some(block) = &block {
+                state.in_use += bytes;
+                state.occupy(block, true);
+            }
+            block
+        };
+        let block = match cached {
+            Some(block) => block,
+            // An arena's block lives long, so rounding it up would gain nothing.
+            None => pool.allocate_slowly(line, bytes, place == Place::Arena)?,
+        };
+        Ok(Resource::of_block(
+            pool.device,
+            place,
+            block,
+            bytes,
+            pool.clone(),
+        ))
+    }
+}
+
+impl State {
+    #[inline]
+    fn occupy(&mut self, block: &Block, hit: bool) {
+        self.peak = self.peak.max(self.in_use);
+        self.occupied += block.capacity;
+        self.most_occupied = self.most_occupied.max(self.occupied);
+        *if hit {
+            &mut self.hits
+        } else {
+            &mut self.misses
+        } += 1;
+    }
+}
+
+impl Pool {
+    #[cold]
+    fn allocate_slowly(&self, line: &Arc<Timeline>, bytes: usize, exact: bool) -> Result<Block> {
+        self.claim(bytes)?;
+        let found = match self.idle_block(line, bytes) {
+            Some(block) => Ok((block, true)),
+            None => self
+                .new_block(line, bytes, exact)
+                .map(|block| (block, false)),
+        };
+        let mut state = lock(&self.state);
+        match found {
+            Ok((block, hit)) => {
+                state.occupy(&block, hit);
+                Ok(block)
+            }
+            Err(error) => {
+                state.in_use -= bytes;
+                drop(state);
+                Err(self.explain(error, bytes))
+            }
+        }
+    }
+
+    /// Counts `bytes` as in use, if the limit allows.
+    fn claim(&self, bytes: usize) -> Result<()> {
+        let try_claim = || {
+            let mut state = lock(&self.state);
+            let room = bytes <= self.limit - state.in_use;
+            state.in_use += if room { bytes } else { 0 };
+            room
+        };
+        // A dropped exec holds its buffers until its last launch has finished.
+        if try_claim()
+            || (bytes <= self.limit && self.device.release_all(true).map(|()| try_claim())?)
+        {
+            return Ok(());
+        }
+        let in_use = lock(&self.state).in_use;
+        bail!(
+            OutOfMemory,
+            "{bytes} bytes were asked for, but {in_use} are in use and {} are free of the pool's limit of {}",
+            self.limit - in_use,
+            self.limit
+        )
+    }
+
+    fn idle_block(&self, line: &Timeline, bytes: usize) -> Option<Block> {
+        (0..POLLS).find_map(|_| {
+            let mut block = lock(&self.state).free.take_oldest(bytes)?;
+            if block.is_free_for(self.device, Some(line)) {
+                return Some(block);
+            }
+            lock(&self.state).free.put(block);
+            None
+        })
+    }
+
+    fn new_block(&self, line: &Arc<Timeline>, bytes: usize, exact: bool) -> Result<Block> {
+        let capacity = if exact || self.most_cached == 0 {
+            bytes
+        } else {
+            capacity_for(bytes)
+        };
+        let occupied = lock(&self.state).occupied;
+        self.shrink_to(self.limit.saturating_sub(occupied.saturating_add(capacity)));
+        let mut result = self.driver.allocate(line, capacity);
+        for wait in [false, true] {
+            let exhausted = matches!(&result, Err(error) if error.kind() == ErrorKind::OutOfMemory);
+            if exhausted && bytes <= self.device.properties().totalGlobalMem {
+                trim(self.device, &pools_of(self.device), wait)?;
+                result = self.driver.allocate(line, bytes);
+            }
+        }
+        result
+    }
+
+    fn explain(&self, error: Error, bytes: usize) -> Error {
+        if error.kind() != ErrorKind::OutOfMemory {
+            return error;
+        }
+        let in_use = lock(&self.state).in_use;
+        let free = self
+            .device
+            .memory()
+            .map_or("an unknown number".into(), |memory| memory.free.to_string());
+        error.advise(format_args!("{bytes} bytes were asked for, with {in_use} in use in this pool and {free} free on the device"))
+    }
+
+    fn shrink_to(&self, bytes: usize) {
+        let evicted = lock(&self.state).free.shrink_to(bytes);
+        evicted
+            .into_iter()
+            .for_each(|block| self.driver.free(block));
+    }
+}
+
+impl Home for Pool {
+    fn take_back(&self, block: Block, bytes: usize) {
+        let mut state = lock(&self.state);
+        state.in_use -= bytes;
+        state.occupied -= block.capacity;
+        let most = state.most_occupied.max(ALWAYS_CACHED).min(self.most_cached);
+        state.free.put(block);
+        if state.free.bytes > most {
+            drop(state);
+            self.shrink_to(most);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        if !crate::runtime::forked() {
+            self.shrink_to(0);
+        }
+    }
+}
+
+fn pools_of(device: Device) -> Vec<Arc<Pool>> {
+    let mut pools: Vec<_> = lock(&POOLS).iter().filter_map(Weak::upgrade).collect();
+    pools.retain(|pool| pool.device == device);
+    pools
+}
+
+fn trim(device: Device, pools: &[Arc<Pool>], wait: bool) -> Result<()> {
+    // The first collection returns buffers to the free lists, and the second frees their blocks.
+    device.release_all(wait)?;
+    pools.iter().for_each(|pool| pool.shrink_to(0));
+    device.release_all(wait)?;
+    pools.iter().try_for_each(|pool| pool.driver.trim())
+}
+
+impl Device {
+    /// The pool behind [`Stream::alloc`], eager scratch and default arenas. It is the library's
+    /// own, not CUDA's default pool.
+    pub fn pool(&self) -> Result<&'static MemoryPool> {
+        static DEFAULTS: PerDevice<OnceCell<MemoryPool>> = PerDevice::new();
+        self.usable()?;
+        DEFAULTS
+            .get(*self, |_| OnceCell::new())
+            .get_or_try_init(|| MemoryPool::new(self))
+    }
+
+    /// [Trims](MemoryPool::trim) every pool of this device, and frees cached pinned memory.
+    pub fn trim(&self) -> Result<()> {
+        self.collect()?;
+        pinned_cache::flush(*self);
+        trim(*self, &pools_of(*self), false)
+    }
+}
+
+impl fmt::Debug for MemoryPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryPool")
+            .field("device", &self.0.device)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,71 @@
+//! What a pool is told, and what it tells.
+
+/// How a [`MemoryPool`](crate::MemoryPool) behaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct PoolOptions {
+    pub(super) limit: usize,
+    pub(super) release_threshold: usize,
+    pub(super) free_list: Option<bool>,
+}
+
+impl Default for PoolOptions {
+    fn default() -> Self {
+        Self {
+            limit: usize::MAX,
+            release_threshold: usize::MAX,
+            free_list: None,
+        }
+    }
+}
+
+impl PoolOptions {
+    /// No limit, memory kept for reuse, and the free list on.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Refuses to have more than exactly this many bytes in use.
+    pub fn limit(mut self, bytes: usize) -> Self {
+        self.limit = bytes;
+        self
+    }
+
+    /// Keeps at most this many unused bytes in the free list, and lets the driver's pool shrink to
+    /// this size at each synchronization.
+    ///
+    /// The free list is also bounded by the pool's peak use, or 16 MiB if that is more.
+    #[doc(alias = "cudaMemPoolAttrReleaseThreshold")]
+    pub fn release_threshold(mut self, bytes: usize) -> Self {
+        self.release_threshold = bytes;
+        self
+    }
+
+    /// Without the free list each buffer is one driver allocation of its exact size, which is what
+    /// compute-sanitizer needs. `CUDA_GRAPH_FREE_LIST=0` turns it off for every pool that leaves
+    /// this alone.
+    pub fn free_list(mut self, on: bool) -> Self {
+        self.free_list = Some(on);
+        self
+    }
+}
+
+/// A pool's figures at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Bytes asked for by live buffers, and by those that graphs keep alive.
+    pub in_use: usize,
+    /// The most that `in_use` has been.
+    pub peak: usize,
+    /// Bytes that the pool holds of the device's memory.
+    pub reserved: usize,
+    /// Blocks in the free list.
+    pub free_blocks: usize,
+    /// Their size.
+    pub free_bytes: usize,
+    /// Allocations served from the free list.
+    pub hits: u64,
+    /// Allocations that went to the driver.
+    pub misses: u64,
+}

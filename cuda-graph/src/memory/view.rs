@@ -1,0 +1,134 @@
+//! Parts of buffers.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+
+use super::element::within;
+use super::{Region, sealed};
+use crate::error::Result;
+use crate::track::Span;
+
+/// Part of a buffer, for work to read. Ordering goes by byte range, so work on disjoint parts overlaps.
+#[derive(Clone)]
+pub struct View<'a, T>(Region<'a>, PhantomData<&'a [T]>);
+
+/// Part of a buffer, for work to write.
+pub struct ViewMut<'a, T>(Region<'a>, PhantomData<&'a mut [T]>);
+
+#[inline]
+fn narrow<T>(mut region: Region<'_>, range: impl RangeBounds<usize>) -> Result<Region<'_>> {
+    let range = within(range, region.span.len() / size_of::<T>())?;
+    region.span = Span::new(
+        region.span.start + range.start * size_of::<T>(),
+        range.len() * size_of::<T>(),
+    );
+    Ok(region)
+}
+
+impl<'a, T> View<'a, T> {
+    #[inline]
+    pub(super) fn of(region: Region<'a>, range: impl RangeBounds<usize>) -> Result<Self> {
+        narrow::<T>(region, range).map(|region| Self(region, PhantomData))
+    }
+
+    /// The elements in `range`.
+    pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        Self::of(self.0.clone(), range)
+    }
+}
+
+impl<'a, T> ViewMut<'a, T> {
+    #[inline]
+    pub(super) fn of(region: Region<'a>, range: impl RangeBounds<usize>) -> Result<Self> {
+        narrow::<T>(region, range).map(|region| Self(region, PhantomData))
+    }
+
+    /// Splits it before element `mid`, into parts that borrow the buffer rather than this view.
+    pub fn split_at(self, mid: usize) -> Result<(Self, Self)> {
+        Ok((Self::of(self.0.clone(), ..mid)?, Self::of(self.0, mid..)?))
+    }
+}
+
+/// The methods that everything with a length has.
+macro_rules! length_methods {
+    () => {
+        /// The number of elements.
+        #[inline]
+        pub fn len(&self) -> usize {
+            $crate::memory::sealed::Memory::region(self).span.len() / size_of::<T>()
+        }
+
+        /// Whether there are none.
+        pub fn is_empty(&self) -> bool {
+            self.len() == 0
+        }
+    };
+}
+
+/// The methods that everything writable has.
+macro_rules! view_methods {
+    () => {
+        /// The elements in `range`, to read.
+        #[inline]
+        pub fn view(
+            &self,
+            range: impl std::ops::RangeBounds<usize>,
+        ) -> $crate::Result<$crate::View<'_, T>> {
+            $crate::View::of($crate::memory::sealed::Memory::region(self), range)
+        }
+
+        /// The elements in `range`, to write.
+        #[inline]
+        pub fn view_mut(
+            &mut self,
+            range: impl std::ops::RangeBounds<usize>,
+        ) -> $crate::Result<$crate::ViewMut<'_, T>> {
+            $crate::ViewMut::of($crate::memory::sealed::Memory::region(self), range)
+        }
+
+        /// The elements before `mid` and the rest, which independent work can write at once.
+        pub fn split_at_mut(
+            &mut self,
+            mid: usize,
+        ) -> $crate::Result<($crate::ViewMut<'_, T>, $crate::ViewMut<'_, T>)> {
+            self.view_mut(..)?.split_at(mid)
+        }
+    };
+}
+pub(super) use {length_methods, view_methods};
+
+impl<T> View<'_, T> {
+    length_methods!();
+}
+
+impl<T> ViewMut<'_, T> {
+    length_methods!();
+    view_methods!();
+}
+
+macro_rules! views {
+    ($($view:ident)*) => {$(
+        impl<'a, T> $view<'a, T> {
+            #[inline]
+            pub(super) fn whole(region: Region<'a>) -> Self {
+                Self(region, PhantomData)
+            }
+        }
+
+        impl<T> sealed::Memory for $view<'_, T> {
+            #[inline]
+            fn region(&self) -> Region<'_> {
+                self.0.clone()
+            }
+        }
+
+        impl<T> fmt::Debug for $view<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($view)).field("start", &(self.0.span.start / size_of::<T>())).field("len", &self.len()).finish()
+            }
+        }
+    )*};
+}
+
+views!(View ViewMut);
