@@ -1,0 +1,209 @@
+//! What an operation is.
+
+use std::mem::discriminant;
+use std::sync::Arc;
+
+use super::{HostCall, RawGraph};
+use crate::device::{Device, Event, Place};
+use crate::error::{Refusal, Result, bail};
+use crate::kernel::{Function, Kernel, LaunchConfig};
+use crate::memory::{Arg, Held, Region};
+
+/// An action and its arguments, which name all the memory that it uses.
+#[derive(Clone, Copy)]
+pub(crate) struct Op<'a> {
+    pub(crate) action: &'a Action<'a>,
+    pub(crate) args: &'a [Arg<'a>],
+}
+
+#[derive(Clone)]
+pub(crate) enum Action<'a> {
+    Kernel(Held<'a, Function>, LaunchConfig),
+    /// Arguments: source, target.
+    Copy(Option<Rows>),
+    /// Arguments: target, then the pattern as a value or in a snapshot. With no kernel, it is
+    /// one of CUDA's own fills.
+    Fill(Option<&'static Kernel>),
+    Host(Arc<HostCall>),
+    Child(Arc<RawGraph>),
+    /// None if the work went straight into a capture.
+    Foreign(Option<Arc<Foreign>>),
+    Empty,
+    Record(Event),
+    Wait(Event),
+    /// Argument: the handle. The bodies are scopes of the recording.
+    Conditional(Branching, Box<[u32]>),
+    /// A node that other code made, by its `cudaGraphNodeType`.
+    Opaque(u32),
+}
+
+/// A strided copy, in bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Rows {
+    pub(crate) width: usize,
+    pub(crate) height: usize,
+    pub(crate) source_pitch: usize,
+    pub(crate) target_pitch: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Branching {
+    If,
+    While,
+    Switch,
+}
+
+/// Foreign work, captured as a child graph.
+pub(crate) struct Foreign {
+    pub(crate) graph: Arc<RawGraph>,
+    pub(crate) key: Option<u64>,
+    /// The addresses and lengths that it was given.
+    pub(crate) spans: Box<[(usize, usize)]>,
+}
+
+impl Action<'_> {
+    pub(crate) fn to_static(&self) -> Action<'static> {
+        match self {
+            Self::Kernel(function, config) => Action::Kernel(function.to_static(), *config),
+            Self::Copy(rows) => Action::Copy(*rows),
+            Self::Fill(kernel) => Action::Fill(*kernel),
+            Self::Host(call) => Action::Host(call.clone()),
+            Self::Child(graph) => Action::Child(graph.clone()),
+            Self::Foreign(foreign) => Action::Foreign(foreign.clone()),
+            Self::Empty => Action::Empty,
+            Self::Record(event) => Action::Record(event.clone()),
+            Self::Wait(event) => Action::Wait(event.clone()),
+            Self::Conditional(branching, bodies) => Action::Conditional(*branching, bodies.clone()),
+            Self::Opaque(kind) => Action::Opaque(*kind),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn same(&self, other: &Action<'_>) -> bool {
+        match (self, other) {
+            (Self::Kernel(a, x), Action::Kernel(b, y)) => {
+                (Arc::ptr_eq(a, b) || a.raw.0 == b.raw.0 && a.device == b.device) && x == y
+            }
+            (Self::Copy(a), Action::Copy(b)) => a == b,
+            (Self::Fill(a), Action::Fill(b)) => a.is_some() == b.is_some(),
+            (Self::Host(a), Action::Host(b)) => Arc::ptr_eq(a, b),
+            (Self::Child(a), Action::Child(b)) => Arc::ptr_eq(a, b),
+            (Self::Foreign(Some(a)), Action::Foreign(Some(b))) => Arc::ptr_eq(a, b),
+            (Self::Empty, Action::Empty) => true,
+            (Self::Record(a), Action::Record(b)) | (Self::Wait(a), Action::Wait(b)) => {
+                a.as_raw() == b.as_raw()
+            }
+            (Self::Conditional(a, x), Action::Conditional(b, y)) => a == b && x == y,
+            _ => false,
+        }
+    }
+
+    /// The graph that it embeds.
+    pub(crate) fn graph(&self) -> Option<&Arc<RawGraph>> {
+        match self {
+            Self::Child(graph) => Some(graph),
+            Self::Foreign(foreign) => foreign.as_ref().map(|foreign| &foreign.graph),
+            _ => None,
+        }
+    }
+
+    /// Whether it owns something that only an exec's launches can say is no longer in use. Buffers
+    /// and modules find that out for themselves.
+    pub(crate) fn outlives_launch(&self) -> bool {
+        matches!(
+            self,
+            Self::Host(_) | Self::Child(_) | Self::Record(_) | Self::Wait(_)
+        )
+    }
+}
+
+impl<'a> Op<'a> {
+    /// The memory of a copy's or a fill's argument.
+    pub(super) fn region(&self, index: usize) -> &'a Region<'a> {
+        self.args[index]
+            .memory()
+            .expect("a copy's and a fill's operands are memory")
+            .0
+    }
+
+    /// CUDA has no node for a copy or a fill of nothing.
+    pub(crate) fn does_nothing(&self) -> bool {
+        match self.action {
+            Action::Copy(_) | Action::Fill(_) => self.region(0).span.is_empty(),
+            action => matches!(action, Action::Empty),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn same(&self, other: Op<'_>) -> bool {
+        self.action.same(other.action)
+            && self.args.len() == other.args.len()
+            && self.args.iter().zip(other.args).all(|(a, b)| a.same(b))
+    }
+
+    /// Refuses another device's things, and a launch that does not fit its kernel.
+    #[inline]
+    pub(crate) fn check(&self, device: Device) -> Result<()> {
+        for one in self.args.iter().filter_map(Arg::as_use) {
+            device.expect(one.resource.device, "buffer")?;
+        }
+        match self.action {
+            Action::Kernel(function, config) => {
+                device.expect(function.device, "kernel")?;
+                function.check(config, self.args)
+            }
+            Action::Copy(_) => self.check_copy(),
+            Action::Record(event) => device.expect(event.device(), "event"),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_copy(&self) -> Result<()> {
+        let (source, target) = (self.region(0), self.region(1));
+        // The borrow checker rules this out, except for raw memory wrapped twice.
+        if let (Some(from), Some(to)) = (source.address(), target.address())
+            && from < to + target.span.len()
+            && to < from + source.span.len()
+        {
+            bail!(
+                InvalidArgument,
+                "the source and the target of the copy overlap"
+            );
+        }
+        Ok(())
+    }
+
+    /// Why a node of this operation cannot be patched into `new`.
+    pub(crate) fn unpatchable(&self, new: Op<'_>) -> Option<Refusal> {
+        let on_device = |op: &Op<'_>, index| op.region(index).place() == Place::Device;
+        let same_place = |index| on_device(self, index) == on_device(&new, index);
+        let unless = |fits: bool, refusal| (!fits).then_some(refusal);
+        let both_or_neither = self.does_nothing() == new.does_nothing();
+        match (self.action, new.action) {
+            (Action::Kernel(_, a), Action::Kernel(_, b)) => {
+                unless(a.attributes == b.attributes, Refusal::Attributes)
+            }
+            (Action::Copy(a), Action::Copy(b)) => unless(
+                a == b && both_or_neither && same_place(0) && same_place(1),
+                Refusal::Parameters,
+            ),
+            (Action::Fill(a), Action::Fill(b)) => unless(
+                a.is_some() == b.is_some() && both_or_neither,
+                Refusal::Parameters,
+            ),
+            (Action::Child(_), Action::Child(_)) | (Action::Foreign(_), Action::Foreign(_)) => {
+                let (a, b) = (self.action.graph()?, new.action.graph()?);
+                unless(a.traits.nodes == b.traits.nodes, Refusal::Topology)
+                    .or(unless(a.traits == b.traits, Refusal::Attributes))
+            }
+            (Action::Conditional(..), Action::Conditional(..)) => {
+                unless(self.same(new), Refusal::Topology)
+            }
+            (Action::Opaque(a), Action::Opaque(b)) => unless(a == b, Refusal::NodeKind),
+            (a, b) => unless(
+                discriminant::<Action<'_>>(a) == discriminant(b),
+                Refusal::NodeKind,
+            ),
+        }
+    }
+}

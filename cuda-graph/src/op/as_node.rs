@@ -1,0 +1,182 @@
+//! An operation, as the parameters of a node.
+
+use std::ffi::c_void;
+
+use cuda_graph_sys::{self as sys, cudaGraphNodeParams as Params, cudaGraphNodeType as Type};
+
+use super::call::{launch_attributes, with_fill_launch, with_pointers};
+use super::{Action, Branching, HostCall, Op, RawNode, Rows};
+use crate::error::{Error, Refusal, Result};
+use crate::kernel::{Function, LaunchConfig};
+use crate::memory::{Arg, Region};
+use crate::runtime::{Handle, cuda, out};
+
+/// Lends `call` the parameters, for adding a node or for setting one.
+pub(crate) fn with_params<T>(
+    op: Op<'_>,
+    address: &impl Fn(&Region<'_>) -> usize,
+    call: impl FnOnce(&mut Params) -> Result<T>,
+) -> Result<T> {
+    let pointer = |index| address(op.region(index)) as *mut c_void;
+    let mut params = Params::default();
+    let body = &mut params.__bindgen_anon_1;
+    params.type_ = match (op.action, op.args) {
+        _ if op.does_nothing() => Type::cudaGraphNodeTypeEmpty,
+        (Action::Kernel(function, config), args) => {
+            return with_pointers(args, address, |args| {
+                call(&mut kernel(function, config, args))
+            });
+        }
+        (Action::Fill(Some(fill)), _) => {
+            return with_fill_launch(op, fill, address, |config, args| {
+                call(&mut kernel(&fill.0, config, args))
+            });
+        }
+        (Action::Fill(None), [_, Arg::Value(pattern)]) => {
+            let mut value = [0; 4];
+            value[..pattern.len()].copy_from_slice(pattern);
+            let mut fill = sys::cudaMemsetParamsV2::default();
+            (fill.dst, fill.value, fill.elementSize) =
+                (pointer(0), u32::from_le_bytes(value), pattern.len() as u32);
+            (fill.width, fill.height) = (op.region(0).span.len() / pattern.len(), 1);
+            body.memset = fill;
+            Type::cudaGraphNodeTypeMemset
+        }
+        (Action::Copy(rows), _) => {
+            let len = op.region(0).span.len();
+            // A pitch of 0 is how CUDA spells a flat copy, which has no limit on its width.
+            let Rows {
+                width,
+                height,
+                source_pitch,
+                target_pitch,
+            } = rows.unwrap_or(Rows {
+                width: len,
+                height: 1,
+                source_pitch: 0,
+                target_pitch: 0,
+            });
+            let pitched = |ptr, pitch| sys::cudaPitchedPtr {
+                ptr,
+                pitch,
+                xsize: width,
+                ysize: height,
+            };
+            let mut copy = sys::cudaMemcpyNodeParams::default();
+            copy.copyParams.srcPtr = pitched(pointer(0), source_pitch);
+            copy.copyParams.dstPtr = pitched(pointer(1), target_pitch);
+            copy.copyParams.extent = sys::cudaExtent {
+                width,
+                height,
+                depth: 1,
+            };
+            copy.copyParams.kind = sys::cudaMemcpyKind::cudaMemcpyDefault;
+            body.memcpy = copy;
+            Type::cudaGraphNodeTypeMemcpy
+        }
+        (Action::Host(host), _) => {
+            let mut node = sys::cudaHostNodeParamsV2::default();
+            node.fn_ = Some(HostCall::trampoline);
+            node.userData = host.user_data();
+            body.host = node;
+            Type::cudaGraphNodeTypeHost
+        }
+        (Action::Record(event), _) => {
+            body.eventRecord.event = event.as_raw();
+            Type::cudaGraphNodeTypeEventRecord
+        }
+        (Action::Wait(event), _) => {
+            body.eventWait.event = event.as_raw();
+            Type::cudaGraphNodeTypeWaitEvent
+        }
+        (Action::Conditional(branching, bodies), _) => {
+            let mut node = sys::cudaConditionalNodeParams::default();
+            (node.handle, node.size) = (pointer(0) as _, bodies.len() as u32);
+            node.type_ = match branching {
+                Branching::If => sys::cudaGraphConditionalNodeType::cudaGraphCondTypeIf,
+                Branching::While => sys::cudaGraphConditionalNodeType::cudaGraphCondTypeWhile,
+                Branching::Switch => sys::cudaGraphConditionalNodeType::cudaGraphCondTypeSwitch,
+            };
+            body.conditional = node;
+            Type::cudaGraphNodeTypeConditional
+        }
+        (action, _) => {
+            let unknown = || {
+                Error::refused(
+                    Refusal::Unsupported,
+                    "other code made the node, so its parameters are unknown",
+                )
+            };
+            return action.graph().ok_or_else(unknown)?.with(|child| {
+                params.type_ = Type::cudaGraphNodeTypeGraph;
+                params.__bindgen_anon_1.graph.graph = child;
+                call(&mut params)
+            });
+        }
+    };
+    call(&mut params)
+}
+
+fn kernel(function: &Function, config: &LaunchConfig, args: *mut *mut c_void) -> Params {
+    let mut node = sys::cudaKernelNodeParamsV2::default();
+    sys::compat::set_kernel_node_func(&mut node, function.raw.0);
+    (node.gridDim, node.blockDim) = (config.grid.raw(), config.block.raw());
+    (node.sharedMemBytes, node.kernelParams) = (config.shared_bytes, args);
+    let mut params = Params {
+        type_: Type::cudaGraphNodeTypeKernel,
+        ..Default::default()
+    };
+    params.__bindgen_anon_1.kernel = node;
+    params
+}
+
+/// # Safety
+/// `graph` is live and no other thread uses it, `deps` are its nodes, `data` is empty or as long as
+/// `deps`, and what `params` points at is valid.
+pub(crate) unsafe fn add_node(
+    graph: sys::cudaGraph_t,
+    deps: &[RawNode],
+    data: &[sys::cudaGraphEdgeData],
+    params: &mut Params,
+) -> Result<RawNode> {
+    let first = if deps.is_empty() {
+        std::ptr::null()
+    } else {
+        deps.as_ptr().cast()
+    };
+    let data = if data.is_empty() {
+        std::ptr::null()
+    } else {
+        data.as_ptr()
+    };
+    // SAFETY: the caller's promise; a `Handle` has the layout of its pointer.
+    out(|node| unsafe {
+        cuda!(compat::cudaGraphAddNode(
+            node,
+            graph,
+            first,
+            data,
+            deps.len(),
+            params
+        ))
+    })
+    .map(Handle)
+}
+
+/// # Safety
+/// `node` was added for `action`, and no other thread uses its graph.
+pub(crate) unsafe fn set_attributes(node: RawNode, action: &Action<'_>) -> Result<()> {
+    let Action::Kernel(function, config) = action else {
+        return Ok(());
+    };
+    launch_attributes(&config.attributes, function.device)?
+        .iter()
+        // SAFETY: the caller's promise.
+        .try_for_each(|attribute| unsafe {
+            cuda!(cudaGraphKernelNodeSetAttribute(
+                node.0,
+                attribute.id,
+                &attribute.val
+            ))
+        })
+}

@@ -1,0 +1,14 @@
+//! One operation, and its two translations: onto a stream, and into node parameters.
+
+mod action;
+mod as_node;
+mod call;
+mod host;
+mod on_stream;
+mod raw_graph;
+
+pub(crate) use action::{Action, Branching, Foreign, Op, Rows};
+pub(crate) use as_node::{add_node, set_attributes, with_params};
+pub(crate) use call::NEAR_PATTERN;
+pub(crate) use host::{HostCall, HostFn};
+pub(crate) use raw_graph::{RawGraph, RawNode, Traits, node_type};

@@ -1,0 +1,158 @@
+//! An operation, issued now.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cuda_graph_sys::{self as sys, cudaMemcpyKind};
+
+use super::call::{launch_attributes, with_fill_launch, with_pointers};
+use super::{Action, HostCall, Op};
+use crate::device::{After, Mode, Stream, Timeline};
+use crate::error::{Result, bail};
+use crate::kernel::{Attributes, Function, LaunchConfig};
+use crate::memory::{Arg, Region};
+use crate::runtime::cuda;
+
+impl Op<'_> {
+    /// Checks it, orders it and enqueues it.
+    pub(crate) fn issue(self, stream: &Stream) -> Result<()> {
+        let (line, device) = (stream.ready()?, stream.device());
+        Self::check_real(self.args)?;
+        self.check(device)?;
+        match self.action {
+            Action::Record(event) => return stream.record(event),
+            Action::Wait(event) => return stream.wait(event),
+            _ if self.does_nothing() => return Ok(()),
+            _ => {}
+        }
+        let uses = self.args.iter().filter_map(Arg::as_use);
+        // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
+        let result =
+            device.run(|| device.issue(line, uses, Mode::Single, || unsafe { self.enqueue(line) }));
+        if let Action::Host(call) = self.action {
+            device.retire(
+                After::Points([line.latest()].into_iter().collect()),
+                call.clone(),
+            );
+        }
+        result
+    }
+
+    /// Refuses what only has a meaning inside a recording.
+    #[inline]
+    pub(crate) fn check_real(args: &[Arg<'_>]) -> Result<()> {
+        if args
+            .iter()
+            .filter_map(Arg::memory)
+            .any(|(region, _)| region.resource().is_none())
+        {
+            bail!(
+                InvalidArgument,
+                "scratch or a condition handle is used outside the recording that made it"
+            );
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The stream is live, and the operation is checked. Whoever made a kernel launch vouched for it.
+    #[inline]
+    unsafe fn enqueue(self, line: &Arc<Timeline>) -> Result<()> {
+        let address = |region: &Region<'_>| region.address().unwrap_or(0);
+        let pointer = |index| address(self.region(index)) as *mut c_void;
+        let (stream, kind) = (line.raw(), cudaMemcpyKind::cudaMemcpyDefault);
+        // SAFETY: the caller's promise. Each pointer is to a region of the length that is passed with it.
+        unsafe {
+            match (self.action, self.args) {
+                (Action::Kernel(function, config), args) => with_pointers(args, &address, |args| {
+                    launch(function, config, args, stream)
+                }),
+                (Action::Copy(None), _) => cuda!(cudaMemcpyAsync(
+                    pointer(1),
+                    pointer(0),
+                    self.region(0).span.len(),
+                    kind,
+                    stream
+                )),
+                (Action::Copy(Some(rows)), _) => {
+                    cuda!(cudaMemcpy2DAsync(
+                        pointer(1),
+                        rows.target_pitch,
+                        pointer(0),
+                        rows.source_pitch,
+                        rows.width,
+                        rows.height,
+                        kind,
+                        stream
+                    ))
+                }
+                (Action::Fill(Some(kernel)), _) => {
+                    with_fill_launch(self, kernel, &address, |config, args| {
+                        launch(&kernel.0, config, args, stream)
+                    })
+                }
+                (Action::Fill(None), [_, Arg::Value(pattern)]) => {
+                    cuda!(cudaMemsetAsync(
+                        pointer(0),
+                        pattern[0].into(),
+                        self.region(0).span.len(),
+                        stream
+                    ))
+                }
+                (Action::Host(call), _) => {
+                    call.function.expect_run(line);
+                    cuda!(cudaLaunchHostFunc(
+                        stream,
+                        Some(HostCall::trampoline),
+                        call.user_data()
+                    ))
+                }
+                _ => unreachable!("eager queues run the other actions as graphs"),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The stream is live, and `args` and the launch are right for the kernel.
+#[inline]
+unsafe fn launch(
+    function: &Function,
+    config: &LaunchConfig,
+    args: *mut *mut c_void,
+    stream: sys::cudaStream_t,
+) -> Result<()> {
+    let (grid, block, shared) = (
+        config.grid.raw(),
+        config.block.raw(),
+        config.shared_bytes as usize,
+    );
+    if config.attributes == Attributes::default() {
+        // SAFETY: the caller's promise.
+        return unsafe {
+            cuda!(cudaLaunchKernel(
+                function.raw.0,
+                grid,
+                block,
+                args,
+                shared,
+                stream
+            ))
+        };
+    }
+    let mut attributes = launch_attributes(&config.attributes, function.device)?;
+    if config.attributes.programmatic {
+        let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeProgrammaticStreamSerialization;
+        let mut attribute = sys::cudaLaunchAttribute {
+            id,
+            ..Default::default()
+        };
+        attribute.val.programmaticStreamSerializationAllowed = 1;
+        attributes.push(attribute);
+    }
+    let mut raw = sys::cudaLaunchConfig_t::default();
+    (raw.gridDim, raw.blockDim, raw.dynamicSmemBytes, raw.stream) = (grid, block, shared, stream);
+    (raw.attrs, raw.numAttrs) = (attributes.as_mut_ptr(), attributes.len() as u32);
+    // SAFETY: the caller's promise; `attributes` outlives the call.
+    unsafe { cuda!(cudaLaunchKernelExC(&raw, function.raw.0, args)) }
+}

@@ -1,0 +1,199 @@
+//! A finished `cudaGraph_t`, and what can be learned by asking CUDA about its nodes.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cuda_graph_sys::{self as sys, CUgraph_st, CUgraphNode_st, cudaGraphNodeType as Type};
+
+use crate::error::{Result, bail};
+use crate::kernel::{Attributes, Dim3};
+use crate::limits::{MAX_NESTING, MAX_NODES};
+use crate::runtime::{Handle, Owned, cuda, list, lock, out};
+
+pub(crate) type RawNode = Handle<CUgraphNode_st>;
+
+pub(crate) struct RawGraph {
+    /// CUDA's graph objects are not thread-safe, even to read.
+    raw: Mutex<Owned<CUgraph_st>>,
+    pub(crate) traits: Traits,
+}
+
+/// What decides where a graph may be used. Children count.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Traits {
+    pub(crate) nodes: usize,
+    pub(crate) nesting: usize,
+    pub(crate) allocates: bool,
+    pub(crate) conditional: bool,
+    /// It has a host, event or other node that a conditional's body cannot hold.
+    pub(crate) leaves_device: bool,
+    pub(crate) prioritized: bool,
+    /// By position, since an update may report success and yet keep the old ones.
+    pub(crate) attributes: Vec<(usize, Attributes)>,
+}
+
+impl RawGraph {
+    pub(crate) fn new(raw: Owned<CUgraph_st>, traits: Traits) -> Arc<Self> {
+        Arc::new(Self {
+            raw: Mutex::new(raw),
+            traits,
+        })
+    }
+
+    /// Takes a graph that other code built.
+    pub(crate) fn survey(raw: Owned<CUgraph_st>) -> Result<Arc<Self>> {
+        let mut traits = Traits::default();
+        // SAFETY: the graph is ours, and its nodes live as long.
+        unsafe {
+            Self::nodes_of(raw.raw())?
+                .into_iter()
+                .try_for_each(|node| traits.add_raw(node, 0).map(drop))
+        }?;
+        Ok(Self::new(raw, traits))
+    }
+
+    pub(crate) fn with<T>(&self, calls: impl FnOnce(sys::cudaGraph_t) -> T) -> T {
+        calls(lock(&self.raw).raw())
+    }
+
+    pub(crate) fn into_owned(self) -> Owned<CUgraph_st> {
+        self.raw
+            .into_inner()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// # Safety
+    /// `graph` is live, and no other thread uses it.
+    pub(crate) unsafe fn nodes_of(graph: sys::cudaGraph_t) -> Result<Vec<RawNode>> {
+        // SAFETY: the caller's promise; `list` provides room for `count` nodes.
+        let nodes = list(|nodes, count| unsafe { cuda!(cudaGraphGetNodes(graph, nodes, count)) })?;
+        Ok(nodes.into_iter().map(Handle).collect())
+    }
+
+    /// # Safety
+    /// As for [`nodes_of`](Self::nodes_of).
+    pub(crate) unsafe fn edges_of(graph: sys::cudaGraph_t) -> Result<Vec<(RawNode, RawNode)>> {
+        let (mut to, mut data) = (Vec::new(), Vec::new());
+        let from = list(|from: *mut sys::cudaGraphNode_t, count| {
+            // Leaving out the edge data is an error if any edge has some.
+            let (to, data) = if from.is_null() {
+                (std::ptr::null_mut(), std::ptr::null_mut())
+            } else {
+                (to, data) = (
+                    vec![std::ptr::null_mut(); *count],
+                    vec![sys::cudaGraphEdgeData::default(); *count],
+                );
+                (to.as_mut_ptr(), data.as_mut_ptr())
+            };
+            // SAFETY: the caller's promise; each array is null or has room for `count` edges.
+            unsafe { cuda!(compat::cudaGraphGetEdges(graph, from, to, data, count)) }
+        })?;
+        Ok(from
+            .into_iter()
+            .map(Handle)
+            .zip(to.into_iter().map(Handle))
+            .collect())
+    }
+}
+
+/// # Safety
+/// `node` is live, and no other thread uses its graph.
+pub(crate) unsafe fn node_type(node: RawNode) -> Result<Type> {
+    let mut kind = Type::cudaGraphNodeTypeEmpty;
+    // SAFETY: the caller's promise; the output is a valid place.
+    unsafe { cuda!(cudaGraphNodeGetType(node.0, &mut kind)) }.map(|()| kind)
+}
+
+impl Traits {
+    /// CUDA cannot clone or nest such a graph, and allows it one exec at a time.
+    pub(crate) fn is_unique(&self) -> bool {
+        self.allocates || self.conditional
+    }
+
+    pub(crate) fn add_kernel(&mut self, attributes: Attributes) {
+        if attributes != Attributes::default() {
+            self.attributes.push((self.nodes, attributes));
+            self.prioritized |= attributes.priority.is_some();
+        }
+    }
+
+    /// Adds a child that lies `level` levels down.
+    pub(crate) fn add_child(&mut self, child: &Self, level: usize) {
+        self.attributes.extend(
+            child
+                .attributes
+                .iter()
+                .map(|&(at, attributes)| (self.nodes + at, attributes)),
+        );
+        self.nodes += child.nodes;
+        self.nesting = self.nesting.max(level + 1 + child.nesting);
+        self.leaves_device |= child.leaves_device;
+        self.prioritized |= child.prioritized;
+    }
+
+    pub(crate) fn check_limits(nodes: usize, nesting: usize) -> Result<()> {
+        if nodes > MAX_NODES {
+            bail!(
+                LimitExceeded,
+                "the graph has more than {MAX_NODES} nodes, those of its children included"
+            );
+        }
+        if nesting > MAX_NESTING {
+            bail!(
+                LimitExceeded,
+                "child graphs and conditionals are nested more than {MAX_NESTING} deep"
+            );
+        }
+        Ok(())
+    }
+
+    /// Adds a node that other code made, `level` levels down, and returns its type.
+    ///
+    /// # Safety
+    /// As for [`node_type`].
+    pub(crate) unsafe fn add_raw(&mut self, node: RawNode, level: usize) -> Result<Type> {
+        // SAFETY: the caller's promise, which covers a child graph too; the outputs are valid places.
+        unsafe {
+            let kind = node_type(node)?;
+            match kind {
+                Type::cudaGraphNodeTypeKernel => {
+                    let read = |id| {
+                        out(|value: &mut sys::cudaLaunchAttributeValue| {
+                            cuda!(cudaGraphKernelNodeGetAttribute(node.0, id, value))
+                        })
+                    };
+                    let size =
+                        read(sys::cudaLaunchAttributeID::cudaLaunchAttributeClusterDimension)?
+                            .clusterDim;
+                    let cluster =
+                        Some(Dim3([size.x, size.y, size.z])).filter(|cluster| cluster.volume() > 1);
+                    self.add_kernel(Attributes {
+                        cluster,
+                        ..Attributes::default()
+                    });
+                    self.prioritized |=
+                        read(sys::cudaLaunchAttributeID::cudaLaunchAttributePriority)?.priority
+                            != 0;
+                }
+                Type::cudaGraphNodeTypeGraph => {
+                    self.nesting = self.nesting.max(level + 1);
+                    Self::check_limits(self.nodes, self.nesting)?;
+                    for inner in RawGraph::nodes_of(out(|child| {
+                        cuda!(cudaGraphChildGraphNodeGetGraph(node.0, child))
+                    })?)? {
+                        self.add_raw(inner, level + 1)?;
+                    }
+                }
+                Type::cudaGraphNodeTypeMemAlloc | Type::cudaGraphNodeTypeMemFree => {
+                    self.allocates = true
+                }
+                Type::cudaGraphNodeTypeConditional => self.conditional = true,
+                Type::cudaGraphNodeTypeMemcpy
+                | Type::cudaGraphNodeTypeMemset
+                | Type::cudaGraphNodeTypeEmpty => {}
+                _ => self.leaves_device = true,
+            }
+            self.nodes += 1;
+            Self::check_limits(self.nodes, self.nesting).map(|()| kind)
+        }
+    }
+}

@@ -1,0 +1,330 @@
+//! [`Queue`].
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Pod;
+
+use super::{Plan, Recorder};
+use crate::device::{After, Device, Event, Kept, Place, Stream, Timeline};
+use crate::error::{Result, bail};
+use crate::kernel::{Kernel, KernelArgs, LaunchConfig};
+use crate::memory::sealed::Shape;
+use crate::memory::{Arg, DeviceBuffer, Held, Operands, byte_len};
+use crate::node_id::NodeId;
+use crate::op::{Action, HostCall, HostFn, Op};
+
+/// Where work is sent: to a stream now, into a capture, or into a recording.
+///
+/// Write a step once against `&mut Queue<'_>`, and it runs in every mode with the same result. An
+/// operation that is refused has done nothing, and the queue stays usable.
+///
+/// ```
+/// # use cuda_graph::prelude::*;
+/// # cuda_graph_sim::init();
+/// fn step(q: &mut Queue<'_>, out: &mut DeviceBuffer<u32>) -> cuda_graph::Result<()> {
+///     let mut ones = q.scratch(out.len())?;
+///     q.fill(&mut ones, 1)?;
+///     q.copy(&ones, out)?;
+///     Ok(())
+/// }
+///
+/// let device = Device::new(0)?;
+/// let mut stream = Stream::new(&device)?;
+/// let mut out = stream.alloc(4)?;
+/// step(&mut stream.queue(), &mut out)?;
+/// let _captured = stream.capture(|q| step(q, &mut out))?;
+/// let _recorded = Graph::record(&device, |q| step(q, &mut out))?;
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+pub struct Queue<'a> {
+    pub(crate) sink: Sink<'a>,
+    kept: Option<KeptForStream>,
+    /// A capture belongs to its thread.
+    thread: PhantomData<*const ()>,
+}
+
+pub(crate) enum Sink<'a> {
+    Stream(&'a Stream),
+    List(&'a mut Recorder),
+}
+
+/// What an eager queue keeps alive until the work that it issued is done.
+struct KeptForStream(Arc<Timeline>, Vec<Box<dyn Send>>);
+
+impl Drop for KeptForStream {
+    fn drop(&mut self) {
+        self.0.device().retire(
+            After::Points([self.0.latest()].into_iter().collect()),
+            std::mem::take(&mut self.1),
+        );
+    }
+}
+
+impl Stream {
+    /// A queue that issues each operation on this stream at once.
+    #[inline]
+    pub fn queue(&self) -> Queue<'_> {
+        Queue {
+            sink: Sink::Stream(self),
+            kept: None,
+            thread: PhantomData,
+        }
+    }
+}
+
+impl Recorder {
+    #[inline]
+    pub(crate) fn queue(&mut self) -> Queue<'_> {
+        Queue {
+            sink: Sink::List(self),
+            kept: None,
+            thread: PhantomData,
+        }
+    }
+}
+
+impl Queue<'_> {
+    /// Its device.
+    #[inline]
+    pub fn device(&self) -> Device {
+        match &self.sink {
+            Sink::Stream(stream) => stream.device(),
+            Sink::List(recorder) => recorder.plan.device,
+        }
+    }
+
+    /// Whether operations run now, rather than becoming nodes.
+    pub fn is_eager(&self) -> bool {
+        matches!(self.sink, Sink::Stream(_))
+    }
+
+    /// Launches a kernel. The number and sizes of `args` are checked against its parameters.
+    ///
+    /// # Safety
+    /// On this and every replay, whatever its buffers then hold, the kernel takes arguments of these
+    /// types, touches no memory outside the buffers and views in `args`, and writes only those
+    /// passed as `&mut`.
+    #[inline]
+    #[doc(
+        alias = "cudaLaunchKernel",
+        alias = "cudaLaunchKernelExC",
+        alias = "cudaGraphAddKernelNode"
+    )]
+    pub unsafe fn launch(
+        &mut self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: impl KernelArgs,
+    ) -> Result<NodeId> {
+        let action = Action::Kernel(Held::Borrowed(&kernel.0), config);
+        args.with_kernel_args(|args| {
+            self.submit(
+                Op {
+                    action: &action,
+                    args,
+                },
+                None,
+            )
+        })
+    }
+
+    /// A temporary buffer with unspecified contents.
+    ///
+    /// In a graph it lies in the graph's [`Arena`](crate::Arena), and reuses the memory of earlier
+    /// scratch wherever a path already orders the two. It can be used only in the recording, or the
+    /// conditional's body, that made it. On an eager queue it comes from [`Device::pool`].
+    #[inline]
+    pub fn scratch<T: Pod>(&mut self, len: usize) -> Result<DeviceBuffer<T>> {
+        match &mut self.sink {
+            Sink::Stream(stream) => stream.alloc(len),
+            Sink::List(recorder) => recorder
+                .scratch(byte_len::<T>(len)?)
+                .map(DeviceBuffer::of_scratch),
+        }
+    }
+
+    /// Runs `function` on the host, on each launch, with `buffers` as slices. They must be pinned.
+    ///
+    /// Inside it, library calls fail and drops are queued. All host functions may share one thread,
+    /// so it must not wait for other GPU work, or for a thread that is issuing any. A panic is
+    /// caught, and reported by the waits that cover it.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let terms = PinnedBuffer::from_slice(&device, &[1u32, 2, 3])?;
+    /// let mut sum = PinnedBuffer::<u32>::new(&device, 1)?;
+    /// stream.queue().host((&terms, &mut sum), |(terms, sum)| sum[0] = terms.iter().sum())?;
+    /// assert_eq!(sum.read()?[0], 6);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    #[doc(alias = "cudaLaunchHostFunc", alias = "cudaGraphAddHostNode")]
+    pub fn host<B: Operands>(
+        &mut self,
+        buffers: B,
+        function: impl for<'s> FnMut(<B::Shape as Shape>::Slices<'s>) + Send + 'static,
+    ) -> Result<NodeId> {
+        fn erase<S: Shape>(
+            device: Device,
+            mut function: impl for<'s> FnMut(S::Slices<'s>) + Send + 'static,
+        ) -> Arc<HostFn> {
+            // SAFETY: the spans are those of the pinned operands, and the node is ordered with every
+            // other use of them. Their borrows kept the written ones apart from the rest.
+            HostFn::new(
+                device,
+                Box::new(move |spans| function(unsafe { S::slices(&mut spans.iter().copied()) })),
+            )
+        }
+        self.device().usable()?;
+        buffers.with_args(|args| {
+            if let Some(index) = args.iter().filter_map(Arg::memory).position(|(region, _)| region.place() != Place::Pinned) {
+                bail!(InvalidArgument, "operand {index} of the host function is device memory; copy it to a PinnedBuffer first");
+            }
+            let call = HostCall::new(erase::<B::Shape>(self.device(), function), args);
+            self.submit(Op { action: &Action::Host(call), args }, None)
+        })
+    }
+
+    /// A node that does nothing, to gather the edges named with [`after`](Self::after).
+    #[doc(alias = "cudaGraphAddEmptyNode")]
+    pub fn empty(&mut self) -> Result<NodeId> {
+        self.submit(
+            Op {
+                action: &Action::Empty,
+                args: &[],
+            },
+            None,
+        )
+    }
+
+    /// Records `event`, on each launch.
+    ///
+    /// In a recording, an event node follows every earlier node and precedes every later one,
+    /// unless it is given its own edges with [`after`](Self::after).
+    #[doc(alias = "cudaGraphAddEventRecordNode")]
+    pub fn record_event(&mut self, event: &Event) -> Result<NodeId> {
+        self.submit(
+            Op {
+                action: &Action::Record(event.clone()),
+                args: &[],
+            },
+            None,
+        )
+    }
+
+    /// Waits for `event`, on each launch. It is placed as [`record_event`](Self::record_event) is.
+    #[doc(alias = "cudaGraphAddEventWaitNode")]
+    pub fn wait_event(&mut self, event: &Event) -> Result<NodeId> {
+        self.submit(
+            Op {
+                action: &Action::Wait(event.clone()),
+                args: &[],
+            },
+            None,
+        )
+    }
+
+    /// Makes the next operation follow `nodes`, as well as those that it shares data with. An eager
+    /// queue is in order already.
+    #[doc(alias = "cudaGraphAddDependencies")]
+    pub fn after(&mut self, nodes: &[NodeId]) -> &mut Self {
+        if let Sink::List(recorder) = &mut self.sink {
+            let next = &mut recorder.next;
+            if !std::mem::replace(&mut next.has_after, true) {
+                next.after.clear();
+            }
+            next.after.extend_from_slice(nodes);
+        }
+        self
+    }
+
+    /// Names the next operation's node, for pictures and profiles.
+    pub fn label(&mut self, label: &str) -> &mut Self {
+        if let Sink::List(recorder) = &mut self.sink {
+            recorder.next.has_label = true;
+            label.clone_into(&mut recorder.next.label);
+        }
+        self
+    }
+
+    /// In a capture, makes `branch` a side branch: later work does not wait for it until
+    /// [`join`](Self::join), unless it shares data with it. The end of the capture joins what is left.
+    ///
+    /// Other queues just run the closure, since a recording finds its branches by itself.
+    pub fn fork<T>(&mut self, branch: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<T> {
+        let Some(recorder) = self.capture() else {
+            return branch(self);
+        };
+        recorder.usable()?;
+        recorder.or_fail(|recorder| {
+            let start = recorder
+                .live
+                .as_mut()
+                .map(super::Live::begin_fork)
+                .transpose()?;
+            let value = branch(&mut recorder.queue())?;
+            recorder
+                .live
+                .as_mut()
+                .zip(start)
+                .map_or(Ok(()), |(live, start)| live.end_fork(start))?;
+            Ok(value)
+        })
+    }
+
+    /// Makes later work wait for the branches that this queue has [forked](Self::fork).
+    pub fn join(&mut self) -> Result<()> {
+        let Some(recorder) = self.capture() else {
+            return Ok(());
+        };
+        recorder.usable()?;
+        recorder.or_fail(|recorder| recorder.live.iter_mut().try_for_each(super::Live::join))
+    }
+
+    /// Keeps `value` until the graph, its execs and their launches are gone. On an eager queue, until
+    /// the queue is dropped and the work issued by then is done.
+    pub fn keep_alive(&mut self, value: impl Send + 'static) {
+        let value = Kept::new(self.device(), value);
+        match &mut self.sink {
+            Sink::Stream(stream) => {
+                let line = stream.timeline();
+                self.kept
+                    .get_or_insert_with(|| KeptForStream(line.clone(), Vec::new()))
+                    .1
+                    .push(Box::new(value));
+            }
+            Sink::List(recorder) => recorder.plan.kept.push(Arc::new(Mutex::new(value))),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn submit(&mut self, op: Op<'_>, child: Option<&Arc<Plan>>) -> Result<NodeId> {
+        match &mut self.sink {
+            Sink::Stream(stream) => op.issue(stream).map(|()| NodeId::EAGER),
+            Sink::List(recorder) => recorder.submit(op, child),
+        }
+    }
+
+    /// The recorder, if operations now go straight into a capture.
+    fn capture(&mut self) -> Option<&mut Recorder> {
+        match &mut self.sink {
+            Sink::List(recorder) if recorder.live.is_some() && recorder.bodies.is_empty() => {
+                Some(recorder)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Debug for Queue<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue")
+            .field("device", &self.device())
+            .field("eager", &self.is_eager())
+            .finish()
+    }
+}

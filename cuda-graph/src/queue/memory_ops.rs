@@ -1,0 +1,230 @@
+//! Copies and fills.
+
+use bytemuck::Pod;
+
+use super::Queue;
+use super::handle::Sink;
+use crate::device::{Device, Place};
+use crate::error::{Result, bail};
+use crate::kernel::Builtin;
+use crate::memory::{Arg, Region, Source, Target, snapshot};
+use crate::node_id::NodeId;
+use crate::op::{Action, NEAR_PATTERN, Op, Rows};
+use crate::track::{Access, Span};
+
+/// An eager upload of more than this goes straight from the caller's slice, and so blocks.
+const MOST_STAGED: usize = 1 << 20;
+
+/// The shape of a [strided copy](Queue::copy_2d), in elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Strides {
+    width: usize,
+    height: usize,
+    source: usize,
+    target: usize,
+}
+
+impl Strides {
+    /// `height` rows of `width` elements, with no gaps on either side.
+    pub fn new(width: usize, height: usize) -> Self {
+        Self {
+            width,
+            height,
+            source: width,
+            target: width,
+        }
+    }
+
+    /// The distance from the start of one row of the source to the next.
+    pub fn source_pitch(mut self, elements: usize) -> Self {
+        self.source = elements;
+        self
+    }
+
+    /// The same for the target.
+    pub fn target_pitch(mut self, elements: usize) -> Self {
+        self.target = elements;
+        self
+    }
+
+    /// Narrows `region` to the bytes from the first row's start to the last row's end.
+    fn bound<'a, T>(&self, mut region: Region<'a>, pitch: usize, side: &str) -> Result<Region<'a>> {
+        let Self { width, height, .. } = *self;
+        if pitch < width {
+            bail!(
+                InvalidArgument,
+                "the {side}'s pitch, {pitch}, is less than the width, {width}"
+            );
+        }
+        let has = region.span.len() / size_of::<T>();
+        let needs = if width == 0 || height == 0 {
+            0
+        } else {
+            (height - 1).saturating_mul(pitch).saturating_add(width)
+        };
+        if needs > has {
+            bail!(
+                InvalidArgument,
+                "{height} rows of {width} at a pitch of {pitch} are out of bounds for the {side}'s {has} elements"
+            );
+        }
+        region.span = Span::new(region.span.start, needs * size_of::<T>());
+        Ok(region)
+    }
+}
+
+pub(super) fn check_lengths<T>(source: usize, target: usize) -> Result<()> {
+    if source != target {
+        let (source, target) = (source / size_of::<T>(), target / size_of::<T>());
+        bail!(
+            InvalidArgument,
+            "the copy's source has {source} elements, but its target has {target}"
+        );
+    }
+    Ok(())
+}
+
+/// Lends `f` the operation that copies `source` to `target`.
+#[inline]
+pub(crate) fn with_copy<T, R>(
+    source: Region<'_>,
+    target: Region<'_>,
+    f: impl FnOnce(Op<'_>) -> Result<R>,
+) -> Result<R> {
+    check_lengths::<T>(source.span.len(), target.span.len())?;
+    f(Op {
+        action: &Action::Copy(None),
+        args: &[
+            Arg::Direct(source, Access::Read),
+            Arg::Direct(target, Access::Write),
+        ],
+    })
+}
+
+/// Lends `f` the operation that fills `target`.
+#[inline]
+pub(crate) fn with_fill<T: Pod, R>(
+    device: Device,
+    eager: bool,
+    target: Region<'_>,
+    value: T,
+    f: impl FnOnce(Op<'_>) -> Result<R>,
+) -> Result<R> {
+    let pattern = bytemuck::bytes_of(&value);
+    // A stream can only repeat a byte. A node's kind must not depend on the value, or a patch could
+    // not change that.
+    let native = if eager {
+        pattern.iter().all(|&byte| byte == pattern[0])
+    } else {
+        size_of::<T>() <= 4 && size_of::<T>() == align_of::<T>()
+    };
+    let native = native && target.place() == Place::Device;
+    let action = Action::Fill(if native {
+        None
+    } else {
+        Some(Builtin::Fill.on(device)?)
+    });
+    let far = (!native && pattern.len() > NEAR_PATTERN)
+        .then(|| snapshot(device, pattern))
+        .transpose()?;
+    let pattern = far.as_ref().map_or(Arg::value(&value), |far| {
+        Arg::Direct(Region::whole(far), Access::Read)
+    });
+    f(Op {
+        action: &action,
+        args: &[Arg::Direct(target, Access::Write), pattern],
+    })
+}
+
+impl Queue<'_> {
+    /// Copies between buffers or views of the same length, on the device or pinned.
+    #[inline]
+    #[doc(alias = "cudaMemcpyAsync", alias = "cudaGraphAddMemcpyNode")]
+    pub fn copy<T: Pod>(
+        &mut self,
+        source: &impl Source<T>,
+        target: &mut impl Target<T>,
+    ) -> Result<NodeId> {
+        with_copy::<T, _>(source.region(), target.region(), |op| self.submit(op, None))
+    }
+
+    /// Copies rows that lie apart. For ordering, it uses the gaps between them too.
+    ///
+    /// ```
+    /// # use cuda_graph::{prelude::*, Strides};
+    /// # cuda_graph_sim::init();
+    /// # let stream = Stream::new(&Device::new(0)?)?;
+    /// let matrix = stream.upload(&[1u8, 2, 3, 4, 5, 6])?;
+    /// let mut column = stream.alloc(2)?;
+    /// stream.queue().copy_2d(&matrix.view(1..)?, &mut column, Strides::new(1, 2).source_pitch(3))?;
+    /// assert_eq!(stream.download(&column)?, [2, 5]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    #[doc(alias = "cudaMemcpy2DAsync")]
+    pub fn copy_2d<T: Pod>(
+        &mut self,
+        source: &impl Source<T>,
+        target: &mut impl Target<T>,
+        strides: Strides,
+    ) -> Result<NodeId> {
+        let source = strides.bound::<T>(source.region(), strides.source, "source")?;
+        let target = strides.bound::<T>(target.region(), strides.target, "target")?;
+        let Strides { width, height, .. } = strides;
+        if width == 0 || height <= 1 || (strides.source == width && strides.target == width) {
+            return with_copy::<T, _>(source, target, |op| self.submit(op, None));
+        }
+        let size = size_of::<T>();
+        let rows = Rows {
+            width: width * size,
+            height,
+            source_pitch: strides.source * size,
+            target_pitch: strides.target * size,
+        };
+        let most = self.device().properties().memPitch;
+        if rows.source_pitch.max(rows.target_pitch) > most {
+            bail!(
+                InvalidArgument,
+                "a pitch is more than the device's limit of {most} bytes"
+            );
+        }
+        let args = [
+            Arg::Direct(source, Access::Read),
+            Arg::Direct(target, Access::Write),
+        ];
+        self.submit(
+            Op {
+                action: &Action::Copy(Some(rows)),
+                args: &args,
+            },
+            None,
+        )
+    }
+
+    /// Sets every element to `value`.
+    #[inline]
+    #[doc(alias = "cudaMemsetAsync", alias = "cudaGraphAddMemsetNode")]
+    pub fn fill<T: Pod>(&mut self, target: &mut impl Target<T>, value: T) -> Result<NodeId> {
+        with_fill(
+            self.device(),
+            self.is_eager(),
+            target.region(),
+            value,
+            |op| self.submit(op, None),
+        )
+    }
+
+    /// Copies what `data` holds now. A graph keeps a snapshot, which every launch uploads; for input
+    /// that changes, [`copy`](Self::copy) from a [`PinnedBuffer`](crate::PinnedBuffer).
+    ///
+    /// On an eager queue, more than 1 MiB blocks until it has arrived.
+    pub fn upload<T: Pod>(&mut self, data: &[T], target: &mut impl Target<T>) -> Result<NodeId> {
+        let (data, target) = (bytemuck::cast_slice(data), target.region());
+        check_lengths::<T>(data.len(), target.span.len())?;
+        if let (Sink::Stream(stream), true) = (&self.sink, data.len() > MOST_STAGED) {
+            return stream.upload_directly(data, target).map(|()| NodeId::EAGER);
+        }
+        let snapshot = snapshot(self.device(), data)?;
+        with_copy::<T, _>(Region::whole(&snapshot), target, |op| self.submit(op, None))
+    }
+}

@@ -1,0 +1,187 @@
+//! What only a stream can do: allocate, move plain slices, and copy between devices.
+
+use std::ffi::c_void;
+
+use bytemuck::Pod;
+use cuda_graph_sys::cudaMemcpyKind;
+
+use super::memory_ops::check_lengths;
+use crate::device::{Mode, Place, Stream};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::memory::{Arg, DeviceBuffer, MemoryPool, Region, Source, Target};
+use crate::op::Op;
+use crate::runtime::cuda;
+use crate::track::Access;
+
+impl MemoryPool {
+    /// A buffer of zeros.
+    pub fn zeroed<T: Pod>(&self, stream: &Stream, len: usize) -> Result<DeviceBuffer<T>> {
+        let mut buffer = self.alloc(stream, len)?;
+        stream.queue().fill(&mut buffer, T::zeroed())?;
+        Ok(buffer)
+    }
+
+    /// A buffer that holds a copy of `data`.
+    pub fn upload<T: Pod>(&self, stream: &Stream, data: &[T]) -> Result<DeviceBuffer<T>> {
+        let mut buffer = self.alloc(stream, data.len())?;
+        stream.queue().upload(data, &mut buffer)?;
+        Ok(buffer)
+    }
+}
+
+impl Stream {
+    /// [`MemoryPool::alloc`] from the [device's pool](crate::Device::pool).
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        self.device().pool()?.alloc(self, len)
+    }
+
+    /// [`MemoryPool::zeroed`] from the device's pool.
+    pub fn zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        self.device().pool()?.zeroed(self, len)
+    }
+
+    /// [`MemoryPool::upload`] from the device's pool.
+    pub fn upload<T: Pod>(&self, data: &[T]) -> Result<DeviceBuffer<T>> {
+        self.device().pool()?.upload(self, data)
+    }
+
+    /// Waits for this stream and for whatever writes `source`, and returns its contents.
+    #[doc(alias = "cudaMemcpy")]
+    pub fn download<T: Pod>(&self, source: &impl Source<T>) -> Result<Vec<T>> {
+        let len = source.region().span.len() / size_of::<T>();
+        let mut data = Vec::new();
+        data.try_reserve_exact(len).map_err(|error| {
+            Error::new(
+                ErrorKind::OutOfMemory,
+                format!("no host memory for {len} elements: {error}"),
+            )
+        })?;
+        data.resize(len, T::zeroed());
+        self.download_into(source, &mut data).map(|()| data)
+    }
+
+    /// [`download`](Self::download) into a slice of the same length.
+    pub fn download_into<T: Pod>(&self, source: &impl Source<T>, data: &mut [T]) -> Result<()> {
+        let source = source.region();
+        check_lengths::<T>(source.span.len(), size_of_val(data))?;
+        // SAFETY: `data` is as long as the region, and borrowed until the copy has ended.
+        unsafe { self.copy_and_wait(Arg::Direct(source, Access::Read), data.as_mut_ptr().cast()) }
+    }
+
+    pub(super) fn upload_directly(&self, data: &[u8], target: Region<'_>) -> Result<()> {
+        // SAFETY: as in `download_into`; the slice is only read.
+        unsafe {
+            self.copy_and_wait(
+                Arg::Direct(target, Access::Write),
+                data.as_ptr().cast_mut().cast(),
+            )
+        }
+    }
+
+    /// Copies between `arg` and the host, in the direction that its access gives.
+    ///
+    /// # Safety
+    /// `host` is valid for that, for the length of the region, until this returns.
+    unsafe fn copy_and_wait(&self, arg: Arg<'_>, host: *mut c_void) -> Result<()> {
+        let (line, device) = (self.ready()?, self.device());
+        Op::check_real(std::slice::from_ref(&arg))?;
+        let Some(one) = arg.as_use().filter(|one| !one.span.is_empty()) else {
+            return Ok(());
+        };
+        device.expect(one.resource.device, "buffer")?;
+        let buffer = (one.resource.address + one.span.start) as *mut c_void;
+        let (to, from) = if one.access == Access::Write {
+            (buffer, host)
+        } else {
+            (host, buffer)
+        };
+        device.run_relaxed(|| {
+            // SAFETY: the caller's promise, and the wait below; `issue` holds the buffer.
+            let copy = || unsafe {
+                cuda!(cudaMemcpyAsync(
+                    to,
+                    from,
+                    one.span.len(),
+                    cudaMemcpyKind::cudaMemcpyDefault,
+                    line.raw()
+                ))
+            };
+            device.issue(line, [one].into_iter(), Mode::Single, copy)?;
+            // The slice may itself be pinned, and then the copy is still running. So this must not
+            // return early, unless the device has stopped for good.
+            let seq = line
+                .synchronize()
+                .or_else(|_| line.synchronize())
+                .map_err(|error| device.lose(error))?;
+            self.report_panics(seq)
+        })
+    }
+
+    /// Copies device memory from one device to another, in order with other work on both buffers.
+    /// This stream may be of either device.
+    #[doc(alias = "cudaMemcpyPeerAsync")]
+    pub fn copy_between_devices<T: Pod>(
+        &self,
+        source: &impl Source<T>,
+        target: &mut impl Target<T>,
+    ) -> Result<()> {
+        let line = self.ready()?;
+        let args = [
+            Arg::Direct(source.region(), Access::Read),
+            Arg::Direct(target.region(), Access::Write),
+        ];
+        Op::check_real(&args)?;
+        let (Some(from), Some(to)) = (args[0].as_use(), args[1].as_use()) else {
+            unreachable!("both are real")
+        };
+        check_lengths::<T>(from.span.len(), to.span.len())?;
+        let (a, b) = (from.resource.device, to.resource.device);
+        if a == b {
+            return self.queue().copy(source, target).map(drop);
+        }
+        if self.device() != a {
+            self.device().expect(b, "buffer")?;
+        }
+        if from.resource.place != Place::Device || to.resource.place != Place::Device {
+            bail!(
+                InvalidArgument,
+                "a copy between devices needs device memory on both sides"
+            );
+        }
+        a.usable().and(b.usable())?;
+        let [to_address, from_address] =
+            [to, from].map(|one| (one.resource.address + one.span.start) as *mut c_void);
+        // SAFETY: both buffers are held, and the lengths are equal.
+        let copy = || unsafe {
+            cuda!(cudaMemcpyPeerAsync(
+                to_address,
+                b.raw(),
+                from_address,
+                a.raw(),
+                from.span.len(),
+                line.raw()
+            ))
+        };
+        // Holding in the order of the devices keeps two opposite copies from waiting for each other.
+        let (first, second) = if a.ordinal() < b.ordinal() {
+            (from, to)
+        } else {
+            (to, from)
+        };
+        let inner = || {
+            second
+                .resource
+                .device
+                .issue(line, [second].into_iter(), Mode::Single, copy)
+        };
+        if from.span.is_empty() {
+            return Ok(());
+        }
+        self.device().run_relaxed(|| {
+            first
+                .resource
+                .device
+                .issue(line, [first].into_iter(), Mode::Single, inner)
+        })
+    }
+}
