@@ -1,0 +1,107 @@
+//! Recording a graph whose edges are inferred.
+
+use std::fmt;
+
+use super::{CaptureMode, Graph};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::memory::Arena;
+use crate::queue::{Queue, Recorder};
+
+/// How a graph is recorded or captured.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct GraphOptions {
+    pub(super) arena: Option<Arena>,
+    pub(super) capture_mode: CaptureMode,
+}
+
+impl GraphOptions {
+    /// An arena of the graph's own, and thread-local capture.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Puts the graph's scratch in an arena that other graphs may share.
+    pub fn arena(mut self, arena: &Arena) -> Self {
+        self.arena = Some(arena.clone());
+        self
+    }
+
+    /// Which of other code's calls a capture forbids. A recording forbids none.
+    pub fn capture_mode(mut self, mode: CaptureMode) -> Self {
+        self.capture_mode = mode;
+        self
+    }
+}
+
+/// Builds a graph one node at a time. Edges are inferred, and added to those named with
+/// [`Queue::after`].
+///
+/// ```
+/// # use cuda_graph::{prelude::*, GraphBuilder};
+/// # cuda_graph_sim::init();
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let (mut a, mut b) = (stream.alloc::<u8>(8)?, stream.alloc::<u8>(8)?);
+/// let mut builder = GraphBuilder::new(&device)?;
+/// let first = builder.queue().fill(&mut a, 1)?;
+/// let second = builder.queue().after(&[first]).fill(&mut b, 2)?;
+/// assert_eq!(builder.finish()?.inspect()?.edges(), [(first, second)]);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[doc(alias = "cudaGraphCreate", alias = "cudaGraphAddNode")]
+pub struct GraphBuilder(Box<Recorder>);
+
+impl GraphBuilder {
+    /// An empty graph.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_options(device, GraphOptions::default())
+    }
+
+    /// An empty graph, with options.
+    pub fn with_options(device: &Device, options: GraphOptions) -> Result<Self> {
+        Ok(Self(Box::new(Recorder::new(*device, options.arena)?)))
+    }
+
+    /// The queue whose operations become nodes.
+    pub fn queue(&mut self) -> Queue<'_> {
+        self.0.queue()
+    }
+
+    /// Infers the edges, places the scratch, and builds the graph.
+    pub fn finish(mut self) -> Result<Graph> {
+        Graph::of(self.0.finish()?)
+    }
+}
+
+impl Graph {
+    /// Records what `work` issues, as the widest graph that gives the same result: two nodes are
+    /// ordered only if one writes bytes that the other uses. Nothing runs.
+    pub fn record<T>(
+        device: &Device,
+        work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+    ) -> Result<Self> {
+        Self::record_with(device, GraphOptions::default(), work).map(|(graph, _)| graph)
+    }
+
+    /// [`record`](Self::record) with options, the closure's value, and its own error type.
+    pub fn record_with<T, E: From<Error>>(
+        device: &Device,
+        options: GraphOptions,
+        work: impl FnOnce(&mut Queue<'_>) -> Result<T, E>,
+    ) -> Result<(Self, T), E> {
+        let mut builder = GraphBuilder::with_options(device, options)?;
+        let value = work(&mut builder.queue())?;
+        builder.0.check_nothing_escaped()?;
+        Ok((builder.finish()?, value))
+    }
+}
+
+impl fmt::Debug for GraphBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphBuilder")
+            .field("nodes", &self.0.plan.nodes.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,176 @@
+//! [`CaptureSession`].
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use cuda_graph_sys::{self as sys, cudaStreamCaptureMode as Raw};
+
+use super::handle::{Source, add_unknown_nodes};
+use super::{Graph, GraphOptions};
+use crate::device::Stream;
+use crate::error::{Error, Result};
+use crate::queue::{Capturing, Live, Queue, Recorder};
+
+/// Whose unsafe-to-capture calls, such as `cudaMalloc`, a capture forbids. The library's own calls
+/// are harmless in every mode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "cudaStreamCaptureMode")]
+pub enum CaptureMode {
+    /// Every thread's.
+    Global,
+    /// The capturing thread's.
+    #[default]
+    ThreadLocal,
+    /// Nobody's.
+    Relaxed,
+}
+
+/// A stream that CUDA is capturing. Work becomes nodes in stream order, and nothing runs.
+///
+/// The capture always ends: by [`end`](Self::end), by drop, or, if the session is forgotten, at the
+/// stream's next use.
+///
+/// ```
+/// # use cuda_graph::prelude::*;
+/// # cuda_graph_sim::init();
+/// # let mut stream = Stream::new(&Device::new(0)?)?;
+/// let mut values = stream.zeroed::<u32>(2)?;
+/// let mut session = stream.begin_capture()?;
+/// session.queue().fill(&mut values, 3)?;
+/// let graph = session.end()?;
+/// assert_eq!(stream.download(&values)?, [0, 0]);
+/// graph.instantiate()?.launch(&stream)?;
+/// assert_eq!(stream.download(&values)?, [3, 3]);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[must_use = "dropping the session discards the capture"]
+pub struct CaptureSession<'a> {
+    stream: &'a mut Stream,
+    began: Instant,
+    /// CUDA ends a capture on the thread that began it.
+    thread: PhantomData<*const ()>,
+}
+
+impl Stream {
+    /// Captures what `work` issues, in stream order. Nothing runs.
+    pub fn capture<T>(&mut self, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<Graph> {
+        self.capture_with(GraphOptions::default(), work)
+            .map(|(graph, _)| graph)
+    }
+
+    /// [`capture`](Self::capture) with options, the closure's value, and its own error type.
+    pub fn capture_with<T, E: From<Error>>(
+        &mut self,
+        options: GraphOptions,
+        work: impl FnOnce(&mut Queue<'_>) -> Result<T, E>,
+    ) -> Result<(Graph, T), E> {
+        let mut session = self.begin_capture_with(options)?;
+        let value = work(&mut session.queue())?;
+        session.recorder().check_nothing_escaped()?;
+        Ok((session.end()?, value))
+    }
+
+    /// Begins a capture.
+    #[doc(alias = "cudaStreamBeginCapture")]
+    pub fn begin_capture(&mut self) -> Result<CaptureSession<'_>> {
+        self.begin_capture_with(GraphOptions::default())
+    }
+
+    /// Begins a capture, with options.
+    pub fn begin_capture_with(&mut self, options: GraphOptions) -> Result<CaptureSession<'_>> {
+        let mode = match options.capture_mode {
+            CaptureMode::Global => Raw::cudaStreamCaptureModeGlobal,
+            CaptureMode::ThreadLocal => Raw::cudaStreamCaptureModeThreadLocal,
+            CaptureMode::Relaxed => Raw::cudaStreamCaptureModeRelaxed,
+        };
+        let mut recorder = Box::new(Recorder::new(self.device(), options.arena)?);
+        recorder.live = Some(Live::new(
+            Capturing::begin(self.ready()?, mode)?,
+            self.priority(),
+        ));
+        self.keep_capture(recorder);
+        Ok(CaptureSession {
+            stream: self,
+            began: Instant::now(),
+            thread: PhantomData,
+        })
+    }
+}
+
+impl CaptureSession<'_> {
+    /// The queue whose operations are captured.
+    pub fn queue(&mut self) -> Queue<'_> {
+        self.recorder().queue()
+    }
+
+    /// The raw stream. What other code issues on it is captured too, but the library knows nothing
+    /// of the memory that it uses; [`Queue::foreign`] declares that.
+    pub fn as_raw(&self) -> sys::cudaStream_t {
+        self.stream.as_raw()
+    }
+
+    /// Whether the capture can still succeed. If not, [`end`](Self::end) says why.
+    #[doc(alias = "cudaStreamIsCapturing")]
+    pub fn is_capturing(&mut self) -> bool {
+        self.step(|live| live.capturing.check()).is_ok()
+    }
+
+    /// How long ago it began.
+    pub fn elapsed(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    /// Joins any forks, and ends the capture. The stream is usable again even if this fails.
+    #[doc(alias = "cudaStreamEndCapture")]
+    pub fn end(mut self) -> Result<Graph> {
+        self.step(Live::join)?;
+        let recorder = self.recorder();
+        let mut plan = recorder.finish()?;
+        let Live {
+            capturing,
+            mut handles,
+            ..
+        } = recorder.live.take().expect("a session's recorder captures");
+        let raw = capturing.end()?;
+        // SAFETY: the graph is ours alone, and the handles were made in it.
+        let traits = unsafe { add_unknown_nodes(raw.raw(), &mut plan, &mut handles) }?;
+        Ok(Graph {
+            source: Source::new(raw, traits, handles),
+            plan: Arc::new(plan),
+        })
+    }
+
+    /// Discards the capture, as dropping the session does.
+    pub fn abort(self) {}
+
+    fn recorder(&mut self) -> &mut Recorder {
+        self.stream
+            .capture_state()
+            .as_mut()
+            .and_then(|state| state.downcast_mut())
+            .expect("the stream keeps its session's recorder")
+    }
+
+    fn step(&mut self, step: impl FnMut(&mut Live) -> Result<()>) -> Result<()> {
+        let recorder = self.recorder();
+        recorder.usable()?;
+        recorder.or_fail(|recorder| recorder.live.iter_mut().try_for_each(step))
+    }
+}
+
+impl Drop for CaptureSession<'_> {
+    fn drop(&mut self) {
+        drop(self.stream.take_capture());
+    }
+}
+
+impl fmt::Debug for CaptureSession<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CaptureSession")
+            .field("stream", &self.stream)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,301 @@
+//! Control flow on the device.
+
+use std::fmt;
+
+use super::Graph;
+use crate::error::{Result, bail};
+use crate::kernel::{Builtin, LaunchConfig, sealed::KernelArg};
+use crate::memory::{Arg, DeviceBuffer, Held, Memory, PinnedBuffer, Region, View, sealed};
+use crate::node_id::NodeId;
+use crate::op::{Action, Branching, Op};
+use crate::queue::{Queue, Recorder, Sink};
+use crate::track::{Access, Span};
+
+/// What a conditional tests: one `u32` or `i32` in a buffer or a view, or a [`ConditionHandle`].
+///
+/// Conditionals take `&buffer` directly. Convert first, with `Condition::from(&buffer)`, when the
+/// body needs `&mut` to the same buffer: a `Condition` borrows nothing.
+#[derive(Clone)]
+pub struct Condition(Region<'static>);
+
+/// A condition that kernels set themselves, with `cudaGraphSetConditional`; see
+/// [`Queue::with_condition`]. As a kernel argument it is a `cudaGraphConditionalHandle`.
+#[doc(alias = "cudaGraphConditionalHandle")]
+pub struct ConditionHandle(Region<'static>);
+
+macro_rules! conditions {
+    ($($source:ty),*) => {$(
+        impl From<&$source> for Condition {
+            fn from(source: &$source) -> Self {
+                Self(sealed::Memory::region(source).to_static())
+            }
+        }
+    )*};
+}
+
+conditions!(
+    DeviceBuffer<u32>,
+    DeviceBuffer<i32>,
+    PinnedBuffer<u32>,
+    PinnedBuffer<i32>,
+    View<'_, u32>,
+    View<'_, i32>
+);
+
+impl From<&ConditionHandle> for Condition {
+    fn from(handle: &ConditionHandle) -> Self {
+        Self(handle.0.clone())
+    }
+}
+
+impl KernelArg for &ConditionHandle {
+    fn kernel_arg(&self) -> Arg<'_> {
+        Arg::Direct(self.0.clone(), Access::Write)
+    }
+}
+
+/// Each closure runs once on the host, to record its body, in every mode: an eager queue builds
+/// and launches a small graph. A body may hold kernels, copies, fills, children, foreign work and
+/// other conditionals, but no host functions or events. If a closure fails, the recording fails.
+impl Queue<'_> {
+    /// Runs `body` if the condition is not zero when the device gets there.
+    pub fn if_then<T>(
+        &mut self,
+        condition: impl Into<Condition>,
+        body: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+    ) -> Result<NodeId> {
+        let mut body = Some(body);
+        self.conditional(Branching::If, condition.into(), 1, None, &mut |q, _| {
+            body.take().map_or(Ok(()), |body| body(q).map(drop))
+        })
+    }
+
+    /// Runs the body that `body` records for `true` if the condition is not zero, and otherwise the
+    /// one for `false`. One closure records both, so that both can write the same buffers.
+    pub fn if_else<T>(
+        &mut self,
+        condition: impl Into<Condition>,
+        mut body: impl FnMut(&mut Queue<'_>, bool) -> Result<T>,
+    ) -> Result<NodeId> {
+        self.conditional(Branching::If, condition.into(), 2, None, &mut |q, case| {
+            body(q, case == 0).map(drop)
+        })
+    }
+
+    /// Runs the body whose number is the condition's value, or none if there is no such body.
+    pub fn switch<T>(
+        &mut self,
+        condition: impl Into<Condition>,
+        cases: usize,
+        mut body: impl FnMut(&mut Queue<'_>, usize) -> Result<T>,
+    ) -> Result<NodeId> {
+        self.conditional(
+            Branching::Switch,
+            condition.into(),
+            cases,
+            None,
+            &mut |q, case| body(q, case).map(drop),
+        )
+    }
+
+    /// Tests the condition, and runs `body` again for as long as it is not zero, but at most
+    /// `max_turns` times.
+    ///
+    /// ```
+    /// # use cuda_graph::{prelude::*, Condition};
+    /// # cuda_graph_sim::init();
+    /// # let stream = Stream::new(&Device::new(0)?)?;
+    /// let mut again = stream.upload(&[1u32])?;
+    /// stream.queue().while_loop(Condition::from(&again), Some(100), |q| q.fill(&mut again, 0))?;
+    /// assert_eq!(stream.download(&again)?, [0]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    pub fn while_loop<T>(
+        &mut self,
+        condition: impl Into<Condition>,
+        max_turns: Option<u32>,
+        body: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+    ) -> Result<NodeId> {
+        let mut body = Some(body);
+        self.conditional(
+            Branching::While,
+            condition.into(),
+            1,
+            max_turns,
+            &mut |q, _| body.take().map_or(Ok(()), |body| body(q).map(drop)),
+        )
+    }
+
+    /// Gives `work` a condition for its own kernels to set, which saves a small kernel for each test.
+    ///
+    /// Exactly one conditional inside `work` must test it. It is 0 at the start of each launch, and
+    /// then keeps the last value set.
+    #[doc(alias = "cudaGraphConditionalHandleCreate")]
+    pub fn with_condition<T>(
+        &mut self,
+        work: impl FnOnce(&mut Queue<'_>, &ConditionHandle) -> Result<T>,
+    ) -> Result<T> {
+        self.in_graph(|recorder| {
+            let (index, handle) = new_handle(recorder)?;
+            recorder.or_fail(|recorder| {
+                let value = work(&mut recorder.queue(), &ConditionHandle(handle))?;
+                if !recorder.conditions_taken[index] {
+                    bail!(InvalidArgument, "no conditional tests the condition handle");
+                }
+                Ok(value)
+            })
+        })
+    }
+
+    fn conditional(
+        &mut self,
+        branching: Branching,
+        Condition(test): Condition,
+        cases: usize,
+        cap: Option<u32>,
+        body: Body<'_>,
+    ) -> Result<NodeId> {
+        let eager = self.is_eager();
+        let id = self.in_graph(|recorder| {
+            recorder.check(Op {
+                action: &Action::Empty,
+                args: &[Arg::Direct(test.clone(), Access::Read)],
+            })?;
+            match test.memory {
+                _ if cases == 0 => bail!(InvalidArgument, "a switch needs at least one case"),
+                Memory::Condition { .. } if cap.is_some() => {
+                    bail!(
+                        InvalidArgument,
+                        "a loop whose kernels set the condition must count its own turns"
+                    )
+                }
+                Memory::Condition { index, .. } if recorder.conditions_taken[index as usize] => {
+                    bail!(
+                        Unsupported,
+                        "CUDA allows one conditional for each condition handle"
+                    )
+                }
+                Memory::Condition { .. } => {}
+                _ if test.span.len() != size_of::<u32>() => {
+                    bail!(
+                        InvalidArgument,
+                        "the condition has {} elements; pass a view of one",
+                        test.span.len() / size_of::<u32>()
+                    )
+                }
+                _ => {}
+            }
+            let named = recorder.named_dependencies();
+            recorder.or_fail(|recorder| {
+                let (handle, bodies) = recorder.aside(|recorder| {
+                    record_bodies(recorder, branching, test, cases, cap, &named, body)
+                })?;
+                recorder.submit(
+                    Op {
+                        action: &Action::Conditional(branching, bodies),
+                        args: &[Arg::Direct(handle, Access::Read)],
+                    },
+                    None,
+                )
+            })
+        })?;
+        Ok(if eager { NodeId::EAGER } else { id })
+    }
+
+    /// Runs `work` on this queue's recorder, or else on one whose graph is launched at once.
+    fn in_graph<T>(&mut self, work: impl FnOnce(&mut Recorder) -> Result<T>) -> Result<T> {
+        let stream = match &mut self.sink {
+            Sink::List(recorder) => return work(recorder),
+            Sink::Stream(stream) => stream,
+        };
+        let mut recorder = Recorder::new(stream.device(), None)?;
+        let value = work(&mut recorder)?;
+        Graph::of(recorder.finish()?)?
+            .instantiate()?
+            .launch(stream)
+            .map(|()| value)
+    }
+}
+
+type Body<'a> = &'a mut dyn FnMut(&mut Queue<'_>, usize) -> Result<()>;
+
+fn new_handle(recorder: &mut Recorder) -> Result<(usize, Region<'static>)> {
+    let index = recorder.conditions_taken.len();
+    Ok((
+        index,
+        Region {
+            memory: recorder.condition()?,
+            span: Span::new(0, 1),
+        },
+    ))
+}
+
+/// Records the bodies, and for a test in memory the kernels that copy it to a handle.
+fn record_bodies(
+    recorder: &mut Recorder,
+    branching: Branching,
+    test: Region<'static>,
+    cases: usize,
+    cap: Option<u32>,
+    named: &[NodeId],
+    body: Body<'_>,
+) -> Result<(Region<'static>, Box<[u32]>)> {
+    if let Memory::Condition { index, .. } = test.memory {
+        recorder.conditions_taken[index as usize] = true;
+        return Ok((
+            test,
+            recorder.bodies(cases, |recorder, case| body(&mut recorder.queue(), case))?,
+        ));
+    }
+    let (_, handle) = new_handle(recorder)?;
+    let setter = Action::Kernel(
+        Held::Borrowed(&Builtin::SetCondition.on(recorder.plan.device)?.0),
+        LaunchConfig::new(1, 1),
+    );
+    let turns = cap
+        .map(|_| recorder.queue().scratch::<u32>(1))
+        .transpose()?;
+    let set = |q: &mut Queue<'_>, first: u32| {
+        let turns = turns.as_ref().map_or(Arg::value(&0usize), |turns| {
+            Arg::Direct(sealed::Memory::region(turns), Access::Write)
+        });
+        let cap = cap.unwrap_or(0);
+        let args = [
+            Arg::Direct(handle.clone(), Access::Write),
+            Arg::Direct(test.clone(), Access::Read),
+            turns,
+            Arg::value(&cap),
+            Arg::value(&first),
+        ];
+        q.submit(
+            Op {
+                action: &setter,
+                args: &args,
+            },
+            None,
+        )
+        .map(drop)
+    };
+    set(recorder.queue().after(named), 1)?;
+    let bodies = recorder.bodies(cases, |recorder, case| {
+        body(&mut recorder.queue(), case)?;
+        if branching == Branching::While {
+            recorder.aside(|recorder| set(&mut recorder.queue(), 0))
+        } else {
+            Ok(())
+        }
+    })?;
+    Ok((handle, bodies))
+}
+
+impl fmt::Debug for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Condition").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ConditionHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConditionHandle").finish_non_exhaustive()
+    }
+}

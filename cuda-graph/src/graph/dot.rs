@@ -1,0 +1,208 @@
+//! A graph as a picture.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use super::inspect::title;
+use super::{Graph, NodeInfo, NodeKind};
+use crate::device::Place;
+use crate::error::Result;
+use crate::memory::{Arg, Memory, Region};
+use crate::op::{Action, Branching};
+use crate::queue::Plan;
+use crate::track::Access;
+
+/// Longer lists of buffers, and longer names, are cut short.
+const MOST_NAMES: usize = 3;
+const MOST_CHARS: usize = 200;
+
+impl Graph {
+    /// The graph in Graphviz's language, with the buffers behind each edge. Render it with `dot -Tsvg`.
+    ///
+    /// Name things with [`DeviceBuffer::named`](crate::DeviceBuffer::named) and
+    /// [`Queue::label`](crate::Queue::label). A dashed edge has no buffer behind it: it was named by
+    /// hand, or comes from stream order.
+    #[doc(alias = "cudaGraphDebugDotPrint")]
+    pub fn to_dot(&self) -> Result<String> {
+        let topology = self.inspect()?;
+        let mut picture = Picture {
+            plan: &self.plan,
+            nodes: topology.nodes(),
+            numbers: HashMap::new(),
+            text: String::new(),
+        };
+        picture.text.push_str(
+            "digraph {\n  graph [fontname=\"Helvetica\", fontsize=10, compound=true, ranksep=0.35];\n  \
+             node [fontname=\"Helvetica\", fontsize=11, shape=box, style=\"rounded,filled\", color=\"#666666\"];\n  \
+             edge [fontname=\"Helvetica\", fontsize=9, color=\"#666666\", arrowsize=0.7];\n",
+        );
+        (0..self.len())
+            .filter(|&index| self.plan.nodes[index].scope == 0)
+            .for_each(|index| picture.node(index));
+        topology
+            .edges()
+            .into_iter()
+            .for_each(|(from, to)| picture.edge(from.index(), to.index()));
+        Ok(picture.text + "}\n")
+    }
+}
+
+struct Picture<'a> {
+    plan: &'a Plan,
+    nodes: &'a [NodeInfo],
+    /// By slot, a number for each buffer that has no name.
+    numbers: HashMap<u32, usize>,
+    text: String,
+}
+
+impl<'a> Picture<'a> {
+    fn node(&mut self, index: usize) {
+        let (info, work) = (&self.nodes[index], &self.plan.nodes[index].work);
+        let mut lines: Vec<String> = info.label.iter().cloned().collect();
+        lines.push(info.kernel.clone().unwrap_or_else(|| title(&work.action)));
+        match &work.action {
+            Action::Kernel(_, config) => {
+                lines.push(format!("{} blocks of {}", config.grid, config.block))
+            }
+            Action::Child(child) => lines.push(format!("{} nodes", child.traits.nodes)),
+            _ => {}
+        }
+        let written = work
+            .args
+            .iter()
+            .filter_map(Arg::memory)
+            .filter(|(_, access)| *access == Access::Write);
+        let written = self.names(
+            written
+                .map(|(region, _)| region)
+                .filter(|region| region.place() != Place::Token),
+        );
+        lines.extend((!written.is_empty()).then(|| format!("writes {written}")));
+        let colour = match info.kind {
+            NodeKind::Kernel => "#dbeafe",
+            NodeKind::Copy | NodeKind::Fill => "#dcfce7",
+            NodeKind::Host => "#fef3c7",
+            NodeKind::Conditional => "#fae8ff",
+            _ => "#f3f4f6",
+        };
+        let label = lines
+            .iter()
+            .map(|line| escape(line))
+            .collect::<Vec<_>>()
+            .join("\\n");
+        let _ = writeln!(
+            self.text,
+            "  n{index} [label=\"{label}\", fillcolor=\"{colour}\"];"
+        );
+        if let Action::Conditional(branching, bodies) = &work.action {
+            bodies
+                .iter()
+                .enumerate()
+                .for_each(|(case, &scope)| self.body(index, *branching, case, scope));
+        }
+    }
+
+    fn body(&mut self, owner: usize, branching: Branching, case: usize, scope: u32) {
+        let members = &self.plan.scopes[scope as usize].members;
+        let Some(first) = members.first() else { return };
+        let name = match (branching, case) {
+            (Branching::If, 0) => "then".into(),
+            (Branching::If, _) => "else".into(),
+            (Branching::While, _) => "each turn".into(),
+            (Branching::Switch, case) => format!("case {case}"),
+        };
+        let _ = writeln!(
+            self.text,
+            "  subgraph cluster_{scope} {{\n  label=\"{name}\"; labeljust=l; style=rounded; color=\"#c084fc\";"
+        );
+        members
+            .iter()
+            .for_each(|&member| self.node(member as usize));
+        let _ = writeln!(
+            self.text,
+            "  }}\n  n{owner} -> n{first} [lhead=cluster_{scope}, color=\"#c084fc\", arrowhead=none];"
+        );
+    }
+
+    fn edge(&mut self, from: usize, to: usize) {
+        let (earlier, later) = (self.uses(from), self.uses(to));
+        let shared = later.iter().filter(|(region, access)| {
+            earlier.iter().any(|(other, was)| {
+                other.same_memory(region)
+                    && other.span.overlaps(region.span)
+                    && was.conflicts(*access)
+            })
+        });
+        let _ = match self.names(shared.map(|&(region, _)| region)) {
+            names if names.is_empty() => writeln!(self.text, "  n{from} -> n{to} [style=dashed];"),
+            names => writeln!(
+                self.text,
+                "  n{from} -> n{to} [label=\" {}\"];",
+                escape(&names)
+            ),
+        };
+    }
+
+    /// What a node uses, with what its bodies do.
+    fn uses(&self, index: usize) -> Vec<(&'a Region<'static>, Access)> {
+        let work = &self.plan.nodes[index].work;
+        let mut uses: Vec<_> = work.args.iter().filter_map(Arg::memory).collect();
+        if let Action::Conditional(_, bodies) = &work.action {
+            let members = bodies
+                .iter()
+                .flat_map(|&scope| &self.plan.scopes[scope as usize].members);
+            uses.extend(members.flat_map(|&member| self.uses(member as usize)));
+        }
+        uses
+    }
+
+    fn names<'r>(&mut self, regions: impl Iterator<Item = &'r Region<'static>>) -> String {
+        let mut names = Vec::new();
+        for name in regions.map(|region| self.name(region)) {
+            if names.len() == MOST_NAMES && !names.contains(&name) {
+                return names.join(", ") + ", ...";
+            }
+            names.extend((!names.contains(&name)).then_some(name));
+        }
+        names.join(", ")
+    }
+
+    fn name(&mut self, region: &Region<'_>) -> String {
+        match &region.memory {
+            Memory::Scratch { index, .. } => format!("scratch {index}"),
+            Memory::Condition { .. } => "condition".into(),
+            Memory::Real(resource) => resource.name().map(Into::into).unwrap_or_else(|| {
+                let next = self.numbers.len();
+                let kind = if resource.place == Place::Token {
+                    "closure"
+                } else {
+                    "buffer"
+                };
+                format!(
+                    "{kind} {}",
+                    self.numbers.entry(resource.slot).or_insert(next)
+                )
+            }),
+        }
+    }
+}
+
+/// Graphviz reads backslash sequences and HTML entities in labels.
+fn escape(text: &str) -> String {
+    let mut escaped = String::new();
+    for c in text.chars().take(MOST_CHARS) {
+        match c {
+            '"' | '\\' => escaped.extend(['\\', c]),
+            '&' => escaped.push_str("&amp;"),
+            '\n' => escaped.push_str("\\n"),
+            c if c.is_control() => escaped.push(' '),
+            c => escaped.push(c),
+        }
+    }
+    escaped
+        + if text.chars().nth(MOST_CHARS).is_some() {
+            "..."
+        } else {
+            ""
+        }
+}

@@ -1,0 +1,156 @@
+//! [`Graph`].
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use cuda_graph_sys::{self as sys, CUgraph_st};
+
+use super::GraphMemory;
+use crate::device::Device;
+use crate::error::Result;
+use crate::op::{Action, Op, RawGraph, Traits};
+use crate::queue::{Handles, Node, Plan, Work, emit};
+use crate::runtime::Owned;
+
+/// A finished graph of work, which keeps alive everything that its nodes point at.
+///
+/// It never changes, so a clone is cheap and is the same graph. [Instantiate](Self::instantiate)
+/// it to run it.
+///
+/// ```
+/// # use cuda_graph::prelude::*;
+/// # cuda_graph_sim::init();
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let (mut a, mut b) = (stream.alloc::<u32>(2)?, stream.alloc::<u32>(2)?);
+/// let graph = Graph::record(&device, |q| {
+///     q.fill(&mut a, 5)?;
+///     q.copy(&a, &mut b)
+/// })?;
+/// drop(a); // the graph keeps its memory
+/// graph.instantiate()?.launch(&stream)?;
+/// assert_eq!(stream.download(&b)?, [5, 5]);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[derive(Clone)]
+#[doc(alias = "cudaGraph_t", alias = "cudaGraphClone")]
+pub struct Graph {
+    pub(super) source: Arc<Source>,
+    pub(super) plan: Arc<Plan>,
+}
+
+/// The CUDA side of a graph. An exec keeps this, since only these handles address its nodes.
+pub(super) struct Source {
+    pub(super) raw: Arc<RawGraph>,
+    pub(super) handles: Handles,
+    /// For a graph that CUDA allows one exec, whether it has it.
+    pub(super) instantiated: AtomicBool,
+}
+
+impl Source {
+    pub(super) fn new(raw: Owned<CUgraph_st>, traits: Traits, handles: Handles) -> Arc<Self> {
+        Arc::new(Self {
+            raw: RawGraph::new(raw, traits),
+            handles,
+            instantiated: AtomicBool::new(false),
+        })
+    }
+
+    /// Builds a complete plan.
+    pub(super) fn of(plan: &Plan) -> Result<Arc<Self>> {
+        let (raw, handles) = emit(plan, &[])?;
+        Ok(Self::new(raw, plan.traits(), handles))
+    }
+}
+
+impl Graph {
+    pub(crate) fn of(plan: Plan) -> Result<Self> {
+        Ok(Self {
+            source: Source::of(&plan)?,
+            plan: Arc::new(plan),
+        })
+    }
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        self.plan.device
+    }
+
+    /// The number of nodes, those in conditionals' bodies included. A child counts as one.
+    pub fn len(&self) -> usize {
+        self.plan.nodes.len()
+    }
+
+    /// Whether it has no nodes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Whether foreign code allocated or freed memory inside it. Such a graph cannot be a child, has
+    /// one exec at a time, and may need [`ExecOptions::auto_free`](crate::ExecOptions::auto_free).
+    pub fn has_allocation_nodes(&self) -> bool {
+        self.source.raw.traits.allocates
+    }
+
+    /// The memory that it keeps alive.
+    pub fn memory(&self) -> GraphMemory {
+        GraphMemory::of(
+            self.plan
+                .footprint()
+                .iter()
+                .map(|(resource, _)| &**resource),
+        )
+    }
+}
+
+/// Adds to `plan` the nodes of `raw` that other code made, and returns the traits of the whole.
+///
+/// # Safety
+/// `raw` is live, no other thread uses it, and `handles` are its nodes for `plan`.
+pub(super) unsafe fn add_unknown_nodes(
+    raw: sys::cudaGraph_t,
+    plan: &mut Plan,
+    handles: &mut Handles,
+) -> Result<Traits> {
+    let (device, mut traits) = (plan.device, plan.traits());
+    // SAFETY: the caller's promise.
+    device.run_relaxed(|| unsafe {
+        for (node, &handle) in plan.nodes.iter().zip(&handles.nodes) {
+            if matches!(node.work.action, Action::Foreign(None)) {
+                traits.add_raw(handle, 0)?;
+            }
+        }
+        let mut all = RawGraph::nodes_of(raw)?;
+        if all.len() > plan.nodes.iter().filter(|node| node.scope == 0).count() {
+            let known: HashSet<_> = handles.nodes.iter().map(|node| node.0).collect();
+            all.retain(|node| !known.contains(&node.0));
+            for handle in all {
+                let action = Action::Opaque(traits.add_raw(handle, 0)?.0 as _);
+                plan.nodes.push(Node::new(
+                    Work::new(
+                        Op {
+                            action: &action,
+                            args: &[],
+                        },
+                        None,
+                    ),
+                    0,
+                ));
+                handles.nodes.push(handle);
+            }
+        }
+        Ok(())
+    })?;
+    Ok(traits)
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph")
+            .field("device", &self.device())
+            .field("nodes", &self.len())
+            .finish()
+    }
+}

@@ -1,0 +1,358 @@
+//! Looking at a graph's nodes and edges.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char};
+use std::fmt;
+
+use cuda_graph_sys::{self as sys, cudaGraphNodeType as Type};
+
+use super::{ExecOptions, Graph};
+use crate::error::{Error, ErrorKind, Result};
+use crate::node_id::NodeId;
+use crate::op::{Action, Branching, RawGraph, RawNode, node_type};
+use crate::runtime::{cuda, out};
+
+/// What a node does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "cudaGraphNodeType")]
+pub enum NodeKind {
+    /// Launches a kernel.
+    Kernel,
+    /// Copies memory.
+    Copy,
+    /// Fills memory.
+    Fill,
+    /// Runs a host function.
+    Host,
+    /// Runs another graph.
+    Child,
+    /// Stands for a [`foreign`](crate::Queue::foreign) call. In a capture it is that call's last node.
+    Foreign,
+    /// Nothing.
+    Empty,
+    /// Records an event.
+    EventRecord,
+    /// Waits for an event.
+    EventWait,
+    /// An if, a while or a switch.
+    Conditional,
+    /// Allocates memory.
+    Alloc,
+    /// Frees memory.
+    Free,
+    /// A type that this release has no name for, as CUDA numbers it.
+    Unknown(u32),
+}
+
+/// One node of a [`Topology`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NodeInfo {
+    /// Its id.
+    pub id: NodeId,
+    /// What it does.
+    pub kind: NodeKind,
+    /// Its [label](crate::Queue::label).
+    pub label: Option<String>,
+    /// Its kernel's name, where CUDA will tell.
+    pub kernel: Option<String>,
+    /// The conditional that it lies in, and which of its bodies.
+    pub body_of: Option<(NodeId, usize)>,
+    /// The nodes that it directly follows, in order of id.
+    pub dependencies: Vec<NodeId>,
+}
+
+/// A graph's nodes and edges, however it was made.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topology {
+    nodes: Vec<NodeInfo>,
+    /// How many nodes outside bodies lie at each distance from the roots.
+    levels: Vec<usize>,
+}
+
+impl Topology {
+    /// Every node: the library's in the order of issue, then those that other code added.
+    #[doc(alias = "cudaGraphGetNodes")]
+    pub fn nodes(&self) -> &[NodeInfo] {
+        &self.nodes
+    }
+
+    /// Every edge, as `(from, to)`.
+    #[doc(alias = "cudaGraphGetEdges")]
+    pub fn edges(&self) -> Vec<(NodeId, NodeId)> {
+        self.nodes
+            .iter()
+            .flat_map(|node| node.dependencies.iter().map(|&from| (from, node.id)))
+            .collect()
+    }
+
+    /// The nodes outside bodies that follow no other.
+    #[doc(alias = "cudaGraphGetRootNodes")]
+    pub fn roots(&self) -> Vec<NodeId> {
+        self.nodes
+            .iter()
+            .filter(|node| node.body_of.is_none() && node.dependencies.is_empty())
+            .map(|node| node.id)
+            .collect()
+    }
+
+    /// The number of nodes on the longest path. A child or a conditional counts as one.
+    pub fn depth(&self) -> usize {
+        self.levels.len()
+    }
+
+    /// The most nodes that would run at once if each took the same time and started as soon as it could.
+    pub fn width(&self) -> usize {
+        self.levels.iter().copied().max().unwrap_or(0)
+    }
+}
+
+impl Graph {
+    /// Its nodes and edges. Fails, naming a node on it, if an adopted graph has a cycle.
+    pub fn inspect(&self) -> Result<Topology> {
+        let plan = &self.plan;
+        let mut bodies = HashMap::new();
+        for (index, node) in plan.nodes.iter().enumerate() {
+            if let Action::Conditional(_, scopes) = &node.work.action {
+                bodies.extend(
+                    scopes
+                        .iter()
+                        .enumerate()
+                        .map(|(case, &scope)| (scope, (plan.id_of(index), case))),
+                );
+            }
+        }
+        let handles = &self.source.handles.nodes;
+        // SAFETY: the graph is live and locked, and the handles are its nodes.
+        let (deps, mut nodes) = self.with_raw(|raw| unsafe {
+            let describe = |(index, node): (usize, &crate::queue::Node)| NodeInfo {
+                id: plan.id_of(index),
+                kind: NodeKind::of(&node.work.action),
+                label: node.label.as_deref().map(Into::into),
+                kernel: match &node.work.action {
+                    Action::Kernel(function, _) => Some(function.name.to_string()),
+                    action @ Action::Opaque(_) if NodeKind::of(action) == NodeKind::Kernel => {
+                        kernel_name(handles[index])
+                    }
+                    _ => None,
+                },
+                body_of: bodies.get(&node.scope).copied(),
+                dependencies: Vec::new(),
+            };
+            Ok((
+                dependencies(raw, handles)?,
+                plan.nodes
+                    .iter()
+                    .enumerate()
+                    .map(describe)
+                    .collect::<Vec<_>>(),
+            ))
+        })?;
+        let mut levels = Vec::new();
+        for ((info, node), (level, deps)) in nodes.iter_mut().zip(&plan.nodes).zip(
+            levels_of(&deps)
+                .map_err(|at| cycle().at(plan.id_of(at)))?
+                .into_iter()
+                .zip(deps),
+        ) {
+            info.dependencies = deps
+                .into_iter()
+                .chain(
+                    node.deps
+                        .iter()
+                        .filter(|_| node.scope != 0)
+                        .map(|&dep| dep as usize),
+                )
+                .map(|dep| plan.id_of(dep))
+                .collect();
+            if node.scope == 0 {
+                levels.resize(levels.len().max(level + 1), 0);
+                levels[level] += 1;
+            }
+        }
+        Ok(Topology { nodes, levels })
+    }
+
+    /// Checks that it can be instantiated, and otherwise names the node at fault.
+    pub fn validate(&self) -> Result<()> {
+        self.check_acyclic()?;
+        let has_its_exec = self.source.raw.traits.is_unique()
+            && self
+                .source
+                .instantiated
+                .load(std::sync::atomic::Ordering::Acquire);
+        if has_its_exec {
+            Ok(())
+        } else {
+            self.instance(ExecOptions::default()).map(drop)
+        }
+    }
+
+    pub(super) fn check_acyclic(&self) -> Result<()> {
+        let handles = &self.source.handles.nodes;
+        // SAFETY: as in `inspect`.
+        match self.with_raw(|raw| unsafe { find_cycle(raw, handles) })? {
+            Some(index) => Err(cycle().at(self.plan.id_of(index))),
+            None => Ok(()),
+        }
+    }
+
+    fn with_raw<T>(&self, calls: impl FnOnce(sys::cudaGraph_t) -> Result<T>) -> Result<T> {
+        self.device().run_relaxed(|| self.source.raw.with(calls))
+    }
+}
+
+fn cycle() -> Error {
+    Error::new(
+        ErrorKind::InvalidArgument,
+        "it lies on a cycle of edges, or its child graph has one",
+    )
+}
+
+/// For each of `nodes`, the positions of those that it follows in `graph`, sorted.
+///
+/// # Safety
+/// `graph` is live, and no other thread uses it.
+unsafe fn dependencies(graph: sys::cudaGraph_t, nodes: &[RawNode]) -> Result<Vec<Vec<usize>>> {
+    let positions: HashMap<_, _> = nodes
+        .iter()
+        .enumerate()
+        .map(|(at, node)| (node.0, at))
+        .collect();
+    let mut deps = vec![Vec::new(); nodes.len()];
+    // SAFETY: the caller's promise.
+    for (from, to) in unsafe { RawGraph::edges_of(graph) }? {
+        if let (Some(&from), Some(&to)) = (positions.get(&from.0), positions.get(&to.0)) {
+            deps[to].push(from);
+        }
+    }
+    deps.iter_mut().for_each(|deps| deps.sort_unstable());
+    Ok(deps)
+}
+
+/// The position of a node that lies on a cycle, or whose child has one.
+///
+/// # Safety
+/// As for [`dependencies`], and `nodes` are live.
+unsafe fn find_cycle(graph: sys::cudaGraph_t, nodes: &[RawNode]) -> Result<Option<usize>> {
+    // SAFETY: the caller's promise, which covers children too.
+    unsafe {
+        if let Err(at) = levels_of(&dependencies(graph, nodes)?) {
+            return Ok(Some(at));
+        }
+        for (at, &node) in nodes.iter().enumerate() {
+            if node_type(node)? == Type::cudaGraphNodeTypeGraph {
+                let child = out(|child| cuda!(cudaGraphChildGraphNodeGetGraph(node.0, child)))?;
+                if find_cycle(child, &RawGraph::nodes_of(child)?)?.is_some() {
+                    return Ok(Some(at));
+                }
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// Each node's longest distance from a root, or a node on a cycle.
+fn levels_of(deps: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
+    const UNSEEN: usize = usize::MAX;
+    const OPEN: usize = usize::MAX - 1;
+    let mut levels = vec![UNSEEN; deps.len()];
+    for start in 0..deps.len() {
+        let mut path = vec![(start, 0)];
+        while let Some((node, next)) = path.pop() {
+            if next == 0 && levels[node] < OPEN {
+                continue;
+            }
+            levels[node] = OPEN;
+            match deps[node].get(next) {
+                Some(&dep) if levels[dep] == OPEN => return Err(dep),
+                Some(&dep) => path.extend([(node, next + 1), (dep, 0)]),
+                None => {
+                    levels[node] = deps[node]
+                        .iter()
+                        .map(|&dep| levels[dep] + 1)
+                        .max()
+                        .unwrap_or(0)
+                }
+            }
+        }
+    }
+    Ok(levels)
+}
+
+/// None for kernels that were loaded through the driver API, such as cuBLAS's.
+///
+/// # Safety
+/// `node` is a live kernel node, and no other thread uses its graph.
+unsafe fn kernel_name(node: RawNode) -> Option<String> {
+    // SAFETY: the caller's promise; CUDA returns a C string that it owns.
+    unsafe {
+        let params: sys::cudaKernelNodeParams =
+            out(|params| cuda!(cudaGraphKernelNodeGetParams(node.0, params))).ok()?;
+        let name: *const c_char = out(|name| cuda!(cudaFuncGetName(name, params.func))).ok()?;
+        Some(CStr::from_ptr(name).to_string_lossy().into_owned())
+    }
+}
+
+impl NodeKind {
+    pub(super) fn of(action: &Action<'_>) -> Self {
+        match action {
+            Action::Kernel(..) => Self::Kernel,
+            Action::Copy(_) => Self::Copy,
+            Action::Fill(_) => Self::Fill,
+            Action::Host(_) => Self::Host,
+            Action::Child(_) => Self::Child,
+            Action::Foreign(_) => Self::Foreign,
+            Action::Empty => Self::Empty,
+            Action::Record(_) => Self::EventRecord,
+            Action::Wait(_) => Self::EventWait,
+            Action::Conditional(..) => Self::Conditional,
+            &Action::Opaque(code) => match Type(code as _) {
+                Type::cudaGraphNodeTypeKernel => Self::Kernel,
+                Type::cudaGraphNodeTypeMemcpy => Self::Copy,
+                Type::cudaGraphNodeTypeMemset => Self::Fill,
+                Type::cudaGraphNodeTypeHost => Self::Host,
+                Type::cudaGraphNodeTypeGraph => Self::Child,
+                Type::cudaGraphNodeTypeEmpty => Self::Empty,
+                Type::cudaGraphNodeTypeEventRecord => Self::EventRecord,
+                Type::cudaGraphNodeTypeWaitEvent => Self::EventWait,
+                Type::cudaGraphNodeTypeConditional => Self::Conditional,
+                Type::cudaGraphNodeTypeMemAlloc => Self::Alloc,
+                Type::cudaGraphNodeTypeMemFree => Self::Free,
+                _ => Self::Unknown(code),
+            },
+        }
+    }
+}
+
+/// What a person would call the action.
+pub(super) fn title(action: &Action<'_>) -> String {
+    match action {
+        Action::Kernel(function, _) => function.name.to_string(),
+        Action::Conditional(Branching::If, _) => "if".into(),
+        Action::Conditional(Branching::While, _) => "while".into(),
+        Action::Conditional(Branching::Switch, _) => "switch".into(),
+        action => NodeKind::of(action).to_string(),
+    }
+}
+
+impl fmt::Display for NodeKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kernel => "kernel",
+            Self::Copy => "copy",
+            Self::Fill => "fill",
+            Self::Host => "host",
+            Self::Child => "child",
+            Self::Foreign => "foreign",
+            Self::Empty => "empty",
+            Self::EventRecord => "record event",
+            Self::EventWait => "wait for event",
+            Self::Conditional => "conditional",
+            Self::Alloc => "allocate",
+            Self::Free => "free",
+            Self::Unknown(code) => return write!(f, "node type {code}"),
+        })
+    }
+}

@@ -1,0 +1,244 @@
+//! The one routine that changes an exec, for its setters, for updates and for the manager.
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::Arc;
+
+use super::exec::State;
+use super::handle::Source;
+use super::instance::Instance;
+use crate::error::Result;
+use crate::op::{Action, Op};
+use crate::queue::{Change, Plan, Work};
+use crate::track::Usage;
+
+impl State {
+    /// Gives nodes new work that their edges suffice for, and leaves the old work in `changes`.
+    /// Says whether that took a rebuild. After an error the exec does what it did before.
+    pub(super) fn patch(&mut self, changes: &mut [Change]) -> Result<bool> {
+        if changes.is_empty() {
+            return Ok(false);
+        }
+        self.swap_work(changes);
+        let plan = self.plan.clone();
+        let result = self.set_nodes(&plan, changes.iter().map(|change| change.index));
+        drop(plan);
+        if result.is_ok() {
+            self.account_for(changes);
+        } else {
+            self.swap_work(changes);
+        }
+        result
+    }
+
+    fn swap_work(&mut self, changes: &mut [Change]) {
+        let nodes = &mut Arc::make_mut(&mut self.plan).nodes;
+        changes
+            .iter_mut()
+            .for_each(|change| mem::swap(&mut nodes[change.index].work, &mut change.work));
+    }
+
+    /// Gives some nodes their parameters in `plan`. If CUDA will not, builds `plan` anew where it can,
+    /// and says so.
+    pub(super) fn set_nodes(
+        &mut self,
+        plan: &Plan,
+        mut indices: impl Iterator<Item = usize> + Clone,
+    ) -> Result<bool> {
+        let all = indices.clone();
+        let Err(error) = plan
+            .device
+            .run_relaxed(|| indices.try_for_each(|index| self.instance.set(plan, index)))
+        else {
+            self.stats.patches += 1;
+            self.changed = true;
+            return Ok(false);
+        };
+        if plan.is_complete() && self.rebuild(plan, &self.disabled.clone()).is_ok() {
+            return Ok(true);
+        }
+        self.unsettled.extend(all);
+        Err(error)
+    }
+
+    /// Sets again what a failed patch touched.
+    pub(super) fn settle(&mut self) -> Result<()> {
+        let restore = |&index: &usize| {
+            self.instance.set(&self.plan, index)?;
+            if self.disabled.contains(&index) {
+                self.instance.enable(index, false)
+            } else {
+                Ok(())
+            }
+        };
+        self.plan
+            .device
+            .run_relaxed(|| self.unsettled.iter().try_for_each(restore))
+            .or_else(|error| {
+                let plan = self.plan.clone();
+                if plan.is_complete() {
+                    self.rebuild(&plan, &self.disabled.clone())
+                } else {
+                    Err(error)
+                }
+            })?;
+        self.unsettled.clear();
+        Ok(())
+    }
+
+    /// Replaces the instance with one of a complete plan.
+    pub(super) fn rebuild<'a>(
+        &mut self,
+        plan: &Plan,
+        disabled: impl IntoIterator<Item = &'a usize>,
+    ) -> Result<()> {
+        let instance = Instance::new(&Source::of(plan)?, plan, self.options)?;
+        plan.device.run_relaxed(|| {
+            disabled
+                .into_iter()
+                .try_for_each(|&index| instance.enable(index, false))
+        })?;
+        self.install(instance);
+        Ok(())
+    }
+
+    /// CUDA lets the old instance's launches finish.
+    pub(super) fn install(&mut self, instance: Instance) {
+        self.retire_leftovers();
+        self.instance = instance;
+        (self.unpaired, self.changed) = (None, true);
+        self.unsettled.clear();
+        self.stats.rebuilds += 1;
+    }
+
+    /// Takes a whole new plan, which the instance already carries out.
+    pub(super) fn adopt(&mut self, plan: Arc<Plan>) {
+        let footprint = plan.footprint();
+        let differs = |&slot: &u32| {
+            self.footprint.get(slot).map(|entry| &entry.1)
+                != footprint.get(slot).map(|entry| &entry.1)
+        };
+        let slots = self
+            .footprint
+            .iter()
+            .chain(footprint.iter())
+            .map(|(resource, _)| resource.slot);
+        self.runs.withdraw(plan.device, slots.filter(differs));
+        self.retire_plan();
+        (self.hosts, self.users, self.footprint, self.plan) =
+            (plan.host_functions(), None, footprint, plan);
+    }
+
+    /// The nodes that use a slot.
+    pub(super) fn users(&mut self, slot: u32) -> Vec<u32> {
+        self.users
+            .get_or_insert_with(|| users_of(&self.plan))
+            .get(&slot)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    /// Brings the footprint up to date, and releases what the `old` work owned.
+    fn account_for(&mut self, old: &mut [Change]) {
+        let (mut slots, mut nodes) = (Vec::new(), Vec::new());
+        for Change { index, work } in old.iter() {
+            let uses_of = |work| {
+                Work::uses(work).map(|(resource, span, access)| (resource.slot, span, access))
+            };
+            let (mut before, mut after, known) = (
+                uses_of(work),
+                uses_of(&self.plan.nodes[*index].work),
+                slots.len(),
+            );
+            for pair in std::iter::from_fn(|| {
+                Some([before.next(), after.next()]).filter(|pair| *pair != [None, None])
+            }) {
+                slots.extend(
+                    pair.iter()
+                        .flatten()
+                        .filter(|_| pair[0] != pair[1])
+                        .map(|one| one.0),
+                );
+            }
+            nodes.extend((slots.len() > known).then_some(*index as u32));
+        }
+        if !slots.is_empty() {
+            self.recount(slots, &nodes);
+        }
+        let mut hosts_changed = false;
+        for Change { work, .. } in old
+            .iter_mut()
+            .filter(|change| change.work.action.outlives_launch())
+        {
+            hosts_changed = true;
+            self.retire(mem::replace(
+                work,
+                Work::new(
+                    Op {
+                        action: &Action::Empty,
+                        args: &[],
+                    },
+                    None,
+                ),
+            ));
+        }
+        if hosts_changed {
+            self.hosts = self.plan.host_functions();
+        }
+    }
+
+    /// Works out again how `slots` are used, now that `changed` nodes use them differently.
+    fn recount(&mut self, mut slots: Vec<u32>, changed: &[u32]) {
+        slots.sort_unstable();
+        slots.dedup();
+        self.runs.withdraw(self.plan.device, slots.iter().copied());
+        let users = self.users.get_or_insert_with(|| users_of(&self.plan));
+        for &node in changed {
+            let used = self.plan.nodes[node as usize]
+                .work
+                .uses()
+                .map(|(resource, ..)| resource.slot);
+            used.filter(|slot| slots.binary_search(slot).is_ok())
+                .for_each(|slot| users.entry(slot).or_default().push(node));
+        }
+        for slot in slots {
+            let uses = |&node: &u32| {
+                self.plan.nodes[node as usize]
+                    .work
+                    .uses()
+                    .filter(move |(resource, ..)| resource.slot == slot)
+            };
+            let mut nodes = users.remove(&slot).unwrap_or_default();
+            nodes.sort_unstable();
+            nodes.dedup();
+            nodes.retain(|node| uses(node).next().is_some());
+            let Some((resource, ..)) = nodes.iter().flat_map(uses).next() else {
+                self.footprint.remove(slot);
+                continue;
+            };
+            self.footprint.insert(
+                resource.clone(),
+                Usage::of(
+                    nodes
+                        .iter()
+                        .flat_map(uses)
+                        .map(|(_, span, access)| (span, access)),
+                ),
+            );
+            users.insert(slot, nodes);
+        }
+    }
+}
+
+fn users_of(plan: &Plan) -> HashMap<u32, Vec<u32>> {
+    let mut users = HashMap::<u32, Vec<u32>>::new();
+    for (node, index) in plan.nodes.iter().zip(0..) {
+        for (resource, ..) in node.work.uses() {
+            let nodes = users.entry(resource.slot).or_default();
+            if nodes.last() != Some(&index) {
+                nodes.push(index);
+            }
+        }
+    }
+    users
+}

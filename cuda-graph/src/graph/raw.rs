@@ -1,0 +1,163 @@
+//! Graphs that come from, or go to, other code.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphMemAttributeType};
+
+use super::Graph;
+use super::handle::{Source, add_unknown_nodes};
+use crate::device::{Device, Kept};
+use crate::error::{Result, bail};
+use crate::memory::Operands;
+use crate::op::{Action, Op};
+use crate::queue::{Handles, Plan, emit};
+use crate::runtime::{Owned, cuda, out, retry_release, run_callback};
+
+impl Graph {
+    /// Adopts a raw graph, which is destroyed on drop. After an error it is still the caller's.
+    ///
+    /// `buffers` are those of the library's that it uses, or `()`. They are kept alive and ordered.
+    ///
+    /// # Safety
+    /// `raw` is a live graph of work for `device`, which nothing else changes or destroys. Every
+    /// launch of it writes only the `&mut` buffers and touches no other memory of the library's,
+    /// and whatever else it uses lives as long as the graph and its execs.
+    pub unsafe fn from_raw(
+        device: &Device,
+        raw: sys::cudaGraph_t,
+        buffers: impl Operands,
+    ) -> Result<Self> {
+        if raw.is_null() {
+            bail!(InvalidArgument, "the graph is null");
+        }
+        let (mut plan, mut handles) = (Plan::new(*device), Handles::default());
+        plan.declared = buffers.with_args(|args| {
+            Op::check_real(args)?;
+            Op {
+                action: &Action::Empty,
+                args,
+            }
+            .check(*device)
+            .map(|()| args.iter().map(|arg| arg.to_static()).collect())
+        })?;
+        // SAFETY: the caller's promise.
+        let traits = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles) }?;
+        // SAFETY: as above.
+        Ok(Self {
+            source: Source::new(unsafe { Owned::adopt(raw) }, traits, handles),
+            plan: Arc::new(plan),
+        })
+    }
+
+    /// Adopts a copy of a raw graph that stays the caller's.
+    ///
+    /// # Safety
+    /// As for [`from_raw`](Self::from_raw), except that `raw` need only be left alone during the call.
+    pub unsafe fn copy_of_raw(
+        device: &Device,
+        raw: sys::cudaGraph_t,
+        buffers: impl Operands,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise; the copy is ours until it has been adopted.
+        unsafe {
+            let copy = clone(*device, raw)?;
+            let graph = Self::from_raw(device, copy.raw(), buffers)?;
+            copy.into_raw();
+            Ok(graph)
+        }
+    }
+
+    /// The raw handle, which stays ours. Do not change or destroy it, or use it while another thread
+    /// uses this graph: CUDA's graphs are not thread-safe.
+    pub fn as_raw(&self) -> sys::cudaGraph_t {
+        self.source.raw.with(|raw| raw)
+    }
+
+    /// Gives up the graph, or a copy if it is shared. The caller destroys it.
+    ///
+    /// What its nodes point at lives until CUDA has finished with the graph and with every clone,
+    /// exec and launch of it. The library no longer orders those launches with its own work, or keeps
+    /// them from a host guard.
+    #[doc(alias = "cudaUserObjectCreate", alias = "cudaGraphRetainUserObject")]
+    pub fn into_raw(self) -> Result<sys::cudaGraph_t> {
+        let Self { source, plan } = self;
+        plan.device.usable()?;
+        let shared =
+            Arc::try_unwrap(source).map_or_else(|source| source.raw.clone(), |source| source.raw);
+        let raw = match Arc::try_unwrap(shared) {
+            Ok(only) => only.into_owned(),
+            Err(shared) if shared.traits.is_unique() && plan.is_complete() => emit(&plan, &[])?.0,
+            // SAFETY: the graph is live and locked.
+            Err(shared) => shared.with(|raw| unsafe { clone(plan.device, raw) })?,
+        };
+        attach(&raw, plan)?;
+        Ok(raw.into_raw())
+    }
+}
+
+/// # Safety
+/// `raw` is live, and no other thread uses it.
+unsafe fn clone(device: Device, raw: sys::cudaGraph_t) -> Result<Owned<CUgraph_st>> {
+    // SAFETY: the caller's promise; the output takes a new graph.
+    device
+        .run_relaxed(|| unsafe { Owned::create(|copy| cuda!(cudaGraphClone(copy, raw))) })
+        .map_err(|error| {
+            error.advise("CUDA cannot copy a graph with conditional or allocation nodes")
+        })
+}
+
+/// Makes CUDA keep `plan`. This doubles the cost of a launch, so the library's own execs do without.
+fn attach(graph: &Owned<CUgraph_st>, plan: Arc<Plan>) -> Result<()> {
+    unsafe extern "C" fn release(data: *mut c_void) {
+        // SAFETY: CUDA calls this once, with the box that it was given below.
+        let _ = run_callback(|| drop(unsafe { Box::from_raw(data.cast::<Kept<Arc<Plan>>>()) }));
+    }
+    let device = plan.device;
+    // SAFETY: the box belongs to the user object once that exists, and the object to the graph.
+    device.run_relaxed(|| unsafe {
+        let data = Box::into_raw(Box::new(Kept::new(device, plan)));
+        let no_sync = sys::cudaUserObjectFlags::cudaUserObjectNoDestructorSync.0 as _;
+        let object = out(|object| {
+            cuda!(cudaUserObjectCreate(
+                object,
+                data.cast(),
+                Some(release),
+                1,
+                no_sync
+            ))
+        })
+        .inspect_err(|_| drop(Box::from_raw(data)))?;
+        let take_ours = sys::cudaUserObjectRetainFlags::cudaGraphUserObjectMove.0 as _;
+        cuda!(cudaGraphRetainUserObject(graph.raw(), object, 1, take_ours)).inspect_err(|_| {
+            let _ = retry_release(|| cuda!(cudaUserObjectRelease(object, 1)));
+        })
+    })
+}
+
+impl Device {
+    /// The bytes that the driver holds for allocation nodes, in every graph of this process.
+    #[doc(alias = "cudaDeviceGetGraphMemAttribute")]
+    pub fn graph_memory(&self) -> Result<usize> {
+        let attribute = cudaGraphMemAttributeType::cudaGraphMemAttrReservedMemCurrent;
+        // SAFETY: the attribute is a `u64`.
+        let read = |bytes: &mut u64| unsafe {
+            cuda!(cudaDeviceGetGraphMemAttribute(
+                self.raw(),
+                attribute,
+                std::ptr::from_mut(bytes).cast()
+            ))
+        };
+        self.run_relaxed(|| out(read)).map(|bytes| bytes as usize)
+    }
+
+    /// [Collects](Self::collect), and gives back the [graph memory](Self::graph_memory) that no
+    /// allocation or running graph uses.
+    #[doc(alias = "cudaDeviceGraphMemTrim")]
+    pub fn trim_graph_memory(&self) -> Result<()> {
+        self.collect()?;
+        self.service()?.synchronize()?;
+        // SAFETY: takes no pointers.
+        self.run_relaxed(|| unsafe { cuda!(cudaDeviceGraphMemTrim(self.raw())) })
+    }
+}

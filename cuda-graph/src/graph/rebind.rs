@@ -1,0 +1,204 @@
+//! Putting one buffer in another's place, wherever an exec uses it.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::exec::State;
+use super::{Graph, GraphExec};
+use crate::device::Resource;
+use crate::error::{Error, Refusal, Result, bail};
+use crate::memory::{ALIGNMENT, Arg, Held, Memory, Region, Source};
+use crate::op::{Action, HostCall};
+use crate::queue::{Change, Plan, Work};
+use crate::track::Access;
+
+/// Pairs of what is used now and what takes its place.
+type Mapping<'a> = [(&'a Arc<Resource>, &'a Arc<Resource>)];
+
+impl GraphExec {
+    /// Makes later launches use `new` wherever they used `old`, so that a new input needs no copy.
+    ///
+    /// Both are whole buffers of one length. The exec must not use `new` already, unless it only
+    /// reads both. A buffer that foreign work or an [`indirect`](crate::indirect) argument uses cannot
+    /// be rebound, since its address is out of the library's sight.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let (first, second) = (stream.upload(&[1u8])?, stream.upload(&[2u8])?);
+    /// let mut out = stream.alloc(1)?;
+    /// let exec = Graph::record(&device, |q| q.copy(&first, &mut out))?.instantiate()?;
+    /// exec.rebind(&first, &second)?;
+    /// exec.launch(&stream)?;
+    /// assert_eq!(stream.download(&out)?, [2]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    pub fn rebind<T: Pod, B: Source<T>>(&self, old: &B, new: &B) -> Result<()> {
+        let (old, new) = (old.region(), new.region());
+        let (old, new) = self.exchangeable(&old, &new)?;
+        self.change(|state| {
+            let access = |resource: &Resource| {
+                state
+                    .footprint
+                    .get(resource.slot)
+                    .map(|(_, usage)| usage.access())
+            };
+            match (access(old), access(new)) {
+                (None, _) => bail!(
+                    InvalidArgument,
+                    "the exec does not use the buffer to be replaced"
+                ),
+                _ if Arc::ptr_eq(old, new) => Ok(()),
+                (_, None) | (Some(Access::Read), Some(Access::Read)) => {
+                    state.substitute(&[(old, new)])
+                }
+                _ => Err(Error::refused(
+                    Refusal::MissingEdge,
+                    "the exec already uses the new buffer; swap the two, or record again",
+                )),
+            }
+        })
+    }
+
+    /// Makes later launches use each of two buffers wherever they used the other, as iterative
+    /// solvers do. The rules of [`rebind`](Self::rebind) apply.
+    pub fn swap<T: Pod, B: Source<T>>(&self, a: &B, b: &B) -> Result<()> {
+        let (a, b) = (a.region(), b.region());
+        let ((a, b), _) = (self.exchangeable(&a, &b)?, self.exchangeable(&b, &a)?);
+        self.change(|state| {
+            if state
+                .footprint
+                .get(a.slot)
+                .or(state.footprint.get(b.slot))
+                .is_none()
+            {
+                bail!(InvalidArgument, "the exec uses neither buffer");
+            }
+            state.substitute(&[(a, b), (b, a)])
+        })
+    }
+
+    /// Whether every launch that was sound with `old` is sound with `new`.
+    fn exchangeable<'a>(
+        &self,
+        old: &'a Region<'_>,
+        new: &'a Region<'_>,
+    ) -> Result<(&'a Arc<Resource>, &'a Arc<Resource>)> {
+        let whole = |region: &'a Region<'_>| match region
+            .resource()
+            .filter(|resource| resource.bytes == region.span.len())
+        {
+            Some(resource) => self
+                .device()
+                .expect(resource.device, "buffer")
+                .map(|()| resource),
+            None => bail!(
+                InvalidArgument,
+                "only whole buffers can be rebound, not views or scratch"
+            ),
+        };
+        let (old, new) = (whole(old)?, whole(new)?);
+        let alignment = |resource: &Resource| (resource.address | ALIGNMENT).trailing_zeros();
+        if old.bytes != new.bytes {
+            bail!(
+                InvalidArgument,
+                "the buffers differ in size: {} and {} bytes",
+                old.bytes,
+                new.bytes
+            );
+        }
+        if old.place != new.place || alignment(new) < alignment(old) {
+            return Err(Error::refused(
+                Refusal::Parameters,
+                "the new buffer is of another kind of memory, or less aligned",
+            ));
+        }
+        Ok((old, new))
+    }
+}
+
+impl State {
+    fn substitute(&mut self, mapping: &Mapping<'_>) -> Result<()> {
+        check_declared(&self.plan, mapping)?;
+        let mut nodes: Vec<u32> = mapping
+            .iter()
+            .flat_map(|(old, _)| self.users(old.slot))
+            .collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        let change = |node: u32| {
+            let index = node as usize;
+            let work = substituted(&self.plan.nodes[index].work, mapping)
+                .map_err(|error| error.at(self.plan.id_of(index)))?;
+            Ok(Change { index, work })
+        };
+        let mut changes = nodes.into_iter().map(change).collect::<Result<Vec<_>>>()?;
+        self.pair()?;
+        self.patch_by_hand(&mut changes)
+    }
+}
+
+fn replacement<'a>(arg: &Arg<'_>, mapping: &Mapping<'a>) -> Option<&'a Arc<Resource>> {
+    let slot = arg.as_use()?.resource.slot;
+    mapping
+        .iter()
+        .find(|(old, _)| old.slot == slot)
+        .map(|&(_, new)| new)
+}
+
+fn out_of_sight() -> Error {
+    Error::refused(
+        Refusal::Unsupported,
+        "the buffer's address is held by foreign work, or where the library cannot change it",
+    )
+}
+
+fn check_declared(plan: &Plan, mapping: &Mapping<'_>) -> Result<()> {
+    if plan
+        .declared
+        .iter()
+        .any(|arg| replacement(arg, mapping).is_some())
+    {
+        Err(out_of_sight())
+    } else {
+        Ok(())
+    }
+}
+
+fn substituted(work: &Work, mapping: &Mapping<'_>) -> Result<Work> {
+    let mut work = work.clone();
+    if work
+        .args
+        .iter()
+        .all(|arg| replacement(arg, mapping).is_none())
+    {
+        return Ok(work);
+    }
+    if let Some(child) = &work.child {
+        check_declared(child, mapping)?;
+        if !child.is_complete() {
+            return Err(out_of_sight());
+        }
+        let mut plan = Plan::clone(child);
+        for node in &mut plan.nodes {
+            node.work = substituted(&node.work, mapping)?;
+        }
+        return Ok(Graph::of(plan)?.as_child());
+    }
+    for arg in &mut work.args {
+        match (replacement(arg, mapping), arg) {
+            (None, _) => {}
+            (Some(new), Arg::Direct(region, _)) if !matches!(work.action, Action::Foreign(_)) => {
+                region.memory = Memory::Real(Held::Owned(new.clone()))
+            }
+            _ => return Err(out_of_sight()),
+        }
+    }
+    if let Action::Host(call) = &work.action {
+        work.action = Action::Host(HostCall::new(call.function.clone(), &work.args));
+    }
+    Ok(work)
+}

@@ -1,0 +1,81 @@
+//! What an exec has done, and what it holds.
+
+use std::sync::Arc;
+
+use super::{GraphExec, Timings};
+use crate::device::{Place, Resource};
+use crate::error::Result;
+
+/// The bytes that graphs keep alive, whether or not anything else does too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GraphMemory {
+    /// In device buffers.
+    pub buffers: usize,
+    /// In arena blocks.
+    pub scratch: usize,
+    /// In pinned buffers and snapshots.
+    pub pinned: usize,
+}
+
+impl GraphMemory {
+    pub(crate) fn of<'a>(resources: impl Iterator<Item = &'a Resource>) -> Self {
+        let mut memory = Self::default();
+        for resource in resources {
+            match resource.place {
+                Place::Device => memory.buffers += resource.bytes,
+                Place::Arena => memory.scratch += resource.bytes,
+                Place::Pinned | Place::Snapshot => memory.pinned += resource.bytes,
+                Place::Token => {}
+            }
+        }
+        memory
+    }
+}
+
+/// An exec's figures at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExecStats {
+    /// Launches.
+    pub launches: u64,
+    /// Launches that repeated the one before, with nothing changed in between.
+    pub replays: u64,
+    /// Patches and updates made in place.
+    pub patches: u64,
+    /// Times that it was instantiated anew.
+    pub rebuilds: u64,
+    /// What it keeps alive.
+    pub memory: GraphMemory,
+    /// If [timed](crate::ExecOptions::timed): how long finished launches took on the GPU.
+    pub gpu_time: Option<Timings>,
+    /// If timed: how long the host spent in `cudaGraphLaunch`.
+    pub enqueue_time: Option<Timings>,
+}
+
+impl GraphExec {
+    /// Its figures now. It waits for no launch.
+    pub fn stats(&self) -> Result<ExecStats> {
+        self.stats_and_resources(|_| {})
+    }
+
+    pub(crate) fn stats_and_resources(
+        &self,
+        mut visit: impl FnMut(&Arc<Resource>),
+    ) -> Result<ExecStats> {
+        let state = &mut *self.lock()?;
+        let mut stats = state.stats;
+        stats.memory = GraphMemory::of(
+            state
+                .footprint
+                .iter()
+                .inspect(|(resource, _)| visit(resource))
+                .map(|(resource, _)| &**resource),
+        );
+        if let Some(timer) = &mut state.timer {
+            timer.harvest();
+            (stats.gpu_time, stats.enqueue_time) = (timer.gpu.timings(), timer.enqueue.timings());
+        }
+        Ok(stats)
+    }
+}

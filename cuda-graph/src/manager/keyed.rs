@@ -1,0 +1,144 @@
+//! Making, launching and updating a manager's graphs by key.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::hash::Hash;
+use std::ops::{Deref, DerefMut};
+
+use super::GraphManager;
+use crate::device::Stream;
+use crate::error::{Result, bail};
+use crate::graph::{CaptureSession, Graph, GraphExec, Outcome};
+use crate::queue::Queue;
+
+/// A [`CaptureSession`] whose graph goes into a manager when it ends.
+#[must_use = "dropping the session discards the capture"]
+pub struct KeyedCapture<'a, K> {
+    manager: &'a GraphManager<K>,
+    key: K,
+    session: CaptureSession<'a>,
+}
+
+impl<K: Hash + Eq> GraphManager<K> {
+    /// [Records](Graph::record) a graph under `key`, in place of any other. Nothing runs.
+    pub fn record<Q: ToOwned<Owned = K> + ?Sized, T>(
+        &self,
+        key: &Q,
+        work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+    ) -> Result<GraphExec> {
+        self.insert(
+            key,
+            &Graph::record_with(&self.device, self.graph_options.clone(), work)?.0,
+        )
+    }
+
+    /// [Captures](Stream::capture) a graph under `key`, in place of any other. Nothing runs.
+    pub fn capture<Q: ToOwned<Owned = K> + ?Sized, T>(
+        &self,
+        key: &Q,
+        stream: &mut Stream,
+        work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+    ) -> Result<GraphExec> {
+        self.device.expect(stream.device(), "stream")?;
+        self.insert(
+            key,
+            &stream.capture_with(self.graph_options.clone(), work)?.0,
+        )
+    }
+
+    /// [`capture`](Self::capture) as a guard.
+    pub fn begin_capture<'a, Q: ToOwned<Owned = K> + ?Sized>(
+        &'a self,
+        key: &Q,
+        stream: &'a mut Stream,
+    ) -> Result<KeyedCapture<'a, K>> {
+        self.device.expect(stream.device(), "stream")?;
+        Ok(KeyedCapture {
+            manager: self,
+            key: key.to_owned(),
+            session: stream.begin_capture_with(self.graph_options.clone())?,
+        })
+    }
+
+    /// The exec under `key`, or else a new [capture](Self::capture). The values in a graph that
+    /// exists stay as they were captured; [`run`](Self::run) keeps them current.
+    pub fn get_or_capture<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T>(
+        &self,
+        key: &Q,
+        stream: &mut Stream,
+        work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+    ) -> Result<GraphExec>
+    where
+        K: Borrow<Q>,
+    {
+        self.get(key)
+            .map_or_else(|| self.capture(key, stream, work), Ok)
+    }
+
+    /// Launches the graph under `key` as it is.
+    pub fn launch<Q: Hash + Eq + ?Sized>(&self, key: &Q, stream: &Stream) -> Result<()>
+    where
+        K: Borrow<Q>,
+    {
+        self.existing(key)?.launch(stream)
+    }
+
+    /// [Updates or rebuilds](GraphExec::update_or_rebuild) the exec under `key`.
+    pub fn update<Q: Hash + Eq + ?Sized>(&self, key: &Q, graph: &Graph) -> Result<Outcome>
+    where
+        K: Borrow<Q>,
+    {
+        self.existing(key)?.update_or_rebuild(graph)
+    }
+
+    fn existing<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Result<GraphExec>
+    where
+        K: Borrow<Q>,
+    {
+        let mut store = self.store()?;
+        match store.graphs.get(key).cloned() {
+            Some(exec) => Ok(exec),
+            None if store.totals.evictions == 0 => {
+                bail!(NotFound, "the manager has no graph under this key")
+            }
+            None => bail!(
+                NotFound,
+                "the manager has no graph under this key; it has evicted {}, so it may need a larger capacity",
+                store.totals.evictions
+            ),
+        }
+    }
+}
+
+impl<K: Hash + Eq> KeyedCapture<'_, K> {
+    /// Ends the capture, and puts its graph under the key.
+    pub fn end(self) -> Result<GraphExec> {
+        self.manager.insert_owned(self.key, &self.session.end()?)
+    }
+
+    /// Discards the capture, as dropping it does. The manager is unchanged.
+    pub fn abort(self) {}
+}
+
+impl<'a, K> Deref for KeyedCapture<'a, K> {
+    type Target = CaptureSession<'a>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.session
+    }
+}
+
+impl<K> DerefMut for KeyedCapture<'_, K> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.session
+    }
+}
+
+impl<K: fmt::Debug> fmt::Debug for KeyedCapture<'_, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KeyedCapture")
+            .field("key", &self.key)
+            .field("session", &self.session)
+            .finish()
+    }
+}

@@ -1,0 +1,83 @@
+//! Re-record, compare, and replay, patch or rebuild.
+
+use std::borrow::Borrow;
+use std::hash::{BuildHasher, Hash};
+
+use super::GraphManager;
+use crate::device::Stream;
+use crate::error::{Error, Result};
+use crate::graph::{Graph, GraphExec, Outcome};
+use crate::queue::{Queue, Recorder};
+
+impl<K: Hash + Eq> GraphManager<K> {
+    /// Runs `work` on `stream`, exactly once, as the graph under `key`.
+    ///
+    /// The closure is called every time, to record. The result is that of running it on
+    /// `stream.queue()`, provided that it issues all its work through the queue. If it fails, none of
+    /// its work runs, unless this run is an eager one.
+    ///
+    /// Launches, copies, fills and scratch that differ from the last run only in values and launch
+    /// shapes cost no heap allocation. Other buffers cost one planning of the graph, and then a patch
+    /// if its edges are the same.
+    pub fn run<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T>(
+        &self,
+        key: &Q,
+        stream: &Stream,
+        work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+    ) -> Result<Outcome>
+    where
+        K: Borrow<Q>,
+    {
+        self.run_with(key, stream, work).map(|(outcome, _)| outcome)
+    }
+
+    /// [`run`](Self::run) with the closure's value, and its own error type.
+    pub fn run_with<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T, E: From<Error>>(
+        &self,
+        key: &Q,
+        stream: &Stream,
+        work: impl FnOnce(&mut Queue<'_>) -> Result<T, E>,
+    ) -> Result<(Outcome, T), E>
+    where
+        K: Borrow<Q>,
+    {
+        self.device.expect(stream.device(), "stream")?;
+        let mut store = self.store()?;
+        let exec = store.graphs.get(key).cloned();
+        let unproven = exec.is_none() && self.eager_runs > 0 && {
+            let hash = store.hasher.hash_one(key);
+            let runs = store.sightings.get_or_insert_mut(hash, || 0);
+            *runs = runs.saturating_add(1);
+            *runs <= self.eager_runs
+        };
+        if unproven || self.is_eager() {
+            store.totals.eager_runs += 1;
+            drop(store);
+            return Ok((Outcome::Eager, work(&mut stream.queue())?));
+        }
+        let spare = store.recorders.pop();
+        drop(store);
+
+        let mut recorder = spare.map_or_else(
+            || Recorder::new(self.device, Some(self.arena.clone())).map(Box::new),
+            Ok,
+        )?;
+        recorder.follow(exec.as_ref().map(GraphExec::plan).transpose()?);
+        let value = work(&mut recorder.queue())?;
+        recorder.check_nothing_escaped()?;
+        let outcome = match exec {
+            Some(exec) => exec.run(&mut recorder, stream)?,
+            None => self.build(key.to_owned(), &mut recorder, stream)?,
+        };
+        recorder.reset();
+        self.peek(|store| store.recorders.push(recorder));
+        Ok((outcome, value))
+    }
+
+    fn build(&self, key: K, recorder: &mut Recorder, stream: &Stream) -> Result<Outcome> {
+        let exec = Graph::of(recorder.finish()?)?.instantiate_with(self.exec_options)?;
+        // Launched before another thread can find it and patch in its own values.
+        exec.launch(stream)?;
+        self.keep(key, exec).map(|()| Outcome::Built)
+    }
+}

@@ -1,0 +1,226 @@
+//! What a manager has done.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::Hash;
+use std::time::Duration;
+
+use super::GraphManager;
+use crate::error::Result;
+use crate::graph::{ExecStats, GraphExec, GraphMemory, Timings};
+use crate::memory::PoolStats;
+
+/// The manager's own counts, and those of the execs that have left it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    pub(super) builds: u64,
+    pub(super) evictions: u64,
+    pub(super) eager_runs: u64,
+    launches: u64,
+    replays: u64,
+    patches: u64,
+    rebuilds: u64,
+    gpu_time: Duration,
+}
+
+impl Totals {
+    fn add(&mut self, stats: &ExecStats) {
+        self.launches += stats.launches;
+        self.replays += stats.replays;
+        self.patches += stats.patches;
+        self.rebuilds += stats.rebuilds;
+        self.gpu_time += stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
+    }
+}
+
+/// A manager's figures at one moment. It prints as a table.
+///
+/// The counts include graphs that have since been evicted or removed. Many evictions beside few
+/// replays mean that the keys change too often for the capacity.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ManagerStats<K = String> {
+    /// Graph launches.
+    pub launches: u64,
+    /// Launches with nothing changed since the one before.
+    pub replays: u64,
+    /// Patches and updates made in place.
+    pub patches: u64,
+    /// Times that a graph was instantiated anew.
+    pub rebuilds: u64,
+    /// Graphs put under a key.
+    pub builds: u64,
+    /// Graphs pushed out by the capacity.
+    pub evictions: u64,
+    /// Runs that used no graph.
+    pub eager_runs: u64,
+    /// The GPU time of all [timed](crate::ExecOptions::timed) launches.
+    pub gpu_time: Duration,
+    /// What its graphs keep alive, counting once what they share.
+    pub memory: GraphMemory,
+    /// Each graph, from the most recently used to the least.
+    pub graphs: Vec<(K, ExecStats)>,
+    /// Each named pool.
+    pub pools: Vec<(String, PoolStats)>,
+}
+
+impl<K: Hash + Eq> GraphManager<K> {
+    /// Its figures now. It waits for no launch.
+    pub fn stats(&self) -> Result<ManagerStats<K>>
+    where
+        K: Clone,
+    {
+        let store = self.store()?;
+        let (mut totals, execs): (_, Vec<_>) = (
+            store.totals,
+            store
+                .graphs
+                .iter()
+                .map(|(key, exec)| (key.clone(), exec.clone()))
+                .collect(),
+        );
+        drop(store);
+        let (mut graphs, mut resources) = (Vec::new(), HashMap::new());
+        for (key, exec) in execs {
+            let stats = exec.stats_and_resources(|resource| {
+                resources
+                    .entry(resource.slot)
+                    .or_insert_with(|| resource.clone());
+            })?;
+            totals.add(&stats);
+            graphs.push((key, stats));
+        }
+        let pools = self
+            .pools()
+            .into_iter()
+            .map(|(name, pool)| Ok((name, pool.stats()?)))
+            .collect::<Result<_>>()?;
+        let memory = GraphMemory::of(resources.values().map(|resource| &**resource));
+        let Totals {
+            builds,
+            evictions,
+            eager_runs,
+            launches,
+            replays,
+            patches,
+            rebuilds,
+            gpu_time,
+        } = totals;
+        Ok(ManagerStats {
+            launches,
+            replays,
+            patches,
+            rebuilds,
+            builds,
+            evictions,
+            eager_runs,
+            gpu_time,
+            memory,
+            graphs,
+            pools,
+        })
+    }
+
+    pub(super) fn count_departure(&self, exec: &GraphExec) {
+        if let Ok(stats) = exec.stats() {
+            self.peek(|store| store.totals.add(&stats));
+        }
+    }
+}
+
+fn size(bytes: usize) -> String {
+    match bytes.checked_ilog(1024).unwrap_or(0).min(3) {
+        0 => format!("{bytes} B"),
+        unit => format!(
+            "{:.1} {}iB",
+            bytes as f64 / 1024f64.powi(unit as i32),
+            ["K", "M", "G"][unit as usize - 1]
+        ),
+    }
+}
+
+impl<K: fmt::Debug> fmt::Display for ManagerStats<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let held = |memory: GraphMemory| size(memory.buffers + memory.scratch + memory.pinned);
+        let mut rows = vec![
+            [
+                "graph", "launches", "replays", "patches", "rebuilds", "holds",
+            ]
+            .map(String::from)
+            .to_vec(),
+        ];
+        let mut row = |name: String, counts: [u64; 4], memory| {
+            rows.push(
+                [name]
+                    .into_iter()
+                    .chain(counts.map(|count| count.to_string()))
+                    .chain([held(memory)])
+                    .collect(),
+            )
+        };
+        for (key, stats) in &self.graphs {
+            row(
+                format!("{key:?}"),
+                [stats.launches, stats.replays, stats.patches, stats.rebuilds],
+                stats.memory,
+            );
+        }
+        row(
+            "all".into(),
+            [self.launches, self.replays, self.patches, self.rebuilds],
+            self.memory,
+        );
+        if self
+            .graphs
+            .iter()
+            .any(|(_, stats)| stats.enqueue_time.is_some())
+        {
+            rows[0].extend(["enqueue p50", "GPU p50", "GPU p99", "trend"].map(String::from));
+            for (row, (_, stats)) in rows[1..].iter_mut().zip(&self.graphs) {
+                let show = |times: Option<Timings>, pick: fn(Timings) -> String| {
+                    times.map_or("-".into(), pick)
+                };
+                let median = |times: Timings| format!("{:.1?}", times.p50);
+                row.extend([
+                    show(stats.enqueue_time, median),
+                    show(stats.gpu_time, median),
+                ]);
+                row.extend([
+                    show(stats.gpu_time, |times| format!("{:.1?}", times.p99)),
+                    show(stats.gpu_time, |times| times.trend.to_string()),
+                ]);
+            }
+        }
+        let width = |column: usize| {
+            rows.iter()
+                .filter_map(|row| row.get(column))
+                .map(|cell| cell.chars().count())
+                .max()
+                .unwrap_or(0)
+        };
+        let widths: Vec<usize> = (0..rows[0].len()).map(width).collect();
+        for row in &rows {
+            // Padded by hand, since a format's width cannot be as long as a key can.
+            let gap = |column: usize| " ".repeat(widths[column] - row[column].chars().count());
+            write!(f, "{}{}", row[0], gap(0))?;
+            (1..row.len()).try_for_each(|column| write!(f, "  {}{}", gap(column), row[column]))?;
+            writeln!(f)?;
+        }
+        write!(
+            f,
+            "{} built, {} evicted, {} run eagerly; {} of scratch",
+            self.builds,
+            self.evictions,
+            self.eager_runs,
+            size(self.memory.scratch)
+        )?;
+        self.pools.iter().try_for_each(|(name, pool)| {
+            write!(
+                f,
+                "\npool {name:?}: {} in use, {} reserved",
+                size(pool.in_use),
+                size(pool.reserved)
+            )
+        })
+    }
+}

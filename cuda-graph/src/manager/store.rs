@@ -1,0 +1,256 @@
+//! [`GraphManager`], and what it keeps.
+
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::hash::Hash;
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
+
+use lru::LruCache;
+
+use super::ManagerOptions;
+use super::stats::Totals;
+use crate::device::Device;
+use crate::error::{Result, bail};
+use crate::graph::{ExecOptions, Graph, GraphExec, GraphOptions};
+use crate::memory::{Arena, MemoryPool, PoolOptions};
+use crate::queue::Recorder;
+use crate::runtime::{forked, lock};
+
+/// How many keys that have no graph yet are remembered, for each graph that there is room for.
+const SIGHTINGS_PER_GRAPH: usize = 16;
+
+/// Graphs by key, kept up to date with the code that describes them.
+///
+/// Call [`run`](Self::run) on every step with the step's closure. The manager replays the key's
+/// graph if nothing has changed, patches the nodes that have, and rebuilds only if the structure
+/// has. It is `Sync`, and holds no lock while a closure runs.
+///
+/// ```
+/// # use cuda_graph::{prelude::*, Outcome};
+/// # cuda_graph_sim::init();
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let graphs = GraphManager::<String>::new(&device)?;
+/// let mut out = stream.alloc::<u32>(1)?;
+/// let mut step = |position| graphs.run("step", &stream, |q| q.fill(&mut out, position));
+/// assert_eq!(step(1)?, Outcome::Built);
+/// assert_eq!(step(1)?, Outcome::Unchanged);
+/// assert!(matches!(step(2)?, Outcome::Patched { nodes: 1, .. }));
+/// assert_eq!(stream.download(&out)?, [2]);
+/// println!("{}", graphs.stats()?);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+pub struct GraphManager<K = String> {
+    pub(super) device: Device,
+    pub(super) arena: Arena,
+    pub(super) graph_options: GraphOptions,
+    pub(super) exec_options: ExecOptions,
+    pub(super) eager_runs: u32,
+    capacity: usize,
+    eager: AtomicBool,
+    store: Mutex<Store<K>>,
+}
+
+pub(super) struct Store<K> {
+    pub(super) graphs: LruCache<K, GraphExec>,
+    /// By hash, how often each recent key without a graph has run.
+    pub(super) sightings: LruCache<u64, u32>,
+    pub(super) hasher: std::hash::RandomState,
+    /// One for each thread that has been in `run` at once. They keep their memory.
+    #[expect(
+        clippy::vec_box,
+        reason = "a recorder is large, and moves in and out on every run"
+    )]
+    pub(super) recorders: Vec<Box<Recorder>>,
+    pub(super) totals: Totals,
+    pools: BTreeMap<String, MemoryPool>,
+}
+
+impl<K: Hash + Eq> GraphManager<K> {
+    /// An empty manager with the default options.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_options(device, ManagerOptions::default())
+    }
+
+    /// An empty manager.
+    pub fn with_options(device: &Device, options: ManagerOptions) -> Result<Self> {
+        let Some(sightings) =
+            NonZeroUsize::new(options.capacity.saturating_mul(SIGHTINGS_PER_GRAPH))
+        else {
+            bail!(
+                InvalidArgument,
+                "a manager needs a capacity of at least one graph"
+            );
+        };
+        let arena = match options.arena {
+            Some(arena) => device.expect(arena.device(), "arena").map(|()| arena)?,
+            None => Arena::new(device.pool()?),
+        };
+        let mut store = Store {
+            graphs: LruCache::unbounded(),
+            sightings: LruCache::unbounded(),
+            hasher: std::hash::RandomState::new(),
+            recorders: Vec::new(),
+            totals: Totals::default(),
+            pools: BTreeMap::new(),
+        };
+        store.sightings.resize(sightings);
+        Ok(Self {
+            device: *device,
+            graph_options: GraphOptions::new()
+                .arena(&arena)
+                .capture_mode(options.capture_mode),
+            arena,
+            exec_options: options.exec,
+            eager_runs: options.eager_runs,
+            capacity: options.capacity,
+            eager: AtomicBool::new(
+                std::env::var_os("CUDA_GRAPH_EAGER").is_some_and(|value| value == "1"),
+            ),
+            store: Mutex::new(store),
+        })
+    }
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The arena that its graphs share.
+    pub fn arena(&self) -> &Arena {
+        &self.arena
+    }
+
+    /// Makes [`run`](Self::run) use no graphs, for debugging. `CUDA_GRAPH_EAGER=1` starts it so.
+    pub fn set_eager(&self, on: bool) {
+        self.eager.store(on, Ordering::Relaxed);
+    }
+
+    /// Whether [`run`](Self::run) uses no graphs.
+    pub fn is_eager(&self) -> bool {
+        self.eager.load(Ordering::Relaxed)
+    }
+
+    /// Instantiates `graph` under `key`, in place of any other.
+    pub fn insert<Q: ToOwned<Owned = K> + ?Sized>(
+        &self,
+        key: &Q,
+        graph: &Graph,
+    ) -> Result<GraphExec> {
+        self.insert_owned(key.to_owned(), graph)
+    }
+
+    /// The exec under `key`, which then counts as just used.
+    pub fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<GraphExec>
+    where
+        K: Borrow<Q>,
+    {
+        self.peek(|store| store.graphs.get(key).cloned())
+    }
+
+    /// Takes out the exec under `key`. Its launches go on.
+    pub fn remove<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<GraphExec>
+    where
+        K: Borrow<Q>,
+    {
+        self.peek(|store| store.graphs.pop(key))
+            .inspect(|exec| self.count_departure(exec))
+    }
+
+    /// Removes every graph.
+    pub fn clear(&self) {
+        while let Some((_, exec)) = self.peek(|store| store.graphs.pop_lru()) {
+            self.count_departure(&exec);
+        }
+    }
+
+    /// The keys, from the most recently used to the least.
+    pub fn keys(&self) -> Vec<K>
+    where
+        K: Clone,
+    {
+        self.peek(|store| store.graphs.iter().map(|(key, _)| key.clone()).collect())
+    }
+
+    /// The number of graphs.
+    pub fn len(&self) -> usize {
+        self.peek(|store| store.graphs.len())
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Creates a pool under a name that no other has.
+    pub fn create_pool(&self, name: &str, options: PoolOptions) -> Result<MemoryPool> {
+        let pool = MemoryPool::with_options(&self.device, options)?;
+        let mut store = self.store()?;
+        if store.pools.contains_key(name) {
+            drop(store);
+            bail!(InvalidArgument, "there is already a pool named {name:?}");
+        }
+        store.pools.insert(name.into(), pool.clone());
+        Ok(pool)
+    }
+
+    /// The pool of this name.
+    pub fn pool(&self, name: &str) -> Option<MemoryPool> {
+        self.peek(|store| store.pools.get(name).cloned())
+    }
+
+    /// Forgets a pool, which lives on while it has buffers.
+    pub fn remove_pool(&self, name: &str) -> Option<MemoryPool> {
+        self.peek(|store| store.pools.remove(name))
+    }
+
+    pub(super) fn pools(&self) -> BTreeMap<String, MemoryPool> {
+        self.peek(|store| store.pools.clone())
+    }
+
+    pub(super) fn insert_owned(&self, key: K, graph: &Graph) -> Result<GraphExec> {
+        self.device.expect(graph.device(), "graph")?;
+        let exec = graph.instantiate_with(self.exec_options)?;
+        self.keep(key, exec.clone()).map(|()| exec)
+    }
+
+    pub(super) fn keep(&self, key: K, exec: GraphExec) -> Result<()> {
+        let mut store = self.store()?;
+        store.totals.builds += 1;
+        let mut gone = store.graphs.push(key, exec);
+        if store.graphs.len() > self.capacity {
+            store.totals.evictions += 1;
+            gone = store.graphs.pop_lru();
+        }
+        drop(store);
+        gone.inspect(|(_, exec)| self.count_departure(exec));
+        Ok(())
+    }
+
+    /// Nothing that the store owns may be dropped under this lock, since that can run users' destructors.
+    #[inline]
+    pub(super) fn store(&self) -> Result<MutexGuard<'_, Store<K>>> {
+        self.device.usable().map(|()| lock(&self.store))
+    }
+
+    /// For what works even on a lost device. A forked child sees an empty manager.
+    pub(super) fn peek<T: Default>(&self, look: impl FnOnce(&mut Store<K>) -> T) -> T {
+        if forked() {
+            T::default()
+        } else {
+            look(&mut lock(&self.store))
+        }
+    }
+}
+
+impl<K> fmt::Debug for GraphManager<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphManager")
+            .field("device", &self.device)
+            .field("capacity", &self.capacity)
+            .finish_non_exhaustive()
+    }
+}

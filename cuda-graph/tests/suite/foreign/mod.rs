@@ -1,0 +1,1 @@
+//! Foreign work, and raw handles.

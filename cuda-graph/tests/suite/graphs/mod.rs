@@ -1,0 +1,1 @@
+//! Recording, inspecting and patching graphs, and conditionals.

@@ -1,0 +1,11 @@
+//! The behaviour of the public API. It runs on a GPU if there is one, and otherwise on the simulator.
+
+mod basics;
+mod foreign;
+mod graphs;
+mod heap;
+mod manager;
+mod model;
+mod modes;
+mod rig;
+mod stress;

@@ -1,0 +1,1 @@
+//! Random programs, compared with a sequential model.

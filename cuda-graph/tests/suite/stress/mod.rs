@@ -1,0 +1,1 @@
+//! The promises under faults, threads and load.
