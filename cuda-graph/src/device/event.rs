@@ -84,9 +84,9 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         self.0.device.usable()?;
         let recorded = lock(&self.0.recorded).clone();
-        // SAFETY: the event is ours.
         self.0
             .device
+            // SAFETY: the event is ours.
             .run_relaxed(|| unsafe { cuda!(cudaEventSynchronize(self.as_raw())) })?;
         self.0.device.report_panics(recorded.as_slice())
     }
@@ -105,8 +105,8 @@ impl Event {
         let milliseconds: f32 = self
             .0
             .device
-            // SAFETY: both events are ours, and the output is a valid place.
             .run_relaxed(|| {
+                // SAFETY: both events are ours, and the output is a valid place.
                 out(|time| unsafe {
                     cuda!(compat::cudaEventElapsedTime(
                         time,
@@ -131,8 +131,8 @@ impl Stream {
     pub fn record(&self, event: &Event) -> Result<()> {
         self.device().expect(event.device(), "event")?;
         let line = self.ready()?;
-        // SAFETY: both handles are kept.
         self.device()
+            // SAFETY: both handles are kept.
             .run(|| unsafe { cuda!(cudaEventRecord(event.as_raw(), line.raw())) })?;
         let point = Point {
             line: line.clone(),
@@ -147,8 +147,8 @@ impl Stream {
     #[doc(alias = "cudaStreamWaitEvent")]
     pub fn wait(&self, event: &Event) -> Result<()> {
         let line = self.ready()?;
-        // SAFETY: both handles are kept.
         self.device()
+            // SAFETY: both handles are kept.
             .run(|| unsafe { cuda!(cudaStreamWaitEvent(line.raw(), event.as_raw(), 0)) })?;
         line.advance(false);
         let recorded = lock(&event.0.recorded).clone();
@@ -173,8 +173,8 @@ pub(super) fn create_event(device: Device, flags: u32) -> Result<Owned<CUevent_s
 }
 
 pub(super) fn query_event(device: Device, event: &Owned<CUevent_st>) -> Result<bool> {
-    // SAFETY: the event is kept.
     device.run_relaxed(|| {
+        // SAFETY: the event is kept.
         is_done("cudaEventQuery", unsafe {
             sys::cudaEventQuery(event.raw())
         })

@@ -162,8 +162,8 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         let line = self.ready()?;
         let seq = line.issued();
-        // SAFETY: the stream is live.
         let idle = self.device().run_relaxed(|| {
+            // SAFETY: the stream is live.
             is_done("cudaStreamQuery", unsafe {
                 sys::cudaStreamQuery(line.raw())
             })
@@ -213,10 +213,10 @@ impl Stream {
             *capture = None;
             self.capturing.store(false, Ordering::Release);
         }
-        // SAFETY: the stream is live.
         if self.line.is_borrowed()
             && self
                 .device()
+                // SAFETY: the stream is live.
                 .run(|| unsafe { is_capturing(self.as_raw()) })?
         {
             bail!(

@@ -175,8 +175,8 @@ impl Timeline {
 
     pub(crate) fn synchronize(&self) -> Result<u64> {
         let seq = self.issued();
-        // SAFETY: callers name the stream, so it is live.
         self.device
+            // SAFETY: callers name the stream, so it is live.
             .run_relaxed(|| unsafe { cuda!(cudaStreamSynchronize(self.raw())) })?;
         self.reached(seq);
         Ok(seq)
@@ -295,8 +295,8 @@ impl Timeline {
             None => Arc::new(create_event(self.device, sys::cudaEventDisableTiming)?),
         };
         let seq = self.issued();
-        // SAFETY: the stream is open and ours, or the caller names it.
         self.device
+            // SAFETY: the stream is open and ours, or the caller names it.
             .note(unsafe { cuda!(cudaEventRecord(mark.raw(), self.raw())) })?;
         marks.recorded.push_back((seq, mark));
         Ok(())
@@ -360,9 +360,9 @@ impl Point {
             return Ok(());
         };
         let _relaxed = Relaxed::enter()?;
-        // SAFETY: `mark` keeps the event.
         self.line
             .device
+            // SAFETY: `mark` keeps the event.
             .note(unsafe { cuda!(cudaEventSynchronize(mark.raw())) })?;
         self.line.reached(seq);
         Ok(())

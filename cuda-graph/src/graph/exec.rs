@@ -95,7 +95,7 @@ impl Graph {
 
     pub(super) fn instance(&self, options: ExecOptions) -> Result<Instance> {
         Instance::new(&self.source, &self.plan, options).map_err(|error| {
-            let vague = error.code() == Some(cudaError_t::cudaErrorInvalidValue.0 as u32);
+            let vague = error.is(cudaError_t::cudaErrorInvalidValue);
             vague
                 .then(|| self.check_acyclic().err())
                 .flatten()
@@ -226,7 +226,7 @@ impl State {
         let relaunched = self.instance.launched
             && self.instance.source().raw.traits.allocates
             && !self.options.auto_free;
-        if relaunched && error.code() == Some(cudaError_t::cudaErrorInvalidValue.0 as u32) {
+        if relaunched && error.is(cudaError_t::cudaErrorInvalidValue) {
             return error.advise(
                 "the last launch left memory allocated; instantiate with ExecOptions::auto_free",
             );

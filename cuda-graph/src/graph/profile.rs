@@ -168,8 +168,8 @@ fn calibrate(stream: &Stream) -> Result<(Instance, Vec<Option<Probe>>)> {
     }));
     let (instance, probes) = probed(&plan, ExecOptions::default())?;
     let line = stream.ready()?;
-    // SAFETY: both handles are live, and CUDA lets the exec and its events be destroyed while it runs.
     plan.device
+        // SAFETY: both handles are live, and CUDA lets the exec and its events be destroyed while it runs.
         .run_relaxed(|| unsafe { cuda!(cudaGraphLaunch(instance.raw.raw(), line.raw())) })?;
     line.advance(false);
     Ok((instance, probes))

@@ -43,8 +43,8 @@ impl Graph {
         })?;
         // SAFETY: the caller's promise.
         let traits = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles) }?;
-        // SAFETY: as above.
         Ok(Self {
+            // SAFETY: as above.
             source: Source::new(unsafe { Owned::adopt(raw) }, traits, handles),
             plan: Arc::new(plan),
         })

@@ -212,7 +212,7 @@ impl State {
             .device
             .run_relaxed(|| graph.source.raw.with(update))
             .map_err(|error| {
-                if error.code() != Some(cudaError_t::cudaErrorGraphExecUpdateFailure.0 as u32) {
+                if !error.is(cudaError_t::cudaErrorGraphExecUpdateFailure) {
                     return error;
                 }
                 let reason = match info.result {

@@ -148,6 +148,17 @@ impl sealed::KernelArgs for &ArgList<'_> {
     }
 }
 
+impl memory::sealed::Operands for &ArgList<'_> {
+    fn with_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+        f(&self.0)
+    }
+}
+
+/// Declares any number of buffers, for a closure that is then handed none of them.
+impl memory::Operands for &ArgList<'_> {
+    type Shape = ();
+}
+
 impl fmt::Debug for ArgList<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ArgList")

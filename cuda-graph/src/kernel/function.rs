@@ -84,7 +84,7 @@ impl Kernel {
             } {
                 Ok(()) => parameters.push(size),
                 // CUDA has no other way to count them.
-                Err(error) if error.code() == Some(cudaError_t::cudaErrorInvalidValue.0 as u32) => {
+                Err(error) if error.is(cudaError_t::cudaErrorInvalidValue) => {
                     break;
                 }
                 Err(error) => return Err(error),

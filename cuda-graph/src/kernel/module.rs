@@ -120,8 +120,8 @@ impl Module {
             library: Some(library),
         }));
         // Makes a lazy driver compile now, so that bad code fails here.
-        // SAFETY: the library is ours, and the output is a valid place.
         module.compiling(|| {
+            // SAFETY: the library is ours, and the output is a valid place.
             out(|count| unsafe { cuda!(cudaLibraryGetKernelCount(count, module.as_raw())) })
         })?;
         Ok(module)
@@ -161,12 +161,12 @@ impl Module {
             // SAFETY: the kernel is this module's, and keeps it loaded.
             unsafe { Kernel::describe(self.0.device, raw.cast(), name.into(), Some(self.clone())) }
         };
-        self.compiling(find).map_err(|error| match error.code() {
-            Some(code) if code == cudaError_t::cudaErrorSymbolNotFound.0 as u32 => error
+        self.compiling(find).map_err(|error| match error {
+            error if error.is(cudaError_t::cudaErrorSymbolNotFound) => error
                 .with_kind(ErrorKind::NotFound)
                 .context(format_args!("the module has no kernel {name:?}"))
                 .advise("a C++ kernel needs extern \"C\" or its mangled name"),
-            _ => error,
+            error => error,
         })
     }
 

@@ -80,8 +80,8 @@ impl Cache {
         self.device.collect_if_due()?;
         let capacity = capacity_for(bytes);
         let allocate = || -> Result<*mut c_void> {
-            // SAFETY: the output is a valid place.
             self.device.run_relaxed(|| {
+                // SAFETY: the output is a valid place.
                 out(|address| unsafe {
                     cuda!(cudaHostAlloc(address, capacity, sys::cudaHostAllocPortable))
                 })

@@ -36,6 +36,15 @@ impl<'a, T> View<'a, T> {
     pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         Self::of(self.0.clone(), range)
     }
+
+    /// The same bytes, for work to write, where borrows cannot say so: a kernel that is passed one
+    /// buffer twice, or a binding to another language. The work is ordered as always.
+    ///
+    /// # Safety
+    /// It is not passed to a [host function](crate::Queue::host) together with a view that overlaps it.
+    pub unsafe fn assume_mut(self) -> ViewMut<'a, T> {
+        ViewMut(self.0, PhantomData)
+    }
 }
 
 impl<'a, T> ViewMut<'a, T> {

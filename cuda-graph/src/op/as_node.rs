@@ -75,10 +75,8 @@ pub(crate) fn with_params<T>(
             Type::cudaGraphNodeTypeMemcpy
         }
         (Action::Host(host), _) => {
-            let mut node = sys::cudaHostNodeParamsV2::default();
-            node.fn_ = Some(HostCall::trampoline);
-            node.userData = host.user_data();
-            body.host = node;
+            body.host.fn_ = Some(HostCall::trampoline);
+            body.host.userData = host.user_data();
             Type::cudaGraphNodeTypeHost
         }
         (Action::Record(event), _) => {

@@ -147,10 +147,10 @@ impl Drop for Capturing {
 /// # Safety
 /// `first` is null, or points to `count` values.
 unsafe fn copied<T: Copy>(first: *const T, count: usize) -> Vec<T> {
-    // SAFETY: the caller's promise.
     if first.is_null() {
         Vec::new()
     } else {
+        // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts(first, count) }.to_vec()
     }
 }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::handle::Sink;
 use super::{Capturing, Plan, Queue, Recorder, Work};
-use crate::device::{Device, Mode, PerDevice, Resource, Stream};
+use crate::device::{Device, Mode, PerDevice, Place, Resource, Stream};
 use crate::error::{Result, bail};
 use crate::memory::sealed::Shape;
 use crate::memory::{Arg, Memory, Operands, Region};
@@ -108,6 +108,16 @@ impl Queue<'_> {
                 .map_or(Ok(()), |work| device.run(|| Ok(work(stream, pointers)))?)
         };
         buffers.with_args(|args| {
+            if args
+                .iter()
+                .filter_map(Arg::memory)
+                .any(|(region, _)| region.place() == Place::Token)
+            {
+                bail!(
+                    InvalidArgument,
+                    "a condition handle cannot be given to foreign work"
+                );
+            }
             let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
             if !options.unordered {
                 args.push(Arg::Indirect(Region::whole(lane(device)), Access::Write));

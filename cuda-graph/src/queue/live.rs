@@ -47,8 +47,8 @@ impl Live {
     /// The stream's position, with the planned dependencies of node `index` added.
     pub(super) fn position_for(&mut self, plan: &Plan, index: usize) -> Result<Position> {
         let mut position = self.capturing.position()?;
-        // SAFETY: the graph is live while it is captured, and the session has the stream to itself.
         plan.device
+            // SAFETY: the graph is live while it is captured, and the session has the stream to itself.
             .run(|| unsafe { self.handles.prepare(plan, position.graph.0) })?;
         let others = plan.nodes[index]
             .deps
@@ -61,8 +61,8 @@ impl Live {
     /// Adds the planned node `index`.
     pub(super) fn add(&mut self, plan: &Plan, index: usize) -> Result<()> {
         let Position { graph, deps, data } = self.position_for(plan, index)?;
-        // SAFETY: as in `position_for`; the dependencies are that graph's.
         plan.device
+            // SAFETY: as in `position_for`; the dependencies are that graph's.
             .run_relaxed(|| unsafe { self.handles.add(plan, graph.0, index, &deps, &data) })?;
         self.pass(index)
     }

@@ -76,6 +76,10 @@ fn handled(call: &'static str, code: Code) -> Error {
 }
 
 impl Error {
+    pub(crate) fn is(&self, code: Code) -> bool {
+        self.code() == Some(code.0 as _)
+    }
+
     /// Describes a `cudaError_t` that the caller's own call to `call` returned.
     pub fn from_cuda(call: &'static str, code: u32) -> Self {
         let status = Code(code as _);
