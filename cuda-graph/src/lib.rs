@@ -56,7 +56,10 @@
 //! | make graphs | [`Graph`], [`CaptureSession`], [`GraphBuilder`], [`Condition`] |
 //! | run and change them | [`GraphExec`], [`GraphManager`] |
 //! | call other libraries | [`Queue::foreign`], [`BorrowedStream`], [`Graph::from_raw`], [`sys`] |
+//! | work with cudarc (feature `cudarc`) | `Queue::cudarc`, `DeviceBuffer::from_cudarc`, `Stream::borrow_cudarc` |
 
+#[cfg(feature = "cudarc")]
+mod cudarc;
 mod device;
 mod error;
 mod graph;
@@ -73,6 +76,8 @@ mod track;
 pub use bytemuck;
 pub use cuda_graph_sys as sys;
 
+#[cfg(feature = "cudarc")]
+pub use crate::cudarc::CudarcStream;
 pub use crate::device::{
     BorrowedStream, Completion, Device, Event, MemoryInfo, Priority, Stream, StreamId, StreamPool,
     Versions, availability, devices, is_available, versions,

@@ -1,0 +1,97 @@
+//! Taking over cudarc's memory.
+
+use std::ffi::c_void;
+use std::mem;
+
+use ::cudarc::driver::CudaSlice;
+use bytemuck::Pod;
+
+use crate::device::{After, Device, Stream};
+use crate::error::Result;
+use crate::memory::DeviceBuffer;
+use crate::queue::ForeignOptions;
+use crate::runtime::cuda;
+
+impl<T: Pod> DeviceBuffer<T> {
+    /// Takes over a cudarc slice's memory, without copying it. Needs the feature `cudarc`.
+    ///
+    /// The result is a buffer like any other, and [`Queue::cudarc`](crate::Queue::cudarc) lends it
+    /// back. Its uses follow the work already on the slice's own stream, which must not be capturing.
+    /// A slice of the per-thread stream is handed over on the thread that used it.
+    ///
+    /// ```no_run
+    /// # use cuda_graph::prelude::*;
+    /// let theirs = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+    /// let values = DeviceBuffer::from_cudarc(theirs.clone_htod(&[1u32, 2, 3])?)?;
+    /// assert_eq!(Stream::new(&values.device())?.download(&values)?, [1, 2, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn from_cudarc(slice: CudaSlice<T>) -> Result<Self> {
+        let (theirs, len) = (slice.stream().clone(), slice.len());
+        // SAFETY: `theirs` outlives the borrow, which begins no capture.
+        let stream = unsafe { Stream::borrow_cudarc(&theirs) }?;
+        let device = stream.device();
+        // Dropping the slice would free it on its stream, and so break a capture of that stream.
+        let address = device.run(|| Ok(slice.leak()))? as usize;
+        let owner = Allocation {
+            device,
+            address,
+            bytes: len * size_of::<T>(),
+            pooled: theirs.context().has_async_alloc(),
+        };
+        // SAFETY: the owner frees the memory, and cudarc's earlier accesses are ordered below.
+        let mut buffer = unsafe { Self::from_raw(&device, address as *mut T, len, owner) }?;
+        let options = ForeignOptions::new().unordered(true);
+        // SAFETY: the closure issues nothing. It stands for the work already on the stream.
+        let ordered = unsafe {
+            stream
+                .queue()
+                .foreign_with(options, (&mut buffer,), |_, _| Ok(()))
+        };
+        if let Err(error) = ordered {
+            // Nothing says when cudarc's work on it ends.
+            mem::forget(buffer);
+            return Err(error);
+        }
+        Ok(buffer)
+    }
+}
+
+/// Memory that cudarc allocated. It is dropped once no work uses it.
+struct Allocation {
+    device: Device,
+    address: usize,
+    bytes: usize,
+    pooled: bool,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let (device, address) = (self.device, self.address);
+        if address == 0 {
+            return;
+        }
+        if !self.pooled {
+            return device.retire_blocking(After::Now, self.bytes, Unpooled(device, address));
+        }
+        // SAFETY: the memory is ours, and no work uses it.
+        device.release("a cudarc slice", || unsafe {
+            cuda!(cudaFreeAsync(
+                address as *mut c_void,
+                device.service()?.raw()
+            ))
+        });
+    }
+}
+
+/// Memory whose release waits for the whole device.
+struct Unpooled(Device, usize);
+
+impl Drop for Unpooled {
+    fn drop(&mut self) {
+        // SAFETY: the memory is ours, and no work uses it.
+        self.0.release("a cudarc slice", || unsafe {
+            cuda!(cudaFree(self.1 as *mut c_void))
+        });
+    }
+}

@@ -1,0 +1,28 @@
+//! Streams, slices and launches shared with cudarc.
+
+mod adopt;
+mod lend;
+mod queue;
+mod stream;
+
+use ::cudarc::driver::{CudaContext, DriverError};
+
+use crate::device::Device;
+use crate::error::{Error, Result, bail};
+
+pub use stream::CudarcStream;
+
+fn device_of(context: &CudaContext) -> Result<Device> {
+    if !context.is_primary() {
+        bail!(
+            Unsupported,
+            "the cudarc context is not its device's primary one; make it with CudaContext::new"
+        );
+    }
+    Device::new(context.ordinal())
+}
+
+/// The driver and the runtime give the same number to the same error.
+fn from_driver(error: DriverError) -> Error {
+    Error::from_cuda("a cudarc call", error.0 as u32)
+}

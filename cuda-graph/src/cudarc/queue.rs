@@ -1,0 +1,111 @@
+//! cudarc's work as foreign work.
+
+use std::sync::Arc;
+
+use ::cudarc::driver::{CudaStream, DriverError};
+use smallvec::SmallVec;
+
+use super::lend::Lend;
+use super::{CudarcStream, from_driver, stream};
+use crate::error::{Error, Result};
+use crate::memory::{Arg, Operands};
+use crate::node_id::NodeId;
+use crate::queue::{ForeignOptions, Queue};
+
+type AnyError = Box<dyn std::error::Error + Send + Sync>;
+
+impl Queue<'_> {
+    /// Runs unmodified cudarc code as [foreign work](Self::foreign), in any mode. Needs the feature
+    /// `cudarc`.
+    ///
+    /// The closure is given the stream that `on` [stands for](CudarcStream), and `buffers` as a tuple
+    /// of `&CudaSlice<T>` and `&mut CudaSlice<T>`. Nothing is copied. Its error comes back as a CUDA
+    /// error if it is a `DriverError`, and otherwise as [`Error::other`].
+    ///
+    /// Event tracking must be off if the context has made a stream, and the stream must not be the
+    /// default one. A closure that allocates can be eager or captured, but not recorded. In a capture,
+    /// cudarc's stream stays captured until the session ends, so use it for nothing else until then.
+    ///
+    /// # Which promises reach cudarc
+    ///
+    /// | cudarc's access | Kept alive | Ordered with the library's work |
+    /// |---|---|---|
+    /// | in the closure, to `buffers` | yes | yes, on every stream |
+    /// | in the closure, to its own slices | by [`keep_alive`](Self::keep_alive) only | with other foreign work only |
+    /// | outside the closure | no | only by sharing a [stream](crate::Stream::borrow_cudarc) |
+    ///
+    /// A capture always ends, and a replay calls nothing in cudarc. But cudarc's destructors are not
+    /// harmless: a `CudaSlice` frees itself on its stream, even while that is captured, and even when
+    /// `keep_alive` is what drops it. [`DeviceBuffer::from_cudarc`](crate::DeviceBuffer::from_cudarc)
+    /// avoids that.
+    ///
+    /// # Safety
+    /// As for [`foreign`](Self::foreign); what must live as long as the graph includes each
+    /// `CudaFunction`. The closure does not replace a lent slice. If `on` is a context, the closure
+    /// keeps neither the lent stream nor a slice allocated on it. If `on` is a stream, no
+    /// [`Stream`](crate::Stream) owns it, and no other thread uses it until the call, or the
+    /// capture session that it is part of, has ended.
+    ///
+    /// ```no_run
+    /// # use cuda_graph::prelude::*;
+    /// let context = cudarc::driver::CudaContext::new(0)?;
+    /// let theirs = context.per_thread_stream();
+    /// let source = DeviceBuffer::from_cudarc(theirs.clone_htod(&[1u32, 2, 3])?)?;
+    /// let stream = Stream::new(&source.device())?;
+    /// let mut target = stream.alloc::<u32>(3)?;
+    /// // SAFETY: the copy touches only the two buffers.
+    /// let graph = Graph::record(&stream.device(), |q| unsafe {
+    ///     q.cudarc(&theirs, (&source, &mut target), |theirs, (source, target)| {
+    ///         Ok(theirs.memcpy_dtod(source, target)?)
+    ///     })
+    /// })?;
+    /// graph.instantiate()?.launch(&stream)?;
+    /// assert_eq!(stream.download(&target)?, [1, 2, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub unsafe fn cudarc<B: Operands<Shape: Lend>>(
+        &mut self,
+        on: &impl CudarcStream,
+        buffers: B,
+        work: impl FnOnce(&Arc<CudaStream>, <B::Shape as Lend>::Lent<'_>) -> Result<(), AnyError>,
+    ) -> Result<NodeId> {
+        // SAFETY: the caller's promise.
+        unsafe { self.cudarc_with(ForeignOptions::default(), on, buffers, work) }
+    }
+
+    /// [`cudarc`](Self::cudarc) with options.
+    ///
+    /// # Safety
+    /// As for [`cudarc`](Self::cudarc), and what the options say is true.
+    pub unsafe fn cudarc_with<B: Operands<Shape: Lend>>(
+        &mut self,
+        options: ForeignOptions,
+        on: &impl CudarcStream,
+        buffers: B,
+        work: impl FnOnce(&Arc<CudaStream>, <B::Shape as Lend>::Lent<'_>) -> Result<(), AnyError>,
+    ) -> Result<NodeId> {
+        stream::check(self.device(), on)?;
+        let bytes: SmallVec<[usize; 16]> = buffers.with_args(|args| {
+            let regions = args.iter().filter_map(Arg::memory);
+            regions.map(|(region, _)| region.span.len()).collect()
+        });
+        // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.
+        unsafe {
+            self.foreign_with(options, buffers, |ours, pointers| {
+                stream::run_on(on, ours, |stream| {
+                    let mut loans = B::Shape::lend(pointers, &mut bytes.into_iter(), stream);
+                    work(stream, B::Shape::lent(&mut loans)).map_err(unbox)?;
+                    // cudarc's destructors leave their errors in the context.
+                    stream.context().check_err().map_err(from_driver)
+                })
+            })
+        }
+    }
+}
+
+fn unbox(error: AnyError) -> Error {
+    match error.downcast::<DriverError>() {
+        Ok(driver) => from_driver(*driver),
+        Err(error) => error.downcast().map_or_else(Error::other, |ours| *ours),
+    }
+}
