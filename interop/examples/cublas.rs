@@ -1,0 +1,178 @@
+//! A cuBLAS matrix product between two kernels of our own, in every mode.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use anyhow::ensure;
+use cuda_graph::prelude::*;
+use cuda_graph::sys::{CUDART_VERSION, cudaStream_t};
+use cuda_graph::{ForeignOptions, Outcome, Result};
+use cuda_graph_interop::{Affine, Mode, check, check_refused, need_gpu, open, status};
+
+// So long a sum makes cuBLAS split it, which takes a workspace.
+const SIDE: usize = 64;
+const DEPTH: usize = 16384;
+const WORKSPACE: usize = 32 << 20;
+
+type Handle = *mut c_void;
+#[rustfmt::skip]
+type Sgemm = unsafe extern "C" fn(
+    Handle, c_int, c_int, c_int, c_int, c_int,
+    &f32, *const f32, c_int, *const f32, c_int, &f32, *mut f32, c_int,
+) -> c_int;
+
+/// A handle that is never destroyed. `cublasDestroy` synchronizes the device, which breaks any
+/// capture, so it must not be left to `keep_alive`.
+struct Cublas {
+    handle: Handle,
+    set_stream: unsafe extern "C" fn(Handle, cudaStream_t) -> c_int,
+    set_workspace: unsafe extern "C" fn(Handle, *mut u8, usize) -> c_int,
+    sgemm: Sgemm,
+}
+
+impl Cublas {
+    fn new() -> anyhow::Result<Self> {
+        let library = open(&format!("libcublas.so.{}", CUDART_VERSION / 1000))?;
+        // SAFETY: the signatures are those of cublas_api.h.
+        unsafe {
+            let create: unsafe extern "C" fn(&mut Handle) -> c_int =
+                *library.get("cublasCreate_v2")?;
+            let mut handle = ptr::null_mut();
+            status("cublasCreate", create(&mut handle))?;
+            Ok(Self {
+                handle,
+                set_stream: *library.get("cublasSetStream_v2")?,
+                set_workspace: *library.get("cublasSetWorkspace_v2")?,
+                sgemm: *library.get("cublasSgemm_v2")?,
+            })
+        }
+    }
+}
+
+struct Model {
+    cublas: Cublas,
+    affine: Affine,
+    input: DeviceBuffer<f32>,
+    weights: DeviceBuffer<f32>,
+    /// Empty, to run without one.
+    workspace: DeviceBuffer<u8>,
+    output: DeviceBuffer<f32>,
+    /// How often cuBLAS has been called.
+    calls: u32,
+}
+
+impl Model {
+    /// `output = 2 * (alpha * (input + 1) * weights + 3) + 1`, in column-major order.
+    fn step(&mut self, q: &mut Queue<'_>, alpha: f32) -> Result<NodeId> {
+        let (mut a, mut c) = (q.scratch(SIDE * DEPTH)?, q.scratch(SIDE * SIDE)?);
+        self.affine.launch(q, &mut a, &self.input, (1.0, 1.0))?;
+        q.fill(&mut c, 3.0)?;
+
+        let Cublas {
+            handle,
+            set_stream,
+            set_workspace,
+            sgemm,
+        } = self.cublas;
+        let (side, depth, bytes) = (SIDE as c_int, DEPTH as c_int, self.workspace.len());
+        // The key covers all that can change apart from the buffers.
+        let options = ForeignOptions::new().key(alpha.to_bits().into());
+        let buffers = (&a, &self.weights, &mut c, &mut self.workspace);
+        // SAFETY: the shapes fit the buffers, and cuBLAS writes only `c` and the workspace.
+        unsafe {
+            q.foreign_with(options, buffers, |stream, (a, b, c, workspace)| {
+                self.calls += 1;
+                // Setting the stream resets the workspace, so it comes first.
+                status("cublasSetStream", set_stream(handle, stream))?;
+                if bytes > 0 {
+                    status(
+                        "cublasSetWorkspace",
+                        set_workspace(handle, workspace, bytes),
+                    )?;
+                }
+                let code = sgemm(
+                    handle, 0, 0, side, side, depth, &alpha, a, side, b, depth, &1.0, c, side,
+                );
+                status("cublasSgemm", code)
+            })?;
+        }
+        self.affine.launch(q, &mut self.output, &c, (2.0, 1.0))
+    }
+}
+
+fn main() -> anyhow::Result<()> {
+    need_gpu()?;
+    let device = Device::new(0)?;
+    let (mut stream, graphs) = (Stream::new(&device)?, GraphManager::new(&device)?);
+    let input: Vec<_> = (0..SIDE * DEPTH).map(|i| (i % 7) as f32).collect();
+    let weights: Vec<_> = (0..SIDE * DEPTH).map(|i| (i % 5) as f32 - 1.0).collect();
+    let entry = |row: usize, column: usize| -> f32 {
+        (0..DEPTH)
+            .map(|k| (input[k * SIDE + row] + 1.0) * weights[column * DEPTH + k])
+            .sum()
+    };
+    let product: Vec<_> = (0..SIDE * SIDE)
+        .map(|i| entry(i % SIDE, i / SIDE))
+        .collect();
+    let expected = |alpha: f32| product.iter().map(move |p| 2.0 * (alpha * p + 3.0) + 1.0);
+    let mut model = Model {
+        cublas: Cublas::new()?,
+        affine: Affine::load(&device)?,
+        input: stream.upload(&input)?,
+        weights: stream.upload(&weights)?,
+        workspace: stream.alloc(WORKSPACE)?,
+        output: stream.zeroed(SIDE * SIDE)?,
+        calls: 0,
+    };
+
+    for (mode, alpha) in Mode::ALL.into_iter().zip([1.0, 2.0, 3.0, 4.0]) {
+        mode.run(&graphs, &mut stream, |q| model.step(q, alpha))?;
+        check(
+            &format!("{mode:?}"),
+            &stream.download(&model.output)?,
+            expected(alpha),
+        )?;
+    }
+
+    for (alpha, changed) in [(4.0, false), (5.0, true), (5.0, false), (4.0, true)] {
+        stream.queue().fill(&mut model.output, 0.0)?;
+        model.calls = 0;
+        let outcome = graphs.run("step", &stream, |q| model.step(q, alpha))?;
+        let what = format!("alpha = {alpha}: {outcome:?}, {} cuBLAS calls", model.calls);
+        ensure!(
+            model.calls == u32::from(changed) && changed != (outcome == Outcome::Unchanged),
+            what
+        );
+        check(&what, &stream.download(&model.output)?, expected(alpha))?;
+    }
+
+    // With no workspace cuBLAS adds allocation nodes, which only a capture can hold.
+    (model.cublas, model.workspace) = (Cublas::new()?, stream.alloc(0)?);
+    let recorded = Graph::record(&device, |q| model.step(q, 6.0));
+    check_refused(
+        "recording without a workspace",
+        recorded,
+        "cublasSetWorkspace",
+    )?;
+    model.cublas = Cublas::new()?;
+    let graph = stream.capture(|q| model.step(q, 6.0))?;
+    ensure!(
+        graph.has_allocation_nodes(),
+        "the allocation nodes were not reported"
+    );
+    let exec = graph.instantiate()?;
+    for launch in 1..=2 {
+        stream.queue().fill(&mut model.output, 0.0)?;
+        exec.launch(&stream)?;
+        let what = format!("captured without a workspace, launch {launch}");
+        check(&what, &stream.download(&model.output)?, expected(6.0))?;
+    }
+    let held = device.graph_memory()?;
+    drop((graph, exec));
+    device.synchronize()?;
+    device.trim_graph_memory()?;
+    let left = device.graph_memory()?;
+    ensure!(left < held, "graph memory went from {held} to {left} bytes");
+    println!("ok: graph memory was trimmed from {held} to {left} bytes");
+    Ok(())
+}

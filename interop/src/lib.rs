@@ -1,0 +1,134 @@
+//! What the examples share: one kernel, the four modes, checks, and loading a library.
+
+use std::ffi::c_int;
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use cuda_graph::prelude::*;
+use cuda_graph::{Error, Result};
+use libloading::Library;
+
+/// `affine(f32* y, const f32* x, f32 a, f32 b, u32 n)`: `y[i] = a * x[i] + b`, one thread each.
+pub const AFFINE: &str = include_str!("../kernels/affine.ptx");
+
+/// The examples' own kernel.
+pub struct Affine(Kernel);
+
+impl Affine {
+    /// Loads it onto `device`.
+    pub fn load(device: &Device) -> Result<Self> {
+        // SAFETY: the image is PTX that NVRTC wrote.
+        unsafe { Module::load(device, AFFINE) }?
+            .kernel("affine")
+            .map(Self)
+    }
+
+    /// `y[i] = a * x[i] + b`.
+    pub fn launch(
+        &self,
+        q: &mut Queue<'_>,
+        y: &mut DeviceBuffer<f32>,
+        x: &DeviceBuffer<f32>,
+        (a, b): (f32, f32),
+    ) -> Result<NodeId> {
+        let n = x.len().min(y.len());
+        // SAFETY: the kernel reads `n` elements of `x` and writes `n` of `y`.
+        unsafe {
+            q.launch(
+                &self.0,
+                LaunchConfig::for_elements(n),
+                (y, x, a, b, n as u32),
+            )
+        }
+    }
+}
+
+/// The ways to run one step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    /// Call by call.
+    Eager,
+    /// By stream capture.
+    Captured,
+    /// With inferred edges.
+    Recorded,
+    /// Re-recorded and patched.
+    Managed,
+}
+
+impl Mode {
+    /// All four.
+    pub const ALL: [Self; 4] = [Self::Eager, Self::Captured, Self::Recorded, Self::Managed];
+
+    /// Runs `step` once on `stream`. Only the managed mode uses `graphs`.
+    pub fn run<T>(
+        self,
+        graphs: &GraphManager<String>,
+        stream: &mut Stream,
+        step: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+    ) -> Result<()> {
+        let graph = match self {
+            Self::Eager => return step(&mut stream.queue()).map(drop),
+            Self::Managed => return graphs.run("step", stream, step).map(drop),
+            Self::Captured => stream.capture(step)?,
+            Self::Recorded => Graph::record(&stream.device(), step)?,
+        };
+        graph.instantiate()?.launch(stream)
+    }
+}
+
+/// Fails unless a GPU can be used.
+pub fn need_gpu() -> anyhow::Result<()> {
+    cuda_graph::availability().context("this example needs a GPU")
+}
+
+/// Compares exactly, since the examples keep to small whole numbers.
+pub fn check(
+    what: &str,
+    got: &[f32],
+    expected: impl IntoIterator<Item = f32>,
+) -> anyhow::Result<()> {
+    let expected: Vec<_> = expected.into_iter().collect();
+    ensure!(
+        got.len() == expected.len(),
+        "{what}: {} values, not {}",
+        got.len(),
+        expected.len()
+    );
+    if let Some(i) = (0..got.len()).find(|&i| got[i] != expected[i]) {
+        bail!("{what}: value {i} is {}, not {}", got[i], expected[i]);
+    }
+    println!("ok: {what}");
+    Ok(())
+}
+
+/// Fails unless `result` is an error that mentions `cause`.
+pub fn check_refused<T>(what: &str, result: Result<T>, cause: &str) -> anyhow::Result<()> {
+    let error = result
+        .err()
+        .with_context(|| format!("{what}: it was not refused"))?;
+    ensure!(
+        error.to_string().contains(cause),
+        "{what}: the error omits {cause}: {error}"
+    );
+    println!("ok: {what} is refused: {error}");
+    Ok(())
+}
+
+/// A C library's status, in which 0 is success.
+pub fn status(call: &str, code: c_int) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        _ => Err(Error::other(format!("{call} failed with status {code}"))),
+    }
+}
+
+/// Opens one of NVIDIA's libraries for good, from the loader's path or else the toolkit's folder.
+pub fn open(file: &str) -> anyhow::Result<&'static Library> {
+    let in_toolkit = Path::new("/usr/local/cuda/lib64").join(file);
+    // SAFETY: these libraries' initialisers have no preconditions.
+    let library =
+        unsafe { Library::new(file).or_else(|error| Library::new(&in_toolkit).or(Err(error))) }
+            .with_context(|| format!("cannot load {file}; add its folder to LD_LIBRARY_PATH"))?;
+    Ok(Box::leak(Box::new(library)))
+}
