@@ -9,6 +9,9 @@ use crate::queue::{Queue, Sink, Work};
 impl Queue<'_> {
     /// Runs `graph` as one node, which uses every buffer that the graph does.
     ///
+    /// Give a child that has scratch an [`Arena`](crate::Arena) other than its parent's: sharing one is
+    /// refused once the parent's scratch has addresses, as it has in a capture or after foreign work.
+    ///
     /// CUDA forbids conditional and allocation nodes in a child. An eager queue instantiates the
     /// graph for this one launch; to repeat it, keep a [`GraphExec`](crate::GraphExec).
     #[doc(alias = "cudaGraphAddChildGraphNode")]

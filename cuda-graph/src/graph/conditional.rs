@@ -244,7 +244,9 @@ fn record_bodies(
         recorder.conditions_taken[index as usize] = true;
         return Ok((
             test,
-            recorder.bodies(cases, |recorder, case| body(&mut recorder.queue(), case))?,
+            recorder.bodies(cases, None, |recorder, case| {
+                body(&mut recorder.queue(), case)
+            })?,
         ));
     }
     let (_, handle) = new_handle(recorder)?;
@@ -277,7 +279,11 @@ fn record_bodies(
         .map(drop)
     };
     set(recorder.queue().after(named), 1)?;
-    let bodies = recorder.bodies(cases, |recorder, case| {
+    let tested = match (branching, &test.memory) {
+        (Branching::While, &Memory::Scratch { index, .. }) => Some(index),
+        _ => None,
+    };
+    let bodies = recorder.bodies(cases, tested, |recorder, case| {
         body(&mut recorder.queue(), case)?;
         if branching == Branching::While {
             recorder.aside(|recorder| set(&mut recorder.queue(), 0))

@@ -12,6 +12,11 @@ pub(crate) mod sealed {
         fn region(&self) -> Region<'_>;
     }
 
+    /// Names the element type, or users could implement the public traits for their own.
+    pub trait Readable<T>: Memory {}
+
+    pub trait Writable<T> {}
+
     pub trait Operand {
         fn arg(&self) -> Arg<'_>;
     }
@@ -35,7 +40,7 @@ pub(crate) mod sealed {
 }
 
 /// A buffer or a view that work can read.
-pub trait Source<T>: sealed::Memory {
+pub trait Source<T>: sealed::Readable<T> {
     /// All of it, as a view, which generic code can pass to a kernel.
     fn as_view(&self) -> View<'_, T> {
         View::whole(self.region())
@@ -43,7 +48,7 @@ pub trait Source<T>: sealed::Memory {
 }
 
 /// A buffer or a view that work can write.
-pub trait Target<T>: Source<T> {
+pub trait Target<T>: Source<T> + sealed::Writable<T> {
     /// All of it, as a view to write.
     fn as_view_mut(&mut self) -> ViewMut<'_, T> {
         ViewMut::whole(self.region())
@@ -131,13 +136,15 @@ operands! {
     ViewMut<'_, T> => Write, *mut T;
 }
 
-impl<T: Pod> Source<T> for DeviceBuffer<T> {}
-impl<T: Pod> Source<T> for PinnedBuffer<T> {}
-impl<T: Pod> Source<T> for View<'_, T> {}
-impl<T: Pod> Source<T> for ViewMut<'_, T> {}
-impl<T: Pod> Target<T> for DeviceBuffer<T> {}
-impl<T: Pod> Target<T> for PinnedBuffer<T> {}
-impl<T: Pod> Target<T> for ViewMut<'_, T> {}
+macro_rules! mark {
+    ($public:ident, $seal:ident: $($memory:ty),*) => {$(
+        impl<T: Pod> sealed::$seal<T> for $memory {}
+        impl<T: Pod> $public<T> for $memory {}
+    )*};
+}
+
+mark!(Source, Readable: DeviceBuffer<T>, PinnedBuffer<T>, ViewMut<'_, T>, View<'_, T>);
+mark!(Target, Writable: DeviceBuffer<T>, PinnedBuffer<T>, ViewMut<'_, T>);
 
 /// Calls a macro once for each length of tuple, with names for its elements.
 macro_rules! for_tuples {

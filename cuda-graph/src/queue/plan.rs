@@ -40,6 +40,8 @@ pub(crate) struct Scope {
     /// The conditional node.
     pub(crate) owner: u32,
     pub(crate) members: Vec<u32>,
+    /// Scratch that a loop tests after this body, which may have dropped it by then.
+    pub(crate) tested: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -51,6 +51,8 @@ struct Life {
     dropped: bool,
     /// A body uses it whose conditional is still to come. A loop may read it again on any turn.
     in_body: bool,
+    /// How many conditionals that test it are still to come.
+    testers: u32,
     released: bool,
 }
 
@@ -101,12 +103,16 @@ impl Planner {
         end: usize,
         dropped: Option<&[u32]>,
     ) -> Result<()> {
+        let known = self.scopes.len();
         self.scopes.resize_with(plan.scopes.len(), Scope::default);
         for index in self.scratch.len()..plan.scratch.len() {
             self.scopes[plan.scratch[index].scope as usize]
                 .scratch
                 .push(index as u32);
             self.scratch.push(Life::default());
+        }
+        for index in plan.scopes[known..].iter().filter_map(|scope| scope.tested) {
+            self.scratch[index as usize].testers += 1;
         }
         for (index, node) in plan.nodes.iter().enumerate().take(end).skip(self.planned) {
             for scratch in scratch_in(uses_of(node)) {
@@ -235,6 +241,9 @@ impl Planner {
         let mut inner = Vec::new();
         for &index in bodies {
             plan.scopes[index as usize].owner = id;
+            if let Some(tested) = plan.scopes[index as usize].tested {
+                self.scratch[tested as usize].testers -= 1;
+            }
             let body = mem::take(&mut self.scopes[index as usize]);
             let own = |key: Key| matches!(key, Key::Scratch(scratch) if plan.scratch[scratch as usize].scope == index);
             inner.extend(body.uses.into_iter().filter(|&(key, ..)| !own(key)));
@@ -268,7 +277,11 @@ impl Planner {
 
     fn release_if_over(&mut self, plan: &Plan, index: u32) {
         let life = &mut self.scratch[index as usize];
-        let over = life.dropped && life.last_use < self.planned && !life.in_body && !life.released;
+        let over = life.dropped
+            && life.last_use < self.planned
+            && !life.in_body
+            && life.testers == 0
+            && !life.released;
         let Some(spot) = self.placement.spot(index).filter(|_| over) else {
             return;
         };

@@ -325,12 +325,16 @@ impl Recorder {
     pub(crate) fn bodies(
         &mut self,
         count: usize,
+        tested: Option<u32>,
         mut body: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<Box<[u32]>> {
         Traits::check_limits(count, self.bodies.len() + 1)?;
         let record = |case| {
             let scope = self.plan.scopes.len() as u32;
-            self.plan.scopes.push(Scope::default());
+            self.plan.scopes.push(Scope {
+                tested,
+                ..Scope::default()
+            });
             self.bodies.push(scope);
             body(self, case)?;
             self.next.clear();
