@@ -23,8 +23,9 @@ pub fn run() -> Result<()> {
     ] {
         heading(format!("Rust {MSRV}, {what}"));
         let mut cargo = setup.command(bin.join("cargo"));
+        // Not `--all-features`: `cudarc` builds only once a program has chosen its CUDA version.
         cargo
-            .args(["check", "--locked", "--all-features"])
+            .args(["check", "--locked"])
             .args(packages::published_args()?);
         cargo
             .env("RUSTC", bin.join("rustc"))

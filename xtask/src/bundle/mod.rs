@@ -39,7 +39,7 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
     }
     heading("Examples");
     for example in artifacts::build(
-        &mut setup.cargo("build --release -p cuda-graph --examples"),
+        &mut setup.cargo("build --release --workspace --examples"),
         "example",
     )? {
         example.strip_to(&dir.join("examples").join(&example.name))?;
