@@ -1,0 +1,84 @@
+//! The rows and their targets.
+//!
+//! A row declares its kernels and extra buffers before its contest, so that they outlive every
+//! side. Its raw launches rely on that, and on the lane being idle after each run.
+
+mod arena;
+mod branches;
+mod build;
+mod device_loop;
+mod launch;
+mod pipeline;
+mod pool;
+mod threads;
+mod update;
+
+use anyhow::Result;
+use cuda_graph::GraphExec;
+
+use crate::Bench;
+use crate::measure::{Contest, timed, timed_until_done};
+use crate::ours::Ours;
+use crate::raw::{Exec, Raw};
+use crate::report::Target::{AtLeast, AtMost};
+use crate::report::{Figures, Row, Target};
+
+const fn row(id: &'static str, target: Target, run: fn(&Bench) -> Result<Figures>) -> Row {
+    Row { id, target, run }
+}
+
+/// Every row, in the order run. Those that churn the heap come last.
+pub const ROWS: &[Row] = &[
+    row("replay", AtMost(1.10), launch::replay),
+    row("replay_buffers", AtMost(1.15), launch::replay_buffers),
+    row("eager", AtMost(1.05), launch::eager),
+    row("threads", AtMost(1.25), threads::threads),
+    row("branches", AtLeast(6.0), branches::in_place),
+    row("branches_scratch", AtLeast(6.0), branches::with_scratch),
+    row("patch", AtMost(1.25), update::patch),
+    row("rerecord", AtLeast(15.0), update::rerecord),
+    row("pool", AtLeast(10.0), pool::pool),
+    row("arena", AtMost(1.25), arena::arena),
+    row("pipeline", AtMost(1.10), pipeline::pipeline),
+    row("device_loop", AtLeast(2.0), device_loop::device_loop),
+    row("early_launch", AtLeast(1.2), launch::early_launch),
+    row("build", AtMost(1.25), build::build),
+    row("build_growth", AtMost(1.5), build::growth),
+];
+
+/// Where the time of a launch ends.
+#[derive(Clone, Copy)]
+enum Until {
+    Returned,
+    Done,
+}
+
+impl Contest<'_> {
+    /// Adds a side that launches `exec` on the lane's first stream.
+    fn replay(&mut self, name: &'static str, until: Until, lane: Ours, exec: GraphExec) {
+        self.side(name, lane, move |lane, _| {
+            let stream = &lane.streams[0];
+            match until {
+                Until::Returned => timed(|| exec.launch(stream)),
+                Until::Done => timed_until_done(lane, || exec.launch(stream)),
+            }
+        });
+    }
+
+    /// The same for a raw exec.
+    ///
+    /// # Safety
+    ///
+    /// What its nodes point at is in `lane`, or outlives the contest.
+    unsafe fn replay_raw(&mut self, name: &'static str, until: Until, lane: Raw, exec: Exec) {
+        self.side(name, lane, move |lane, _| {
+            let stream = &lane.streams[0];
+            // SAFETY: the caller upholds the contract.
+            let launch = || unsafe { exec.launch(stream) };
+            match until {
+                Until::Returned => timed(launch),
+                Until::Done => timed_until_done(lane, launch),
+            }
+        });
+    }
+}
