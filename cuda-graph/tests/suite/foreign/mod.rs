@@ -1,1 +1,9 @@
-//! Foreign work, and raw handles.
+//! Work, memory and graphs that other code makes. Here that code is plain runtime calls.
+
+mod allocations;
+mod failures;
+mod handles;
+mod keys;
+mod lifetimes;
+mod ordering;
+mod other;
