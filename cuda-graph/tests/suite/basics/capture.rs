@@ -283,8 +283,7 @@ fn device_synchronize_in_a_capture_waits_for_the_streams_earlier_work() {
         for options in capture_modes() {
             let (mut x, done) = (stream.alloc(1)?, Flag::default());
             rig.slow_fill(&mut stream.queue(), &mut x, 1, SLOW)?;
-            let flag = done.clone();
-            stream.queue().host((), move |()| flag.raise())?;
+            done.raise_on(&stream)?;
             let session = stream.begin_capture_with(options)?;
             rig.device.synchronize()?;
             assert!(done.is_raised());

@@ -74,8 +74,8 @@ fn synchronize_covers_live_dropped_and_borrowed_streams() {
         for stream in [&live, &dropped, &borrowed] {
             rig.slow_fill(&mut stream.queue(), &mut stream.alloc(1)?, 1, SLOW)?;
             let flag = Flag::default();
-            flags.push(flag.clone());
-            stream.queue().host((), move |()| flag.raise())?;
+            flag.raise_on(stream)?;
+            flags.push(flag);
         }
         drop(dropped);
         let log = calls(|| rig.device.synchronize());

@@ -1,11 +1,19 @@
 //! Devices, streams, memory, kernels, capture and launch.
 
+mod bad_input;
 mod capture;
+mod completion;
 mod devices;
 mod drops;
 mod guards;
+mod host_functions;
 mod lifetimes;
+mod modules;
 mod ordering;
 mod pool;
+mod raw_streams;
 mod replay_cost;
+mod scratch;
+mod streams;
 mod support;
+mod update;

@@ -139,6 +139,12 @@ impl Flag {
         self.0.load(Ordering::SeqCst)
     }
 
+    /// Has `stream` raise it, after the work issued so far.
+    pub fn raise_on(&self, stream: &Stream) -> Result<()> {
+        let flag = self.clone();
+        stream.queue().host((), move |()| flag.raise()).map(drop)
+    }
+
     /// A value that raises the flag when it is dropped.
     pub fn on_drop(&self) -> impl Send + use<> {
         struct Raises(Flag);

@@ -1,0 +1,179 @@
+//! Streams that are borrowed, adopted, released, or a thread's own.
+
+use std::ptr::null_mut;
+
+use cuda_graph::prelude::*;
+use cuda_graph::{ErrorKind, Priority, sys};
+
+use super::support::*;
+use crate::rig::test;
+
+fn create() -> sys::cudaStream_t {
+    let mut raw = null_mut();
+    // SAFETY: the output is a valid place.
+    ok(unsafe { sys::cudaStreamCreateWithPriority(&mut raw, sys::cudaStreamNonBlocking, -1) });
+    raw
+}
+
+#[test]
+fn a_borrowed_stream_may_be_destroyed_while_its_work_is_pending() {
+    test(|rig| {
+        let (raw, ours) = (create(), rig.stream());
+        // SAFETY: the stream is live until the last call that names the borrow.
+        let mut borrowed = unsafe { Stream::borrow_raw(raw) }?;
+        assert_eq!(
+            (borrowed.as_raw(), borrowed.device(), borrowed.priority()),
+            (raw, rig.device, -1)
+        );
+        assert_usable(rig, &mut borrowed)?;
+        let (mut x, mut y) = (borrowed.alloc(1)?, borrowed.alloc(1)?);
+        let exec = borrowed
+            .capture(|q| rig.slow_fill(q, &mut y, 2, SLOW))?
+            .instantiate()?;
+        rig.slow_fill(&mut borrowed.queue(), &mut x, 1, SLOW)?;
+        exec.launch(&borrowed)?;
+        // SAFETY: the stream is ours, and no later call names the borrow.
+        ok(unsafe { sys::cudaStreamDestroy(raw) });
+        assert_eq!([ours.download(&x)?, ours.download(&y)?], [[1], [2]]);
+        rig.device.synchronize()?;
+        let ((), log) = cuda_graph_sim::log_calls(|| drop(borrowed));
+        assert_eq!(
+            count(&log, "cudaStream") + count(&log, "cudaEventRecord"),
+            0
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_borrowed_stream_is_refused_while_its_owner_captures_it() {
+    test(|rig| {
+        let (mut owner, other) = (rig.stream(), rig.stream());
+        let raw = owner.as_raw();
+        // SAFETY: `owner` outlives the borrow, through which no capture is begun.
+        let borrowed = unsafe { Stream::borrow_raw(raw) }?;
+        let mut x = borrowed.alloc(1)?;
+        let exec = owner.capture(|q| q.fill(&mut x, 9))?.instantiate()?;
+        rig.slow_fill(&mut borrowed.queue(), &mut x, 1, SLOW)?;
+        let session = owner.begin_capture()?;
+        let results = [
+            borrowed.queue().fill(&mut x, 2).map(drop),
+            borrowed.alloc::<u8>(1).map(drop),
+            borrowed.synchronize(),
+            block_on(borrowed.completion()),
+            exec.launch(&borrowed),
+            // SAFETY: as above.
+            unsafe { Stream::borrow_raw(raw) }.map(drop),
+        ];
+        for result in results {
+            fails(result, ErrorKind::Capture, "other code is capturing");
+        }
+        assert_eq!(other.download(&x)?, [1]);
+        assert!(session.end()?.is_empty());
+        borrowed.synchronize()
+    });
+}
+
+#[test]
+fn an_adopted_stream_is_destroyed_and_a_released_one_is_not() {
+    test(|rig| {
+        let stream = Stream::with_priority(&rig.device, Priority::Level(-1))?;
+        let mut x = stream.alloc(1)?;
+        rig.slow_fill(&mut stream.queue(), &mut x, 5, SLOW)?;
+        let raw = stream.into_raw()?;
+        assert_eq!(rig.stream().download(&x)?, [5]);
+        // SAFETY: the stream was given up to us.
+        let mut adopted = unsafe { Stream::from_raw(raw) }?;
+        assert_eq!(adopted.priority(), -1);
+        assert_usable(rig, &mut adopted)?;
+        let ((), log) = cuda_graph_sim::log_calls(|| drop(adopted));
+        assert_eq!(count(&log, "cudaStreamDestroy"), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn default_streams_can_be_borrowed_but_not_owned() {
+    test(|rig| {
+        let ours = rig.stream();
+        let mut digits = ours.zeroed(1)?;
+        for (raw, digit) in [null_mut(), sys::cudaStreamLegacy, sys::cudaStreamPerThread]
+            .into_iter()
+            .zip(1..)
+        {
+            // SAFETY: default streams are always live.
+            let (owned, borrowed) = unsafe { (Stream::from_raw(raw), Stream::borrow_raw(raw)?) };
+            invalid(owned, "default stream");
+            let mut next = ours.alloc(1)?;
+            rig.slow_fill(&mut ours.queue(), &mut next, digit, 2)?;
+            rig.mix(&mut borrowed.queue(), &mut digits, &next, 10, 0)?;
+        }
+        assert_eq!(ours.download(&digits)?, [123]);
+        Ok(())
+    });
+}
+
+#[test]
+fn per_thread_streams_are_ordered_with_each_other_after_their_threads_end() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let (mut digits, mut digit) = (stream.zeroed(1)?, stream.alloc(1)?);
+        let exec = stream
+            .capture(|q| rig.mix(q, &mut digits, &digit, 10, 0))?
+            .instantiate()?;
+        for value in 1..=3 {
+            on_another_thread(|| {
+                let own = Stream::per_thread(&rig.device)?;
+                rig.slow_fill(&mut own.queue(), &mut digit, value, 5 - value)?;
+                exec.launch(&own)
+            })?;
+        }
+        assert_eq!(Stream::per_thread(&rig.device)?.download(&digits)?, [123]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_second_handle_to_the_per_thread_stream_cannot_enter_a_capture() {
+    test(|rig| {
+        let (mut first, mut second) = (
+            Stream::per_thread(&rig.device)?,
+            Stream::per_thread(&rig.device)?,
+        );
+        let mut x = first.zeroed::<u8>(1)?;
+        let graph = first.capture(|_| {
+            fails(
+                second.queue().fill(&mut x, 1),
+                ErrorKind::Capture,
+                "capturing",
+            );
+            fails(second.begin_capture(), ErrorKind::Capture, "capturing");
+            Ok(())
+        })?;
+        assert!(graph.is_empty());
+        assert_usable(rig, &mut second)
+    });
+}
+
+#[test]
+fn a_per_thread_stream_that_is_smuggled_to_another_thread_is_refused() {
+    test(|rig| {
+        let mut borrowed = Stream::per_thread(&rig.device)?;
+        let mut smuggled = std::mem::replace(&mut *borrowed, rig.stream());
+        on_another_thread(|| {
+            fails(
+                smuggled.zeroed::<u8>(1),
+                ErrorKind::WrongContext,
+                "another thread",
+            );
+            fails(
+                smuggled.begin_capture(),
+                ErrorKind::WrongContext,
+                "another thread",
+            );
+        });
+        assert_usable(rig, &mut smuggled)?;
+        invalid(smuggled.into_raw(), "borrowed");
+        Ok(())
+    });
+}
