@@ -39,7 +39,7 @@ pub struct Versions {
     pub toolkit: (u32, u32),
     /// Of the runtime library, unless it could not be loaded.
     pub runtime: Option<(u32, u32)>,
-    /// The newest that the driver supports, unless there is no driver.
+    /// The newest that the driver supports, unless there is no driver, or no runtime to ask.
     pub driver: Option<(u32, u32)>,
 }
 

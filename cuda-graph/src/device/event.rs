@@ -119,6 +119,10 @@ impl Event {
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
     }
 
+    pub(crate) fn note_recorded(&self, point: Point) {
+        *lock(&self.0.recorded) = Some(point);
+    }
+
     /// The raw handle, which stays ours.
     pub fn as_raw(&self) -> sys::cudaEvent_t {
         self.0.raw.raw()
@@ -138,7 +142,7 @@ impl Stream {
             line: line.clone(),
             seq: line.advance(false),
         };
-        *lock(&event.0.recorded) = Some(point);
+        event.note_recorded(point);
         Ok(())
     }
 

@@ -13,6 +13,8 @@ pub struct StreamId(u64);
 
 /// The streams of one device, shared between threads by id.
 ///
+/// A capture needs a stream to itself, so for work on these use [`Graph::record`](crate::Graph::record).
+///
 /// ```
 /// # use cuda_graph::{Device, Priority, StreamPool};
 /// # cuda_graph_sim::init();

@@ -82,7 +82,8 @@ impl Graph {
         device: &Device,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<Self> {
-        Self::record_with(device, GraphOptions::default(), work).map(|(graph, _)| graph)
+        Self::record_with(device, GraphOptions::default(), |q| work(q).map(drop))
+            .map(|(graph, _)| graph)
     }
 
     /// [`record`](Self::record) with options, the closure's value, and its own error type.

@@ -57,7 +57,7 @@ pub struct CaptureSession<'a> {
 impl Stream {
     /// Captures what `work` issues, in stream order. Nothing runs.
     pub fn capture<T>(&mut self, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<Graph> {
-        self.capture_with(GraphOptions::default(), work)
+        self.capture_with(GraphOptions::default(), |q| work(q).map(drop))
             .map(|(graph, _)| graph)
     }
 

@@ -255,7 +255,12 @@ fn record_bodies(
         LaunchConfig::new(1, 1),
     );
     let turns = cap
-        .map(|_| recorder.queue().scratch::<u32>(1))
+        .map(|_| {
+            recorder
+                .queue()
+                .scratch::<u32>(1)
+                .map(|turns| turns.named("turns"))
+        })
         .transpose()?;
     let set = |q: &mut Queue<'_>, first: u32| {
         let turns = turns.as_ref().map_or(Arg::value(&0usize), |turns| {

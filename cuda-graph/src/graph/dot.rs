@@ -7,6 +7,7 @@ use super::inspect::title;
 use super::{Graph, NodeInfo, NodeKind};
 use crate::device::Place;
 use crate::error::Result;
+use crate::kernel::Builtin;
 use crate::memory::{Arg, Memory, Region};
 use crate::op::{Action, Branching};
 use crate::queue::Plan;
@@ -58,20 +59,27 @@ struct Picture<'a> {
 impl<'a> Picture<'a> {
     fn node(&mut self, index: usize) {
         let (info, work) = (&self.nodes[index], &self.plan.nodes[index].work);
+        let used = |at: usize| {
+            work.args
+                .get(at)
+                .and_then(Arg::memory)
+                .map(|(region, _)| region)
+        };
         let mut lines: Vec<String> = info.label.iter().cloned().collect();
-        lines.push(info.kernel.clone().unwrap_or_else(|| title(&work.action)));
-        match &work.action {
-            Action::Kernel(_, config) => {
-                lines.push(format!("{} blocks of {}", config.grid, config.block))
-            }
-            Action::Child(child) => lines.push(format!("{} nodes", child.traits.nodes)),
-            _ => {}
-        }
+        let name = info.kernel.clone().unwrap_or_else(|| title(&work.action));
+        let is_test = name == Builtin::SetCondition.name();
+        lines.push(match &work.action {
+            _ if is_test => format!("test {}", self.names(used(1).into_iter())),
+            Action::Kernel(_, config) => format!("{name} <<<{}, {}>>>", config.grid, config.block),
+            Action::Child(child) => format!("{name} of {} nodes", child.traits.nodes),
+            Action::Copy(_) => format!("{name} {}", self.names(used(0).into_iter())),
+            _ => name,
+        });
         let written = work
             .args
             .iter()
             .filter_map(Arg::memory)
-            .filter(|(_, access)| *access == Access::Write);
+            .filter(|(_, access)| *access == Access::Write && !is_test);
         let written = self.names(
             written
                 .map(|(region, _)| region)
@@ -79,10 +87,10 @@ impl<'a> Picture<'a> {
         );
         lines.extend((!written.is_empty()).then(|| format!("writes {written}")));
         let colour = match info.kind {
+            kind if is_test || kind == NodeKind::Conditional => "#fae8ff",
             NodeKind::Kernel => "#dbeafe",
             NodeKind::Copy | NodeKind::Fill => "#dcfce7",
             NodeKind::Host => "#fef3c7",
-            NodeKind::Conditional => "#fae8ff",
             _ => "#f3f4f6",
         };
         let label = lines
@@ -169,7 +177,12 @@ impl<'a> Picture<'a> {
 
     fn name(&mut self, region: &Region<'_>) -> String {
         match &region.memory {
-            Memory::Scratch { index, .. } => format!("scratch {index}"),
+            Memory::Scratch { index, .. } => self
+                .plan
+                .layout
+                .names
+                .get(index)
+                .map_or_else(|| format!("scratch {index}"), |name| name.to_string()),
             Memory::Condition { .. } => "condition".into(),
             Memory::Real(resource) => resource.name().map(Into::into).unwrap_or_else(|| {
                 let next = self.numbers.len();

@@ -13,8 +13,7 @@ use super::timer::Timer;
 use super::{ExecOptions, ExecStats, Graph};
 use crate::device::{After, Device, Footprint, Kept, Runs, Stream, Timeline, in_foreign};
 use crate::error::{Error, Result, bail};
-use crate::op::HostFn;
-use crate::queue::Plan;
+use crate::queue::{Listeners, Plan};
 use crate::runtime::{cuda, lock};
 
 /// A graph that is ready to launch.
@@ -39,7 +38,7 @@ pub(super) struct State {
     pub(super) plan: Arc<Plan>,
     pub(super) runs: Arc<Runs>,
     pub(super) footprint: Footprint,
-    pub(super) hosts: Vec<Arc<HostFn>>,
+    pub(super) listeners: Listeners,
     /// By slot, the nodes that use it. Built by the first patch that needs it.
     pub(super) users: Option<HashMap<u32, Vec<u32>>>,
     /// A graph whose node ids still mean the same nodes, besides the plan's own.
@@ -74,7 +73,7 @@ impl Graph {
             plan: self.plan.clone(),
             runs: Arc::default(),
             footprint: self.plan.footprint(),
-            hosts: self.plan.host_functions(),
+            listeners: self.plan.listeners(),
             users: None,
             first_id: self.plan.id,
             unpaired: None,
@@ -206,19 +205,24 @@ impl State {
         line: &Arc<Timeline>,
         timer: Option<&mut Timer>,
     ) -> Result<()> {
+        let Listeners { hosts, events } = &self.listeners;
         let launch = || {
-            self.hosts.iter().for_each(|host| host.expect_run(line));
+            hosts.iter().for_each(|host| host.expect_run(line));
             // SAFETY: both handles are live. The plan keeps what the nodes point at until after the
             // launch, and whoever recorded a kernel vouched for every replay.
             unsafe { cuda!(cudaGraphLaunch(exec, line.raw())) }
-                .inspect_err(|_| self.hosts.iter().for_each(|host| host.cancel_run()))
+                .inspect_err(|_| hosts.iter().for_each(|host| host.cancel_run()))
         };
         line.device().run(|| {
             self.runs.launch(line, &self.footprint, || match timer {
                 Some(timer) => timer.time(line, launch),
                 None => launch(),
             })
-        })
+        })?;
+        events
+            .iter()
+            .for_each(|event| event.note_recorded(line.latest()));
+        Ok(())
     }
 
     #[cold]

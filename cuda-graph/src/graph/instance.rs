@@ -11,7 +11,7 @@ use cuda_graph_sys::{
 
 use super::handle::Source;
 use crate::device::Device;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, ErrorKind, Refusal, Result, bail};
 use crate::op::{RawGraph, node_type, with_params};
 use crate::queue::Plan;
 use crate::runtime::{Owned, cuda, out};
@@ -139,7 +139,21 @@ impl Instance {
             ))
         };
         raw.with(|_| with_params(op, &|region| plan.address(region, &handles.conditions), set))
-            .map_err(|error| error.at(plan.id_of(index)))
+            .map_err(|error| {
+                if !error.is(sys::cudaError_t::cudaErrorInvalidValue) {
+                    return error.at(plan.id_of(index));
+                }
+                let reason = if op.action.graph().is_some() {
+                    Refusal::Topology
+                } else {
+                    Refusal::Parameters
+                };
+                error
+                    .with_kind(ErrorKind::Refused)
+                    .with_refusal(reason)
+                    .context(reason)
+                    .at(plan.id_of(index))
+            })
     }
 
     pub(super) fn enable(&self, index: usize, on: bool) -> Result<()> {

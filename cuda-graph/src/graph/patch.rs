@@ -125,8 +125,8 @@ impl State {
             .map(|(resource, _)| resource.slot);
         self.runs.withdraw(plan.device, slots.filter(differs));
         self.retire_plan();
-        (self.hosts, self.users, self.footprint, self.plan) =
-            (plan.host_functions(), None, footprint, plan);
+        (self.listeners, self.users, self.footprint, self.plan) =
+            (plan.listeners(), None, footprint, plan);
     }
 
     /// The nodes that use a slot.
@@ -165,12 +165,12 @@ impl State {
         if !slots.is_empty() {
             self.recount(slots, &nodes);
         }
-        let mut hosts_changed = false;
+        let mut any_retired = false;
         for Change { work, .. } in old
             .iter_mut()
             .filter(|change| change.work.action.outlives_launch())
         {
-            hosts_changed = true;
+            any_retired = true;
             self.retire(mem::replace(
                 work,
                 Work::new(
@@ -182,8 +182,8 @@ impl State {
                 ),
             ));
         }
-        if hosts_changed {
-            self.hosts = self.plan.host_functions();
+        if any_retired {
+            self.listeners = self.plan.listeners();
         }
     }
 

@@ -8,7 +8,7 @@ use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphMemAttributeType};
 use super::Graph;
 use super::handle::{Source, add_unknown_nodes};
 use crate::device::{Device, Kept};
-use crate::error::{Result, bail};
+use crate::error::{ErrorKind, Result, bail};
 use crate::memory::Operands;
 use crate::op::{Action, Op};
 use crate::queue::{Handles, Plan, emit};
@@ -28,9 +28,7 @@ impl Graph {
         raw: sys::cudaGraph_t,
         buffers: impl Operands,
     ) -> Result<Self> {
-        if raw.is_null() {
-            bail!(InvalidArgument, "the graph is null");
-        }
+        check_not_null(raw)?;
         let (mut plan, mut handles) = (Plan::new(*device), Handles::default());
         plan.declared = buffers.with_args(|args| {
             Op::check_real(args)?;
@@ -96,14 +94,25 @@ impl Graph {
     }
 }
 
+fn check_not_null(raw: sys::cudaGraph_t) -> Result<()> {
+    if raw.is_null() {
+        bail!(InvalidArgument, "the graph is null");
+    }
+    Ok(())
+}
+
 /// # Safety
 /// `raw` is live, and no other thread uses it.
 unsafe fn clone(device: Device, raw: sys::cudaGraph_t) -> Result<Owned<CUgraph_st>> {
+    check_not_null(raw)?;
     // SAFETY: the caller's promise; the output takes a new graph.
     device
         .run_relaxed(|| unsafe { Owned::create(|copy| cuda!(cudaGraphClone(copy, raw))) })
-        .map_err(|error| {
-            error.advise("CUDA cannot copy a graph with conditional or allocation nodes")
+        .map_err(|error| match error.kind() {
+            ErrorKind::Unsupported => {
+                error.advise("CUDA cannot copy a graph with conditional or allocation nodes")
+            }
+            _ => error,
         })
 }
 

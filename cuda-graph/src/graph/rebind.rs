@@ -64,7 +64,8 @@ impl GraphExec {
     }
 
     /// Makes later launches use each of two buffers wherever they used the other, as iterative
-    /// solvers do. The rules of [`rebind`](Self::rebind) apply.
+    /// solvers do. The two handles keep their memory, so swap them too to keep their names true.
+    /// The rules of [`rebind`](Self::rebind) apply.
     pub fn swap<T: Pod, B: Source<T>>(&self, a: &B, b: &B) -> Result<()> {
         let (a, b) = (a.region(), b.region());
         let ((a, b), _) = (self.exchangeable(&a, &b)?, self.exchangeable(&b, &a)?);

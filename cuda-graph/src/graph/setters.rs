@@ -225,7 +225,8 @@ impl State {
         let old = &self.plan.nodes[index].work;
         let work = new(old)?;
         work.op().check(self.plan.device)?;
-        if let Some(refusal) = old.op().unpatchable(work.op()) {
+        let in_child = || Some(old.child.as_ref()?.unpatchable(work.child.as_ref()?)?.0);
+        if let Some(refusal) = old.op().unpatchable(work.op()).or_else(in_child) {
             return Err(Error::refused(
                 refusal,
                 "record again and use update_or_rebuild",

@@ -13,15 +13,19 @@ pub(crate) enum Builtin {
 }
 
 impl Builtin {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Fill => "cuda_graph_fill",
+            Self::SetCondition => "cuda_graph_set_condition",
+        }
+    }
+
     /// Each is a module of its own, so that a device without conditionals can still fill.
     pub(crate) fn on(self, device: Device) -> Result<&'static Kernel> {
         static LOADED: PerDevice<[OnceCell<Kernel>; 2]> = PerDevice::new();
-        let (ptx, name) = match self {
-            Self::Fill => (include_str!("../../kernels/fill.ptx"), "cuda_graph_fill"),
-            Self::SetCondition => (
-                include_str!("../../kernels/condition.ptx"),
-                "cuda_graph_set_condition",
-            ),
+        let ptx = match self {
+            Self::Fill => include_str!("../../kernels/fill.ptx"),
+            Self::SetCondition => include_str!("../../kernels/condition.ptx"),
         };
         let cell = &LOADED.get(device, |_| Default::default())[self as usize];
         if let Some(kernel) = cell.get() {
@@ -29,7 +33,7 @@ impl Builtin {
         }
         // Loaded outside the cell, since a load may collect, and so run users' destructors.
         // SAFETY: the image is our own PTX.
-        let kernel = unsafe { Module::load(&device, ptx) }?.kernel(name)?;
+        let kernel = unsafe { Module::load(&device, ptx) }?.kernel(self.name())?;
         Ok(cell.get_or_init(|| kernel))
     }
 }

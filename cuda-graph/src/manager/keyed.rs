@@ -28,7 +28,10 @@ impl<K: Hash + Eq> GraphManager<K> {
     ) -> Result<GraphExec> {
         self.insert(
             key,
-            &Graph::record_with(&self.device, self.graph_options.clone(), work)?.0,
+            &Graph::record_with(&self.device, self.graph_options.clone(), |q| {
+                work(q).map(drop)
+            })?
+            .0,
         )
     }
 
@@ -42,7 +45,9 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.device.expect(stream.device(), "stream")?;
         self.insert(
             key,
-            &stream.capture_with(self.graph_options.clone(), work)?.0,
+            &stream
+                .capture_with(self.graph_options.clone(), |q| work(q).map(drop))?
+                .0,
         )
     }
 

@@ -28,7 +28,8 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        self.run_with(key, stream, work).map(|(outcome, _)| outcome)
+        self.run_with(key, stream, |q| work(q).map(drop))
+            .map(|(outcome, _)| outcome)
     }
 
     /// [`run`](Self::run) with the closure's value, and its own error type.

@@ -208,7 +208,7 @@ impl<K: fmt::Debug> fmt::Display for ManagerStats<K> {
         }
         write!(
             f,
-            "{} built, {} evicted, {} run eagerly; {} of scratch",
+            "{} built, {} evicted, {} run eagerly; {} of scratch; \"all\" counts shared memory once",
             self.builds,
             self.evictions,
             self.eager_runs,

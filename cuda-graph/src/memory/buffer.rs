@@ -101,10 +101,11 @@ impl<T> DeviceBuffer<T> {
         }
     }
 
-    /// Names it for pictures and error messages. A recording's scratch keeps its number instead.
+    /// Names it for pictures and error messages.
     pub fn named(self, name: &str) -> Self {
-        if let Storage::Real(resource) = &self.storage {
-            resource.set_name(name);
+        match &self.storage {
+            Storage::Real(resource) => resource.set_name(name),
+            Storage::Scratch(handle) => handle.set_name(name),
         }
         self
     }

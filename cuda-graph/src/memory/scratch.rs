@@ -1,5 +1,6 @@
 //! The link between a recording and the scratch buffers that it gave out.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use crate::device::Device;
@@ -10,6 +11,8 @@ pub(crate) struct Ledger {
     pub(crate) id: u64,
     pub(crate) device: Device,
     pub(crate) dropped: Mutex<Vec<u32>>,
+    /// All names end to end, with whose each is and where it ends, so that the memory can be reused.
+    names: Mutex<(String, Vec<(u32, usize)>)>,
 }
 
 impl Ledger {
@@ -18,7 +21,15 @@ impl Ledger {
             id: next_id(),
             device,
             dropped: Mutex::default(),
+            names: Mutex::default(),
         })
+    }
+
+    pub(crate) fn names(&self) -> HashMap<u32, Box<str>> {
+        let ((text, ends), mut start) = (&*lock(&self.names), 0);
+        ends.iter()
+            .map(|&(index, end)| (index, text[std::mem::replace(&mut start, end)..end].into()))
+            .collect()
     }
 
     /// Starts another recording, without allocating unless a buffer of the last one still lives.
@@ -27,6 +38,9 @@ impl Ledger {
             Some(ledger) => {
                 ledger.id = next_id();
                 lock(&ledger.dropped).clear();
+                let (text, ends) = &mut *lock(&ledger.names);
+                text.clear();
+                ends.clear();
             }
             None => *this = Self::new(this.device),
         }
@@ -37,6 +51,16 @@ pub(crate) struct ScratchHandle {
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) index: u32,
     pub(crate) bytes: usize,
+}
+
+impl ScratchHandle {
+    pub(super) fn set_name(&self, name: &str) {
+        if !forked() {
+            let (text, ends) = &mut *lock(&self.ledger.names);
+            text.push_str(name);
+            ends.push((self.index, text.len()));
+        }
+    }
 }
 
 impl Drop for ScratchHandle {

@@ -4,6 +4,7 @@
 //! So captures and recordings share one translation, and foreign calls on the stream still fall
 //! into place between the library's.
 
+use std::collections::HashSet;
 use std::mem;
 
 use smallvec::SmallVec;
@@ -50,6 +51,25 @@ impl Live {
         plan.device
             // SAFETY: the graph is live while it is captured, and the session has the stream to itself.
             .run(|| unsafe { self.handles.prepare(plan, position.graph.0) })?;
+        let tail = self
+            .tail
+            .iter()
+            .map(|&node| self.handles.nodes[node as usize].0);
+        let ours = match position.deps[..] {
+            [only] => tail.eq([only.0]),
+            ref deps => tail.collect::<HashSet<_>>() == deps.iter().map(|node| node.0).collect(),
+        };
+        if ours {
+            // With no foreign call in between, use exactly the plan's edges, so that the same graph
+            // can be built from the plan again.
+            position.deps = plan.nodes[index]
+                .deps
+                .iter()
+                .map(|&dep| self.handles.nodes[dep as usize])
+                .collect();
+            position.data.clear();
+            return Ok(position);
+        }
         let others = plan.nodes[index]
             .deps
             .iter()
@@ -130,7 +150,7 @@ impl Live {
             deps.extend(branch.position.deps);
             self.tail.extend(branch.tail);
         }
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         deps.retain(|node| seen.insert(node.0));
         self.capturing.move_to(&deps, &[])
     }

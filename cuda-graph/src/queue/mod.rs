@@ -22,5 +22,5 @@ pub(crate) use handle::Sink;
 pub(crate) use live::Live;
 pub use memory_ops::Strides;
 pub(crate) use memory_ops::{with_copy, with_fill};
-pub(crate) use plan::{Node, Plan, Work};
+pub(crate) use plan::{Listeners, Node, Plan, Work};
 pub(crate) use recorder::Recorder;

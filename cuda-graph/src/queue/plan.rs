@@ -1,10 +1,11 @@
 //! A graph as the library knows it: operations, edges, and everything that they keep alive.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::device::{Device, Footprint, Resource};
+use crate::device::{Device, Event, Footprint, Resource};
 use crate::error::{Refusal, Result, bail};
 use crate::memory::{Arg, Memory, Region};
 use crate::node_id::NodeId;
@@ -54,6 +55,7 @@ pub(crate) struct Scratch {
 #[derive(Clone, Default)]
 pub(crate) struct Layout {
     pub(crate) addresses: Vec<usize>,
+    pub(crate) names: HashMap<u32, Box<str>>,
     pub(crate) blocks: Vec<Arc<Resource>>,
     /// For each time that addresses were needed early: the nodes, and the drops, until then.
     pub(super) passes: Vec<(usize, usize)>,
@@ -75,6 +77,14 @@ pub(crate) struct Plan {
     /// Whether recording its operations again would give its edges. Not so for a capture's, or
     /// after a patch by hand.
     pub(crate) is_recorded: bool,
+}
+
+/// The parts of a graph that need to know which launch they belong to, to report a host panic.
+#[derive(Default)]
+pub(crate) struct Listeners {
+    /// Once for each run in a launch.
+    pub(crate) hosts: Vec<Arc<HostFn>>,
+    pub(crate) events: Vec<Event>,
 }
 
 impl Work {
@@ -213,14 +223,24 @@ impl Plan {
             .collect()
     }
 
-    /// The closures that one launch runs, once for each run.
-    pub(crate) fn host_functions(&self) -> Vec<Arc<HostFn>> {
-        let of = |node: &Node| match (&node.work.action, &node.work.child) {
-            (Action::Host(call), _) => vec![call.function.clone()],
-            (_, Some(child)) => child.host_functions(),
-            _ => Vec::new(),
-        };
-        self.nodes.iter().flat_map(of).collect()
+    /// What must hear of each launch, children's included.
+    pub(crate) fn listeners(&self) -> Listeners {
+        let mut listeners = Listeners::default();
+        self.add_listeners(&mut listeners);
+        listeners
+    }
+
+    fn add_listeners(&self, listeners: &mut Listeners) {
+        for Node { work, .. } in &self.nodes {
+            match &work.action {
+                Action::Host(call) => listeners.hosts.push(call.function.clone()),
+                Action::Record(event) => listeners.events.push(event.clone()),
+                _ => work
+                    .child
+                    .iter()
+                    .for_each(|child| child.add_listeners(listeners)),
+            }
+        }
     }
 
     /// Whether the raw graph can be built again from this alone.
@@ -271,20 +291,23 @@ impl Plan {
 
     /// Why an exec of this plan cannot be patched node by node into `new`, and at which node.
     pub(crate) fn unpatchable(&self, new: &Self) -> Option<(Refusal, Option<usize>)> {
-        if self.nodes.len() != new.nodes.len() {
-            return Some((Refusal::Topology, None));
+        let first =
+            self.nodes
+                .iter()
+                .zip(&new.nodes)
+                .enumerate()
+                .find_map(|(index, (old, new))| {
+                    let edges = (old.scope != new.scope || old.deps != new.deps)
+                        .then_some(Refusal::Topology);
+                    Some((
+                        old.work.op().unpatchable(new.work.op()).or(edges)?,
+                        Some(index),
+                    ))
+                });
+        if self.nodes.len() == new.nodes.len() {
+            return first;
         }
-        self.nodes
-            .iter()
-            .zip(&new.nodes)
-            .enumerate()
-            .find_map(|(index, (old, new))| {
-                let edges =
-                    (old.scope != new.scope || old.deps != new.deps).then_some(Refusal::Topology);
-                Some((
-                    old.work.op().unpatchable(new.work.op()).or(edges)?,
-                    Some(index),
-                ))
-            })
+        let added = (new.nodes.len() > self.nodes.len()).then_some(self.nodes.len());
+        Some((Refusal::Topology, first.and_then(|first| first.1).or(added)))
     }
 }

@@ -378,6 +378,7 @@ impl Recorder {
         self.diverge()?;
         self.advance(self.count, None)?;
         self.planner = None;
+        self.plan.layout.names = self.ledger.names();
         self.plan.is_recorded = self.live.is_none();
         let fresh = Plan::new(self.plan.device);
         Ok(mem::replace(&mut self.plan, fresh))
