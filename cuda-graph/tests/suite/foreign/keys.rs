@@ -1,19 +1,16 @@
 //! The manager captures foreign work again unless its key and buffers are unchanged.
 
-use std::cell::Cell;
-
 use cuda_graph::prelude::*;
 use cuda_graph::{Error, ForeignOptions, Outcome, Result};
 
 use super::other::{N, Other, raw_copy};
 use crate::rig::{Rig, test};
 
-/// A manager, and foreign work that counts how often its closure runs.
+/// A manager, and foreign work to run under it.
 struct Bench {
     other: Other,
     stream: Stream,
     graphs: GraphManager<u8>,
-    calls: Cell<u32>,
 }
 
 impl Bench {
@@ -22,7 +19,6 @@ impl Bench {
             other: Other::new(rig)?,
             stream: rig.stream(),
             graphs: GraphManager::new(&rig.device)?,
-            calls: Cell::new(0),
         })
     }
 
@@ -34,24 +30,17 @@ impl Bench {
         src: &DeviceBuffer<u32>,
         a: u32,
     ) -> Result<NodeId> {
-        assert_eq!((dst.len(), src.len()), (N, N));
-        // SAFETY: the kernel touches only the two buffers, and the key is its only other input.
-        unsafe {
-            q.foreign_with(
-                ForeignOptions::new().key(a.into()),
-                (dst, src),
-                |raw, (dst, src)| {
-                    self.calls.set(self.calls.get() + 1);
-                    self.other.raw_mix(raw, dst, src, a)
-                },
-            )
-        }
+        self.other
+            .mix_with(q, ForeignOptions::new().key(a.into()), dst, src, a)
     }
 
     /// The outcome, and the number of closures that ran.
     fn run<T>(&self, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<(Outcome, u32)> {
-        self.calls.set(0);
-        Ok((self.graphs.run(&0, &self.stream, work)?, self.calls.get()))
+        self.other.take_mixes();
+        Ok((
+            self.graphs.run(&0, &self.stream, work)?,
+            self.other.take_mixes(),
+        ))
     }
 }
 

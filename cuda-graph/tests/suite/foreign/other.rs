@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use cuda_graph::prelude::*;
@@ -30,6 +31,7 @@ pub(super) use call;
 pub struct Other {
     mix: Kernel,
     slow_fill: Kernel,
+    mixes: AtomicU32,
 }
 
 impl Other {
@@ -37,7 +39,13 @@ impl Other {
         Ok(Self {
             mix: rig.module.kernel("mix")?,
             slow_fill: rig.module.kernel("slow_fill")?,
+            mixes: AtomicU32::new(0),
         })
+    }
+
+    /// How often `raw_mix` has been called since this was last asked.
+    pub fn take_mixes(&self) -> u32 {
+        self.mixes.swap(0, Ordering::Relaxed)
     }
 
     /// `dst[i] = dst[i] * a + src[i]`.
@@ -51,6 +59,7 @@ impl Other {
         src: *const u32,
         a: u32,
     ) -> Result<()> {
+        self.mixes.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the caller's promise.
         unsafe {
             launch(
