@@ -17,8 +17,7 @@ pub struct Issuer<'a> {
     pub shared: &'a Shared<'a>,
     pub buffers: &'a mut Buffers,
     pub graphs: &'a mut [Option<Modelled<Graph>>],
-    /// For each conditional around, the slot that it tests.
-    pub tested: Vec<usize>,
+    pub in_body: bool,
 }
 
 impl Issuer<'_> {
@@ -35,7 +34,6 @@ impl Issuer<'_> {
     fn ops(&mut self, q: &mut Queue<'_>, ops: &[Op], effects: &mut Vec<Effect>) -> Result<()> {
         ops.iter().try_for_each(|op| match op {
             Op::Leaf(leaf) => self.leaf(q, *leaf, effects),
-            Op::DropScratch(slot) if self.tested.contains(slot) => Ok(()),
             Op::DropScratch(slot) => {
                 self.buffers.slots[*slot] = None;
                 Ok(())
@@ -73,7 +71,7 @@ impl Issuer<'_> {
     }
 
     fn leaf(&mut self, q: &mut Queue<'_>, mut leaf: Leaf, effects: &mut Vec<Effect>) -> Result<()> {
-        if leaf.kind == Kind::Host && !self.tested.is_empty() {
+        if leaf.kind == Kind::Host && self.in_body {
             leaf.kind = Kind::Kernel;
         }
         let leaf = leaf.within(if leaf.kind == Kind::Host {
@@ -117,7 +115,7 @@ impl Issuer<'_> {
 
     fn child(&mut self, q: &mut Queue<'_>, script: usize, effects: &mut Vec<Effect>) -> Result<()> {
         if let Some(graph) = &mut self.graphs[script]
-            && can_be_child(&mut graph.effects, !self.tested.is_empty())
+            && can_be_child(&mut graph.effects, self.in_body)
         {
             effects.push(Effect::Child(
                 q.child(&graph.real)?,
@@ -145,7 +143,7 @@ impl Issuer<'_> {
                 .view_mut()?
                 .view(test.1..=test.1)?,
         );
-        self.tested.push(test.0);
+        let was_in_body = std::mem::replace(&mut self.in_body, true);
         let mut bodies = Vec::new();
         let mut body = |q: &mut Queue<'_>, case: usize| {
             self.scope(q, &ops[case]).map(|body| bodies.push(body))
@@ -156,7 +154,7 @@ impl Issuer<'_> {
             Form::Switch => q.switch(condition, 2, body),
             Form::While(cap) => q.while_loop(condition, Some(cap), |q| body(q, 0)),
         }?;
-        self.tested.pop();
+        self.in_body = was_in_body;
         effects.push(Effect::Branch(form, place, bodies));
         Ok(())
     }

@@ -235,7 +235,7 @@ impl<'a> World<'a> {
             shared: self.shared,
             buffers: &mut self.buffers,
             graphs: &mut self.graphs,
-            tested: Vec::new(),
+            in_body: false,
         }
         .scope(q, ops)
     }
