@@ -1,0 +1,44 @@
+//! The C library with the simulator inside, and the hooks that `check.h` declares for it.
+
+use std::ffi::c_void;
+
+use cuda_graph::sys;
+use cuda_graph_capi::{CGR_OK, cgr_collect};
+
+/// Must come before any other call.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgr_simulator_start() {
+    cuda_graph_sim::init();
+}
+
+/// Runs all pending work, then prints and counts the races and uses after free so far, and the
+/// graphs, execs, modules and captures that are still live.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgr_simulator_complaints() -> usize {
+    let mut violations = cuda_graph_sim::take_violations();
+    // A module is unloaded only once every stream is past it, the library's own included.
+    assert_eq!(cgr_collect(0), CGR_OK);
+    violations.extend(cuda_graph_sim::take_violations());
+    violations.iter().for_each(|one| eprintln!("{one}"));
+    let live = cuda_graph_sim::live().unwrap_or_default();
+    let leaks = live.graphs + live.execs + live.modules + live.captures;
+    if leaks > 0 {
+        eprintln!("{live:?}");
+    }
+    violations.len() + leaks
+}
+
+/// `cudaMemsetAsync`, since the simulator does not see the calls that C makes.
+///
+/// # Safety
+/// As for that function.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_simulator_memset(
+    address: *mut c_void,
+    value: i32,
+    bytes: usize,
+    stream: sys::cudaStream_t,
+) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe { sys::cudaMemsetAsync(address, value, bytes, stream) }.0 as i32
+}
