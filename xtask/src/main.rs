@@ -2,6 +2,7 @@
 
 mod build_checks;
 mod bundle;
+mod capi;
 mod driver;
 mod kernels;
 mod lint;
@@ -64,6 +65,17 @@ enum Task {
     },
     /// Package the crates, and run a crate outside the checkout against them and against git
     Package,
+    /// Install the C library, its header and its pkg-config files
+    CInstall {
+        /// The folder that gets `include` and `lib`
+        #[arg(long)]
+        prefix: PathBuf,
+        /// Build without optimisation
+        #[arg(long)]
+        debug: bool,
+    },
+    /// Install the C library in a temporary folder, and run programs built against it
+    CTest,
     /// Check the published crates with the oldest supported Rust
     Msrv,
     /// Put tests, examples and benchmarks in a folder, for a GPU machine that has no Rust
@@ -86,6 +98,8 @@ fn main() -> Result<()> {
         Task::Kernels { check } => kernels::run(check),
         Task::Matrix { rows } => matrix::run(&rows),
         Task::Package => package::run(),
+        Task::CInstall { prefix, debug } => capi::install(&prefix, debug),
+        Task::CTest => capi::test(),
         Task::Msrv => msrv::run(),
         Task::Bundle { dir, matrix } => bundle::run(&dir, matrix),
     }

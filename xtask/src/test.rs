@@ -5,14 +5,23 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::driver;
 use crate::setup::{Needs, Setup};
 use crate::shell::{Run, heading};
+use crate::{capi, driver};
 
 /// The test programs that run on a GPU or on the simulator, whichever they find.
 pub const BEHAVIOURAL: &str = "--test suite --test conformance";
 
 pub fn run(args: &[String]) -> Result<()> {
+    let rust = rust_tests(args);
+    // The C programs take no filter, so a filtered run leaves them out.
+    if args.is_empty() && cfg!(target_os = "linux") {
+        return rust.and(capi::test());
+    }
+    rust
+}
+
+fn rust_tests(args: &[String]) -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?;
     let test = |targets: &str| {
         let mut cargo = setup.cargo(&format!("test --workspace --no-fail-fast {targets} --"));

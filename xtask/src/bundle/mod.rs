@@ -8,12 +8,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::packages;
 use crate::setup::{Needs, Setup};
 use crate::shell::heading;
+use crate::{capi, packages};
 
 const SCRIPT: &str = include_str!("run.sh");
-const CONTENTS: [&str; 4] = ["tests", "examples", "bench", matrix::ARCHIVE];
+const CONTENTS: [&str; 5] = ["tests", "examples", "bench", "c", matrix::ARCHIVE];
 const SIZE_LIMIT: u64 = 40 << 20;
 
 const BENCH_PACKAGE: &str = "cuda-graph-bench";
@@ -39,7 +39,7 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
     }
     heading("Examples");
     for example in artifacts::build(
-        &mut setup.cargo("build --release --workspace --examples"),
+        &mut setup.cargo("build --release --workspace --exclude cuda-graph-capi --examples"),
         "example",
     )? {
         example.strip_to(&dir.join("examples").join(&example.name))?;
@@ -60,6 +60,8 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
             bench.strip_to(&dir.join("bench").join(&bench.name))?;
         }
     }
+    heading("The C library");
+    capi::bundle(&dir.join("c"), &setup)?;
     if with_matrix {
         matrix::write(dir)?;
     }

@@ -11,6 +11,7 @@ usage: run.sh [TASK] [ARGS...]     ARGS go to each program
   demo      the stencil example
   examples  every example
   bench     the benchmarks
+  c         the C library, from C, from CUDA C++ and from PyTorch
   matrix    the suite on three runtimes, and a consumer in three link modes
 RUN_TIMEOUT is the limit for one program, in seconds (default 240).
 END
@@ -63,6 +64,13 @@ case $task in
         ;;
     examples | bench)
         for program in "$here/$task"/*; do run "${program##*/}" "$program" "$@"; done
+        ;;
+    c)
+        export LD_LIBRARY_PATH=$here/c${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+        for program in "$here"/c/bin/*; do run "${program##*/}" "$program" "$here/c/basic.ptx"; done
+        for script in "$here"/c/*.py; do
+            run "${script##*/}" python3 "$script" "$here/c/libcuda_graph.so.1" "$here/c/basic.ptx"
+        done
         ;;
     matrix)
         [ -f "$here/matrix.tar.gz" ] ||

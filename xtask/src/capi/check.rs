@@ -1,0 +1,145 @@
+//! `cargo xtask c-test`, and the C library's part of a bundle.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use super::install::{ARCHIVE, Build, HEADER, SONAME, exports};
+use super::programs::{LINKAGES, Outside, STRICT};
+use crate::setup::{Needs, Setup};
+use crate::shell::{Outcome, Run, heading, workspace};
+use crate::{driver, test::uses_gpu};
+
+const SEEDS: u32 = 4;
+
+pub fn test() -> Result<()> {
+    ensure!(
+        cfg!(target_os = "linux"),
+        "the C library is tested on Linux only"
+    );
+    let setup = Setup::for_this_machine(Needs::Nvcc)?;
+    on_the_simulator(&setup)?;
+
+    heading("The installed C library: its header, its symbols, and programs that link to it");
+    let outside = Outside::new(Build::Debug, &setup)?;
+    header_compiles(&outside)?;
+    only_the_headers_functions_are_exported(&outside)?;
+    let c_programs = LINKAGES.iter().map(|&linkage| outside.c_program(linkage));
+    let c_programs = c_programs.collect::<Result<Vec<_>>>()?;
+    let cuda_programs = outside.cuda_programs(&setup)?;
+    let start = |name: &str| outside.command(outside.path(name), &setup);
+
+    if !uses_gpu() {
+        heading("No GPU is in use, so the CUDA C++ and PyTorch programs are NOT run");
+        for name in c_programs.iter().filter(|_| driver::with_gpu().is_none()) {
+            // Without a driver a program still starts, and its first call says what is missing.
+            let said = ["FAILED: (cgr_stream_create", "driver"];
+            let said = if setup.toolkit.is_some() {
+                &said[..]
+            } else {
+                &said[..1]
+            };
+            start(name)?
+                .arg("basic.ptx")
+                .expect(Outcome::Failure, said)?;
+        }
+        return Ok(());
+    }
+    heading("C programs on the GPU");
+    for name in c_programs.iter().chain(&cuda_programs) {
+        start(name)?.arg("basic.ptx").run()?;
+    }
+    let python = || outside.command("python3".into(), &setup);
+    let has_torch = python()?
+        .args(["-c", "import torch; assert torch.cuda.is_available()"])
+        .output();
+    if has_torch.is_ok_and(|output| output.status.success()) {
+        return python()?.args(["pytorch.py", SONAME, "basic.ptx"]).run();
+    }
+    heading("There is no PyTorch for CUDA, so pytorch.py is NOT run");
+    Ok(())
+}
+
+fn on_the_simulator(setup: &Setup) -> Result<()> {
+    heading("The C program on the simulator");
+    let outside = Outside::new(Build::Simulated, setup)?;
+    for linkage in LINKAGES {
+        let name = outside.c_program(linkage)?;
+        for seed in 0..SEEDS {
+            let output = (outside
+                .command(outside.path(&name), setup)?
+                .arg("basic.ptx"))
+            .env("CUDA_GRAPH_SIMULATE", "1")
+            .env("CUDA_GRAPH_SEED", seed.to_string())
+            .env_remove("CUDA_GRAPH_REQUIRE_GPU")
+            .expect(Outcome::Success, &["SIMULATOR", "C tests passed"])?;
+            eprintln!(
+                "{name}, seed {seed}: {}",
+                output.lines().next().unwrap_or_default()
+            );
+        }
+    }
+    Ok(())
+}
+
+fn header_compiles(outside: &Outside) -> Result<()> {
+    let source = "#include <cuda_graph.h>\n#include <cuda_graph.h>\nint main(void) { return cgr_version() != CGR_VERSION; }\n";
+    fs::write(outside.path("header.c"), source)?;
+    for (compiler, language) in [
+        ("cc", ["-xc", "-std=c99"]),
+        ("c++", ["-xc++", "-std=c++11"]),
+    ] {
+        (outside.compiler(compiler, "--cflags --libs cuda-graph"))
+            .args(STRICT)
+            .args(language)
+            .args(["header.c", "-o", "header"])
+            .run()?;
+    }
+    Ok(())
+}
+
+fn only_the_headers_functions_are_exported(outside: &Outside) -> Result<()> {
+    let header = fs::read_to_string(workspace().join(HEADER))?;
+    let declared: BTreeSet<String> = (header.lines())
+        .filter(|line| !line.starts_with("//"))
+        .filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next())
+        .filter(|name| name.starts_with("cgr_"))
+        .map(String::from)
+        .collect();
+    for (file, selection) in [(ARCHIVE, "--extern-only"), (SONAME, "--dynamic")] {
+        let exported = exports(&outside.lib().join(file), selection)?;
+        let odd: Vec<_> = exported.symmetric_difference(&declared).collect();
+        ensure!(odd.is_empty(), "{file} and the header disagree on {odd:?}");
+        eprintln!(
+            "{file} exports the header's {} functions, and nothing else",
+            exported.len()
+        );
+    }
+    Ok(())
+}
+
+/// Puts in `dir` what `run.sh c` runs.
+pub fn bundle(dir: &Path, setup: &Setup) -> Result<()> {
+    let outside = Outside::new(Build::Release, setup)?;
+    let mut programs = outside.cuda_programs(setup)?;
+    programs.push(outside.c_program(LINKAGES[0])?);
+    fs::create_dir_all(dir.join("bin"))?;
+    let strip = |from, to| {
+        Command::new("strip")
+            .arg(from)
+            .arg("-o")
+            .arg(dir.join(to))
+            .run()
+    };
+    for name in programs {
+        strip(outside.path(&name), format!("bin/{name}"))?;
+    }
+    strip(outside.lib().join(SONAME), SONAME.into())?;
+    for name in ["basic.ptx", "pytorch.py"] {
+        fs::copy(outside.path(name), dir.join(name))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! The C library: installing it, and testing it as C, CUDA C++ and Python programs use it.
+
+mod check;
+mod install;
+mod programs;
+
+pub use check::{bundle, test};
+pub use install::run as install;
