@@ -47,7 +47,7 @@ fn decode(device: &Device) -> Checked {
     // The usual way with graphs: capture every step, and update the exec of its bucket.
     let mut execs = HashMap::<usize, GraphExec>::new();
     let recapture: Way = &mut |model, stream, step| {
-        let graph = stream.capture(|q| model.step(q, step).map(drop))?;
+        let graph = stream.capture(|q| model.step(q, step))?;
         match execs.entry(step.batch) {
             Entry::Occupied(exec) => exec.get().update(&graph)?,
             Entry::Vacant(slot) => drop(slot.insert(graph.instantiate()?)),
@@ -59,7 +59,7 @@ fn decode(device: &Device) -> Checked {
     let graphs = GraphManager::<usize>::new(device)?;
     let managed: Way = &mut |model, stream, step| {
         graphs
-            .run(&step.batch, stream, |q| model.step(q, step).map(drop))
+            .run(&step.batch, stream, |q| model.step(q, step))
             .map(drop)
     };
 

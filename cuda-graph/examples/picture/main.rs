@@ -33,12 +33,13 @@ fn picture(device: &Device) -> common::Checked {
     let (mut image, mut edges) = (plane("image")?, plane("edges")?);
     let (mut dx, mut dy) = (plane("dx")?, plane("dy")?);
     let mut counts = stream.alloc::<u32>(256)?.named("counts");
+    let host_image = PinnedBuffer::from_slice(device, &pixels)?.named("host_image");
     let mut host_edges = PinnedBuffer::new(device, pixels.len())?.named("host_edges");
     let mut host_counts = PinnedBuffer::new(device, 256)?.named("host_counts");
 
     let config = LaunchConfig::for_elements(pixels.len());
     let graph = Graph::record(device, |q| {
-        q.label("upload").upload(&pixels, &mut image)?;
+        q.label("upload").copy(&host_image, &mut image)?;
         q.label("clear").fill(&mut counts, 0)?;
         // SAFETY: each plane has `n` pixels, `counts` has one element for each shade, and each
         // kernel writes only its first argument.
