@@ -151,3 +151,19 @@ fn a_switch_runs_everything_eagerly_and_keeps_the_graphs() {
         Ok(())
     });
 }
+
+#[test]
+fn the_environment_can_throw_the_switch() {
+    cuda_graph_sim::Child::simulated(Default::default()).run(|| {
+        // SAFETY: the child runs this test alone, and no other thread of it reads the environment.
+        unsafe { std::env::set_var("CUDA_GRAPH_EAGER", "1") };
+        test(|rig| {
+            let graphs = manager(rig, ManagerOptions::new());
+            assert_eq!(
+                did(graphs.run(&0, &rig.stream(), |q| q.empty())),
+                Did::Eager
+            );
+            Ok(())
+        });
+    });
+}

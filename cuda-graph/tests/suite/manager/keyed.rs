@@ -82,7 +82,7 @@ fn a_graph_is_updated_and_removed_by_any_hashable_key() {
         graphs.launch(&key, &stream)?;
         assert_eq!(
             did(graphs.update(&key, &adds(2, 10)?)),
-            Did::Rebuild(Refusal::Topology, None)
+            Did::Rebuild(Refusal::Topology, Some(1))
         );
         graphs.remove(&key).unwrap().launch(&stream)?;
         assert!(graphs.is_empty() && graphs.get(&key).is_none() && graphs.remove(&key).is_none());

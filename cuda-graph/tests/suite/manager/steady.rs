@@ -17,7 +17,11 @@ fn assert_lean(
     mut step: impl FnMut(&mut Queue<'_>, u32) -> Result<()>,
 ) -> Result<()> {
     let (stream, graphs) = (rig.stream(), GraphManager::<String>::new(&rig.device)?);
-    let mut run = |value| heap::measure(|| did(graphs.run("step", &stream, |q| step(q, value))));
+    let mut run = |value| {
+        // Each unfinished launch that uses pinned memory needs an event of its own.
+        stream.synchronize().unwrap();
+        heap::measure(|| did(graphs.run("step", &stream, |q| step(q, value))))
+    };
     // The manager's lists grow to their size in the first runs.
     for value in 1..4 {
         run(value);

@@ -13,7 +13,8 @@ fn value() -> impl Strategy<Value = u32> {
 }
 
 fn part() -> impl Strategy<Value = Part> {
-    (0..SLOTS, 0..LEN).prop_map(|(slot, start)| Part(slot, start))
+    let slot = prop_oneof![5 => 0..SLOTS, 1 => FIRST_SCRATCH..SLOTS];
+    (slot, 0..LEN).prop_map(|(slot, start)| Part(slot, start))
 }
 
 fn leaf() -> impl Strategy<Value = Leaf> {
