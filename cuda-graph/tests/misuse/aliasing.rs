@@ -1,0 +1,24 @@
+use cuda_graph::{ArgList, prelude::*};
+
+fn in_one_launch(q: &mut Queue<'_>, kernel: &Kernel, mut x: DeviceBuffer<u32>) {
+    let one = LaunchConfig::new(1, 1);
+    let _ = unsafe { q.launch(kernel, one, (&x, &mut x)) };
+}
+
+fn in_a_list(mut x: DeviceBuffer<u32>) {
+    let mut args = ArgList::new();
+    args.push(&mut x);
+    args.push(&x);
+}
+
+fn in_a_copy(q: &mut Queue<'_>, mut x: DeviceBuffer<u32>) {
+    let front = x.view(..2).unwrap();
+    let mut middle = x.view_mut(1..3).unwrap();
+    let _ = q.copy(&front, &mut middle);
+}
+
+fn in_a_host_function(q: &mut Queue<'_>, mut x: PinnedBuffer<u32>) {
+    let _ = q.host((&mut x, &mut x), |_| ());
+}
+
+fn main() {}

@@ -1,0 +1,17 @@
+use cuda_graph::{KernelArg, KernelArgs, Operand, Operands, Source, Target, View};
+
+struct Mine;
+
+impl KernelArgs for Mine {} // E0277
+
+impl KernelArg for Mine {} // E0277
+
+impl Operands for Mine { type Shape = (); } // E0277
+
+impl Operand for Mine { type Shape = (); } // E0277
+
+impl Source<Mine> for View<'_, u8> {} // E0277
+
+impl Target<Mine> for View<'_, u8> {} // E0277
+
+fn main() {}
