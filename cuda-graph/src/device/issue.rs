@@ -90,10 +90,12 @@ impl Device {
             mark,
             ordered: false,
         };
-        points.iter().try_for_each(|point| line.follow(point))?;
+        // A fault is noted here, before the mark that follows fails too and takes the blame.
+        line.device()
+            .note(points.iter().try_for_each(|point| line.follow(point)))?;
         holding.ordered = true;
         let _inside = (mode == Mode::Foreign).then(|| Flag::raise(&IN_FOREIGN));
-        enqueue()
+        line.device().note(enqueue())
     }
 
     /// Starts a host guard on `resource`, and returns what the host must wait for first.

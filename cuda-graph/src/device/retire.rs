@@ -119,7 +119,7 @@ impl Device {
 
     /// Makes a call that releases `what`, from the destructor of something retired.
     pub(crate) fn release(&self, what: &str, call: impl Fn() -> Result<()>) {
-        if let Err(error) = self.run(|| crate::runtime::retry_release(call))
+        if let Err(error) = crate::runtime::retry_release(|| self.run(&call))
             && !self.is_lost()
         {
             log::warn!("{what} was not released: {error}");

@@ -72,6 +72,9 @@ impl<'a> Picture<'a> {
             _ if is_test => format!("test {}", self.names(used(1).into_iter())),
             Action::Kernel(_, config) => format!("{name} <<<{}, {}>>>", config.grid, config.block),
             Action::Child(child) => format!("{name} of {} nodes", child.traits.nodes),
+            Action::Copy(_) if used(0).map(Region::place) == Some(Place::Snapshot) => {
+                "upload".into()
+            }
             Action::Copy(_) => format!("{name} {}", self.names(used(0).into_iter())),
             _ => name,
         });

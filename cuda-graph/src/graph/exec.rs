@@ -50,6 +50,8 @@ pub(super) struct State {
     pub(super) disabled: BTreeSet<usize>,
     pub(super) options: ExecOptions,
     pub(super) stats: ExecStats,
+    /// What a manager that no longer keeps it has already counted.
+    pub(super) handed_over: Box<ExecStats>,
     /// Whether the next launch is the first since it was built or changed.
     pub(super) changed: bool,
     pub(super) timer: Option<Box<Timer>>,
@@ -81,6 +83,7 @@ impl Graph {
             disabled: BTreeSet::new(),
             options,
             stats: ExecStats::default(),
+            handed_over: Box::default(),
             changed: true,
             timer: options.timed.then(Box::default),
         };
@@ -107,7 +110,8 @@ impl GraphExec {
     /// Launches it on `stream`, after earlier work that it shares data with.
     ///
     /// Repeated on one stream, this is one `cudaGraphLaunch`, with no allocation and no work for
-    /// each buffer.
+    /// each buffer. If it uses pinned buffers, or other streams keep waiting for it, it also records
+    /// an event, and makes one if all that the stream has are still pending.
     #[inline]
     #[doc(alias = "cudaGraphLaunch")]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
@@ -142,6 +146,10 @@ impl GraphExec {
     /// does not see launches made through it.
     pub fn as_raw(&self) -> Result<sys::cudaGraphExec_t> {
         Ok(self.lock()?.instance.raw.raw())
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     #[inline]

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 use std::fmt;
 
-use cuda_graph_sys::{self as sys, cudaGraphNodeType as Type};
+use cuda_graph_sys::{self as sys, cudaError_t, cudaGraphNodeType as Type};
 
 use super::{ExecOptions, Graph};
 use crate::error::{Error, ErrorKind, Result};
 use crate::node_id::NodeId;
 use crate::op::{Action, Branching, RawGraph, RawNode, node_type};
+use crate::queue::Node;
 use crate::runtime::{cuda, out};
 
 /// What a node does.
@@ -126,19 +127,21 @@ impl Graph {
         let handles = &self.source.handles.nodes;
         // SAFETY: the graph is live and locked, and the handles are its nodes.
         let (deps, mut nodes) = self.with_raw(|raw| unsafe {
-            let describe = |(index, node): (usize, &crate::queue::Node)| NodeInfo {
-                id: plan.id_of(index),
-                kind: NodeKind::of(&node.work.action),
-                label: node.label.as_deref().map(Into::into),
-                kernel: match &node.work.action {
-                    Action::Kernel(function, _) => Some(function.name.to_string()),
-                    action @ Action::Opaque(_) if NodeKind::of(action) == NodeKind::Kernel => {
-                        kernel_name(handles[index])
-                    }
-                    _ => None,
-                },
-                body_of: bodies.get(&node.scope).copied(),
-                dependencies: Vec::new(),
+            let describe = |(index, node): (usize, &Node)| {
+                Ok(NodeInfo {
+                    id: plan.id_of(index),
+                    kind: NodeKind::of(&node.work.action),
+                    label: node.label.as_deref().map(Into::into),
+                    kernel: match &node.work.action {
+                        Action::Kernel(function, _) => Some(function.name.to_string()),
+                        action @ Action::Opaque(_) if NodeKind::of(action) == NodeKind::Kernel => {
+                            kernel_name(handles[index])?
+                        }
+                        _ => None,
+                    },
+                    body_of: bodies.get(&node.scope).copied(),
+                    dependencies: Vec::new(),
+                })
             };
             Ok((
                 dependencies(raw, handles)?,
@@ -146,7 +149,7 @@ impl Graph {
                     .iter()
                     .enumerate()
                     .map(describe)
-                    .collect::<Vec<_>>(),
+                    .collect::<Result<Vec<_>>>()?,
             ))
         })?;
         let mut levels = Vec::new();
@@ -285,14 +288,28 @@ fn levels_of(deps: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
 ///
 /// # Safety
 /// `node` is a live kernel node, and no other thread uses its graph.
-unsafe fn kernel_name(node: RawNode) -> Option<String> {
+unsafe fn kernel_name(node: RawNode) -> Result<Option<String>> {
+    const NAMELESS: [cudaError_t; 5] = [
+        cudaError_t::cudaErrorInvalidDeviceFunction,
+        cudaError_t::cudaErrorInvalidValue,
+        cudaError_t::cudaErrorInvalidResourceHandle,
+        cudaError_t::cudaErrorNotSupported,
+        cudaError_t::cudaErrorSymbolNotFound,
+    ];
     // SAFETY: the caller's promise; CUDA returns a C string that it owns.
-    unsafe {
+    let ask = || unsafe {
         let params: sys::cudaKernelNodeParams =
-            out(|params| cuda!(cudaGraphKernelNodeGetParams(node.0, params))).ok()?;
-        let name: *const c_char = out(|name| cuda!(cudaFuncGetName(name, params.func))).ok()?;
-        Some(CStr::from_ptr(name).to_string_lossy().into_owned())
-    }
+            out(|params| cuda!(cudaGraphKernelNodeGetParams(node.0, params)))?;
+        let name: *const c_char = out(|name| cuda!(cudaFuncGetName(name, params.func)))?;
+        Ok(Some(CStr::from_ptr(name).to_string_lossy().into_owned()))
+    };
+    ask().or_else(|error: Error| {
+        if NAMELESS.iter().any(|&code| error.is(code)) {
+            Ok(None)
+        } else {
+            Err(error)
+        }
+    })
 }
 
 impl NodeKind {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::exec::State;
 use super::{GraphExec, Timings};
 use crate::device::{Place, Resource};
 use crate::error::Result;
@@ -56,26 +57,37 @@ pub struct ExecStats {
 impl GraphExec {
     /// Its figures now. It waits for no launch.
     pub fn stats(&self) -> Result<ExecStats> {
-        self.stats_and_resources(|_| {})
+        Ok(self.lock()?.figures(|_| {}))
     }
 
     pub(crate) fn stats_and_resources(
         &self,
-        mut visit: impl FnMut(&Arc<Resource>),
+        visit: impl FnMut(&Arc<Resource>),
     ) -> Result<ExecStats> {
-        let state = &mut *self.lock()?;
-        let mut stats = state.stats;
+        Ok(self.lock()?.figures(visit))
+    }
+
+    /// Its figures at the last such call, and now.
+    pub(crate) fn hand_over_stats(&self) -> Result<[ExecStats; 2]> {
+        let mut state = self.lock()?;
+        let now = state.figures(|_| {});
+        Ok([std::mem::replace(&mut *state.handed_over, now), now])
+    }
+}
+
+impl State {
+    fn figures(&mut self, mut visit: impl FnMut(&Arc<Resource>)) -> ExecStats {
+        let mut stats = self.stats;
         stats.memory = GraphMemory::of(
-            state
-                .footprint
+            self.footprint
                 .iter()
                 .inspect(|(resource, _)| visit(resource))
                 .map(|(resource, _)| &**resource),
         );
-        if let Some(timer) = &mut state.timer {
+        if let Some(timer) = &mut self.timer {
             timer.harvest();
             (stats.gpu_time, stats.enqueue_time) = (timer.gpu.timings(), timer.enqueue.timings());
         }
-        Ok(stats)
+        stats
     }
 }

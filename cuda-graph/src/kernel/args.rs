@@ -115,7 +115,12 @@ for_tuples!(tuple);
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 #[derive(Default)]
-pub struct ArgList<'a>(Vec<Arg<'static>>, PhantomData<&'a mut ()>);
+pub struct ArgList<'a> {
+    /// Those past `len` own nothing but memory for later values.
+    args: Vec<Arg<'static>>,
+    len: usize,
+    borrows: PhantomData<&'a mut ()>,
+}
 
 impl<'a> ArgList<'a> {
     /// An empty list.
@@ -125,32 +130,43 @@ impl<'a> ArgList<'a> {
 
     /// Adds an argument. A buffer stays borrowed for as long as the list.
     pub fn push(&mut self, arg: impl KernelArg + 'a) -> &mut Self {
-        self.0.push(arg.kernel_arg().to_static());
-        self
+        self.push_arg(&arg.kernel_arg())
     }
 
     /// Adds a by-value argument as its bytes.
     pub fn push_bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        self.0.push(Arg::Value(Bytes::copy_of(bytes)));
-        self
+        self.push_arg(&Arg::Value(Bytes::Borrowed(bytes)))
     }
 
     /// Empties it and ends its borrows, keeping its memory for the next launch.
     pub fn recycle<'b>(mut self) -> ArgList<'b> {
-        self.0.clear();
-        ArgList(self.0, PhantomData)
+        self.args.iter_mut().for_each(Arg::let_go);
+        ArgList {
+            args: self.args,
+            len: 0,
+            borrows: PhantomData,
+        }
+    }
+
+    fn push_arg(&mut self, arg: &Arg<'_>) -> &mut Self {
+        match self.args.get_mut(self.len) {
+            Some(spare) => spare.assign(arg),
+            None => self.args.push(arg.to_static()),
+        }
+        self.len += 1;
+        self
     }
 }
 
 impl sealed::KernelArgs for &ArgList<'_> {
     fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
-        f(&self.0)
+        f(&self.args[..self.len])
     }
 }
 
 impl memory::sealed::Operands for &ArgList<'_> {
     fn with_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
-        f(&self.0)
+        f(&self.args[..self.len])
     }
 }
 
@@ -161,8 +177,6 @@ impl memory::Operands for &ArgList<'_> {
 
 impl fmt::Debug for ArgList<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ArgList")
-            .field("len", &self.0.len())
-            .finish()
+        f.debug_struct("ArgList").field("len", &self.len).finish()
     }
 }

@@ -85,7 +85,9 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        self.existing(key)?.launch(stream)
+        let exec = self.existing(key)?;
+        exec.launch(stream)
+            .inspect(|()| self.count_if_departed(key, &exec))
     }
 
     /// [Updates or rebuilds](GraphExec::update_or_rebuild) the exec under `key`.
@@ -93,7 +95,9 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        self.existing(key)?.update_or_rebuild(graph)
+        let exec = self.existing(key)?;
+        exec.update_or_rebuild(graph)
+            .inspect(|_| self.count_if_departed(key, &exec))
     }
 
     fn existing<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Result<GraphExec>

@@ -67,7 +67,9 @@ impl<K: Hash + Eq> GraphManager<K> {
         let value = work(&mut recorder.queue())?;
         recorder.check_nothing_escaped()?;
         let outcome = match exec {
-            Some(exec) => exec.run(&mut recorder, stream)?,
+            Some(exec) => exec
+                .run(&mut recorder, stream)
+                .inspect(|_| self.count_if_departed(key, &exec))?,
             None => self.build(key.to_owned(), &mut recorder, stream)?,
         };
         recorder.reset();

@@ -1,5 +1,6 @@
 //! What a manager has done.
 
+use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
@@ -24,12 +25,13 @@ pub(super) struct Totals {
 }
 
 impl Totals {
-    fn add(&mut self, stats: &ExecStats) {
-        self.launches += stats.launches;
-        self.replays += stats.replays;
-        self.patches += stats.patches;
-        self.rebuilds += stats.rebuilds;
-        self.gpu_time += stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
+    fn add(&mut self, [before, now]: [ExecStats; 2]) {
+        let gpu_time = |stats: ExecStats| stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
+        self.launches += now.launches - before.launches;
+        self.replays += now.replays - before.replays;
+        self.patches += now.patches - before.patches;
+        self.rebuilds += now.rebuilds - before.rebuilds;
+        self.gpu_time += gpu_time(now) - gpu_time(before);
     }
 }
 
@@ -87,7 +89,7 @@ impl<K: Hash + Eq> GraphManager<K> {
                     .entry(resource.slot)
                     .or_insert_with(|| resource.clone());
             })?;
-            totals.add(&stats);
+            totals.add([ExecStats::default(), stats]);
             graphs.push((key, stats));
         }
         let pools = self
@@ -121,9 +123,19 @@ impl<K: Hash + Eq> GraphManager<K> {
         })
     }
 
+    /// Counts a use of `exec` that another thread's eviction or replacement of it came too early to see.
+    pub(super) fn count_if_departed<Q: Hash + Eq + ?Sized>(&self, key: &Q, exec: &GraphExec)
+    where
+        K: Borrow<Q>,
+    {
+        if !self.peek(|store| store.graphs.peek(key).is_some_and(|kept| kept.is(exec))) {
+            self.count_departure(exec);
+        }
+    }
+
     pub(super) fn count_departure(&self, exec: &GraphExec) {
-        if let Ok(stats) = exec.stats() {
-            self.peek(|store| store.totals.add(&stats));
+        if let Ok(stats) = exec.hand_over_stats() {
+            self.peek(|store| store.totals.add(stats));
         }
     }
 }

@@ -240,6 +240,15 @@ impl<'a> Arg<'a> {
 }
 
 impl Arg<'static> {
+    pub(crate) const NOTHING: Self = Self::Value(Bytes::Borrowed(&[]));
+
+    /// Gives up its buffer, but not the memory of its value.
+    pub(crate) fn let_go(&mut self) {
+        if self.memory().is_some() {
+            *self = Self::NOTHING;
+        }
+    }
+
     /// Becomes a copy of `other`, in the memory that it has if that fits.
     pub(crate) fn assign(&mut self, other: &Arg<'_>) {
         match (&mut *self, other) {

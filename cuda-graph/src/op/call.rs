@@ -14,6 +14,9 @@ use crate::memory::{Arg, Region};
 /// The longest pattern that the fill kernel takes by value.
 pub(crate) const NEAR_PATTERN: usize = 64;
 
+/// Launches with up to this many arguments need no heap.
+const INLINE_ARGS: usize = 128;
+
 /// Lends `call` the array of pointers to argument values that CUDA wants.
 #[inline]
 pub(super) fn with_pointers<T>(
@@ -21,7 +24,7 @@ pub(super) fn with_pointers<T>(
     address: &impl Fn(&Region<'_>) -> usize,
     call: impl FnOnce(*mut *mut c_void) -> T,
 ) -> T {
-    let mut addresses = SmallVec::<[usize; 32]>::new();
+    let mut addresses = SmallVec::<[usize; INLINE_ARGS]>::new();
     for arg in args {
         addresses.push(if let Arg::Direct(region, _) = arg {
             address(region)
@@ -29,7 +32,7 @@ pub(super) fn with_pointers<T>(
             0
         });
     }
-    let mut pointers = SmallVec::<[*const c_void; 32]>::new();
+    let mut pointers = SmallVec::<[*const c_void; INLINE_ARGS]>::new();
     for (arg, address) in args.iter().zip(&addresses) {
         match arg {
             Arg::Value(bytes) => pointers.push(bytes.as_ptr().cast()),

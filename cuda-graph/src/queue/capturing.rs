@@ -135,10 +135,11 @@ impl Drop for Capturing {
         }
         if !self.ended {
             // Ending a broken capture fails, but ends it; the second try then finds nothing to end.
-            let _ = self
-                .line
-                .device()
-                .run_even_if_lost(|| retry_release(|| self.end_capture().map(drop)));
+            let _ = retry_release(|| {
+                self.line
+                    .device()
+                    .run_even_if_lost(|| self.end_capture().map(drop))
+            });
         }
         self.line.reopen();
     }

@@ -11,7 +11,7 @@ use super::plan::Layout;
 use super::{Node, Plan, Recorder, Work};
 use crate::device::Place;
 use crate::error::Result;
-use crate::memory::{Arg, Bytes, Ledger, Memory};
+use crate::memory::{Arg, Ledger, Memory};
 use crate::node_id::NodeId;
 use crate::op::{Action, Op};
 use crate::runtime::{lock, next_id};
@@ -34,7 +34,7 @@ impl Changes {
         match self.all.get_mut(self.len) {
             Some(Change { index: at, work }) => {
                 (*at, work.action, work.child) = (index, op.action.to_static(), child.cloned());
-                work.args.resize_with(op.args.len(), nothing);
+                work.args.resize(op.args.len(), Arg::NOTHING);
                 work.args
                     .iter_mut()
                     .zip(op.args)
@@ -56,17 +56,10 @@ impl Changes {
     pub(crate) fn clear(&mut self) {
         for Change { work, .. } in self.as_mut_slice() {
             (work.action, work.child) = (Action::Empty, None);
-            work.args
-                .iter_mut()
-                .filter(|arg| arg.memory().is_some())
-                .for_each(|arg| *arg = nothing());
+            work.args.iter_mut().for_each(Arg::let_go);
         }
         self.len = 0;
     }
-}
-
-fn nothing() -> Arg<'static> {
-    Arg::Value(Bytes::Borrowed(&[]))
 }
 
 fn snapshot<'a>(arg: &'a Arg<'_>) -> Option<&'a [u8]> {

@@ -152,7 +152,7 @@ fn scratch_is_refused_outside_its_capture() {
     test(|rig| {
         let (mut stream, mut other) = (rig.stream(), rig.stream());
         invalid(
-            stream.capture(|q| q.scratch::<u8>(1)),
+            stream.capture_with(GraphOptions::new(), |q| q.scratch::<u8>(1)),
             "outlives its recording",
         );
         let mut session = stream.begin_capture()?;
