@@ -51,6 +51,7 @@ extern const test memory_tests[], graph_tests[], manager_tests[], misuse_tests[]
 #ifdef SIMULATOR
 void cgr_simulator_start(void);
 size_t cgr_simulator_complaints(void);
+bool cgr_simulator_catches_a_panic(void);
 int32_t cgr_simulator_memset(void *address, int32_t value, size_t bytes, struct CUstream_st *on);
 #endif
 

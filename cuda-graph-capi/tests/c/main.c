@@ -116,6 +116,7 @@ int main(int argc, char **argv) {
     };
 #ifdef SIMULATOR
     cgr_simulator_start();
+    CHECK(cgr_simulator_catches_a_panic());
 #endif
     int passed = 0;
     for (const test **part = parts; *part; part++)

@@ -42,3 +42,9 @@ pub unsafe extern "C" fn cgr_simulator_memset(
     // SAFETY: the caller's promise.
     unsafe { sys::cudaMemsetAsync(address, value, bytes, stream) }.0 as i32
 }
+
+/// Whether a panic can still be caught once the library has been relinked for installing.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgr_simulator_catches_a_panic() -> bool {
+    std::panic::catch_unwind(|| std::panic::resume_unwind(Box::new(()))).is_err()
+}
