@@ -1,0 +1,13 @@
+//! Programs that between them call the whole API. Each checks its own results.
+
+mod changes;
+mod graphs;
+mod raw;
+mod resources;
+
+pub use changes::*;
+pub use graphs::*;
+pub use raw::*;
+pub use resources::*;
+
+pub type Workload = fn(&super::trial::Trial, &crate::rig::Rig) -> cuda_graph::Result<()>;
