@@ -7,5 +7,6 @@ mod heap;
 mod manager;
 mod model;
 mod modes;
+mod regressions;
 mod rig;
 mod stress;
