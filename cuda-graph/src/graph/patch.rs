@@ -45,11 +45,18 @@ impl State {
         plan: &Plan,
         mut indices: impl Iterator<Item = usize> + Clone,
     ) -> Result<bool> {
-        let all = indices.clone();
-        let Err(error) = plan
-            .device
-            .run_relaxed(|| indices.try_for_each(|index| self.instance.set(plan, index)))
-        else {
+        let (all, mut touched) = (indices.clone(), 0);
+        let set = |index| {
+            let result = self.instance.set(plan, index);
+            // A node that CUDA refuses is as it was, and might refuse its old values too.
+            touched += usize::from(
+                !result
+                    .as_ref()
+                    .is_err_and(|error| error.refusal().is_some()),
+            );
+            result
+        };
+        let Err(error) = plan.device.run_relaxed(|| indices.try_for_each(set)) else {
             self.stats.patches += 1;
             self.changed = true;
             return Ok(false);
@@ -57,7 +64,7 @@ impl State {
         if plan.is_complete() && self.rebuild(plan, &self.disabled.clone()).is_ok() {
             return Ok(true);
         }
-        self.unsettled.extend(all);
+        self.unsettled.extend(all.take(touched));
         Err(error)
     }
 

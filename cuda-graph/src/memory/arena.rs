@@ -12,7 +12,8 @@ use crate::runtime::{forked, lock};
 ///
 /// Graphs that share an arena share its bytes, so their launches are ordered one after another. It
 /// grows by blocks and never moves; record the largest graph first, and the rest fit inside its
-/// block. Clones are the same arena, and each graph keeps the blocks that it uses.
+/// block. Clones are the same arena, and each graph keeps the blocks that it uses. When it grows, it
+/// lets go of smaller blocks that no graph uses.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, Arena, GraphOptions};
@@ -55,20 +56,27 @@ impl Arena {
         lock(&self.0.1).clone()
     }
 
-    /// Adds a block, and lets go of smaller ones that no graph uses any more.
     pub(crate) fn grow(&self, bytes: usize) -> Result<Arc<Resource>> {
         let block = self
             .0
             .0
             .allocate(self.device().service()?, bytes, Place::Arena)?;
         block.set_name("scratch arena");
-        let mut blocks = lock(&self.0.1);
-        let _unused: Vec<_> = blocks
-            .extract_if(.., |old| Arc::strong_count(old) == 1 && old.bytes < bytes)
-            .collect();
-        blocks.push(block.clone());
-        drop(blocks);
+        lock(&self.0.1).push(block.clone());
         Ok(block)
+    }
+
+    /// Lets go of the blocks that no graph uses, except the largest.
+    pub(crate) fn shed(&self) {
+        let mut blocks = lock(&self.0.1);
+        let largest = blocks.iter().map(|block| block.bytes).max().unwrap_or(0);
+        let unused: Vec<_> = blocks
+            .extract_if(.., |block| {
+                Arc::strong_count(block) == 1 && block.bytes < largest
+            })
+            .collect();
+        drop(blocks);
+        drop(unused);
     }
 }
 

@@ -83,8 +83,8 @@ macro_rules! view_methods {
         pub fn view(
             &self,
             range: impl std::ops::RangeBounds<usize>,
-        ) -> $crate::Result<$crate::View<'_, T>> {
-            $crate::View::of($crate::memory::sealed::Memory::region(self), range)
+        ) -> $crate::error::Result<$crate::memory::View<'_, T>> {
+            $crate::memory::View::of($crate::memory::sealed::Memory::region(self), range)
         }
 
         /// The elements in `range`, to write.
@@ -92,15 +92,18 @@ macro_rules! view_methods {
         pub fn view_mut(
             &mut self,
             range: impl std::ops::RangeBounds<usize>,
-        ) -> $crate::Result<$crate::ViewMut<'_, T>> {
-            $crate::ViewMut::of($crate::memory::sealed::Memory::region(self), range)
+        ) -> $crate::error::Result<$crate::memory::ViewMut<'_, T>> {
+            $crate::memory::ViewMut::of($crate::memory::sealed::Memory::region(self), range)
         }
 
         /// The elements before `mid` and the rest, which independent work can write at once.
         pub fn split_at_mut(
             &mut self,
             mid: usize,
-        ) -> $crate::Result<($crate::ViewMut<'_, T>, $crate::ViewMut<'_, T>)> {
+        ) -> $crate::error::Result<(
+            $crate::memory::ViewMut<'_, T>,
+            $crate::memory::ViewMut<'_, T>,
+        )> {
             self.view_mut(..)?.split_at(mid)
         }
     };

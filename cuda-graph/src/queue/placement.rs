@@ -19,6 +19,7 @@ pub(super) struct Placement {
     arena: Option<Arena>,
     /// Whether the arena's blocks have been added.
     started: bool,
+    grew: bool,
     /// One for each segment but the open one.
     blocks: Vec<Arc<Resource>>,
     segments: Vec<Segment>,
@@ -35,6 +36,7 @@ impl Placement {
             device,
             arena,
             started: false,
+            grew: false,
             blocks: first,
             segments: Vec::new(),
             avoided: HashSet::new(),
@@ -136,6 +138,7 @@ impl Placement {
                     .map_err(|error| error.context("the graph's scratch"))?,
             );
             open.capacity = open.top;
+            self.grew = true;
         }
         for (index, spot) in self.unsettled.drain(..) {
             layout.addresses[index as usize] = self.blocks[spot.segment].address + spot.span.start;
@@ -144,12 +147,18 @@ impl Placement {
     }
 
     /// The blocks that hold some scratch.
-    pub(super) fn used_blocks(&self) -> Vec<Arc<Resource>> {
-        self.blocks
-            .iter()
-            .zip(&self.segments)
+    pub(super) fn into_used_blocks(self) -> Vec<Arc<Resource>> {
+        let used = self
+            .blocks
+            .into_iter()
+            .zip(self.segments)
             .filter(|(_, segment)| segment.top > 0)
-            .map(|(block, _)| block.clone())
-            .collect()
+            .map(|(block, _)| block)
+            .collect();
+        self.arena
+            .iter()
+            .filter(|_| self.grew)
+            .for_each(Arena::shed);
+        used
     }
 }

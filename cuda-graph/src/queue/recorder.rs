@@ -279,11 +279,7 @@ impl Recorder {
                 self.live.is_some(),
             ))
         });
-        planner.advance(&mut self.plan, end, dropped)?;
-        if dropped.is_none() {
-            self.plan.layout.blocks = planner.placement.used_blocks();
-        }
-        Ok(())
+        planner.advance(&mut self.plan, end, dropped)
     }
 
     pub(crate) fn scratch(&mut self, bytes: usize) -> Result<ScratchHandle> {
@@ -377,7 +373,11 @@ impl Recorder {
         self.usable()?;
         self.diverge()?;
         self.advance(self.count, None)?;
-        self.planner = None;
+        self.plan.layout.blocks = self
+            .planner
+            .take()
+            .map(|planner| planner.placement.into_used_blocks())
+            .unwrap_or_default();
         self.plan.layout.names = self.ledger.names();
         self.plan.is_recorded = self.live.is_none();
         let fresh = Plan::new(self.plan.device);
