@@ -2,8 +2,11 @@
 //!
 //! It is the recipe for other such crates: see `build.rs`. It is empty when there is no toolkit.
 
-#![cfg(native)]
+#[cfg(doctest)]
+mod manual;
 
+#[cfg(native)]
 use cuda_graph_sys::{cudaError_t, cudaGraph_t, cudaStream_t};
 
+#[cfg(native)]
 include!(concat!(env!("OUT_DIR"), "/bindings.rs"));

@@ -1,14 +1,18 @@
-//! `cargo xtask lint`: rustfmt, clippy and rustdoc.
+//! `cargo xtask lint`: rustfmt, the layers, clippy and rustdoc.
 
 use anyhow::Result;
 
+use crate::layers;
 use crate::setup::{Needs, Setup};
-use crate::shell::{Run, heading};
+use crate::shell::{Run, heading, workspace};
 
 pub fn run() -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?;
     heading("rustfmt");
     setup.cargo("fmt --all --check").run()?;
+
+    heading("layers");
+    layers::check(&workspace().join("cuda-graph/src"))?;
 
     heading("clippy");
     setup

@@ -5,6 +5,7 @@ mod bundle;
 mod capi;
 mod driver;
 mod kernels;
+mod layers;
 mod lint;
 mod matrix;
 mod msrv;

@@ -7,7 +7,7 @@ usage() {
     cat >&2 <<'END'
 usage: run.sh [TASK] [ARGS...]     ARGS go to each program
   test      every test program, on the GPU (the default)
-  sanitize  the same under compute-sanitizer, less the tests that fault on purpose
+  sanitize  the same under compute-sanitizer, less the soaks and the tests that fault on purpose
   demo      the stencil example
   examples  every example
   bench     the benchmarks
@@ -56,7 +56,7 @@ case $task in
         export CUDA_GRAPH_FREE_LIST=0
         for program in "$here"/tests/*; do
             run "${program##*/}" compute-sanitizer --error-exitcode 99 --report-api-errors no \
-                --require-cuda-init no "$program" "${all_tests[@]}" --skip faults_ "$@"
+                --require-cuda-init no "$program" "${all_tests[@]}" --skip faults_ --skip soak_ "$@"
         done
         ;;
     demo)

@@ -1,0 +1,10 @@
+//! Makes the manual's snippets doctests.
+
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+#[doc = include_str!("../docs/guide.md")]
+mod guide {}
+
+#[doc = include_str!("../docs/interop.md")]
+mod interop {}
