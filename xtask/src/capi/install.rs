@@ -1,6 +1,7 @@
 //! `cargo xtask c-install`: the header, both libraries and their pkg-config files.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -69,7 +70,7 @@ pub fn into(prefix: &Path, build: Build, setup: &Setup) -> Result<()> {
     // Never unloaded, since CUDA and exiting threads call back into it.
     tool("cc -shared cuda_graph.o -Wl,--gc-sections,--as-needed,-z,defs,-z,nodelete,-z,relro,-z,now -o")
         .args([SONAME, &format!("-Wl,-soname,{SONAME}")])
-        .args(runtime_dir.iter().flat_map(|dir| ["-L".as_ref(), dir.as_os_str()]))
+        .args(runtime_dir.into_iter().flat_map(search_and_remember))
         .args(system_libraries.split_whitespace())
         .run()?;
     tool("ln -s").args([SONAME, "libcuda_graph.so"]).run()?;
@@ -96,6 +97,19 @@ pub fn into(prefix: &Path, build: Build, setup: &Setup) -> Result<()> {
         fs::write(lib.join(format!("pkgconfig/{name}.pc")), text)?;
     }
     Ok(())
+}
+
+/// Linker arguments for a folder that the system's loader may not search, such as a wheel's.
+fn search_and_remember(dir: &Path) -> [&OsStr; 6] {
+    let (word, dir) = (OsStr::new, dir.as_os_str());
+    [
+        word("-L"),
+        dir,
+        word("-Xlinker"),
+        word("-rpath"),
+        word("-Xlinker"),
+        dir,
+    ]
 }
 
 /// Cargo's static archive, and the linker arguments that it needs.
