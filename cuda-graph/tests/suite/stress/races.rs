@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ErrorKind, Result};
+use cuda_graph::{ErrorKind, Result, sys};
 
 use super::test_with_deadline;
 use crate::rig::Rig;
@@ -160,7 +160,37 @@ fn no_addition_is_lost_between_execs_patches_and_eager_writes() {
         let graph = Graph::record(&rig.device, |q| rig.mix(q, &mut a, &ones, 1, 0))?;
         let (steady, patched) = (graph.instantiate()?, graph.instantiate()?);
         let graphs = GraphManager::<u8>::new(&rig.device)?;
-        let turns: [Turn<'_>; 4] = [
+        let add_eagerly = |stream: &Stream| {
+            // SAFETY: it is device memory, which no host slice can overlap.
+            let mut a = unsafe { a.view(..)?.assume_mut() };
+            rig.mix(&mut stream.queue(), &mut a, &nothing, 1, 1)
+                .map(drop)
+        };
+        let add = rig.module.kernel("add_scalar")?;
+        // It dawdles between being ordered and being enqueued, which is when others must keep out.
+        // SAFETY: as above, and the kernel writes the `LEN` elements of `a` on the given stream.
+        let add_slowly = |stream: &Stream| unsafe {
+            let slowly = |stream, (address,): (*mut u32,)| {
+                thread::sleep(Duration::from_micros(200));
+                let (amount, len) = (1u32, LEN as u32);
+                let mut args = [
+                    &raw const address as *mut _,
+                    &raw const amount as *mut _,
+                    &raw const len as *mut _,
+                ];
+                let [grid, block] = [1, len].map(|x| sys::dim3 { x, y: 1, z: 1 });
+                let status =
+                    sys::cudaLaunchKernel(add.as_raw(), grid, block, args.as_mut_ptr(), 0, stream);
+                assert_eq!(status.0, 0);
+                Ok(())
+            };
+            stream
+                .queue()
+                .foreign((a.view(..)?.assume_mut(),), slowly)
+                .map(drop)
+        };
+        let turns: [Turn<'_>; 5] = [
+            &add_slowly,
             &|stream| steady.launch(stream),
             &|stream| patched.launch(stream),
             &|stream| graph.instantiate()?.launch(stream),
@@ -169,7 +199,7 @@ fn no_addition_is_lost_between_execs_patches_and_eager_writes() {
         let (mut seen, mut eager) = (0, 0);
         race(rig, &turns, || {
             patched.swap(&a, &b)?;
-            rig.mix(&mut own.queue(), &mut a, &nothing, 1, 1)?;
+            add_eagerly(&own)?;
             eager += 1;
             if eager % 4 == 0 {
                 let now = uniform(&own.download(&a)?);
@@ -179,7 +209,7 @@ fn no_addition_is_lost_between_execs_patches_and_eager_writes() {
             Ok(())
         })?;
         let total = uniform(&own.download(&a)?) + uniform(&own.download(&b)?);
-        assert_eq!(total, 4 * TURNS + eager);
+        assert_eq!(total, 5 * TURNS + eager);
         Ok(())
     });
 }
