@@ -12,7 +12,8 @@ use crate::rig::{Rig, test};
 /// A run is cut into this many rounds, of which the first fills the caches.
 const ROUNDS: u32 = 10;
 
-/// Runs that make objects wait for the device this often, which bounds what may be in flight.
+/// Runs that make objects wait for the device this often, which bounds what may be in flight. They
+/// wait just before a round's last iteration, whose drops then release what came before.
 const LAG: u32 = 10;
 
 /// What may be in flight or cached at the end of one round and not of another. It does not depend on
@@ -137,7 +138,7 @@ fn patches(rig: &Rig, count: u32) -> Result<()> {
                 rig.mix(q, &mut total, &temporary, 1, 0)
             })?;
         }
-        if i % LAG == 0 {
+        if i % LAG == LAG - 2 {
             stream.synchronize()
         } else {
             Ok(())
@@ -169,7 +170,7 @@ fn cycles(rig: &Rig, count: u32) -> Result<()> {
             Graph::record(&rig.device, work)
         }?;
         graph.instantiate()?.launch(&stream)?;
-        if i % LAG == 0 {
+        if i % LAG == LAG - 2 {
             stream.synchronize()
         } else {
             Ok(())
