@@ -297,7 +297,7 @@ impl Timeline {
         let seq = self.issued();
         self.device
             // SAFETY: the stream is open and ours, or the caller names it.
-            .note(unsafe { cuda!(cudaEventRecord(mark.raw(), self.raw())) })?;
+            .run_even_if_lost(|| unsafe { cuda!(cudaEventRecord(mark.raw(), self.raw())) })?;
         marks.recorded.push_back((seq, mark));
         Ok(())
     }
@@ -315,7 +315,7 @@ impl Timeline {
         while marks
             .recorded
             .front()
-            .is_some_and(|mark| mark.0 <= done || marks.recorded.len() > MOST_MARKS)
+            .is_some_and(|mark| mark.0 <= done || marks.recorded.len() >= MOST_MARKS)
         {
             // An event that a thread still waits on must not be recorded again.
             let unused = marks

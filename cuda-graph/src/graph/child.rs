@@ -16,14 +16,16 @@ impl Queue<'_> {
     /// graph for this one launch; to repeat it, keep a [`GraphExec`](crate::GraphExec).
     #[doc(alias = "cudaGraphAddChildGraphNode")]
     pub fn child(&mut self, graph: &Graph) -> Result<NodeId> {
-        self.device().expect(graph.device(), "graph")?;
-        match &mut self.sink {
-            Sink::Stream(stream) => graph.instantiate()?.launch(stream).map(|()| NodeId::EAGER),
-            Sink::List(recorder) => {
-                let work = graph.as_child();
-                recorder.submit(work.op(), work.child.as_ref())
+        self.operation(|q| {
+            q.device().expect(graph.device(), "graph")?;
+            match &mut q.sink {
+                Sink::Stream(stream) => graph.instantiate()?.launch(stream).map(|()| NodeId::EAGER),
+                Sink::List(recorder) => {
+                    let work = graph.as_child();
+                    recorder.submit(work.op(), work.child.as_ref())
+                }
             }
-        }
+        })
     }
 }
 

@@ -155,51 +155,55 @@ impl Queue<'_> {
         cap: Option<u32>,
         body: Body<'_>,
     ) -> Result<NodeId> {
-        let eager = self.is_eager();
-        let id = self.in_graph(|recorder| {
-            recorder.check(Op {
-                action: &Action::Empty,
-                args: &[Arg::Direct(test.clone(), Access::Read)],
-            })?;
-            match test.memory {
-                _ if cases == 0 => bail!(InvalidArgument, "a switch needs at least one case"),
-                Memory::Condition { .. } if cap.is_some() => {
-                    bail!(
-                        InvalidArgument,
-                        "a loop whose kernels set the condition must count its own turns"
-                    )
-                }
-                Memory::Condition { index, .. } if recorder.conditions_taken[index as usize] => {
-                    bail!(
-                        Unsupported,
-                        "CUDA allows one conditional for each condition handle"
-                    )
-                }
-                Memory::Condition { .. } => {}
-                _ if test.span.len() != size_of::<u32>() => {
-                    bail!(
-                        InvalidArgument,
-                        "the condition has {} elements; pass a view of one",
-                        test.span.len() / size_of::<u32>()
-                    )
-                }
-                _ => {}
-            }
-            let named = recorder.named_dependencies();
-            recorder.or_fail(|recorder| {
-                let (handle, bodies) = recorder.aside(|recorder| {
-                    record_bodies(recorder, branching, test, cases, cap, &named, body)
+        self.operation(|q| {
+            let eager = q.is_eager();
+            let id = q.in_graph(|recorder| {
+                recorder.check(Op {
+                    action: &Action::Empty,
+                    args: &[Arg::Direct(test.clone(), Access::Read)],
                 })?;
-                recorder.submit(
-                    Op {
-                        action: &Action::Conditional(branching, bodies),
-                        args: &[Arg::Direct(handle, Access::Read)],
-                    },
-                    None,
-                )
-            })
-        })?;
-        Ok(if eager { NodeId::EAGER } else { id })
+                match test.memory {
+                    _ if cases == 0 => bail!(InvalidArgument, "a switch needs at least one case"),
+                    Memory::Condition { .. } if cap.is_some() => {
+                        bail!(
+                            InvalidArgument,
+                            "a loop whose kernels set the condition must count its own turns"
+                        )
+                    }
+                    Memory::Condition { index, .. }
+                        if recorder.conditions_taken[index as usize] =>
+                    {
+                        bail!(
+                            Unsupported,
+                            "CUDA allows one conditional for each condition handle"
+                        )
+                    }
+                    Memory::Condition { .. } => {}
+                    _ if test.span.len() != size_of::<u32>() => {
+                        bail!(
+                            InvalidArgument,
+                            "the condition has {} elements; pass a view of one",
+                            test.span.len() / size_of::<u32>()
+                        )
+                    }
+                    _ => {}
+                }
+                let named = recorder.named_dependencies();
+                recorder.or_fail(|recorder| {
+                    let (handle, bodies) = recorder.aside(|recorder| {
+                        record_bodies(recorder, branching, test, cases, cap, &named, body)
+                    })?;
+                    recorder.submit(
+                        Op {
+                            action: &Action::Conditional(branching, bodies),
+                            args: &[Arg::Direct(handle, Access::Read)],
+                        },
+                        None,
+                    )
+                })
+            })?;
+            Ok(if eager { NodeId::EAGER } else { id })
+        })
     }
 
     /// Runs `work` on this queue's recorder, or else on one whose graph is launched at once.

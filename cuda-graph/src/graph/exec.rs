@@ -14,7 +14,7 @@ use super::{ExecOptions, ExecStats, Graph};
 use crate::device::{After, Device, Footprint, Kept, Runs, Stream, Timeline, in_foreign};
 use crate::error::{Error, Result, bail};
 use crate::queue::{Listeners, Plan};
-use crate::runtime::{cuda, lock};
+use crate::runtime::{Relaxed, cuda, lock};
 
 /// A graph that is ready to launch.
 ///
@@ -185,6 +185,9 @@ impl GraphExec {
         if !state.unsettled.is_empty() {
             state.settle()?;
         }
+        // A first launch may allocate inside the driver.
+        let first = !state.instance.launched;
+        let _relaxed = line.device().note(first.then(Relaxed::enter).transpose())?;
         let mut timer = state.timer.take();
         let result = state.launch_as(state.instance.raw.raw(), line, timer.as_deref_mut());
         state.timer = timer;

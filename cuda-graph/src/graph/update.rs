@@ -8,7 +8,7 @@ use cuda_graph_sys::{self as sys, cudaError_t, cudaGraphExecUpdateResult as Reas
 use super::exec::State;
 use super::{Graph, GraphExec};
 use crate::device::Stream;
-use crate::error::{Error, ErrorKind, Refusal, Result};
+use crate::error::{Error, ErrorKind, Refusal, Result, bail};
 use crate::memory::{Arg, Memory};
 use crate::node_id::NodeId;
 use crate::queue::{Plan, Recorder};
@@ -297,6 +297,13 @@ impl State {
         if graph.source.raw.traits.is_unique() && graph.plan.is_complete() {
             // Leaves the graph free to have its one exec.
             self.rebuild(&graph.plan, [])?;
+        } else if graph.source.raw.traits.is_unique()
+            && Arc::ptr_eq(self.instance.source(), &graph.source)
+        {
+            bail!(
+                Unsupported,
+                "CUDA cannot instantiate this exec's own graph a second time; patch it back, or drop it and instantiate again"
+            );
         } else {
             self.install(graph.instance(self.options)?);
         }

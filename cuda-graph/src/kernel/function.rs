@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use cuda_graph_sys::{self as sys, cudaError_t};
 
-use super::{Dim3, LaunchConfig, Module};
+use super::{Attributes, Dim3, LaunchConfig, Module};
 use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::limits::MAX_ARGUMENT_BYTES;
@@ -24,6 +24,8 @@ pub(crate) struct Function {
     pub(crate) device: Device,
     pub(crate) name: Box<str>,
     parameters: Box<[usize]>,
+    /// The cluster size that it was compiled with.
+    required_cluster: Option<Dim3>,
     most_threads: u32,
     static_shared: u32,
     /// The dynamic shared memory that it may use without opting in again.
@@ -95,6 +97,15 @@ impl Kernel {
             device,
             name,
             parameters: parameters.into(),
+            required_cluster: Some(Dim3(
+                [
+                    attributes.requiredClusterWidth,
+                    attributes.requiredClusterHeight,
+                    attributes.requiredClusterDepth,
+                ]
+                .map(|size| size as u32),
+            ))
+            .filter(|cluster| cluster.volume() > 0),
             most_threads: attributes.maxThreadsPerBlock as u32,
             static_shared: attributes.sharedSizeBytes as u32,
             shared_allowed: AtomicU32::new(attributes.maxDynamicSharedSizeBytes as u32),
@@ -137,6 +148,14 @@ impl Kernel {
 }
 
 impl Function {
+    /// What a launch of it runs with.
+    pub(crate) fn attributes(&self, config: &LaunchConfig) -> Attributes {
+        Attributes {
+            cluster: config.attributes.cluster.or(self.required_cluster),
+            ..config.attributes
+        }
+    }
+
     /// Refuses what CUDA would refuse with less to say, or only after ruining a capture.
     #[inline]
     pub(crate) fn check(&self, config: &LaunchConfig, args: &[Arg<'_>]) -> Result<()> {

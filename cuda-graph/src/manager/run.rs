@@ -16,6 +16,9 @@ impl<K: Hash + Eq> GraphManager<K> {
     /// `stream.queue()`, provided that it issues all its work through the queue. If it fails, none of
     /// its work runs, unless this run is an eager one.
     ///
+    /// A [`NodeId`](crate::NodeId) names a position, so those of earlier runs may mean other nodes
+    /// after a rebuild.
+    ///
     /// Launches, copies, fills and scratch that differ from the last run only in values and launch
     /// shapes cost no heap allocation. Other buffers cost one planning of the graph, and then a patch
     /// if its edges are the same.

@@ -180,8 +180,8 @@ impl<'a> Op<'a> {
         let unless = |fits: bool, refusal| (!fits).then_some(refusal);
         let both_or_neither = self.does_nothing() == new.does_nothing();
         match (self.action, new.action) {
-            (Action::Kernel(_, a), Action::Kernel(_, b)) => {
-                unless(a.attributes == b.attributes, Refusal::Attributes)
+            (Action::Kernel(f, a), Action::Kernel(g, b)) => {
+                unless(f.attributes(a) == g.attributes(b), Refusal::Attributes)
             }
             (Action::Copy(a), Action::Copy(b)) => unless(
                 a == b && both_or_neither && same_place(0) && same_place(1),

@@ -7,11 +7,11 @@ use cuda_graph_sys::{self as sys, cudaMemcpyKind};
 
 use super::call::{launch_attributes, with_fill_launch, with_pointers};
 use super::{Action, HostCall, Op};
-use crate::device::{After, Mode, Stream, Timeline};
+use crate::device::{After, Mode, Place, Stream, Timeline};
 use crate::error::{Result, bail};
 use crate::kernel::{Attributes, Function, LaunchConfig};
 use crate::memory::{Arg, Region};
-use crate::runtime::cuda;
+use crate::runtime::{Relaxed, cuda};
 
 impl Op<'_> {
     /// Checks it, orders it and enqueues it.
@@ -25,6 +25,10 @@ impl Op<'_> {
             _ if self.does_nothing() => return Ok(()),
             _ => {}
         }
+        // A copy between two host buffers blocks, which a capture elsewhere may forbid.
+        let on_host = |index| self.region(index).place() != Place::Device;
+        let blocks = matches!(self.action, Action::Copy(_)) && on_host(0) && on_host(1);
+        let _relaxed = blocks.then(Relaxed::enter).transpose()?;
         let uses = self.args.iter().filter_map(Arg::as_use);
         // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
         let result =

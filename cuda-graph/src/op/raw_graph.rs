@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cuda_graph_sys::{self as sys, CUgraph_st, CUgraphNode_st, cudaGraphNodeType as Type};
 
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::kernel::{Attributes, Dim3};
 use crate::limits::{MAX_NESTING, MAX_NODES};
 use crate::runtime::{Handle, Owned, cuda, list, lock, out};
@@ -98,9 +98,24 @@ impl RawGraph {
 /// # Safety
 /// `node` is live, and no other thread uses its graph.
 pub(crate) unsafe fn node_type(node: RawNode) -> Result<Type> {
-    let mut kind = Type::cudaGraphNodeTypeEmpty;
-    // SAFETY: the caller's promise; the output is a valid place.
-    unsafe { cuda!(cudaGraphNodeGetType(node.0, &mut kind)) }.map(|()| kind)
+    let ask = || {
+        let mut kind = Type::cudaGraphNodeTypeEmpty;
+        // SAFETY: the caller's promise; the output is a valid place.
+        unsafe { cuda!(cudaGraphNodeGetType(node.0, &mut kind)) }.map(|()| kind)
+    };
+    // The runtime has no name for the driver's batch memory operations, and always fails on them.
+    const BATCH: Type = Type(12);
+    let unknown = |error: &Error| error.is(sys::cudaError_t::cudaErrorUnknown);
+    match ask() {
+        Err(error) if unknown(&error) => ask().or_else(|error| {
+            if unknown(&error) {
+                Ok(BATCH)
+            } else {
+                Err(error)
+            }
+        }),
+        result => result,
+    }
 }
 
 impl Traits {

@@ -98,34 +98,36 @@ impl Queue<'_> {
         buffers: B,
         work: impl FnOnce(sys::cudaStream_t, <B::Shape as Shape>::Pointers) -> Result<()>,
     ) -> Result<NodeId> {
-        let device = self.device();
-        device.usable()?;
-        let mut work = Some(work);
-        let mut call = |stream, spans: &[(usize, usize)]| {
-            let pointers = B::Shape::pointers(&mut spans.iter().copied());
-            // The closure's error is passed around `run`, since it need not be about this device.
-            work.take()
-                .map_or(Ok(()), |work| device.run(|| Ok(work(stream, pointers)))?)
-        };
-        buffers.with_args(|args| {
-            if args
-                .iter()
-                .filter_map(Arg::memory)
-                .any(|(region, _)| region.place() == Place::Token)
-            {
-                bail!(
-                    InvalidArgument,
-                    "a condition handle cannot be given to foreign work"
-                );
-            }
-            let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
-            if !options.unordered {
-                args.push(Arg::Indirect(Region::whole(lane(device)), Access::Write));
-            }
-            match &mut self.sink {
-                Sink::Stream(stream) => issue(stream, &args, &mut call).map(|()| NodeId::EAGER),
-                Sink::List(recorder) => recorder.foreign(options.key, &args, &mut call),
-            }
+        self.operation(|q| {
+            let device = q.device();
+            device.usable()?;
+            let mut work = Some(work);
+            let mut call = |stream, spans: &[(usize, usize)]| {
+                let pointers = B::Shape::pointers(&mut spans.iter().copied());
+                // The closure's error is passed around `run`, since it need not be about this device.
+                work.take()
+                    .map_or(Ok(()), |work| device.run(|| Ok(work(stream, pointers)))?)
+            };
+            buffers.with_args(|args| {
+                if args
+                    .iter()
+                    .filter_map(Arg::memory)
+                    .any(|(region, _)| region.place() == Place::Token)
+                {
+                    bail!(
+                        InvalidArgument,
+                        "a condition handle cannot be given to foreign work"
+                    );
+                }
+                let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
+                if !options.unordered {
+                    args.push(Arg::Indirect(Region::whole(lane(device)), Access::Write));
+                }
+                match &mut q.sink {
+                    Sink::Stream(stream) => issue(stream, &args, &mut call).map(|()| NodeId::EAGER),
+                    Sink::List(recorder) => recorder.foreign(options.key, &args, &mut call),
+                }
+            })
         })
     }
 }
@@ -182,7 +184,7 @@ impl Recorder {
                 args,
             },
         );
-        self.check(op).inspect_err(|_| self.next.clear())?;
+        self.check(op)?;
         let has_scratch = args
             .iter()
             .filter_map(Arg::memory)

@@ -179,14 +179,16 @@ impl Queue<'_> {
                 Box::new(move |spans| function(unsafe { S::slices(&mut spans.iter().copied()) })),
             )
         }
-        self.device().usable()?;
+        self.operation(|q| {
+        q.device().usable()?;
         buffers.with_args(|args| {
             if let Some(index) = args.iter().filter_map(Arg::memory).position(|(region, _)| region.place() != Place::Pinned) {
                 bail!(InvalidArgument, "operand {index} of the host function is device memory; copy it to a PinnedBuffer first");
             }
-            let call = HostCall::new(erase::<B::Shape>(self.device(), function), args);
-            self.submit(Op { action: &Action::Host(call), args }, None)
+            let call = HostCall::new(erase::<B::Shape>(q.device(), function), args);
+            q.submit(Op { action: &Action::Host(call), args }, None)
         })
+})
     }
 
     /// A node that does nothing, to gather the edges named with [`after`](Self::after).
@@ -307,6 +309,19 @@ impl Queue<'_> {
             Sink::Stream(stream) => op.issue(stream).map(|()| NodeId::EAGER),
             Sink::List(recorder) => recorder.submit(op, child),
         }
+    }
+
+    /// Runs one operation. If it is refused, its `after` and `label` do not pass to the next.
+    #[inline]
+    pub(crate) fn operation(
+        &mut self,
+        issue: impl FnOnce(&mut Self) -> Result<NodeId>,
+    ) -> Result<NodeId> {
+        issue(self).inspect_err(|_| {
+            if let Sink::List(recorder) = &mut self.sink {
+                recorder.next.clear();
+            }
+        })
     }
 
     /// The recorder, if operations now go straight into a capture.

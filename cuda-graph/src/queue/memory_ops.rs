@@ -139,6 +139,8 @@ pub(crate) fn with_fill<T: Pod, R>(
 
 impl Queue<'_> {
     /// Copies between buffers or views of the same length, on the device or pinned.
+    ///
+    /// On an eager queue, CUDA blocks for a copy from host memory to host memory.
     #[inline]
     #[doc(alias = "cudaMemcpyAsync", alias = "cudaGraphAddMemcpyNode")]
     pub fn copy<T: Pod>(
@@ -146,7 +148,9 @@ impl Queue<'_> {
         source: &impl Source<T>,
         target: &mut impl Target<T>,
     ) -> Result<NodeId> {
-        with_copy::<T, _>(source.region(), target.region(), |op| self.submit(op, None))
+        self.operation(|q| {
+            with_copy::<T, _>(source.region(), target.region(), |op| q.submit(op, None))
+        })
     }
 
     /// Copies rows that lie apart. For ordering, it uses the gaps between them too.
@@ -168,63 +172,65 @@ impl Queue<'_> {
         target: &mut impl Target<T>,
         strides: Strides,
     ) -> Result<NodeId> {
-        let source = strides.bound::<T>(source.region(), strides.source, "source")?;
-        let target = strides.bound::<T>(target.region(), strides.target, "target")?;
-        let Strides { width, height, .. } = strides;
-        if width == 0 || height <= 1 || (strides.source == width && strides.target == width) {
-            return with_copy::<T, _>(source, target, |op| self.submit(op, None));
-        }
-        let size = size_of::<T>();
-        let rows = Rows {
-            width: width * size,
-            height,
-            source_pitch: strides.source * size,
-            target_pitch: strides.target * size,
-        };
-        let most = self.device().properties().memPitch;
-        if rows.source_pitch.max(rows.target_pitch) > most {
-            bail!(
-                InvalidArgument,
-                "a pitch is more than the device's limit of {most} bytes"
-            );
-        }
-        let args = [
-            Arg::Direct(source, Access::Read),
-            Arg::Direct(target, Access::Write),
-        ];
-        self.submit(
-            Op {
-                action: &Action::Copy(Some(rows)),
-                args: &args,
-            },
-            None,
-        )
+        self.operation(|q| {
+            let source = strides.bound::<T>(source.region(), strides.source, "source")?;
+            let target = strides.bound::<T>(target.region(), strides.target, "target")?;
+            let Strides { width, height, .. } = strides;
+            if width == 0 || height <= 1 || (strides.source == width && strides.target == width) {
+                return with_copy::<T, _>(source, target, |op| q.submit(op, None));
+            }
+            let size = size_of::<T>();
+            let rows = Rows {
+                width: width * size,
+                height,
+                source_pitch: strides.source * size,
+                target_pitch: strides.target * size,
+            };
+            let most = q.device().properties().memPitch;
+            if rows.source_pitch.max(rows.target_pitch) > most {
+                bail!(
+                    InvalidArgument,
+                    "a pitch is more than the device's limit of {most} bytes"
+                );
+            }
+            let args = [
+                Arg::Direct(source, Access::Read),
+                Arg::Direct(target, Access::Write),
+            ];
+            q.submit(
+                Op {
+                    action: &Action::Copy(Some(rows)),
+                    args: &args,
+                },
+                None,
+            )
+        })
     }
 
     /// Sets every element to `value`.
     #[inline]
     #[doc(alias = "cudaMemsetAsync", alias = "cudaGraphAddMemsetNode")]
     pub fn fill<T: Pod>(&mut self, target: &mut impl Target<T>, value: T) -> Result<NodeId> {
-        with_fill(
-            self.device(),
-            self.is_eager(),
-            target.region(),
-            value,
-            |op| self.submit(op, None),
-        )
+        self.operation(|q| {
+            with_fill(q.device(), q.is_eager(), target.region(), value, |op| {
+                q.submit(op, None)
+            })
+        })
     }
 
     /// Copies what `data` holds now. A graph keeps a snapshot, which every launch uploads; for input
     /// that changes, [`copy`](Self::copy) from a [`PinnedBuffer`](crate::PinnedBuffer).
     ///
-    /// On an eager queue, more than 1 MiB blocks until it has arrived.
+    /// On an eager queue, more than 1 MiB, or a pinned target, blocks until it has arrived.
     pub fn upload<T: Pod>(&mut self, data: &[T], target: &mut impl Target<T>) -> Result<NodeId> {
-        let (data, target) = (bytemuck::cast_slice(data), target.region());
-        check_lengths::<T>(data.len(), target.span.len())?;
-        if let (Sink::Stream(stream), true) = (&self.sink, data.len() > MOST_STAGED) {
-            return stream.upload_directly(data, target).map(|()| NodeId::EAGER);
-        }
-        let snapshot = snapshot(self.device(), data)?;
-        with_copy::<T, _>(Region::whole(&snapshot), target, |op| self.submit(op, None))
+        self.operation(|q| {
+            let (data, target) = (bytemuck::cast_slice(data), target.region());
+            check_lengths::<T>(data.len(), target.span.len())?;
+            if let (Sink::Stream(stream), true) = (&q.sink, data.len() > MOST_STAGED) {
+                return stream.upload_directly(data, target).map(|()| NodeId::EAGER);
+            }
+            let snapshot = snapshot(q.device(), data)?;
+            with_copy::<T, _>(Region::whole(&snapshot), target, |op| q.submit(op, None))
+        })
     }
 }

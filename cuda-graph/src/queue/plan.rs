@@ -274,7 +274,7 @@ impl Plan {
         for node in &self.nodes {
             match &node.work.action {
                 Action::Opaque(_) | Action::Foreign(None) => continue,
-                Action::Kernel(_, config) => traits.add_kernel(config.attributes),
+                Action::Kernel(function, config) => traits.add_kernel(function.attributes(config)),
                 Action::Host(_) | Action::Record(_) | Action::Wait(_) => {
                     traits.leaves_device = true
                 }
