@@ -5,18 +5,20 @@ mod matrix;
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::capi;
 use crate::setup::{Needs, Setup};
-use crate::shell::heading;
-use crate::{capi, packages};
+use crate::shell::{Run, heading, workspace};
 
 const SCRIPT: &str = include_str!("run.sh");
-const CONTENTS: [&str; 5] = ["tests", "examples", "bench", "c", matrix::ARCHIVE];
+/// They are packed into `ARCHIVE`, which `run.sh` unpacks on first use.
+const PROGRAMS: [&str; 5] = ["tests", "examples", "bench", "c", "reference.py"];
+const ARCHIVE: &str = "programs.tar.gz";
 const SIZE_LIMIT: u64 = 40 << 20;
 
-const BENCH_PACKAGE: &str = "cuda-graph-bench";
 /// Packages and test programs that run compilers or cargo.
 const NEED_TOOLS: [&str; 3] = ["cuda-graph-sys", "xtask", "misuse"];
 
@@ -44,24 +46,30 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
     )? {
         example.strip_to(&dir.join("examples").join(&example.name))?;
     }
-    if packages::all()?
-        .iter()
-        .any(|package| package.name == BENCH_PACKAGE)
-    {
-        heading("Benchmarks");
-        // Built alone, so that no other package turns `intercept` on.
-        for bench in artifacts::build(setup.cargo("build --release -p").arg(BENCH_PACKAGE), "bin")?
-        {
-            ensure!(
-                !bench.intercepted,
-                "{} would measure the `intercept` feature",
-                bench.name
-            );
-            bench.strip_to(&dir.join("bench").join(&bench.name))?;
-        }
+    fs::copy(
+        workspace().join("cuda-graph/examples/decode/reference.py"),
+        dir.join("reference.py"),
+    )?;
+    heading("Benchmarks");
+    // Built alone, so that no other package turns `intercept` on.
+    for bench in artifacts::build(
+        &mut setup.cargo("build --release -p cuda-graph-bench"),
+        "bin",
+    )? {
+        ensure!(
+            !bench.intercepted,
+            "{} would measure the `intercept` feature",
+            bench.name
+        );
+        bench.strip_to(&dir.join("bench").join(&bench.name))?;
     }
     heading("The C library");
     capi::bundle(&dir.join("c"), &setup)?;
+    Command::new("tar")
+        .args(["--remove-files", "-czf", ARCHIVE])
+        .args(PROGRAMS)
+        .current_dir(dir)
+        .run()?;
     if with_matrix {
         matrix::write(dir)?;
     }
@@ -90,7 +98,11 @@ fn prepare(dir: &Path) -> Result<()> {
         is_bundle || fs::read_dir(dir)?.next().is_none(),
         "it is neither empty nor an earlier bundle"
     );
-    for path in CONTENTS.map(|name| dir.join(name)) {
+    for path in PROGRAMS
+        .iter()
+        .chain(&[ARCHIVE, matrix::ARCHIVE])
+        .map(|name| dir.join(name))
+    {
         if path.is_dir() {
             fs::remove_dir_all(path)?;
         } else if path.exists() {

@@ -10,6 +10,7 @@ usage: run.sh [TASK] [ARGS...]     ARGS go to each program
   sanitize  the same under compute-sanitizer, less the soaks and the tests that fault on purpose
   demo      the stencil example
   examples  every example
+  reference the decode example, checked and timed against PyTorch
   bench     the benchmarks
   c         the C library, from C, from CUDA C++ and from PyTorch
   matrix    the suite on three runtimes, and a consumer in three link modes
@@ -42,6 +43,10 @@ run() {
     summary+=("$(printf '%-13s %4d s  %s' "$verdict" $((SECONDS - start)) "$label")")
 }
 
+if [ -f "$here/programs.tar.gz" ] && [ ! -d "$here/tests" ]; then
+    tar -xzf "$here/programs.tar.gz" -C "$here" || exit
+fi
+
 task=${1:-test}
 [ $# -eq 0 ] || shift
 case $task in
@@ -61,6 +66,12 @@ case $task in
         ;;
     demo)
         run stencil "$here/examples/stencil" "$@"
+        ;;
+    reference)
+        dump=$(mktemp -d) || exit
+        trap 'rm -rf "$dump"' EXIT
+        run decode "$here/examples/decode" --dump "$dump" "$@"
+        run reference.py python3 "$here/reference.py" "$dump"
         ;;
     examples | bench)
         for program in "$here/$task"/*; do run "${program##*/}" "$program" "$@"; done
