@@ -1,8 +1,7 @@
 //! Misuse that must not compile, and which types may cross threads.
 //!
-//! `misuse/` holds errors whose wording is settled, and compares it in full. The compiler's notes on
-//! traits and lifetimes change between releases, so `misuse/by_code/` compares only each error's line
-//! and code.
+//! Each line in `misuse/` that must fail ends in its error's code. The compiler's wording changes
+//! between releases, so only lines and codes are compared.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,11 +9,6 @@ use std::process::Command;
 use std::{env, fs};
 
 use cuda_graph::*;
-
-#[test]
-fn misuse_fails_with_these_words() {
-    trybuild::TestCases::new().compile_fail("tests/misuse/*.rs");
-}
 
 fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(folder)
@@ -64,7 +58,7 @@ fn errors_in(source: &Path) -> BTreeSet<(usize, String)> {
 
 #[test]
 fn misuse_fails_with_the_codes_in_its_comments() {
-    for source in files_in(Path::new("tests/misuse/by_code")) {
+    for source in files_in(Path::new("tests/misuse")) {
         let text = fs::read_to_string(&source).unwrap();
         let expected: BTreeSet<_> = (1..)
             .zip(text.lines())
