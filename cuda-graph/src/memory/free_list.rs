@@ -122,4 +122,15 @@ mod tests {
             prop_assert!(bin_of(2 * capacity) > bin_of(capacity));
         }
     }
+
+    #[test]
+    fn each_step_in_size_has_the_next_bin() {
+        let capacities = std::iter::successors(Some(SMALLEST), |last| Some(capacity_for(last + 1)));
+        for (bin, capacity) in capacities
+            .take_while(|&capacity| capacity <= STEPS * PAGE)
+            .enumerate()
+        {
+            assert_eq!(bin_of(capacity), bin, "{capacity}");
+        }
+    }
 }

@@ -102,4 +102,14 @@ mod tests {
         hazards.retain(|_| false);
         assert_eq!(hazards.ranges(), 0);
     }
+
+    #[test]
+    fn each_range_is_counted_once_however_often_it_is_used() {
+        let mut hazards = Hazards::<u32>::default();
+        for (id, start) in (0..).zip([0, 8, 16, 0, 8]) {
+            hazards.record(Span::new(start, 8), Access::Read, &id);
+        }
+        hazards.record(Span::new(32, 8), Access::Write, &5);
+        assert_eq!(hazards.ranges(), 4);
+    }
 }

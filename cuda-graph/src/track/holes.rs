@@ -154,4 +154,24 @@ mod tests {
         );
         assert_eq!(holes.take(&mut segments, 30, |_| true), None);
     }
+
+    #[test]
+    fn the_lowest_hole_is_taken_even_if_it_only_just_fits() {
+        let mut segments = [Segment {
+            capacity: 100,
+            top: 60,
+        }];
+        let mut holes = Holes::default();
+        for start in [20, 0, 40] {
+            holes.add(spot(0, start, 10), smallvec![1]);
+        }
+        assert_eq!(
+            holes.take(&mut segments, 10, |_| true),
+            Some(spot(0, 0, 10))
+        );
+        assert_eq!(
+            holes.into_spots().collect::<Vec<_>>(),
+            [spot(0, 20, 10), spot(0, 40, 10)]
+        );
+    }
 }

@@ -128,4 +128,21 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn a_few_lines_stay_exact_however_long_they_grow() {
+        const LINES: u32 = 3;
+        const LAST: u32 = 300;
+        let mut reach = Reach::default();
+        for id in 0..=LAST {
+            reach.push(&mut id.checked_sub(LINES).into_iter().collect());
+        }
+        for node in 0..LAST {
+            assert_eq!(
+                reach.contains(reach.ancestors(LAST), node),
+                node % LINES == LAST % LINES,
+                "{node}"
+            );
+        }
+    }
 }

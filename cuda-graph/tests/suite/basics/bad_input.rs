@@ -303,3 +303,19 @@ fn the_callers_own_error_passes_through_a_capture() {
         Ok(())
     });
 }
+
+#[test]
+fn elements_may_be_as_aligned_as_an_allocation_and_no_more() {
+    test(|rig| {
+        #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(C, align(256))]
+        struct Most([u8; 256]);
+        #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+        #[repr(C, align(512))]
+        struct Over([u8; 512]);
+        let stream = rig.stream();
+        assert!(stream.alloc::<Most>(1)?.as_raw().is_aligned());
+        invalid(stream.alloc::<Over>(1), "alignment of at most 256");
+        Ok(())
+    });
+}

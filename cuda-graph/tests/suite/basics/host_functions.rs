@@ -213,3 +213,20 @@ fn an_exec_whose_host_function_panicked_runs_it_again() {
         second.and(fourth)
     });
 }
+
+#[test]
+fn a_buffers_guards_report_each_panic_once() {
+    test(|rig| {
+        let (stream, mut out) = (rig.stream(), PinnedBuffer::<u8>::new(&rig.device, 1)?);
+        for cause in ["first", "second"] {
+            stream
+                .queue()
+                .host((&mut out,), move |_| panic!("{cause}"))?;
+            let [told, told_again] = [(); 2].map(|()| out.read().map(drop));
+            fails(rig.device.synchronize(), HostPanic, cause);
+            fails(told, HostPanic, cause);
+            told_again?;
+        }
+        Ok(())
+    });
+}

@@ -6,8 +6,6 @@ use cuda_graph::prelude::*;
 use super::support::*;
 use crate::rig::{Mode, test};
 
-const WAIT: &str = "cudaStreamWaitEvent";
-
 #[test]
 fn reads_and_writes_follow_each_other_across_streams_and_modes() {
     test(|rig| {

@@ -10,7 +10,7 @@ use super::support::*;
 use crate::rig::{Rig, release_all, test};
 
 /// A pool that caches, whatever the environment says.
-fn caching(rig: &Rig, options: PoolOptions) -> Result<MemoryPool> {
+pub fn caching(rig: &Rig, options: PoolOptions) -> Result<MemoryPool> {
     MemoryPool::with_options(&rig.device, options.free_list(true))
 }
 
@@ -301,4 +301,26 @@ fn a_full_device_takes_back_every_pools_cache_before_failing() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn memory_shows_its_size_and_device_when_debugged() {
+    test(|rig| {
+        let (pool, device) = (MemoryPool::new(&rig.device)?, format!("{:?}", rig.device));
+        for (text, part) in [
+            (
+                format!("{:?}", pool.alloc::<u32>(&rig.stream(), 3)?),
+                "DeviceBuffer { len: 3",
+            ),
+            (
+                format!("{:?}", PinnedBuffer::<u32>::new(&rig.device, 5)?),
+                "PinnedBuffer { len: 5",
+            ),
+            (format!("{:?}", cuda_graph::Arena::new(&pool)), "bytes: 0"),
+            (format!("{pool:?}"), "MemoryPool"),
+        ] {
+            assert!(text.contains(part) && text.contains(&device), "{text}");
+        }
+        Ok(())
+    });
 }

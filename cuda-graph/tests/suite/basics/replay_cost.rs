@@ -157,3 +157,48 @@ fn a_launch_releases_nothing() {
         Ok(())
     });
 }
+
+#[test]
+fn a_reader_that_never_had_to_wait_costs_a_launch_no_event() {
+    test(|rig| {
+        let (mut stream, other) = (rig.stream(), rig.stream());
+        let mut x = stream.zeroed(1)?;
+        let exec = stream.capture(|q| rig.add(q, &mut x, 1))?.instantiate()?;
+        exec.launch(&stream)?;
+        stream.synchronize()?;
+        assert_eq!(other.download(&x)?, [1]);
+        assert_eq!(calls(|| exec.launch(&stream)), [LAUNCH]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_event_for_pinned_memory_goes_when_a_patch_takes_that_away() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let (mut x, mut pinned) = (stream.zeroed::<u32>(1)?, PinnedBuffer::new(&rig.device, 1)?);
+        let (graph, node) =
+            stream.capture_with(Default::default(), |q| rig.add(q, &mut pinned, 1))?;
+        let exec = graph.instantiate()?;
+        // SAFETY: the new buffer has one element too.
+        unsafe { exec.set_arg(node, 0, &mut x) }?;
+        assert_steady(&[LAUNCH], || exec.launch(&stream));
+        Ok(())
+    });
+}
+
+#[test]
+fn eager_work_on_one_stream_records_an_event_only_once_in_thousands_of_operations() {
+    test(|rig| {
+        let (mut x, stream) = (rig.stream().alloc::<u8>(1)?, rig.stream());
+        rig.device.synchronize()?;
+        let mut events_in = |fills| {
+            count(
+                &calls(|| (0..fills).try_for_each(|_| stream.queue().fill(&mut x, 1).map(drop))),
+                RECORD,
+            )
+        };
+        assert_eq!([events_in(4000), events_in(200)], [0, 1]);
+        Ok(())
+    });
+}

@@ -18,6 +18,8 @@ pub const PATIENCE: Duration = Duration::from_secs(10);
 /// Milliseconds for a kernel that must still be running when the host makes its next few calls.
 pub const SLOW: u32 = 10;
 
+pub const WAIT: &str = "cudaStreamWaitEvent";
+
 pub const MIB: usize = 1 << 20;
 
 /// Asserts that `result` is an error of `kind` whose text holds `cause`.

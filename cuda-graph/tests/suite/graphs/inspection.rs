@@ -281,3 +281,22 @@ fn hostile_names_stay_text_in_the_picture() {
         Ok(())
     });
 }
+
+#[test]
+fn the_picture_names_scratch() {
+    test(|rig| {
+        let dot = Graph::record(&rig.device, |q| {
+            for name in ["keys", "values"] {
+                let mut scratch = q.scratch::<u8>(1)?.named(name);
+                q.fill(&mut scratch, 0)?;
+            }
+            Ok(())
+        })?
+        .to_dot()?;
+        assert!(
+            dot.contains("writes keys") && dot.contains("writes values"),
+            "{dot}"
+        );
+        Ok(())
+    });
+}

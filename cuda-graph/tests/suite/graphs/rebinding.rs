@@ -2,6 +2,7 @@
 
 use cuda_graph::prelude::*;
 use cuda_graph::{Condition, ErrorKind, ForeignOptions, Refusal, indirect};
+use cuda_graph_sim::Fault;
 
 use super::{
     assert_fails, assert_refused, build, cells, count_down, foreign_set, read, settled_use,
@@ -165,6 +166,86 @@ fn a_rebind_reaches_a_forked_child_of_a_graph_that_cannot_be_rebuilt() {
         exec.rebind(&old, &new)?;
         exec.launch(&stream)?;
         assert_eq!(read(&stream, [&sum]), [130]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_written_buffer_can_be_rebound_to_itself() {
+    test(|rig| {
+        let stream = rig.stream();
+        let [mut x] = cells(&stream, [0]);
+        let (exec, _) = build(rig, |q| q.fill(&mut x, 1))?;
+        exec.rebind(&x, &x)?;
+        exec.launch(&stream)?;
+        assert_eq!((read(&stream, [&x]), exec.stats()?.patches), ([1], 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn the_new_buffer_must_be_as_aligned_as_the_old_up_to_an_allocations_alignment() {
+    test(|rig| {
+        let stream = rig.stream();
+        let whole = std::sync::Arc::new(stream.zeroed::<u32>(256)?);
+        stream.synchronize()?;
+        // SAFETY: each is a different element of idle memory, which it keeps alive.
+        let [mut odd, first, second, third, other_odd] = [1, 0, 64, 128, 2].map(|at| unsafe {
+            DeviceBuffer::from_raw(
+                &rig.device,
+                whole.as_raw().wrapping_add(at),
+                1,
+                whole.clone(),
+            )
+            .unwrap()
+        });
+        let (exec, _) = build(rig, |q| rig.add(q, &mut odd, 1))?;
+        for (old, new) in [(&odd, &first), (&first, &second), (&second, &third)] {
+            exec.rebind(old, new)?;
+        }
+        assert_refused(exec.rebind(&third, &other_odd), Refusal::Parameters, None);
+        exec.launch(&stream)?;
+        assert_eq!(read(&stream, [&odd, &third]), [0, 1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_that_an_adopted_graph_declares_cannot_be_rebound() {
+    test(|rig| {
+        let [mut old, new] = cells(&rig.stream(), [0; 2]);
+        let graph = Graph::record(&rig.device, |q| q.fill(&mut old, 1))?;
+        // SAFETY: the graph is live, and writes only the declared buffer.
+        let adopted = unsafe { Graph::copy_of_raw(&rig.device, graph.as_raw(), (&mut old,)) }?;
+        assert_refused(
+            adopted.instantiate()?.rebind(&old, &new),
+            Refusal::Unsupported,
+            None,
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rebind_that_fails_half_way_is_undone_where_nothing_can_be_rebuilt() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let [mut sum, old, new, mut other] = cells(&stream, [0, 1, 10, 0]);
+        let (graph, nodes) = stream.capture_with(Default::default(), |q| {
+            foreign_set(q, ForeignOptions::new(), &mut other, || 0)?;
+            (0..3)
+                .map(|_| rig.mix(q, &mut sum, &old, 1, 0))
+                .collect::<cuda_graph::Result<Vec<_>>>()
+        })?;
+        let exec = graph.instantiate()?;
+        // SAFETY: no launch depends on this one for its bounds.
+        unsafe { exec.set_kernel_enabled(nodes[0], false) }?;
+        let (result, _) = Fault::named("cudaGraphExecNodeSetParams")
+            .skip(2)
+            .during(|| exec.rebind(&old, &new));
+        assert_fails(result, ErrorKind::OutOfMemory, "");
+        exec.launch(&stream)?;
+        assert_eq!(read(&stream, [&sum]), [2]);
         Ok(())
     });
 }

@@ -122,6 +122,7 @@ fn a_disabled_node_does_nothing_even_once_patched() {
             exec.launch(&stream)?;
             assert_eq!(read(&stream, [&x, &y]), expected);
         }
+        assert_eq!(exec.stats()?.patches, 12);
         Ok(())
     });
 }
@@ -304,6 +305,48 @@ fn a_child_with_other_edges_is_refused_where_nothing_can_be_rebuilt() {
         assert_refused(exec.set_child(node, &pair), Refusal::Topology, Some(node));
         exec.launch(&stream)?;
         assert_eq!(read(&stream, [&a, &b]), [2, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn unordered_nodes_may_share_reads_and_disjoint_ranges_beside_scratch() {
+    test(|rig| {
+        let stream = rig.stream();
+        let ([mut a, five, zero], mut wide) = (cells(&stream, [0, 5, 0]), stream.zeroed::<u32>(3)?);
+        let (exec, copy) = build(rig, |q| {
+            let mut scratch = q.scratch::<u32>(1)?;
+            q.fill(&mut scratch, 0)?;
+            q.copy(&five, &mut wide.view_mut(..1)?)?;
+            q.copy(&zero, &mut a)
+        })?;
+        exec.set_copy(copy, &five, &mut wide.view_mut(1..2)?)?;
+        exec.launch(&stream)?;
+        assert_eq!(stream.download(&wide)?, [5, 5, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_later_node_is_ordered_only_by_a_path_from_the_patched_one() {
+    test(|rig| {
+        let stream = rig.stream();
+        let [mut out, mut behind, mut beside, zero] = cells(&stream, [0, 4, 0, 0]);
+        let (exec, copy) = build(rig, |q| {
+            let copy = q.copy(&zero, &mut out)?;
+            let (between, apart) = (q.after(&[copy]).empty()?, q.empty()?);
+            q.after(&[between]).fill(&mut behind, 5)?;
+            q.after(&[apart]).fill(&mut beside, 6)?;
+            Ok(copy)
+        })?;
+        assert_refused(
+            exec.set_copy(copy, &beside, &mut out),
+            Refusal::MissingEdge,
+            Some(copy),
+        );
+        exec.set_copy(copy, &behind, &mut out)?;
+        exec.launch(&stream)?;
+        assert_eq!(read(&stream, [&out, &behind]), [4, 5]);
         Ok(())
     });
 }

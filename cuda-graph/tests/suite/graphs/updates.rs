@@ -136,3 +136,70 @@ fn an_update_releases_closures_and_buffers_after_the_launches_in_flight() {
         Ok(())
     });
 }
+
+#[test]
+fn captured_foreign_work_is_updated_in_place_and_also_from_a_recording() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let [mut x] = cells(&stream, [0]);
+        let mut set =
+            |q: &mut Queue<'_>, byte| foreign_set(q, ForeignOptions::new(), &mut x, || byte);
+        let exec = stream.capture(|q| set(q, 1))?.instantiate()?;
+        let outcome = exec.update_or_rebuild(&stream.capture(|q| set(q, 2))?)?;
+        assert!(matches!(outcome, Outcome::Patched { .. }), "{outcome:?}");
+        assert_eq!((exec.stats()?.patches, exec.stats()?.rebuilds), (1, 0));
+        exec.update_or_rebuild(&Graph::record(&rig.device, |q| set(q, 3))?)?;
+        exec.launch(&stream)?;
+        assert_eq!(read(&stream, [&x]), [0x0303_0303]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_setter_finds_its_node_after_an_update_that_moved_it_past_foreign_work() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let [mut x, mut y] = cells(&stream, [0; 2]);
+        let first = stream.capture(|q| {
+            foreign_set(q, ForeignOptions::new(), &mut y, || 1)?;
+            q.fill(&mut x, 1)
+        })?;
+        let (second, fill) = stream.capture_with(Default::default(), |q| {
+            let fill = q.fill(&mut x, 2)?;
+            foreign_set(q, ForeignOptions::new(), &mut y, || 2).map(|_| fill)
+        })?;
+        let exec = first.instantiate()?;
+        exec.update_or_rebuild(&second)?;
+        exec.set_fill(fill, &mut x, 3)?;
+        exec.launch(&stream)?;
+        assert_eq!(read(&stream, [&x, &y]), [3, 0x0202_0202]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_update_takes_other_launch_attributes_but_not_another_shape_with_them() {
+    test(|rig| {
+        let (stream, add) = (rig.stream(), rig.module.kernel("add_scalar")?);
+        let [mut x] = cells(&stream, [0]);
+        let mut adds = |count, cooperative, amount: u32| {
+            Graph::record(&rig.device, |q| {
+                let config = LaunchConfig::new(1, 1).cooperative(cooperative);
+                // SAFETY: the kernel writes the one element of `x`.
+                (0..count).try_for_each(|_| {
+                    unsafe { q.launch(&add, config, (&mut x, amount, 1u32)) }.map(drop)
+                })
+            })
+        };
+        let exec = adds(1, false, 1)?.instantiate()?;
+        assert_eq!(
+            exec.update(&adds(2, true, 10)?).unwrap_err().refusal(),
+            Some(Refusal::Topology)
+        );
+        exec.launch(&stream)?;
+        exec.update(&adds(1, true, 100)?)?;
+        exec.launch(&stream)?;
+        assert_eq!(read(&stream, [&x]), [101]);
+        Ok(())
+    });
+}

@@ -5,6 +5,8 @@ use std::sync::{Arc, mpsc};
 
 use cuda_graph::prelude::*;
 use cuda_graph::{Error, ErrorKind, ForeignOptions, ManagerOptions, Priority, Refusal};
+use cuda_graph_sim::Fault;
+use cuda_graph_sim::kernels::Affine;
 
 use super::{Did, did, manager};
 use crate::graphs::{assert_fails, cells, foreign_set, read, settled_use};
@@ -308,6 +310,99 @@ fn a_closure_may_use_its_own_manager() {
             })?;
         }
         assert_eq!(read(&stream, [&x]), [33]);
+        Ok(())
+    });
+}
+
+#[test]
+fn arguments_are_compared_to_their_last_byte_and_by_their_size() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let (affine, add) = (
+            rig.module.kernel("affine")?,
+            rig.module.kernel("add_scalar")?,
+        );
+        let (mut wide, [mut x], one) = (
+            stream.upload(&[1u64])?,
+            cells(&stream, [0]),
+            LaunchConfig::new(1, 1),
+        );
+        // SAFETY: each kernel writes the one element of its buffer, or is refused.
+        unsafe {
+            for (scale, expected) in [(2, Did::Build), (10, Did::Patch(1))] {
+                let by = Affine {
+                    offset: 0,
+                    scale,
+                    n: 1,
+                };
+                assert_eq!(
+                    did(graphs.run(&0, &stream, |q| q.launch(&affine, one, (&mut wide, by)))),
+                    expected
+                );
+            }
+            let shorter = graphs.run(&0, &stream, |q| q.launch(&affine, one, (&mut wide, 0u32)));
+            assert_fails(shorter, ErrorKind::InvalidArgument, "4 bytes");
+            graphs.run(&1, &stream, |q| q.launch(&add, one, (&mut x, 1u32, 1u32)))?;
+            let longer = graphs.run(&1, &stream, |q| q.launch(&add, one, (&mut x, 1u64, 1u32)));
+            assert_fails(longer, ErrorKind::InvalidArgument, "8 bytes");
+        }
+        assert_eq!(stream.download(&wide)?, [20]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_value_is_kept_from_the_run_that_gives_it_until_one_that_does_not() {
+    test(|rig| {
+        let (stream, graphs, token) = (
+            rig.stream(),
+            manager(rig, ManagerOptions::new()),
+            Arc::new(()),
+        );
+        let [mut x] = cells(&stream, [0]);
+        for keeps in [false, true, false] {
+            graphs.run(&0, &stream, |q| {
+                if keeps {
+                    q.keep_alive(token.clone());
+                }
+                q.fill(&mut x, 1)
+            })?;
+            release_all(&rig.device)?;
+            assert_eq!(Arc::strong_count(&token) > 1, keeps);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_patch_that_cuda_fails_is_reported_as_a_rebuild() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let [mut x] = cells(&stream, [0]);
+        let mut add = |amount| did(graphs.run(&0, &stream, |q| rig.add(q, &mut x, amount)));
+        add(1);
+        let (outcome, _) = Fault::named("cudaGraphExecNodeSetParams").during(|| add(10));
+        assert_eq!(
+            (outcome, read(&stream, [&x])),
+            (Did::Rebuild(Refusal::Parameters, None), [11])
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_run_drops_an_edge_that_a_patch_by_hand_made_needless() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let [mut x, mut y] = cells(&stream, [0; 2]);
+        let (_, second) = graphs.run_with(&0, &stream, |q| {
+            q.fill(&mut x, 1).and_then(|_| q.fill(&mut x, 2))
+        })?;
+        graphs.get(&0).unwrap().set_fill(second, &mut y, 2)?;
+        let outcome = graphs.run(&0, &stream, |q| {
+            q.fill(&mut x, 1).and_then(|_| q.fill(&mut y, 2))
+        });
+        assert_eq!(did(outcome), Did::Rebuild(Refusal::Topology, Some(1)));
         Ok(())
     });
 }

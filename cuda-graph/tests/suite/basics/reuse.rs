@@ -1,0 +1,199 @@
+//! Which freed blocks are kept, and who gets them.
+
+use cuda_graph::prelude::*;
+use cuda_graph::{Arena, ErrorKind, GraphOptions, PoolOptions, Result, sys};
+use cuda_graph_sim::{Child, Config, Fault};
+
+use super::pool::caching;
+use super::support::*;
+use crate::heap;
+use crate::rig::{release_all, test};
+
+/// A buffer that `stream` has work on.
+fn used(pool: &MemoryPool, stream: &Stream) -> DeviceBuffer<u8> {
+    pool.zeroed(stream, 64).unwrap()
+}
+
+#[test]
+fn a_stream_gets_its_own_newest_block_without_a_call() {
+    test(|rig| {
+        let (a, b, pool) = (
+            rig.stream(),
+            rig.stream(),
+            caching(rig, PoolOptions::new())?,
+        );
+        let buffers = [&a, &a, &a, &b, &b].map(|stream| used(&pool, stream));
+        let addresses = buffers.each_ref().map(DeviceBuffer::as_raw);
+        drop(buffers);
+        let mut again = Vec::new();
+        let log = calls(|| {
+            (0..3).try_for_each(|_| pool.alloc::<u8>(&a, 64).map(|buffer| again.push(buffer)))
+        });
+        assert_eq!(log, [""; 0]);
+        assert!(
+            again
+                .iter()
+                .rev()
+                .map(DeviceBuffer::as_raw)
+                .eq(addresses[..3].iter().copied())
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_that_two_streams_used_is_reused_once_the_other_has_finished() {
+    test(|rig| {
+        let (a, b, pool) = (
+            rig.stream(),
+            rig.stream(),
+            caching(rig, PoolOptions::new())?,
+        );
+        let mut shared = used(&pool, &a);
+        let (address, gate) = (shared.as_raw(), Gate::hold(&b)?);
+        b.queue().fill(&mut shared, 1)?;
+        drop(shared);
+        let fresh = pool.alloc::<u8>(&a, 64)?;
+        assert_ne!(fresh.as_raw(), address);
+        a.synchronize()?;
+        assert_eq!(pool.alloc::<u8>(&b, 64)?.as_raw(), address);
+        gate.open();
+        Ok(())
+    });
+}
+
+#[test]
+fn buffers_are_rounded_up_for_reuse_and_arenas_are_not() {
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), caching(rig, PoolOptions::new())?);
+        let arena = Arena::new(&pool);
+        Graph::record_with(&rig.device, GraphOptions::new().arena(&arena), |q| {
+            let mut scratch = q.scratch::<u8>(1280)?;
+            q.fill(&mut scratch, 0)
+        })?;
+        drop(arena);
+        rig.device.synchronize()?;
+        rig.device.collect()?;
+        assert_eq!(pool.stats()?.free_bytes, 1280);
+        drop(pool.alloc::<u8>(&stream, 1281)?);
+        assert_eq!(pool.stats()?.free_bytes, 1280 + 1536);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_full_cache_gives_up_its_oldest_blocks_and_no_more_than_it_must() {
+    test(|rig| {
+        let (stream, pool) = (
+            rig.stream(),
+            caching(rig, PoolOptions::new().release_threshold(3 * MIB))?,
+        );
+        drop([2, 1, 2].map(|size| pool.alloc::<u8>(&stream, size * MIB).unwrap()));
+        assert_eq!(pool.stats()?.free_bytes, 3 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_small_cache_may_hold_more_than_was_ever_in_use() {
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), caching(rig, PoolOptions::new())?);
+        for size in [1, 2] {
+            drop(pool.alloc::<u8>(&stream, size * MIB)?);
+        }
+        assert_eq!(pool.stats()?.free_bytes, 3 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn cached_blocks_make_way_for_buffers_under_the_limit() {
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), caching(rig, PoolOptions::new().limit(4096))?);
+        let _first = pool.alloc::<u8>(&stream, 2048)?;
+        drop(pool.alloc::<u8>(&stream, 1024)?);
+        assert_eq!(pool.stats()?.free_bytes, 1024);
+        let _second = pool.alloc::<u8>(&stream, 2048)?;
+        assert_eq!(pool.stats()?.free_bytes, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_environment_can_turn_the_free_list_off() {
+    in_child(Child::simulated(Config::default()), |rig| {
+        for (value, cached) in [("0", 0), ("1", 1)] {
+            // SAFETY: this process runs one test, and no other thread of it reads the environment.
+            unsafe { std::env::set_var("CUDA_GRAPH_FREE_LIST", value) };
+            let pool = MemoryPool::new(&rig.device)?;
+            drop(used(&pool, &rig.stream()));
+            assert_eq!(pool.stats()?.free_blocks, cached, "{value}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn dropped_pools_leave_nothing_on_the_heap() {
+    on_machine(Config::default(), |rig| {
+        let churn = || -> Result<()> {
+            (0..200).try_for_each(|_| MemoryPool::new(&rig.device).map(drop))?;
+            release_all(&rig.device)
+        };
+        churn()?;
+        let (result, heap) = heap::measure(churn);
+        assert!(heap.net_bytes < 2000, "{heap:?}");
+        result?;
+        Ok(())
+    });
+}
+
+#[test]
+fn when_pinned_memory_runs_out_the_cache_is_freed_and_it_is_asked_for_again() {
+    test(|rig| {
+        let allocate = || PinnedBuffer::<u8>::new(&rig.device, MIB).map(drop);
+        let fault = Fault::named("cudaHostAlloc");
+        drop(PinnedBuffer::<u8>::new(&rig.device, 1)?);
+        let (other_error, _) = fault
+            .code(sys::cudaError_t::cudaErrorNotSupported)
+            .during(allocate);
+        assert_ne!(other_error.unwrap_err().kind(), ErrorKind::OutOfMemory);
+        let (log, _) = fault.during(|| calls(allocate));
+        assert_eq!(
+            (count(&log, "cudaHostAlloc"), count(&log, "cudaFreeHost")),
+            (2, 1)
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn soak_a_pinned_block_too_large_to_cache_evicts_no_other() {
+    test(|rig| {
+        let allocate = |bytes| PinnedBuffer::<u8>::new(&rig.device, bytes).map(drop);
+        allocate(1)?;
+        allocate(257 * MIB)?;
+        assert_eq!(count(&calls(|| allocate(1)), "cudaHostAlloc"), 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_recycled_argument_list_lets_go_of_its_buffers_and_takes_values_of_any_size() {
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), MemoryPool::new(&rig.device)?);
+        let (mut x, mut args) = (pool.alloc::<u32>(&stream, 1)?, cuda_graph::ArgList::new());
+        args.push_bytes(&[0; 40]).push(&mut x);
+        let mut args = args.recycle();
+        drop(x);
+        assert_eq!(pool.stats()?.in_use, 0);
+        args.push_bytes(&[0; 30]).push(1u32).push(0u32);
+        let add = rig.module.kernel("add_scalar")?;
+        // SAFETY: it is refused, and would touch no element if it were not.
+        invalid(
+            unsafe { stream.queue().launch(&add, LaunchConfig::new(1, 1), &args) },
+            "30 bytes",
+        );
+        Ok(())
+    });
+}
