@@ -69,6 +69,7 @@
 //! - Beyond the calls known to ruin a capture, it takes these to: creating, destroying or configuring
 //!   a pool, trimming graph memory, `cudaLibraryUnload`, `cudaGraphExecUpdate`, `cudaStreamQuery`,
 //!   `cudaEventElapsedTime` and `cudaMemcpy`.
+//! - What a real driver gets wrong only now and then is [always a violation](ViolationKind::DriverFault).
 //!
 //! `tests/conformance` holds the simulator to what a GPU does. Where they differ, the GPU is right.
 //!

@@ -20,6 +20,8 @@ pub enum ViolationKind {
     TwinPanicked,
     /// Work does not finish.
     Stuck,
+    /// CUDA allows it, but a real driver gets it wrong.
+    DriverFault,
 }
 
 /// One misuse of CUDA, which a GPU may or may not have punished.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cuda_graph_sys::{
     cudaGraphExec_t, cudaGraphExecUpdateResult, cudaGraphExecUpdateResultInfo,
-    cudaGraphInstantiateFlags as Flags, cudaGraphNodeParams, cudaGraphNodeType as Type,
+    cudaGraphInstantiateFlags as Flags, cudaGraphNodeParams,
 };
 
 use super::argument::{Out, pointer};
@@ -17,6 +17,7 @@ use crate::model::kernel::Attributes;
 use crate::model::plan::Exec;
 use crate::model::update::may_be_set;
 use crate::model::work::Work;
+use crate::{Violation, ViolationKind};
 
 pub fn instantiate(sim: &mut Lock, out: Out<cudaGraphExec_t>, graph: Handle, flags: u64) -> Result {
     sim.current_device()?;
@@ -144,18 +145,17 @@ pub unsafe fn set_node(
     // SAFETY: the caller's promise.
     let new = unsafe { node::read(sim, params, attributes) }?;
     ensure(may_be_set(&old, &new), INVALID)?;
+    if let (Kind::Work(Work::Copy(old)), Kind::Work(Work::Copy(new))) = (&old, &new) {
+        ensure(
+            (old.to.pooled, old.from.pooled) == (new.to.pooled, new.from.pooled),
+            INVALID,
+        )?;
+    }
     counterpart(sim, exec, node)?.kind = new;
     Ok(())
 }
 
-pub fn set_enabled(sim: &mut Lock, exec: Handle, node: Handle, enabled: u32) -> Result {
-    let node = counterpart(sim, exec, node)?;
-    let switchable = [
-        Type::cudaGraphNodeTypeKernel,
-        Type::cudaGraphNodeTypeMemcpy,
-        Type::cudaGraphNodeTypeMemset,
-    ];
-    ensure(switchable.contains(&node.kind.node_type()), INVALID)?;
-    node.enabled = enabled != 0;
-    Ok(())
+/// Driver 580 then runs the node's neighbours out of order, or faults.
+pub fn set_enabled(_: &mut Lock, _exec: Handle, _node: Handle, _enabled: u32) -> Result {
+    Err(Violation::new(ViolationKind::DriverFault, "it breaks the graph's order").into())
 }

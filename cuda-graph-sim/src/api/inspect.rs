@@ -4,7 +4,7 @@ use std::iter;
 
 use cuda_graph_sys::{
     cudaGraph_t, cudaGraphEdgeData, cudaGraphNode_t, cudaGraphNodeType, cudaKernelNodeParams,
-    cudaLaunchAttributeID as Id, cudaLaunchAttributeValue, cudaMemAllocNodeParams, dim3,
+    cudaLaunchAttributeID as Id, cudaLaunchAttributeValue, cudaMemAllocNodeParams,
 };
 
 use super::argument::{Out, pointer};
@@ -106,18 +106,10 @@ pub fn child(sim: &mut Lock, node: Handle, out: Out<cudaGraph_t>) -> Result {
     }
 }
 
-pub fn kernel_params(sim: &mut Lock, node: Handle, out: Out<cudaKernelNodeParams>) -> Result {
-    let launch = kernel_of(sim, node)?;
-    launch.function.check_loaded()?;
-    let dim = |[x, y, z]: [u32; 3]| dim3 { x, y, z };
-    out.set(cudaKernelNodeParams {
-        func: pointer(launch.kernel),
-        gridDim: dim(launch.geometry.grid),
-        blockDim: dim(launch.geometry.block),
-        sharedMemBytes: launch.geometry.shared as u32,
-        kernelParams: launch.arguments.addresses.as_ptr().cast_mut().cast(),
-        ..Default::default()
-    })
+/// The runtime reads back only its own `__global__` functions, and all kernels here are from modules.
+pub fn kernel_params(sim: &mut Lock, node: Handle, _: Out<cudaKernelNodeParams>) -> Result {
+    kernel_of(sim, node)?;
+    Err(Code::cudaErrorInvalidDeviceFunction.into())
 }
 
 pub fn kernel_attribute(

@@ -11,7 +11,7 @@ use super::argument::{array, extent};
 use crate::model::Lock;
 use crate::model::error::{Code, INVALID, Result, ensure, unmodelled};
 use crate::model::handle::Handle;
-use crate::model::kernel::{Arguments, Attributes, Geometry, KernelLaunch};
+use crate::model::kernel::{Attributes, Geometry, KernelLaunch};
 use crate::model::work::Work;
 
 /// Copies a launch's arguments and checks it, for the current device.
@@ -35,7 +35,7 @@ pub unsafe fn prepare(
         // SAFETY: the caller's promise. Padding in the value is only ever copied.
         values.push(unsafe { array(value.cast::<u8>(), bytes.len()) }?.into());
     }
-    let (device, arguments) = (sim.current_device()?, Arc::new(Arguments::new(values)));
+    let (device, arguments) = (sim.current_device()?, values.into());
     let launch = KernelLaunch {
         kernel,
         function,

@@ -47,7 +47,7 @@ pub unsafe fn load(
                 .into_iter()
                 .map(|entry| sim.kernels.insert(Kernel::new(entry, devices)))
                 .collect();
-            return out.set_pointer(sim.libraries.insert(kernels));
+            return out.set_pointer(sim.libraries.insert(Ok(kernels)));
         }
         Err(refusal) => refusal,
     };
@@ -64,7 +64,8 @@ pub unsafe fn load(
             values.add(size).write(pointer(len));
         }
     }
-    Err(code.into())
+    // The driver loads lazily, and keeps the refusal for whoever asks for a kernel.
+    out.set_pointer(sim.libraries.insert(Err(code)))
 }
 
 pub fn unload(sim: &mut Lock, library: Handle) -> Result {
@@ -73,7 +74,7 @@ pub fn unload(sim: &mut Lock, library: Handle) -> Result {
     sim.forbidden_in_capture()?;
     let tails = sim.tails(None);
     sim.wait(&tails, device)?;
-    for kernel in sim.libraries.remove(library)? {
+    for kernel in sim.libraries.remove(library)?.unwrap_or_default() {
         sim.kernels
             .remove(kernel)?
             .function
@@ -81,10 +82,6 @@ pub fn unload(sim: &mut Lock, library: Handle) -> Result {
             .store(true, Ordering::Relaxed);
     }
     Ok(())
-}
-
-pub fn kernel_count(sim: &mut Lock, out: Out<u32>, library: Handle) -> Result {
-    out.set(sim.libraries.get(library)?.len() as u32)
 }
 
 /// # Safety
@@ -102,6 +99,8 @@ pub unsafe fn kernel(
     let found = sim
         .libraries
         .get(library)?
+        .as_ref()
+        .map_err(|&code| code)?
         .iter()
         .find(|&&kernel| sim.kernels[kernel].function.entry.c_name == name);
     out.set_pointer(*found.ok_or(Code::cudaErrorSymbolNotFound)?)

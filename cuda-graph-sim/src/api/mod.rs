@@ -5,6 +5,7 @@ mod argument;
 mod capture;
 mod copy;
 mod device;
+mod driver;
 mod errors;
 mod event;
 mod exec;
@@ -109,6 +110,7 @@ pub fn install() {
         cudaDeviceGetAttribute(out, attribute, device) => device::attribute;
         cudaDeviceGetStreamPriorityRange(least, greatest) => device::priority_range;
         cudaDeviceSynchronize() => device::synchronize;
+        cudaGetDriverEntryPointByVersion(name, out, version, flags, status) => driver::entry_point;
 
         cudaStreamCreate(out) => stream::create[0, 0];
         cudaStreamCreateWithFlags(out, flags) => stream::create[0];
@@ -165,7 +167,6 @@ pub fn install() {
 
         cudaLibraryLoadData(out, image, options, values, count, settings, setting_values, setting_count) => library::load;
         cudaLibraryUnload(library) => library::unload;
-        cudaLibraryGetKernelCount(out, library) => library::kernel_count;
         cudaLibraryGetKernel(out, library, name) => library::kernel;
         cudaFuncGetName(out, kernel) => library::name;
         cudaFuncGetParamInfo(kernel, index, offset, size) => library::parameter;

@@ -86,8 +86,6 @@ pub struct Edge {
 pub struct Node {
     pub kind: Kind,
     pub edges: Vec<Edge>,
-    /// Only an exec's copy is ever disabled.
-    pub enabled: bool,
 }
 
 #[derive(Clone, Default)]
@@ -103,11 +101,7 @@ pub struct Graph {
 
 impl Graph {
     pub fn push(&mut self, kind: Kind, edges: Vec<Edge>) -> usize {
-        self.nodes.push(Node {
-            kind,
-            edges,
-            enabled: true,
-        });
+        self.nodes.push(Node { kind, edges });
         self.nodes.len() - 1
     }
 

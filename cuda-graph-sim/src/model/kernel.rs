@@ -94,25 +94,7 @@ pub struct KernelLaunch {
     pub device: usize,
     pub geometry: Geometry,
     pub attributes: Attributes,
-    pub arguments: Arc<Arguments>,
-}
-
-/// A copy of a launch's arguments, in the form in which `cudaGraphKernelNodeGetParams` lends them.
-pub struct Arguments {
-    pub values: Vec<Box<[u8]>>,
-    pub addresses: Vec<usize>,
-}
-
-impl Arguments {
-    pub fn new(values: Vec<Box<[u8]>>) -> Self {
-        Self {
-            addresses: values
-                .iter()
-                .map(|value| value.as_ptr().expose_provenance())
-                .collect(),
-            values,
-        }
-    }
+    pub arguments: Arc<[Box<[u8]>]>,
 }
 
 fn volume(extent: [u32; 3]) -> u64 {

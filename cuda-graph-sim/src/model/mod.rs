@@ -68,9 +68,12 @@ pub struct Sim {
     pub streams: Table<Stream>,
     pub events: Table<Event>,
     pub captures: Table<Capture>,
+    /// Captures that the wrong thread ended. They forbid calls for good.
+    pub stranded: Vec<Capture>,
     pub pools: Table<Pool>,
     /// The kernels of each.
-    pub libraries: Table<Vec<Handle>>,
+    /// The kernels of each, or why it did not compile.
+    pub libraries: Table<std::result::Result<Vec<Handle>, error::Code>>,
     pub kernels: Table<Kernel>,
     pub graphs: Table<Graph>,
     pub execs: Table<Exec>,
@@ -114,6 +117,7 @@ impl Sim {
             pools,
             events: Table::new("event", 0x53, bad_handle),
             captures: Table::new("capture", 0x54, INVALID),
+            stranded: Vec::new(),
             libraries: Table::new("module", 0x55, bad_handle),
             kernels: Table::new("kernel", 0x56, Code::cudaErrorInvalidDeviceFunction),
             graphs: Table::new("graph", 0x57, INVALID),

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use cuda_graph_sys::cudaGraphConditionalNodeType;
+
 use super::Sim;
 use super::error::{INVALID, Result, ensure};
 use super::graph::{Kind, Node};
@@ -12,6 +14,7 @@ use super::memory::Space;
 use super::schedule::{Origin, Point};
 use super::stream::Mark;
 use super::work::{Condition, Work};
+use crate::{Violation, ViolationKind};
 
 /// An exec's copy of one graph.
 #[derive(Clone)]
@@ -70,6 +73,11 @@ impl Sim {
             for node in &graph.nodes {
                 ensure(!in_body || may_be_in_body(&node.kind), INVALID)?;
                 self.check_names(&node.kind)?;
+                if let Kind::Work(Work::Branch(branch)) = &node.kind
+                    && branch.kind == cudaGraphConditionalNodeType::cudaGraphCondTypeWhile
+                {
+                    self.check_loop(branch.bodies[0])?;
+                }
                 let is_branch = matches!(node.kind, Kind::Work(Work::Branch(_)));
                 stack.extend(
                     node.kind
@@ -92,6 +100,32 @@ impl Sim {
             );
         }
         Ok(plan)
+    }
+
+    /// Driver 580 can fault on a loop with a node that is both first and last in its turn.
+    fn check_loop(&self, body: Handle) -> Result {
+        let body = self.graphs.get(body)?;
+        let works = |index: usize| !matches!(body.nodes[index].kind, Kind::Work(Work::Nothing));
+        let mut linked = vec![false; body.nodes.len()];
+        for index in (0..linked.len()).filter(|&index| works(index)) {
+            let mut earlier: Vec<_> = body.nodes[index]
+                .edges
+                .iter()
+                .map(|edge| edge.from)
+                .collect();
+            while let Some(from) = earlier.pop() {
+                if works(from) {
+                    (linked[from], linked[index]) = (true, true);
+                } else {
+                    earlier.extend(body.nodes[from].edges.iter().map(|edge| edge.from));
+                }
+            }
+        }
+        if (0..linked.len()).any(|index| works(index) && !linked[index]) {
+            let message = "a node of a loop's body has no edge to another that does work";
+            return Err(Violation::new(ViolationKind::DriverFault, message).into());
+        }
+        Ok(())
     }
 
     /// Fails if a node names something that is gone.
@@ -196,7 +230,7 @@ impl Sim {
                 after.push(point.clone());
             }
             let work = match &node.kind {
-                Kind::Work(work) if node.enabled => work.clone(),
+                Kind::Work(work) => work.clone(),
                 _ => Work::Nothing,
             };
             ends[index] = self.add_task(work, origin.clone(), after);

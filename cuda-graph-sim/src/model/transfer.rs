@@ -6,7 +6,7 @@ use super::Sim;
 use super::bytes::repeat;
 use super::error::{Code, INVALID, Result, ensure};
 use super::history::{Actor, Mode};
-use super::memory::{Memory, Space};
+use super::memory::{Memory, Source, Space};
 use crate::{Violation, ViolationKind};
 
 /// In bytes and rows.
@@ -32,6 +32,8 @@ pub struct Operand {
     pub address: usize,
     pub pitch: usize,
     pub space: Space,
+    /// A copy node cannot be set from a pool's memory to any other, or back.
+    pub pooled: bool,
 }
 
 impl Operand {
@@ -48,6 +50,9 @@ impl Operand {
             address,
             pitch,
             space: memory.space(address, len)?,
+            pooled: memory
+                .containing(address)
+                .is_some_and(|(_, block)| matches!(block.source, Source::Pool(_))),
         })
     }
 

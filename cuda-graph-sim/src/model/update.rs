@@ -105,8 +105,12 @@ impl Exec {
                 {
                     return Err(Reason::cudaGraphExecUpdateErrorAttributesChanged);
                 }
-                // The driver reports success and keeps a cluster size that the new node lacks.
-                now.cluster = now.cluster.or(was.cluster);
+                // The driver reports success, but removes no cluster size, and once the exec has been
+                // launched changes none.
+                now.cluster = now
+                    .cluster
+                    .filter(|_| self.latest.is_none())
+                    .or(was.cluster);
                 let launch = KernelLaunch {
                     attributes: now,
                     ..KernelLaunch::clone(new)

@@ -6,6 +6,8 @@ use crate::model::bytes::repeat;
 pub const TWINS: &[Pair] = &[
     ("cuda_graph_fill", fill),
     ("cuda_graph_set_condition", set_condition),
+    ("cuda_graph_idle", |_| {}),
+    ("cuda_graph_relay", |_| {}),
 ];
 
 fn fill(k: &Launch<'_>) {

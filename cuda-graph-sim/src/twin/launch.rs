@@ -37,7 +37,7 @@ impl Launch<'_> {
     ///
     /// If the kernel has no such parameter, or one of another size.
     pub fn arg<T: Pod>(&self, index: usize) -> T {
-        let bytes = &self.kernel.arguments.values[index];
+        let bytes = &self.kernel.arguments[index];
         assert_eq!(bytes.len(), size_of::<T>(), "the size of argument {index}");
         bytemuck::pod_read_unaligned(bytes)
     }

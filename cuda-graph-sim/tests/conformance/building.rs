@@ -147,20 +147,13 @@ fn launches_of_one_exec_on_two_streams_do_not_overlap() {
 }
 
 #[test]
-fn a_kernel_node_gives_back_its_shape_and_arguments() {
+fn faults_a_node_of_a_modules_kernel_cannot_be_read_back() {
     with_rig(|rig| {
         let node = Params::add(rig.x, 77).add_to(rig.graph(), &[]);
         let mut params = cudaKernelNodeParams::default();
-        ok!(cudaGraphKernelNodeGetParams(node, &mut params));
-        // SAFETY: the node owns three arguments, of which the second is a `u32`.
-        let amount = unsafe {
-            params
-                .kernelParams
-                .add(1)
-                .read()
-                .cast::<u32>()
-                .read_unaligned()
-        };
-        assert_eq!((params.gridDim.x, params.blockDim.x, amount), (1, 1, 77));
+        assert_eq!(
+            code!(cudaGraphKernelNodeGetParams(node, &mut params)),
+            Code::cudaErrorInvalidDeviceFunction
+        );
     });
 }

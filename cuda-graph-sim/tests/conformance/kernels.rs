@@ -180,7 +180,7 @@ fn faults_a_cooperative_grid_must_fit_the_device() {
 }
 
 #[test]
-fn sm90_an_update_changes_a_cluster_size_but_does_not_remove_one() {
+fn sm90_an_update_never_removes_a_cluster_size_and_changes_one_only_before_a_launch() {
     with_rig(|rig| {
         let measure = sm90(rig, c"cluster_size");
         let clustered = |size| {
@@ -193,13 +193,15 @@ fn sm90_an_update_changes_a_cluster_size_but_does_not_remove_one() {
             })
         };
         for (from, to) in [(2, 4), (0, 4), (4, 0)] {
-            let exec = rig.exec(clustered(from));
-            assert_eq!(rig.run(exec), [from.max(1)]);
-            assert_eq!(
-                (update(exec, clustered(to)), rig.run(exec)),
-                (Ok(()), [4]),
-                "from {from} to {to}"
-            );
+            let (fresh, launched) = (rig.exec(clustered(from)), rig.exec(clustered(from)));
+            assert_eq!(rig.run(launched), [from.max(1)]);
+            for (exec, size) in [(fresh, 4), (launched, from.max(1))] {
+                assert_eq!(
+                    (update(exec, clustered(to)), rig.run(exec)),
+                    (Ok(()), [size]),
+                    "from {from} to {to}"
+                );
+            }
         }
     });
 }
@@ -264,7 +266,7 @@ fn a_module_loads_inside_a_capture_and_its_unloading_waits() {
 }
 
 #[test]
-fn faults_truncated_ptx_is_refused_with_a_log() {
+fn faults_truncated_ptx_loads_and_is_refused_with_a_log_at_the_first_lookup() {
     with_rig(|_| {
         let ptx = CString::new(&BASIC[..BASIC.find("ret;").unwrap()]).unwrap();
         let mut log = [0_u8; 1024];
@@ -275,7 +277,7 @@ fn faults_truncated_ptx_is_refused_with_a_log() {
         let mut values = [log.as_mut_ptr().cast(), log.len() as *mut c_void];
         let (mut library, options, values) =
             (null_mut(), options.as_mut_ptr(), values.as_mut_ptr());
-        let mut code = code!(cudaLibraryLoadData(
+        ok!(cudaLibraryLoadData(
             &mut library,
             ptx.as_ptr().cast(),
             options,
@@ -285,15 +287,12 @@ fn faults_truncated_ptx_is_refused_with_a_log() {
             null_mut(),
             0
         ));
-        // A driver that loads lazily compiles at the first use.
-        if code == OK {
-            code = code!(cudaLibraryGetKernel(
-                &mut null_mut(),
-                library,
-                c"add_scalar".as_ptr()
-            ));
-            ok!(cudaLibraryUnload(library));
-        }
+        let code = code!(cudaLibraryGetKernel(
+            &mut null_mut(),
+            library,
+            c"absent".as_ptr()
+        ));
+        ok!(cudaLibraryUnload(library));
         assert_eq!(code, Code::cudaErrorInvalidPtx);
         assert_ne!(log[0], 0);
     });

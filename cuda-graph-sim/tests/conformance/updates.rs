@@ -78,21 +78,6 @@ fn faults_a_refused_update_says_why_and_changes_nothing() {
 }
 
 #[test]
-fn an_update_leaves_a_disabled_node_disabled() {
-    with_rig(|rig| {
-        let graph = rig.capture(|| rig.add(1));
-        let exec = rig.exec(graph);
-        ok!(cudaGraphNodeSetEnabled(exec, nodes(graph)[0], 0));
-        assert_eq!(
-            (update(exec, rig.capture(|| rig.add(2))), rig.run(exec)),
-            (Ok(()), [0])
-        );
-        ok!(cudaGraphNodeSetEnabled(exec, nodes(graph)[0], 1));
-        assert_eq!(rig.run(exec), [2]);
-    });
-}
-
-#[test]
 fn faults_only_the_first_graphs_nodes_address_an_exec() {
     with_rig(|rig| {
         let [first, second] = [1, 2].map(|amount| rig.capture(|| rig.add(amount)));
@@ -135,12 +120,15 @@ fn a_launch_in_flight_keeps_its_parameters() {
 }
 
 #[test]
-fn faults_a_copy_node_cannot_be_set_to_other_memory_or_to_nothing() {
+fn faults_a_copy_node_cannot_be_set_from_a_pools_memory_to_other_memory() {
     with_rig(|rig| {
-        let graph = rig.capture(|| copy(rig.x, rig.at(8), 1, rig.s));
+        let pooled: *mut std::ffi::c_void = make!(cudaMallocAsync(_, 4, rig.s));
+        let graph = rig.capture(|| copy(rig.x, pooled.cast(), 1, rig.s));
         let (exec, node) = (rig.exec(graph), nodes(graph)[0]);
-        assert_eq!(Params::copy(rig.x, rig.pinned, 1).set(exec, node), INVALID);
-        assert_eq!(Params::copy(rig.x, rig.at(8), 0).set(exec, node), INVALID);
+        for source in [rig.pinned, rig.at(8)] {
+            assert_eq!(Params::copy(rig.x, source, 1).set(exec, node), INVALID);
+        }
+        ok!(cudaFreeAsync(pooled, rig.s));
     });
 }
 

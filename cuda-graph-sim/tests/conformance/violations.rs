@@ -233,6 +233,31 @@ fn what_is_not_modelled_is_caught() {
 }
 
 #[test]
+fn what_a_real_driver_gets_wrong_is_caught() {
+    caught(
+        &[DriverFault],
+        &[
+            |rig| {
+                let graph = rig.capture(|| rig.add(1));
+                assert_ne!(
+                    code!(cudaGraphNodeSetEnabled(rig.exec(graph), nodes(graph)[0], 0)),
+                    OK
+                );
+            },
+            |rig| {
+                let (graph, type_) = (
+                    rig.graph(),
+                    cudaGraphConditionalNodeType::cudaGraphCondTypeWhile,
+                );
+                let [body] = branch(graph, &[], type_, condition(graph, 0));
+                Params::add(rig.x, 1).add_to(body, &[]);
+                assert_ne!(try_instantiate(graph), OK);
+            },
+        ],
+    );
+}
+
+#[test]
 fn a_twin_that_misreads_its_kernel_is_caught() {
     caught(
         &[TwinPanicked],

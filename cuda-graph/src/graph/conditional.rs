@@ -244,6 +244,10 @@ fn record_bodies(
     named: &[NodeId],
     body: Body<'_>,
 ) -> Result<(Region<'static>, Box<[u32]>)> {
+    if branching == Branching::While {
+        // A loop may be given one when it is built, which can be under an exec's lock.
+        Builtin::Idle.on(recorder.plan.device)?;
+    }
     if let Memory::Condition { index, .. } = test.memory {
         recorder.conditions_taken[index as usize] = true;
         return Ok((

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use cuda_graph_sys::{self as sys, cudaError_t};
 
+use super::disable::Disabled;
 use super::handle::Source;
 use super::instance::Instance;
 use super::timer::Timer;
@@ -47,7 +48,7 @@ pub(super) struct State {
     pub(super) unpaired: Option<Arc<Source>>,
     /// Nodes that a failed patch may have left with other parameters than the plan's.
     pub(super) unsettled: BTreeSet<usize>,
-    pub(super) disabled: BTreeSet<usize>,
+    pub(super) disabled: Disabled,
     pub(super) options: ExecOptions,
     pub(super) stats: ExecStats,
     /// What a manager that no longer keeps it has already counted.
@@ -80,7 +81,7 @@ impl Graph {
             first_id: self.plan.id,
             unpaired: None,
             unsettled: BTreeSet::new(),
-            disabled: BTreeSet::new(),
+            disabled: Disabled::new(),
             options,
             stats: ExecStats::default(),
             handed_over: Box::default(),

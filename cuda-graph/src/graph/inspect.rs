@@ -1,15 +1,14 @@
 //! Looking at a graph's nodes and edges.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_char};
 use std::fmt;
 
-use cuda_graph_sys::{self as sys, cudaError_t, cudaGraphNodeType as Type};
+use cuda_graph_sys::{self as sys, cudaGraphNodeType as Type};
 
 use super::{ExecOptions, Graph};
 use crate::error::{Error, ErrorKind, Result};
 use crate::node_id::NodeId;
-use crate::op::{Action, Branching, RawGraph, RawNode, node_type};
+use crate::op::{Action, Branching, RawGraph, RawNode, kernel_name, node_type};
 use crate::queue::Node;
 use crate::runtime::{cuda, out};
 
@@ -282,34 +281,6 @@ fn levels_of(deps: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
         }
     }
     Ok(levels)
-}
-
-/// None for kernels that were loaded through the driver API, such as cuBLAS's.
-///
-/// # Safety
-/// `node` is a live kernel node, and no other thread uses its graph.
-unsafe fn kernel_name(node: RawNode) -> Result<Option<String>> {
-    const NAMELESS: [cudaError_t; 5] = [
-        cudaError_t::cudaErrorInvalidDeviceFunction,
-        cudaError_t::cudaErrorInvalidValue,
-        cudaError_t::cudaErrorInvalidResourceHandle,
-        cudaError_t::cudaErrorNotSupported,
-        cudaError_t::cudaErrorSymbolNotFound,
-    ];
-    // SAFETY: the caller's promise; CUDA returns a C string that it owns.
-    let ask = || unsafe {
-        let params: sys::cudaKernelNodeParams =
-            out(|params| cuda!(cudaGraphKernelNodeGetParams(node.0, params)))?;
-        let name: *const c_char = out(|name| cuda!(cudaFuncGetName(name, params.func)))?;
-        Ok(Some(CStr::from_ptr(name).to_string_lossy().into_owned()))
-    };
-    ask().or_else(|error: Error| {
-        if NAMELESS.iter().any(|&code| error.is(code)) {
-            Ok(None)
-        } else {
-            Err(error)
-        }
-    })
 }
 
 impl NodeKind {

@@ -9,11 +9,12 @@ use cuda_graph_sys::{
     self as sys, CUgraphExec_st, cudaGraphInstantiateFlags as Flags, cudaGraphNodeType as Type,
 };
 
+use super::disable::Disabled;
 use super::handle::Source;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Refusal, Result, bail};
 use crate::op::{RawGraph, node_type, with_params};
-use crate::queue::Plan;
+use crate::queue::{Plan, Work};
 use crate::runtime::{Owned, cuda, out};
 
 /// How a graph is instantiated.
@@ -124,13 +125,22 @@ impl Instance {
         &self.claim.0
     }
 
-    /// Gives node `index` its parameters in `plan`.
-    pub(super) fn set(&self, plan: &Plan, index: usize) -> Result<()> {
+    /// Gives node `index` its parameters in `plan`, or its stand-in's.
+    pub(super) fn set(&self, plan: &Plan, index: usize, disabled: &Disabled) -> Result<()> {
         let (Source { raw, handles, .. }, op) = (&**self.source(), plan.nodes[index].work.op());
         if op.does_nothing() {
             return Ok(());
         }
-        // SAFETY: the node is the source's, which is locked, and the plan keeps what `params` points at.
+        let strided = || {
+            Error::refused(Refusal::Parameters, "CUDA cannot change a strided copy")
+                .at(plan.id_of(index))
+        };
+        let stand_in = disabled
+            .get(&index)
+            .map(|stand_in| stand_in.work(op).ok_or_else(strided))
+            .transpose()?;
+        let op = stand_in.as_ref().map_or(op, Work::op);
+        // SAFETY: the node is the source's, which is locked, and the exec keeps what `params` points at.
         let set = |params: &mut _| unsafe {
             cuda!(cudaGraphExecNodeSetParams(
                 self.raw.raw(),
@@ -154,18 +164,6 @@ impl Instance {
                     .context(reason)
                     .at(plan.id_of(index))
             })
-    }
-
-    pub(super) fn enable(&self, index: usize, on: bool) -> Result<()> {
-        let Source { raw, handles, .. } = &**self.source();
-        // SAFETY: the node is the source's, which is locked.
-        raw.with(|_| unsafe {
-            cuda!(cudaGraphNodeSetEnabled(
-                self.raw.raw(),
-                handles.nodes[index].0,
-                on.into()
-            ))
-        })
     }
 
     /// What must be dropped after the last launch, to free what that left allocated.

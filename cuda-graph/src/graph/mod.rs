@@ -4,6 +4,7 @@ mod builder;
 mod capture;
 mod child;
 mod conditional;
+mod disable;
 mod dot;
 mod exec;
 mod handle;

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 
+use super::disable::{Disabled, blanked};
 use super::exec::State;
 use super::handle::Source;
 use super::instance::Instance;
 use crate::error::Result;
-use crate::op::{Action, Op};
 use crate::queue::{Change, Plan, Work};
 use crate::track::Usage;
 
@@ -47,7 +47,7 @@ impl State {
     ) -> Result<bool> {
         let (all, mut touched) = (indices.clone(), 0);
         let set = |index| {
-            let result = self.instance.set(plan, index);
+            let result = self.instance.set(plan, index, &self.disabled);
             // A node that CUDA refuses is as it was, and might refuse its old values too.
             touched += usize::from(
                 !result
@@ -70,14 +70,7 @@ impl State {
 
     /// Sets again what a failed patch touched.
     pub(super) fn settle(&mut self) -> Result<()> {
-        let restore = |&index: &usize| {
-            self.instance.set(&self.plan, index)?;
-            if self.disabled.contains(&index) {
-                self.instance.enable(index, false)
-            } else {
-                Ok(())
-            }
-        };
+        let restore = |&index: &usize| self.instance.set(&self.plan, index, &self.disabled);
         self.plan
             .device
             .run_relaxed(|| self.unsettled.iter().try_for_each(restore))
@@ -94,17 +87,29 @@ impl State {
     }
 
     /// Replaces the instance with one of a complete plan.
-    pub(super) fn rebuild<'a>(
-        &mut self,
-        plan: &Plan,
-        disabled: impl IntoIterator<Item = &'a usize>,
-    ) -> Result<()> {
-        let instance = Instance::new(&Source::of(plan)?, plan, self.options)?;
-        plan.device.run_relaxed(|| {
-            disabled
-                .into_iter()
-                .try_for_each(|&index| instance.enable(index, false))
-        })?;
+    pub(super) fn rebuild(&mut self, plan: &Plan, disabled: &Disabled) -> Result<()> {
+        let mut blank = Vec::new();
+        let instance = loop {
+            let blanked = (!blank.is_empty()).then(|| blanked(plan, &blank));
+            let plan = blanked.as_ref().unwrap_or(plan);
+            let (instance, known) = (
+                Instance::new(&Source::of(plan)?, plan, self.options)?,
+                blank.len(),
+            );
+            for &index in disabled.keys() {
+                match plan
+                    .device
+                    .run_relaxed(|| instance.set(plan, index, disabled))
+                {
+                    // A node that takes no stand-in is left out of the next try.
+                    Err(error) if error.refusal().is_some() => blank.push(index),
+                    result => result?,
+                }
+            }
+            if blank.len() == known {
+                break instance;
+            }
+        };
         self.install(instance);
         Ok(())
     }
@@ -178,16 +183,7 @@ impl State {
             .filter(|change| change.work.action.outlives_launch())
         {
             any_retired = true;
-            self.retire(mem::replace(
-                work,
-                Work::new(
-                    Op {
-                        action: &Action::Empty,
-                        args: &[],
-                    },
-                    None,
-                ),
-            ));
+            self.retire(mem::replace(work, Work::empty()));
         }
         if any_retired {
             self.listeners = self.plan.listeners();

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
+use super::disable::blanked;
 use super::handle::Source;
 use super::inspect::title;
 use super::instance::Instance;
@@ -10,7 +11,6 @@ use super::{ExecOptions, GraphExec, NodeKind};
 use crate::device::{Event, Stream};
 use crate::error::{Result, bail};
 use crate::node_id::NodeId;
-use crate::op::{Action, Op};
 use crate::queue::{Node, Plan, Probe, Work, emit};
 use crate::runtime::cuda;
 
@@ -70,12 +70,17 @@ impl GraphExec {
         let origin = Event::with_timing(&self.device())?;
         let (plan, probes, _instance) = self.change(|state| {
             if !state.plan.is_complete() {
-                bail!(Unsupported, "the graph holds nodes that other code made, so it cannot be built again with probes; use Graph::record");
+                bail!(
+                    Unsupported,
+                    "the graph holds nodes that other code made, so it cannot be built \
+                     again with probes; use Graph::record"
+                );
             }
-            let (instance, probes) = probed(&state.plan, state.options)?;
-            self.device().run_relaxed(|| state.disabled.iter().try_for_each(|&index| instance.enable(index, false)))?;
+            let (instance, probes) =
+                probed(&blanked(&state.plan, state.disabled.keys()), state.options)?;
             stream.record(&origin)?;
-            self.device().run_relaxed(|| state.launch_as(instance.raw.raw(), line, None))?;
+            self.device()
+                .run_relaxed(|| state.launch_as(instance.raw.raw(), line, None))?;
             self.count_launch(state);
             Ok((state.plan.clone(), probes, instance))
         })?;
@@ -152,16 +157,7 @@ fn probed(plan: &Plan, options: ExecOptions) -> Result<(Instance, Vec<Option<Pro
 /// Launches a chain of probed empty nodes.
 fn calibrate(stream: &Stream) -> Result<(Instance, Vec<Option<Probe>>)> {
     let mut plan = Plan::new(stream.device());
-    let empty = Node::new(
-        Work::new(
-            Op {
-                action: &Action::Empty,
-                args: &[],
-            },
-            None,
-        ),
-        0,
-    );
+    let empty = Node::new(Work::empty(), 0);
     plan.nodes.extend((0..CALIBRATION).map(|index| Node {
         deps: index.checked_sub(1).into_iter().collect(),
         ..empty.clone()

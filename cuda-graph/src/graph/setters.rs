@@ -124,60 +124,6 @@ impl GraphExec {
         self.set(node, |_| Ok(graph.as_child()))
     }
 
-    /// Turns a copy or a fill off, or on again. It keeps its edges and its buffers.
-    #[doc(alias = "cudaGraphNodeSetEnabled")]
-    pub fn set_enabled(&self, node: NodeId, enabled: bool) -> Result<()> {
-        self.enable(
-            node,
-            enabled,
-            |action| matches!(action, Action::Copy(_) | Action::Fill(_)),
-            "a copy or a fill; for a kernel use set_kernel_enabled",
-        )
-    }
-
-    /// Turns a kernel off, or on again. It keeps its edges and its buffers.
-    ///
-    /// # Safety
-    /// Every other launch in the graph still meets its contract, and every loop still ends.
-    pub unsafe fn set_kernel_enabled(&self, node: NodeId, enabled: bool) -> Result<()> {
-        self.enable(
-            node,
-            enabled,
-            |action| matches!(action, Action::Kernel(..)),
-            "a kernel",
-        )
-    }
-
-    fn enable(
-        &self,
-        node: NodeId,
-        enabled: bool,
-        fits: fn(&Action<'_>) -> bool,
-        wanted: &str,
-    ) -> Result<()> {
-        self.change(|state| {
-            let index = state.locate(node)?;
-            let op = state.plan.nodes[index].work.op();
-            if !fits(op.action) {
-                return Err(
-                    Error::refused(Refusal::NodeKind, format_args!("it is not {wanted}")).at(node),
-                );
-            }
-            if !op.does_nothing() {
-                self.device()
-                    .run_relaxed(|| state.instance.enable(index, enabled))?;
-                if enabled {
-                    state.disabled.remove(&index)
-                } else {
-                    state.disabled.insert(index)
-                };
-            }
-            state.stats.patches += 1;
-            state.changed = true;
-            Ok(())
-        })
-    }
-
     fn set_op(&self, node: NodeId, op: Op<'_>) -> Result<()> {
         Op::check_real(op.args)?;
         self.set(node, |_| Ok(Work::new(op, None)))
@@ -204,7 +150,7 @@ fn kernel(work: &Work) -> Result<&Work> {
 
 impl State {
     /// The index of a node, which the instance can then be asked to change.
-    fn locate(&mut self, mut node: NodeId) -> Result<usize> {
+    pub(super) fn locate(&mut self, mut node: NodeId) -> Result<usize> {
         if node.graph == self.first_id {
             node.graph = self.plan.id;
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use cuda_graph_sys::{self as sys, cudaError_t, cudaGraphExecUpdateResult as Reason};
 
+use super::disable::Disabled;
 use super::exec::State;
 use super::{Graph, GraphExec};
 use crate::device::Stream;
@@ -112,7 +113,7 @@ impl GraphExec {
                 None => state.patch_to(plan)?,
                 Some((reason, index)) => {
                     let node = index.map(|index| plan.id_of(index));
-                    state.rebuild(&plan, [])?;
+                    state.rebuild(&plan, &Disabled::new())?;
                     state.start_over(plan);
                     Outcome::Rebuilt { reason, node }
                 }
@@ -136,7 +137,11 @@ fn patched(nodes: usize, rebuilt: bool) -> Outcome {
 impl State {
     fn update(&mut self, graph: &Graph) -> Result<Outcome> {
         if Arc::ptr_eq(&self.plan, &graph.plan) {
-            return self.enable_all().map(|()| Outcome::Unchanged);
+            return if self.disabled.is_empty() {
+                Ok(Outcome::Unchanged)
+            } else {
+                self.patch_to(graph.plan.clone())
+            };
         }
         // Setting only the nodes that differ costs less than CUDA's update, which visits them all.
         if self.unpatchable(&graph.plan).is_none() {
@@ -187,7 +192,7 @@ impl State {
                 })
             }
             (_, None) => {
-                let enabled = self.enable_all();
+                self.disabled.clear();
                 self.stats.patches += 1;
                 self.unsettled.clear();
                 (self.unpaired, self.changed) = (Some(graph.source.clone()), true);
@@ -195,10 +200,7 @@ impl State {
                     self.first_id = graph.plan.id;
                 }
                 self.adopt(graph.plan.clone());
-                match enabled {
-                    Ok(()) => Ok(Outcome::Patched { nodes: graph.len() }),
-                    Err(_) => self.reinstantiate(graph, Refusal::Parameters, None),
-                }
+                Ok(Outcome::Patched { nodes: graph.len() })
             }
         }
     }
@@ -253,39 +255,23 @@ impl State {
         };
         let differs = |&index: &usize| {
             let (old, new) = (&self.plan.nodes[index].work, &plan.nodes[index].work);
-            !old.op().same(new.op()) || new.args.iter().any(moved)
+            !old.op().same(new.op())
+                || new.args.iter().any(moved)
+                || self.disabled.contains_key(&index)
         };
         let nodes: Vec<usize> = (0..plan.nodes.len()).filter(differs).collect();
         let disabled = mem::take(&mut self.disabled);
-        let enabled = plan.device.run_relaxed(|| {
-            disabled
-                .iter()
-                .try_for_each(|&index| self.instance.enable(index, true))
-        });
-        let result = enabled.and_then(|()| {
-            if nodes.is_empty() {
-                Ok(false)
-            } else {
-                self.set_nodes(&plan, nodes.iter().copied())
-            }
-        });
+        let result = if nodes.is_empty() {
+            Ok(false)
+        } else {
+            self.set_nodes(&plan, nodes.iter().copied())
+        };
         if result.is_err() {
-            self.unsettled.extend(&disabled);
             self.disabled = disabled;
         }
         let outcome = patched(nodes.len(), result?);
         self.adopt(plan);
         Ok(outcome)
-    }
-
-    fn enable_all(&mut self) -> Result<()> {
-        while let Some(&index) = self.disabled.first() {
-            self.plan
-                .device
-                .run_relaxed(|| self.instance.enable(index, true))?;
-            self.disabled.remove(&index);
-        }
-        Ok(())
     }
 
     fn reinstantiate(
@@ -296,7 +282,7 @@ impl State {
     ) -> Result<Outcome> {
         if graph.source.raw.traits.is_unique() && graph.plan.is_complete() {
             // Leaves the graph free to have its one exec.
-            self.rebuild(&graph.plan, [])?;
+            self.rebuild(&graph.plan, &Disabled::new())?;
         } else if graph.source.raw.traits.is_unique()
             && Arc::ptr_eq(self.instance.source(), &graph.source)
         {

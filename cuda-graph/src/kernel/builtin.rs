@@ -10,6 +10,8 @@ use crate::error::Result;
 pub(crate) enum Builtin {
     Fill,
     SetCondition,
+    Idle,
+    Relay,
 }
 
 impl Builtin {
@@ -17,15 +19,19 @@ impl Builtin {
         match self {
             Self::Fill => "cuda_graph_fill",
             Self::SetCondition => "cuda_graph_set_condition",
+            Self::Idle => "cuda_graph_idle",
+            Self::Relay => "cuda_graph_relay",
         }
     }
 
     /// Each is a module of its own, so that a device without conditionals can still fill.
     pub(crate) fn on(self, device: Device) -> Result<&'static Kernel> {
-        static LOADED: PerDevice<[OnceCell<Kernel>; 2]> = PerDevice::new();
+        static LOADED: PerDevice<[OnceCell<Kernel>; 4]> = PerDevice::new();
         let ptx = match self {
             Self::Fill => include_str!("../../kernels/fill.ptx"),
             Self::SetCondition => include_str!("../../kernels/condition.ptx"),
+            Self::Idle => include_str!("../../kernels/idle.ptx"),
+            Self::Relay => include_str!("../../kernels/relay.ptx"),
         };
         let cell = &LOADED.get(device, |_| Default::default())[self as usize];
         if let Some(kernel) = cell.get() {

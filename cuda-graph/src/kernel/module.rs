@@ -1,6 +1,6 @@
 //! [`Module`].
 
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::fmt;
 use std::io::Read;
 use std::path::Path;
@@ -119,12 +119,11 @@ impl Module {
             device: *device,
             library: Some(library),
         }));
-        // Makes a lazy driver compile now, so that bad code fails here.
-        module.compiling(|| {
-            // SAFETY: the library is ours, and the output is a valid place.
-            out(|count| unsafe { cuda!(cudaLibraryGetKernelCount(count, module.as_raw())) })
-        })?;
-        Ok(module)
+        // A lazy driver reports bad code only when asked for a kernel, even one that is not there.
+        match module.compiling(|| module.find(c"cuda_graph_any")) {
+            Err(error) if !error.is(cudaError_t::cudaErrorSymbolNotFound) => Err(error),
+            _ => Ok(module),
+        }
     }
 
     /// [Loads](Self::load) a file.
@@ -154,10 +153,7 @@ impl Module {
             bail!(InvalidArgument, "the kernel name {name:?} holds a NUL");
         };
         let find = || {
-            // SAFETY: the library is ours, and the output is a valid place.
-            let raw: sys::cudaKernel_t = out(|raw| unsafe {
-                cuda!(cudaLibraryGetKernel(raw, self.as_raw(), symbol.as_ptr()))
-            })?;
+            let raw = self.find(&symbol)?;
             // SAFETY: the kernel is this module's, and keeps it loaded.
             unsafe { Kernel::describe(self.0.device, raw.cast(), name.into(), Some(self.clone())) }
         };
@@ -182,6 +178,11 @@ impl Module {
 
     fn library(&self) -> &Library {
         self.0.library.as_ref().expect("present until dropped")
+    }
+
+    fn find(&self, name: &CStr) -> Result<sys::cudaKernel_t> {
+        // SAFETY: the library is ours, and the output is a valid place.
+        out(|raw| unsafe { cuda!(cudaLibraryGetKernel(raw, self.as_raw(), name.as_ptr())) })
     }
 
     /// Makes calls that may compile, and so write the log.

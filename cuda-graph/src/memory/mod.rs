@@ -22,7 +22,7 @@ pub use guard::{ReadGuard, WriteGuard};
 pub use operand::{Operand, Operands, Source, Target};
 pub(crate) use operand::{for_tuples, sealed};
 pub use pinned::PinnedBuffer;
-pub(crate) use pinned_cache::snapshot;
+pub(crate) use pinned_cache::{allocate as allocate_pinned, snapshot};
 pub use pool::MemoryPool;
 pub use pool_options::{PoolOptions, PoolStats};
 pub(crate) use region::{Arg, Bytes, Held, Memory, Region};

@@ -29,7 +29,7 @@ fn cache(device: Device) -> &'static Arc<Cache> {
 }
 
 /// Pinned memory with unspecified contents, which no device work uses.
-pub(super) fn allocate(device: Device, place: Place, bytes: usize) -> Result<Arc<Resource>> {
+pub(crate) fn allocate(device: Device, place: Place, bytes: usize) -> Result<Arc<Resource>> {
     device.usable()?;
     if bytes == 0 {
         return Ok(Resource::of_owner(device, place, 0, 0, ()));

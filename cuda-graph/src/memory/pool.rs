@@ -151,7 +151,7 @@ impl MemoryPool {
     }
 
     #[inline]
-    pub(super) fn allocate(
+    pub(crate) fn allocate(
         &self,
         line: &Arc<Timeline>,
         bytes: usize,

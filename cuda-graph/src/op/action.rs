@@ -119,7 +119,7 @@ impl Action<'_> {
 
 impl<'a> Op<'a> {
     /// The memory of a copy's or a fill's argument.
-    pub(super) fn region(&self, index: usize) -> &'a Region<'a> {
+    pub(crate) fn region(&self, index: usize) -> &'a Region<'a> {
         self.args[index]
             .memory()
             .expect("a copy's and a fill's operands are memory")

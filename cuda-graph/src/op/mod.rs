@@ -4,6 +4,7 @@ mod action;
 mod as_node;
 mod call;
 mod host;
+mod kernel_name;
 mod on_stream;
 mod raw_graph;
 
@@ -11,4 +12,5 @@ pub(crate) use action::{Action, Branching, Foreign, Op, Rows};
 pub(crate) use as_node::{add_node, set_attributes, with_params};
 pub(crate) use call::NEAR_PATTERN;
 pub(crate) use host::{HostCall, HostFn};
+pub(crate) use kernel_name::kernel_name;
 pub(crate) use raw_graph::{RawGraph, RawNode, Traits, node_type};

@@ -1,5 +1,6 @@
 //! Turning planned nodes into CUDA's.
 
+use std::collections::HashSet;
 use std::ptr;
 
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphEdgeData, cudaGraphNodeType};
@@ -8,7 +9,9 @@ use smallvec::SmallVec;
 use super::Plan;
 use crate::device::Event;
 use crate::error::Result;
-use crate::op::{Action, Op, RawNode, add_node, node_type, set_attributes, with_params};
+use crate::kernel::{Builtin, LaunchConfig};
+use crate::memory::Held;
+use crate::op::{Action, Branching, Op, RawNode, add_node, node_type, set_attributes, with_params};
 use crate::runtime::{Handle, Owned, cuda, out};
 
 /// What CUDA calls a plan's nodes and conditions.
@@ -119,7 +122,7 @@ impl Handles {
                 set_attributes(node, op.action).map(|()| node)
             };
             self.nodes[index] = add().map_err(|error| error.at(plan.id_of(index)))?;
-            if let Action::Conditional(_, scopes) = op.action {
+            if let Action::Conditional(branching, scopes) = op.action {
                 for (&scope, &body) in scopes
                     .iter()
                     .zip(std::slice::from_raw_parts(bodies, scopes.len()))
@@ -132,10 +135,66 @@ impl Handles {
                             .collect();
                         self.add(plan, body, member as usize, &deps, &[])?;
                     }
+                    if *branching == Branching::While {
+                        self.follow_lone_nodes(plan, scope, body)?;
+                    }
                 }
             }
         }
         Ok(self.nodes[index])
+    }
+
+    /// On driver 580, a loop in which one node both begins and ends a turn faults the device when
+    /// another conditional runs beside it. So an idle kernel follows any such node.
+    ///
+    /// # Safety
+    /// `body` is the graph of `scope`, with all its nodes, and no other thread uses it.
+    unsafe fn follow_lone_nodes(
+        &self,
+        plan: &Plan,
+        scope: u32,
+        body: sys::cudaGraph_t,
+    ) -> Result<()> {
+        let members = &plan.scopes[scope as usize].members;
+        let node = |index: u32| &plan.nodes[index as usize];
+        // The driver leaves out empty nodes, and a child may hold nothing else.
+        let solid = |index| {
+            let op = node(index).work.op();
+            matches!(
+                op.action,
+                Action::Kernel(..) | Action::Copy(_) | Action::Fill(_)
+            ) && !op.does_nothing()
+        };
+        let followed: HashSet<u32> = members
+            .iter()
+            .filter(|&&index| solid(index))
+            .flat_map(|&index| node(index).deps.iter().copied())
+            .collect();
+        let lone: Vec<RawNode> = members
+            .iter()
+            .filter(|&&index| !node(index).work.op().does_nothing())
+            .filter(|&&index| {
+                !followed.contains(&index) && !node(index).deps.iter().any(|&dep| solid(dep))
+            })
+            .map(|&index| self.nodes[index as usize])
+            .collect();
+        if lone.is_empty() {
+            return Ok(());
+        }
+        let idle = Action::Kernel(
+            Held::Borrowed(&Builtin::Idle.on(plan.device)?.0),
+            LaunchConfig::new(1, 1),
+        );
+        // SAFETY: the caller's promise; the kernel takes no arguments, and stays loaded.
+        with_params(
+            Op {
+                action: &idle,
+                args: &[],
+            },
+            &|_| 0,
+            |params| unsafe { add_node(body, &lone, &[], params) },
+        )
+        .map(drop)
     }
 }
 

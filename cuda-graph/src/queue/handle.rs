@@ -180,15 +180,29 @@ impl Queue<'_> {
             )
         }
         self.operation(|q| {
-        q.device().usable()?;
-        buffers.with_args(|args| {
-            if let Some(index) = args.iter().filter_map(Arg::memory).position(|(region, _)| region.place() != Place::Pinned) {
-                bail!(InvalidArgument, "operand {index} of the host function is device memory; copy it to a PinnedBuffer first");
-            }
-            let call = HostCall::new(erase::<B::Shape>(q.device(), function), args);
-            q.submit(Op { action: &Action::Host(call), args }, None)
+            q.device().usable()?;
+            buffers.with_args(|args| {
+                if let Some(index) = args
+                    .iter()
+                    .filter_map(Arg::memory)
+                    .position(|(region, _)| region.place() != Place::Pinned)
+                {
+                    bail!(
+                        InvalidArgument,
+                        "operand {index} of the host function is device memory; \
+                         copy it to a PinnedBuffer first"
+                    );
+                }
+                let call = HostCall::new(erase::<B::Shape>(q.device(), function), args);
+                q.submit(
+                    Op {
+                        action: &Action::Host(call),
+                        args,
+                    },
+                    None,
+                )
+            })
         })
-})
     }
 
     /// A node that does nothing, to gather the edges named with [`after`](Self::after).

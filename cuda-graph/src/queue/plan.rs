@@ -96,6 +96,14 @@ impl Work {
         }
     }
 
+    pub(crate) fn empty() -> Self {
+        Self {
+            action: Action::Empty,
+            args: Vec::new(),
+            child: None,
+        }
+    }
+
     #[inline]
     pub(crate) fn op(&self) -> Op<'_> {
         Op {

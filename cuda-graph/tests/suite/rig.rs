@@ -41,7 +41,7 @@ fn warm_up(device: &Device) -> Result<()> {
     let (mut wide, flag) = (stream.alloc::<u64>(1)?, stream.zeroed::<u32>(1)?);
     stream
         .queue()
-        .if_then(&flag, |q| q.fill(&mut wide, 1))
+        .while_loop(&flag, None, |q| q.fill(&mut wide, 1))
         .map(drop)
 }
 

@@ -17,5 +17,5 @@ mod replay_cost;
 mod reuse;
 mod scratch;
 mod streams;
-mod support;
+pub mod support;
 mod update;

@@ -77,25 +77,32 @@ fn captured_kernels_keep_their_streams_priority() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn an_exec_is_told_to_honour_captured_priorities_even_after_an_update() {
-    let honours = |exec: &GraphExec| {
-        let (raw, mut flags) = (exec.as_raw().unwrap(), 0);
-        // SAFETY: the exec is live, and the output is a valid place.
-        ok(unsafe { sys::cudaGraphExecGetFlags(raw, &mut flags) });
-        flags & sys::cudaGraphInstantiateFlags::cudaGraphInstantiateFlagUseNodePriority.0 as u64
-            != 0
-    };
+fn a_graph_captured_at_high_priority_overtakes_other_work_even_after_an_update() {
+    const WAVES: usize = 10;
     test(|rig| {
-        let (mut normal, mut high) = (
-            rig.stream(),
-            Stream::with_priority(&rig.device, Priority::High)?,
-        );
-        let mut x = normal.zeroed(1)?;
-        let urgent = high.capture(|q| rig.add(q, &mut x, 1))?;
-        let exec = normal.capture(|q| rig.add(q, &mut x, 1))?.instantiate()?;
-        assert!(honours(&urgent.instantiate()?) && !honours(&exec));
+        let (busy, mut normal) = (rig.stream(), rig.stream());
+        let mut high = Stream::with_priority(&rig.device, Priority::High)?;
+        let len = WAVES * 2048 * rig.device.multiprocessors() as usize;
+        let (mut long, mut seen) = (busy.zeroed::<u32>(len)?, busy.zeroed(1)?);
+        // SAFETY: `long` outlives every use. The race is on purpose, and gives one of two values.
+        let halfway =
+            unsafe { DeviceBuffer::from_raw(&rig.device, long.as_raw().add(len / 2), 1, ()) }?;
+        let mut peek =
+            |stream: &mut Stream| stream.capture(|q| rig.mix(q, &mut seen, &halfway, 0, 0));
+        let (exec, urgent) = (peek(&mut normal)?.instantiate()?, peek(&mut high)?);
+        let mut overtakes = |exec: &GraphExec| {
+            busy.queue().fill(&mut long, 0)?;
+            exec.upload(&busy)?;
+            busy.synchronize()?;
+            rig.slow_fill(&mut busy.queue(), &mut long, 1, 2 * SLOW)?;
+            std::thread::sleep(Duration::from_millis(SLOW.into()));
+            exec.launch(&normal)?;
+            rig.device.synchronize()?;
+            normal.download(&seen).map(|seen| seen == [0])
+        };
+        assert!(overtakes(&urgent.instantiate()?)? && !overtakes(&exec)?);
         exec.update(&urgent)?;
-        assert!(honours(&exec));
+        assert!(overtakes(&exec)?);
         Ok(())
     });
 }

@@ -194,3 +194,29 @@ fn a_failed_body_fails_the_recording_even_if_the_error_is_ignored() {
         Ok(())
     });
 }
+
+#[test]
+fn loops_whose_bodies_are_one_step_deep_run_side_by_side() {
+    test(|rig| {
+        let stream = rig.stream();
+        let ([flag], mut counts) = (cells(&stream, [1]), cells(&stream, [0; 3]));
+        let (graphs, launches) = if cuda_graph_sim::is_simulated() {
+            (2, 2)
+        } else {
+            (200, 5)
+        };
+        for _ in 0..graphs {
+            let (exec, _) = build(rig, |q| {
+                q.while_loop(&flag, Some(9), |_| Ok(()))?;
+                for (count, turns) in counts.iter_mut().zip([2, 7, 15]) {
+                    q.while_loop(&flag, Some(turns), |q| rig.add(q, count, 1))?;
+                }
+                Ok(())
+            })?;
+            (0..launches).try_for_each(|_| exec.launch(&stream))?;
+        }
+        let expected = [2, 7, 15].map(|turns| turns * graphs * launches);
+        assert_eq!(read(&stream, counts.each_ref()), expected);
+        Ok(())
+    });
+}

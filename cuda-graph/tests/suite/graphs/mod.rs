@@ -2,6 +2,7 @@
 
 mod answers;
 mod conditionals;
+mod disabling;
 mod edges;
 mod inspection;
 mod kernels;

@@ -98,36 +98,6 @@ fn a_child_is_replaced_by_one_of_its_shape() {
 }
 
 #[test]
-fn a_disabled_node_does_nothing_even_once_patched() {
-    test(|rig| {
-        let stream = rig.stream();
-        let [mut x, mut y] = cells(&stream, [1, 0]);
-        let (exec, [fill, add, copy]) = build(rig, |q| {
-            Ok([
-                q.fill(&mut x, 0)?,
-                rig.add(q, &mut x, 10)?,
-                q.copy(&x, &mut y)?,
-            ])
-        })?;
-        for (on, expected) in [
-            ([false, true, true], [11, 11]),
-            ([true, false, false], [500, 11]),
-            ([true; 3], [510, 510]),
-        ] {
-            exec.set_enabled(fill, on[0])?;
-            // SAFETY: no launch depends on this one for its bounds.
-            unsafe { exec.set_kernel_enabled(add, on[1]) }?;
-            exec.set_enabled(copy, on[2])?;
-            exec.set_fill(fill, &mut x, 500)?;
-            exec.launch(&stream)?;
-            assert_eq!(read(&stream, [&x, &y]), expected);
-        }
-        assert_eq!(exec.stats()?.patches, 12);
-        Ok(())
-    });
-}
-
-#[test]
 fn a_refused_patch_names_its_reason_and_changes_nothing() {
     test(|rig| {
         let (stream, invalid) = (rig.stream(), ErrorKind::InvalidArgument);
