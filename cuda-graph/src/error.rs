@@ -210,10 +210,19 @@ impl fmt::Debug for Error {
     }
 }
 
+impl Error {
+    /// Out of line, so that checks add little to the code around them.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, message.to_string())
+    }
+}
+
 /// Returns an error of the given kind with a formatted message.
 macro_rules! bail {
     ($kind:ident, $($message:tt)+) => {
-        return Err($crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+)))
+        return Err($crate::error::Error::formatted($crate::error::ErrorKind::$kind, format_args!($($message)+)))
     };
 }
 pub(crate) use bail;

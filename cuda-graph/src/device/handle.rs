@@ -156,6 +156,7 @@ impl Device {
         self.0.panics.report_to_device(&points)
     }
 
+    #[inline]
     pub(crate) fn properties(&self) -> &'static sys::cudaDeviceProp {
         &self.0.properties
     }

@@ -44,42 +44,32 @@ impl Device {
     /// Runs `enqueue` in its place in program order. `uses` are this device's; `line` may be
     /// another's.
     #[inline]
-    pub(crate) fn issue<'a, T>(
+    pub(crate) fn issue<T>(
         &self,
         line: &Arc<Timeline>,
-        uses: impl Iterator<Item = Use<'a>> + Clone,
+        uses: &[Use<'_>],
         mode: Mode,
         enqueue: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let uses = uses.filter(|one| !one.span.is_empty());
-        let mut tracker = self.lock_unheld(uses.clone().map(|one| (one.resource, one.access)))?;
-        let asker = Asker {
-            line: line.id(),
-            exclusive: mode == Mode::Foreign,
-            exec: None,
+        let mut tracker = lock(&self.0.tracker);
+        let mut points = None;
+        let steady = |one: &Use<'_>| {
+            let slot = tracker.slot(one.resource.slot);
+            one.resource.place == Place::Device
+                && !slot.is_held(one.access)
+                && slot.continues(line.id(), one.span, one.access)
         };
-        let mut points = Points::new();
-        for Use {
-            resource,
-            span,
-            access,
-        } in uses.clone()
-        {
-            resource.check_guards(access)?;
-            let slot = tracker.slot(resource.slot);
-            if asker.exclusive || !slot.continues(asker.line, span, access) {
-                slot.conflicts(resource.slot, span, access, asker, &mut points);
-                resource.note_user(line);
-            }
+        if mode == Mode::Foreign || !uses.iter().all(steady) {
+            tracker =
+                self.find_conflicts(tracker, line, uses, mode, points.insert(Points::new()))?;
         }
-        let mut mark = line.issued().is_multiple_of(MARK_EVERY) && line.issued() > 0;
-        for Use {
-            resource, access, ..
-        } in uses.clone()
-        {
-            let slot = tracker.slot(resource.slot);
-            slot.hold(access);
-            mark |= slot.wants_mark() || matches!(resource.place, Place::Pinned | Place::Snapshot);
+        let issued = line.issued();
+        let mut mark = issued.is_multiple_of(MARK_EVERY) && issued > 0;
+        for one in nonempty(uses) {
+            let slot = tracker.slot(one.resource.slot);
+            slot.hold(one.access);
+            mark |=
+                slot.wants_mark() || matches!(one.resource.place, Place::Pinned | Place::Snapshot);
         }
         drop(tracker);
 
@@ -90,17 +80,55 @@ impl Device {
             mark,
             ordered: false,
         };
-        // A fault is noted here, before the mark that follows fails too and takes the blame.
-        line.device()
-            .note(points.iter().try_for_each(|point| line.follow(point)))?;
+        if let Some(points) = points {
+            // A fault is noted here, before the mark that follows fails too and takes the blame.
+            line.device()
+                .note(points.iter().try_for_each(|point| line.follow(point)))?;
+        }
         holding.ordered = true;
         let _inside = (mode == Mode::Foreign).then(|| Flag::raise(&IN_FOREIGN));
         line.device().note(enqueue())
     }
 
+    /// Adds to `points` what the uses must wait for.
+    #[inline(never)]
+    fn find_conflicts(
+        &self,
+        tracker: MutexGuard<'static, Tracker>,
+        line: &Timeline,
+        uses: &[Use<'_>],
+        mode: Mode,
+        points: &mut Points,
+    ) -> Result<MutexGuard<'static, Tracker>> {
+        let mut tracker = self.wait_until_unheld(
+            tracker,
+            nonempty(uses).map(|one| (one.resource, one.access)),
+        )?;
+        let asker = Asker {
+            line: line.id(),
+            exclusive: mode == Mode::Foreign,
+            exec: None,
+        };
+        for &Use {
+            resource,
+            span,
+            access,
+        } in nonempty(uses)
+        {
+            resource.check_guards(access)?;
+            let slot = tracker.slot(resource.slot);
+            if asker.exclusive || !slot.continues(asker.line, span, access) {
+                slot.conflicts(resource.slot, span, access, asker, points);
+                resource.note_user(line);
+            }
+        }
+        Ok(tracker)
+    }
+
     /// Starts a host guard on `resource`, and returns what the host must wait for first.
     pub(crate) fn add_guard(&self, resource: &Resource, access: Access) -> Result<Points> {
-        let mut tracker = self.lock_unheld([(resource, access)].into_iter())?;
+        let mut tracker =
+            self.wait_until_unheld(lock(&self.0.tracker), [(resource, access)].into_iter())?;
         resource.add_guard(access);
         let mut points = Points::new();
         tracker.slot(resource.slot).conflicts(
@@ -113,13 +141,12 @@ impl Device {
         Ok(points)
     }
 
-    /// Takes the lock at a moment when no conflicting operation is being enqueued.
-    #[inline]
-    pub(super) fn lock_unheld<'a>(
+    /// Waits until no conflicting operation is being enqueued.
+    fn wait_until_unheld<'a>(
         &self,
+        mut tracker: MutexGuard<'static, Tracker>,
         wanted: impl Iterator<Item = (&'a Resource, Access)> + Clone,
     ) -> Result<MutexGuard<'static, Tracker>> {
-        let mut tracker = lock(&self.0.tracker);
         while wanted
             .clone()
             .any(|(resource, access)| tracker.slot(resource.slot).is_held(access))
@@ -151,17 +178,22 @@ impl Device {
     }
 }
 
+#[inline]
+fn nonempty<'a, 'b>(uses: &'a [Use<'b>]) -> impl Iterator<Item = &'a Use<'b>> + Clone {
+    uses.iter().filter(|one| !one.span.is_empty())
+}
+
 /// Stamps and lets go on drop, since work may have been enqueued before an error or a panic.
-struct Holding<'a, 'b, I: Iterator<Item = Use<'b>> + Clone> {
+struct Holding<'a> {
     device: Device,
     line: &'a Arc<Timeline>,
-    uses: I,
+    uses: &'a [Use<'a>],
     mark: bool,
     /// Whether the stream waits for every conflict. Until then a stamp would wrongly stand for them.
     ordered: bool,
 }
 
-impl<'b, I: Iterator<Item = Use<'b>> + Clone> Drop for Holding<'_, 'b, I> {
+impl Drop for Holding<'_> {
     #[inline]
     fn drop(&mut self) {
         if forked() {
@@ -172,11 +204,11 @@ impl<'b, I: Iterator<Item = Use<'b>> + Clone> Drop for Holding<'_, 'b, I> {
         let mut tracker = lock(&self.device.0.tracker);
         // Read under the lock, so that the stamp stands for any that other threads made meanwhile.
         let seq = self.line.issued();
-        for Use {
+        for &Use {
             resource,
             span,
             access,
-        } in self.uses.clone()
+        } in nonempty(self.uses)
         {
             let slot = tracker.slot(resource.slot);
             slot.let_go(access);

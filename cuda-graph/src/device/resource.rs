@@ -1,7 +1,7 @@
 //! Anything whose uses are ordered: a buffer's memory, or a token that stands for shared state.
 
 use std::mem;
-use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Mutex};
 
 use super::{After, Device, Point, Timeline};
@@ -32,16 +32,18 @@ pub(crate) struct Block {
     pub(crate) capacity: usize,
     /// The one timeline that may still have work on it: 0 for none, or [`MANY`].
     user: u64,
+    /// Its last owner, kept so that the next needs no allocation.
+    shell: Option<Arc<Resource>>,
 }
 
 /// Where a block returns to. It may be called from a callback.
 pub(crate) trait Home: Send + Sync {
-    fn take_back(&self, block: Block, bytes: usize);
+    fn take_back(&'static self, block: Block, bytes: usize);
 }
 
 enum Origin {
     Block {
-        home: Arc<dyn Home>,
+        home: &'static dyn Home,
         capacity: usize,
     },
     Owner(Box<dyn Send + Sync>),
@@ -58,6 +60,9 @@ pub(crate) struct Resource {
     /// Host guards: the number of readers, or -1 for a writer. Rises only under the tracker's lock.
     guards: AtomicIsize,
     user: AtomicU64,
+    /// Whether it is a shell, whose block has gone home.
+    spent: AtomicBool,
+    named: AtomicBool,
     origin: Origin,
 }
 
@@ -75,6 +80,7 @@ impl Block {
             address,
             capacity,
             user,
+            shell: None,
         }
     }
 
@@ -103,10 +109,18 @@ impl Resource {
     pub(crate) fn of_block(
         device: Device,
         place: Place,
-        block: Block,
+        mut block: Block,
         bytes: usize,
-        home: Arc<dyn Home>,
+        home: &'static dyn Home,
     ) -> Arc<Self> {
+        let fits = |shell: &Arc<Self>| {
+            (shell.bytes, shell.place) == (bytes, place) && !shell.named.load(Ordering::Relaxed)
+        };
+        if let Some(shell) = block.shell.take().filter(fits) {
+            shell.user.store(block.user, Ordering::Relaxed);
+            shell.spent.store(false, Ordering::Relaxed);
+            return shell;
+        }
         let origin = Origin::Block {
             home,
             capacity: block.capacity,
@@ -136,7 +150,6 @@ impl Resource {
         Self::of_owner(device, Place::Token, 0, 1, ())
     }
 
-    #[inline]
     fn new(device: Device, place: Place, block: &Block, bytes: usize, origin: Origin) -> Arc<Self> {
         Arc::new(Self {
             device,
@@ -147,8 +160,39 @@ impl Resource {
             name: Mutex::new(None),
             guards: AtomicIsize::new(0),
             user: AtomicU64::new(block.user),
+            spent: AtomicBool::new(false),
+            named: AtomicBool::new(false),
             origin,
         })
+    }
+
+    /// Drops a share of device memory. The last one goes home with its block.
+    #[inline]
+    pub(crate) fn release(self: Arc<Self>) {
+        // There are no weak references, so a count of one cannot rise.
+        if Arc::strong_count(&self) == 1 {
+            fence(Ordering::Acquire);
+            if let Some((home, block)) = self.homecoming() {
+                self.spent.store(true, Ordering::Relaxed);
+                let (bytes, shell) = (self.bytes, Some(self));
+                home.take_back(Block { shell, ..block }, bytes);
+            }
+        }
+    }
+
+    #[inline]
+    fn homecoming(&self) -> Option<(&'static dyn Home, Block)> {
+        let Origin::Block { home, capacity } = self.origin else {
+            return None;
+        };
+        let block = Block {
+            slot: self.slot,
+            address: self.address,
+            capacity,
+            user: self.user.load(Ordering::Relaxed),
+            shell: None,
+        };
+        (!forked() && !self.spent.load(Ordering::Relaxed)).then_some((home, block))
     }
 
     pub(crate) fn name(&self) -> Option<Box<str>> {
@@ -162,6 +206,7 @@ impl Resource {
     pub(crate) fn set_name(&self, name: &str) {
         if !forked() {
             *lock(&self.name) = Some(name.into());
+            self.named.store(true, Ordering::Relaxed);
         }
     }
 
@@ -179,15 +224,20 @@ impl Resource {
     pub(super) fn check_guards(&self, access: Access) -> Result<()> {
         let guards = self.guards.load(Ordering::Acquire);
         if guards < 0 || (guards > 0 && access == Access::Write) {
-            let name = self
-                .name()
-                .map_or(String::new(), |name| format!(" {name:?}"));
-            bail!(
-                Busy,
-                "a host guard holds the pinned buffer{name} that this work uses; drop the guard first"
-            );
+            return self.guarded();
         }
         Ok(())
+    }
+
+    #[cold]
+    fn guarded(&self) -> Result<()> {
+        let name = self
+            .name()
+            .map_or(String::new(), |name| format!(" {name:?}"));
+        bail!(
+            Busy,
+            "a host guard holds the pinned buffer{name} that this work uses; drop the guard first"
+        )
     }
 
     /// The borrow checker keeps guards from conflicting with each other, so any that seem to were
@@ -215,20 +265,11 @@ impl Resource {
 impl Drop for Resource {
     #[inline]
     fn drop(&mut self) {
-        match &mut self.origin {
-            Origin::Block { .. } if forked() => {}
-            Origin::Block { home, capacity } => {
-                let block = Block {
-                    slot: self.slot,
-                    address: self.address,
-                    capacity: *capacity,
-                    user: *self.user.get_mut(),
-                };
-                home.take_back(block, self.bytes);
-            }
-            Origin::Owner(owner) => self
-                .device
-                .retire(After::Slot(self.slot), mem::replace(owner, Box::new(()))),
+        if let Some((home, block)) = self.homecoming() {
+            home.take_back(block, self.bytes);
+        } else if let Origin::Owner(owner) = &mut self.origin {
+            self.device
+                .retire(After::Slot(self.slot), mem::replace(owner, Box::new(())));
         }
     }
 }

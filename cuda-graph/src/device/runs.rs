@@ -1,7 +1,8 @@
 //! Ordering an exec's launches without visiting its buffers.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
 
 use super::tracker::Asker;
 use super::{Device, Place, Point, Points, Resource, Timeline};
@@ -12,7 +13,7 @@ use crate::track::{Crossing, Usage};
 /// The resources that a graph owns a share of, and how it uses each.
 #[derive(Clone, Default)]
 pub(crate) struct Footprint {
-    by_slot: HashMap<u32, (Arc<Resource>, Usage)>,
+    by_slot: FxHashMap<u32, (Arc<Resource>, Usage)>,
     /// How many of them a host guard may wait for.
     pinned: usize,
 }

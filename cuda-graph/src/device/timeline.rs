@@ -130,6 +130,7 @@ impl Timeline {
         self.borrowed
     }
 
+    #[inline]
     pub(crate) fn issued(&self) -> u64 {
         self.issued.load(Ordering::SeqCst)
     }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 
 use bytemuck::{NoUninit, Pod};
 
@@ -95,7 +96,8 @@ macro_rules! tuple {
             #[allow(non_snake_case)]
             fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
                 let ($($name,)*) = self;
-                f(&[$($name.kernel_arg()),*])
+                // They only borrow, so there is nothing to drop.
+                f(&*ManuallyDrop::new([$($name.kernel_arg()),*]))
             }
         }
     };

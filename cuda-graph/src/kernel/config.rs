@@ -16,6 +16,7 @@ impl Dim3 {
         self.0
     }
 
+    #[inline]
     pub(crate) fn volume(self) -> u64 {
         self.0
             .iter()
@@ -30,18 +31,21 @@ impl Dim3 {
 }
 
 impl From<u32> for Dim3 {
+    #[inline]
     fn from(x: u32) -> Self {
         Self([x, 1, 1])
     }
 }
 
 impl From<(u32, u32)> for Dim3 {
+    #[inline]
     fn from((x, y): (u32, u32)) -> Self {
         Self([x, y, 1])
     }
 }
 
 impl From<(u32, u32, u32)> for Dim3 {
+    #[inline]
     fn from((x, y, z): (u32, u32, u32)) -> Self {
         Self([x, y, z])
     }
@@ -85,8 +89,16 @@ pub(crate) struct Attributes {
     pub(crate) programmatic: bool,
 }
 
+impl Attributes {
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.cluster.is_none() && self.priority.is_none() && !self.cooperative && !self.programmatic
+    }
+}
+
 impl LaunchConfig {
     /// `grid` blocks of `block` threads.
+    #[inline]
     pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
         Self {
             grid: grid.into(),
@@ -98,10 +110,12 @@ impl LaunchConfig {
 
     /// At least one thread for each of `len` elements, in blocks of 256.
     /// [`Kernel::config_for`](crate::Kernel::config_for) picks the block size by occupancy instead.
+    #[inline]
     pub fn for_elements(len: usize) -> Self {
         Self::covering(len, 256)
     }
 
+    #[inline]
     pub(crate) fn covering(len: usize, block: u32) -> Self {
         Self::new(
             u32::try_from(len.div_ceil(block as usize).max(1)).unwrap_or(u32::MAX),
@@ -120,6 +134,7 @@ impl LaunchConfig {
     }
 
     /// Dynamic shared memory for each block. Above 48 KB the kernel is opted in for you.
+    #[inline]
     pub fn shared_memory(mut self, bytes: u32) -> Self {
         self.shared_bytes = bytes;
         self

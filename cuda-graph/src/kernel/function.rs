@@ -159,18 +159,41 @@ impl Function {
     /// Refuses what CUDA would refuse with less to say, or only after ruining a capture.
     #[inline]
     pub(crate) fn check(&self, config: &LaunchConfig, args: &[Arg<'_>]) -> Result<()> {
+        if self.is_plainly_right(config, args) {
+            return Ok(());
+        }
+        self.check_in_full(config, args)
+    }
+
+    /// Accepts the usual launch, in few instructions.
+    #[inline]
+    fn is_plainly_right(&self, config: &LaunchConfig, args: &[Arg<'_>]) -> bool {
+        let limits = self.device.properties();
+        let within = |size: Dim3, most: [i32; 3]| {
+            (0..3).all(|axis| size.0[axis].wrapping_sub(1) < most[axis] as u32)
+        };
+        let [x, y, z] = config.block.0;
+        args.len() == self.parameters.len()
+            && args
+                .iter()
+                .zip(&self.parameters)
+                .all(|(arg, &size)| arg.size() == Some(size))
+            && within(config.grid, limits.maxGridSize)
+            && within(config.block, limits.maxThreadsDim)
+            && x * y * z <= self.most_threads
+            && config.shared_bytes <= self.shared_allowed.load(Ordering::Acquire)
+            && config.attributes.is_plain()
+    }
+
+    #[inline(never)]
+    fn check_in_full(&self, config: &LaunchConfig, args: &[Arg<'_>]) -> Result<()> {
         self.check_args(args)
             .and_then(|()| self.check_shape(config))
             .map_err(|error| error.context(format_args!("kernel {:?}", self.name)))
     }
 
-    #[inline]
     fn check_args(&self, args: &[Arg<'_>]) -> Result<()> {
-        let sizes = args.iter().filter_map(|arg| match arg {
-            Arg::Value(bytes) => Some(bytes.len()),
-            Arg::Direct(..) => Some(size_of::<usize>()),
-            Arg::Indirect(..) => None,
-        });
+        let sizes = args.iter().filter_map(Arg::size);
         if sizes.clone().eq(self.parameters.iter().copied()) {
             return Ok(());
         }
@@ -200,7 +223,6 @@ impl Function {
         }
     }
 
-    #[inline]
     fn check_shape(&self, config: &LaunchConfig) -> Result<()> {
         let limits = self.device.properties();
         for (what, size, most) in [
@@ -270,7 +292,6 @@ impl Function {
         Ok(())
     }
 
-    #[inline]
     fn allow_shared(&self, bytes: u32) -> Result<()> {
         if bytes <= self.shared_allowed.load(Ordering::Acquire) {
             return Ok(());

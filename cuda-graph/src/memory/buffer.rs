@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -34,8 +35,18 @@ pub struct DeviceBuffer<T> {
 }
 
 enum Storage {
-    Real(Arc<Resource>),
+    Real(ManuallyDrop<Arc<Resource>>),
     Scratch(ScratchHandle),
+}
+
+impl Drop for Storage {
+    #[inline]
+    fn drop(&mut self) {
+        if let Self::Real(resource) = self {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::take(resource) }.release();
+        }
+    }
 }
 
 impl<T: Pod> DeviceBuffer<T> {
@@ -77,7 +88,7 @@ impl<T> DeviceBuffer<T> {
     #[inline]
     pub(crate) fn of(resource: Arc<Resource>) -> Self {
         Self {
-            storage: Storage::Real(resource),
+            storage: Storage::Real(ManuallyDrop::new(resource)),
             element: PhantomData,
         }
     }

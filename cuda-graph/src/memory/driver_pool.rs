@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::runtime::{Owned, cuda, out};
 
 pub(super) struct DriverPool {
-    device: Device,
+    pub(super) device: Device,
     raw: Option<Owned<CUmemPoolHandle_st>>,
     /// Bytes allocated and not yet freed.
     held: AtomicUsize,

@@ -13,6 +13,7 @@ mod pool;
 mod pool_options;
 mod region;
 mod scratch;
+mod shelf;
 mod view;
 
 pub use arena::Arena;

@@ -18,13 +18,11 @@ struct Cache {
     free: Mutex<FreeList>,
 }
 
-fn cache(device: Device) -> &'static Arc<Cache> {
-    static CACHES: PerDevice<Arc<Cache>> = PerDevice::new();
-    CACHES.get(device, |device| {
-        Arc::new(Cache {
-            device,
-            free: Mutex::default(),
-        })
+fn cache(device: Device) -> &'static Cache {
+    static CACHES: PerDevice<Cache> = PerDevice::new();
+    CACHES.get(device, |device| Cache {
+        device,
+        free: Mutex::default(),
     })
 }
 
@@ -39,13 +37,7 @@ pub(crate) fn allocate(device: Device, place: Place, bytes: usize) -> Result<Arc
         Some(block) => block,
         None => cache.new_block(bytes)?,
     };
-    Ok(Resource::of_block(
-        device,
-        place,
-        block,
-        bytes,
-        cache.clone(),
-    ))
+    Ok(Resource::of_block(device, place, block, bytes, cache))
 }
 
 /// A pinned copy of `data` that never changes.
@@ -120,7 +112,7 @@ impl Cache {
 }
 
 impl Home for Cache {
-    fn take_back(&self, block: Block, _: usize) {
+    fn take_back(&'static self, block: Block, _: usize) {
         if block.capacity > MOST_CACHED {
             return self.free_later(&block);
         }

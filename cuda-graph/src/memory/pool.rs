@@ -1,26 +1,21 @@
 //! [`MemoryPool`].
 
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_graph_sys as sys;
 use once_cell::sync::OnceCell;
 
 use super::driver_pool::DriverPool;
-use super::free_list::{FreeList, capacity_for};
+use super::free_list::capacity_for;
+use super::shelf::{Shelf, State};
 use super::{DeviceBuffer, PoolOptions, PoolStats, byte_len, pinned_cache};
-use crate::device::{Block, Device, Home, PerDevice, Place, Resource, Stream, Timeline};
+use crate::device::{Block, Device, PerDevice, Place, Resource, Stream, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::lock;
 
-/// The free list may always hold this much, however low the pool's peak use.
-const ALWAYS_CACHED: usize = 16 << 20;
 /// How many blocks last used on other streams one allocation asks CUDA about.
 const POLLS: usize = 2;
-
-/// Every live pool, so that one that runs out can have the others' cached memory.
-static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
 
 /// Stream-ordered device memory: a `cudaMemPool_t` of its own behind a host-side free list.
 ///
@@ -48,21 +43,8 @@ struct Pool {
     device: Device,
     driver: Arc<DriverPool>,
     limit: usize,
-    /// The most that the free list may hold; 0 turns it off.
-    most_cached: usize,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    free: FreeList,
-    in_use: usize,
-    peak: usize,
-    /// The rounded size of the blocks in use, and its peak.
-    occupied: usize,
-    most_occupied: usize,
-    hits: u64,
-    misses: u64,
+    caches: bool,
+    shelf: &'static Shelf,
 }
 
 impl MemoryPool {
@@ -77,23 +59,19 @@ impl MemoryPool {
         let free_list = options.free_list.unwrap_or_else(|| {
             std::env::var_os("CUDA_GRAPH_FREE_LIST").is_none_or(|value| value != "0")
         });
-        let pool = Arc::new(Pool {
+        let driver = DriverPool::new(*device, options.release_threshold)?;
+        let most_cached = if free_list {
+            options.release_threshold
+        } else {
+            0
+        };
+        Ok(Self(Arc::new(Pool {
             device: *device,
-            driver: DriverPool::new(*device, options.release_threshold)?,
+            shelf: Shelf::open(driver.clone(), most_cached),
+            driver,
             limit: options.limit,
-            most_cached: if free_list {
-                options.release_threshold
-            } else {
-                0
-            },
-            state: Mutex::default(),
-        });
-        let mut pools = lock(&POOLS);
-        if pools.len() == pools.capacity() {
-            pools.retain(|pool| pool.strong_count() > 0);
-        }
-        pools.push(Arc::downgrade(&pool));
-        Ok(Self(pool))
+            caches: most_cached > 0,
+        })))
     }
 
     /// Its device.
@@ -119,7 +97,7 @@ impl MemoryPool {
     pub fn stats(&self) -> Result<PoolStats> {
         self.0.device.usable()?;
         let reserved = self.0.driver.reserved()?;
-        let state = lock(&self.0.state);
+        let state = self.0.shelf.lock();
         let State {
             in_use,
             peak,
@@ -142,7 +120,11 @@ impl MemoryPool {
     /// is neither in use nor still needed by running work.
     #[doc(alias = "cudaMemPoolTrimTo")]
     pub fn trim(&self) -> Result<()> {
-        trim(self.0.device, std::slice::from_ref(&self.0), false)
+        trim(
+            self.0.device,
+            &[(self.0.shelf, self.0.driver.clone())],
+            false,
+        )
     }
 
     /// The raw handle, which stays ours. None on a device without memory pools.
@@ -162,7 +144,7 @@ impl MemoryPool {
             return Ok(Resource::of_owner(pool.device, Place::Device, 0, 0, ()));
         }
         let cached = {
-            let mut state = lock(&pool.state);
+            let mut state = pool.shelf.lock();
             let room = bytes <= pool.limit - state.in_use;
             let block = if room {
                 state
@@ -187,22 +169,8 @@ impl MemoryPool {
             place,
             block,
             bytes,
-            pool.clone(),
+            pool.shelf,
         ))
-    }
-}
-
-impl State {
-    #[inline]
-    fn occupy(&mut self, block: &Block, hit: bool) {
-        self.peak = self.peak.max(self.in_use);
-        self.occupied += block.capacity;
-        self.most_occupied = self.most_occupied.max(self.occupied);
-        *if hit {
-            &mut self.hits
-        } else {
-            &mut self.misses
-        } += 1;
     }
 }
 
@@ -216,7 +184,7 @@ impl Pool {
                 .new_block(line, bytes, exact)
                 .map(|block| (block, false)),
         };
-        let mut state = lock(&self.state);
+        let mut state = self.shelf.lock();
         match found {
             Ok((block, hit)) => {
                 state.occupy(&block, hit);
@@ -233,7 +201,7 @@ impl Pool {
     /// Counts `bytes` as in use, if the limit allows.
     fn claim(&self, bytes: usize) -> Result<()> {
         let try_claim = || {
-            let mut state = lock(&self.state);
+            let mut state = self.shelf.lock();
             let room = bytes <= self.limit - state.in_use;
             state.in_use += if room { bytes } else { 0 };
             room
@@ -244,7 +212,7 @@ impl Pool {
         {
             return Ok(());
         }
-        let in_use = lock(&self.state).in_use;
+        let in_use = self.shelf.lock().in_use;
         bail!(
             OutOfMemory,
             "{bytes} bytes were asked for, but {in_use} are in use and {} are free of the pool's limit of {}",
@@ -255,28 +223,29 @@ impl Pool {
 
     fn idle_block(&self, line: &Timeline, bytes: usize) -> Option<Block> {
         (0..POLLS).find_map(|_| {
-            let mut block = lock(&self.state).free.take_oldest(bytes)?;
+            let mut block = self.shelf.lock().free.take_oldest(bytes)?;
             if block.is_free_for(self.device, Some(line)) {
                 return Some(block);
             }
-            lock(&self.state).free.put(block);
+            self.shelf.lock().free.put(block);
             None
         })
     }
 
     fn new_block(&self, line: &Arc<Timeline>, bytes: usize, exact: bool) -> Result<Block> {
-        let capacity = if exact || self.most_cached == 0 {
+        let capacity = if exact || !self.caches {
             bytes
         } else {
             capacity_for(bytes)
         };
-        let occupied = lock(&self.state).occupied;
-        self.shrink_to(self.limit.saturating_sub(occupied.saturating_add(capacity)));
+        let occupied = self.shelf.lock().occupied;
+        self.shelf
+            .shrink_to(self.limit.saturating_sub(occupied.saturating_add(capacity)));
         let mut result = self.driver.allocate(line, capacity);
         for wait in [false, true] {
             let exhausted = matches!(&result, Err(error) if error.kind() == ErrorKind::OutOfMemory);
             if exhausted && bytes <= self.device.properties().totalGlobalMem {
-                trim(self.device, &pools_of(self.device), wait)?;
+                trim(self.device, &Shelf::all_on(self.device), wait)?;
                 result = self.driver.allocate(line, bytes);
             }
         }
@@ -287,61 +256,35 @@ impl Pool {
         if error.kind() != ErrorKind::OutOfMemory {
             return error;
         }
-        let in_use = lock(&self.state).in_use;
+        let in_use = self.shelf.lock().in_use;
         let free = self
             .device
             .memory()
             .map_or("an unknown number".into(), |memory| memory.free.to_string());
         error.advise(format_args!("{bytes} bytes were asked for, with {in_use} in use in this pool and {free} free on the device"))
     }
-
-    fn shrink_to(&self, bytes: usize) {
-        let evicted = lock(&self.state).free.shrink_to(bytes);
-        evicted
-            .into_iter()
-            .for_each(|block| self.driver.free(block));
-    }
-}
-
-impl Home for Pool {
-    fn take_back(&self, block: Block, bytes: usize) {
-        let mut state = lock(&self.state);
-        state.in_use -= bytes;
-        state.occupied -= block.capacity;
-        let most = state.most_occupied.max(ALWAYS_CACHED).min(self.most_cached);
-        state.free.put(block);
-        if state.free.bytes > most {
-            drop(state);
-            self.shrink_to(most);
-        }
-    }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
         if !crate::runtime::forked() {
-            self.shrink_to(0);
+            self.shelf.close();
         }
     }
 }
 
-fn pools_of(device: Device) -> Vec<Arc<Pool>> {
-    let mut pools: Vec<_> = lock(&POOLS).iter().filter_map(Weak::upgrade).collect();
-    pools.retain(|pool| pool.device == device);
-    pools
-}
-
-fn trim(device: Device, pools: &[Arc<Pool>], wait: bool) -> Result<()> {
+fn trim(device: Device, pools: &[(&'static Shelf, Arc<DriverPool>)], wait: bool) -> Result<()> {
     // The first collection returns buffers to the free lists, and the second frees their blocks.
     device.release_all(wait)?;
-    pools.iter().for_each(|pool| pool.shrink_to(0));
+    pools.iter().for_each(|(shelf, _)| shelf.shrink_to(0));
     device.release_all(wait)?;
-    pools.iter().try_for_each(|pool| pool.driver.trim())
+    pools.iter().try_for_each(|(_, driver)| driver.trim())
 }
 
 impl Device {
     /// The pool behind [`Stream::alloc`], eager scratch and default arenas. It is the library's
     /// own, not CUDA's default pool.
+    #[inline]
     pub fn pool(&self) -> Result<&'static MemoryPool> {
         static DEFAULTS: PerDevice<OnceCell<MemoryPool>> = PerDevice::new();
         self.usable()?;
@@ -354,7 +297,7 @@ impl Device {
     pub fn trim(&self) -> Result<()> {
         self.collect()?;
         pinned_cache::flush(*self);
-        trim(*self, &pools_of(*self), false)
+        trim(*self, &Shelf::all_on(*self), false)
     }
 }
 

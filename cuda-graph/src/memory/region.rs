@@ -186,6 +186,16 @@ impl<'a> Arg<'a> {
         }
     }
 
+    /// The bytes of the parameter that it fills, if any.
+    #[inline]
+    pub(crate) fn size(&self) -> Option<usize> {
+        match self {
+            Self::Value(bytes) => Some(bytes.len()),
+            Self::Direct(..) => Some(size_of::<usize>()),
+            Self::Indirect(..) => None,
+        }
+    }
+
     /// Its use of a real resource.
     #[inline]
     pub(crate) fn as_use(&self) -> Option<Use<'_>> {
@@ -226,7 +236,7 @@ impl<'a> Arg<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn same(&self, other: &Arg<'_>) -> bool {
         match (self, other) {
             // Scalars are too short for a call to `memcmp` to pay.

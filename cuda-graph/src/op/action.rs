@@ -78,7 +78,7 @@ impl Action<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn same(&self, other: &Action<'_>) -> bool {
         match (self, other) {
             (Self::Kernel(a, x), Action::Kernel(b, y)) => {
@@ -134,7 +134,7 @@ impl<'a> Op<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn same(&self, other: Op<'_>) -> bool {
         self.action.same(other.action)
             && self.args.len() == other.args.len()

@@ -164,8 +164,9 @@ pub(crate) unsafe fn add_node(
 /// # Safety
 /// `node` was added for `action`, and no other thread uses its graph.
 pub(crate) unsafe fn set_attributes(node: RawNode, action: &Action<'_>) -> Result<()> {
-    let Action::Kernel(function, config) = action else {
-        return Ok(());
+    let (function, config) = match action {
+        Action::Kernel(function, config) if !config.attributes.is_plain() => (function, config),
+        _ => return Ok(()),
     };
     launch_attributes(&config.attributes, function.device)?
         .iter()

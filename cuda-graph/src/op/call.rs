@@ -1,6 +1,7 @@
 //! The parts of a kernel call that streams and nodes share.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 
 use cuda_graph_sys::{self as sys, cudaLaunchAttributeID as Id};
 use smallvec::SmallVec;
@@ -24,21 +25,28 @@ pub(super) fn with_pointers<T>(
     address: &impl Fn(&Region<'_>) -> usize,
     call: impl FnOnce(*mut *mut c_void) -> T,
 ) -> T {
-    let mut addresses = SmallVec::<[usize; INLINE_ARGS]>::new();
-    for arg in args {
-        addresses.push(if let Arg::Direct(region, _) = arg {
-            address(region)
-        } else {
-            0
-        });
-    }
-    let mut pointers = SmallVec::<[*const c_void; INLINE_ARGS]>::new();
-    for (arg, address) in args.iter().zip(&addresses) {
-        match arg {
-            Arg::Value(bytes) => pointers.push(bytes.as_ptr().cast()),
-            Arg::Direct(..) => pointers.push(std::ptr::from_ref(address).cast()),
-            Arg::Indirect(..) => {}
+    /// A pointer to an argument, or the address that a buffer's pointer leads to.
+    type Word = *const c_void;
+    let mut inline = [MaybeUninit::<Word>::uninit(); 2 * INLINE_ARGS];
+    let mut spilled;
+    let words = match inline.get_mut(..2 * args.len()) {
+        Some(words) => words,
+        None => {
+            spilled = vec![MaybeUninit::uninit(); 2 * args.len()];
+            &mut spilled[..]
         }
+    };
+    let (pointers, addresses) = words.split_at_mut(args.len());
+    let mut next = pointers.iter_mut();
+    for (arg, place) in args.iter().zip(addresses) {
+        let pointer = match arg {
+            Arg::Value(bytes) => bytes.as_ptr().cast(),
+            Arg::Direct(region, _) => {
+                std::ptr::from_ref(place.write(address(region) as Word)).cast()
+            }
+            Arg::Indirect(..) => continue,
+        };
+        next.next().map(|word| word.write(pointer));
     }
     call(pointers.as_mut_ptr().cast())
 }

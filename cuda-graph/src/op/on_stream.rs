@@ -4,12 +4,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use cuda_graph_sys::{self as sys, cudaMemcpyKind};
+use smallvec::SmallVec;
 
 use super::call::{launch_attributes, with_fill_launch, with_pointers};
 use super::{Action, HostCall, Op};
-use crate::device::{After, Mode, Place, Stream, Timeline};
+use crate::device::{After, Mode, Place, Stream, Timeline, Use};
 use crate::error::{Result, bail};
-use crate::kernel::{Attributes, Function, LaunchConfig};
+use crate::kernel::{Function, LaunchConfig};
 use crate::memory::{Arg, Region};
 use crate::runtime::{Relaxed, cuda};
 
@@ -17,7 +18,13 @@ impl Op<'_> {
     /// Checks it, orders it and enqueues it.
     pub(crate) fn issue(self, stream: &Stream) -> Result<()> {
         let (line, device) = (stream.ready()?, stream.device());
-        Self::check_real(self.args)?;
+        let mut uses = SmallVec::<[Use<'_>; 32]>::new();
+        for arg in self.args.iter().filter(|arg| arg.memory().is_some()) {
+            match arg.as_use() {
+                Some(one) => uses.push(one),
+                None => return Self::check_real(self.args),
+            }
+        }
         self.check(device)?;
         match self.action {
             Action::Record(event) => return stream.record(event),
@@ -29,10 +36,9 @@ impl Op<'_> {
         let on_host = |index| self.region(index).place() != Place::Device;
         let blocks = matches!(self.action, Action::Copy(_)) && on_host(0) && on_host(1);
         let _relaxed = blocks.then(Relaxed::enter).transpose()?;
-        let uses = self.args.iter().filter_map(Arg::as_use);
         // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
-        let result =
-            device.run(|| device.issue(line, uses, Mode::Single, || unsafe { self.enqueue(line) }));
+        let result = device
+            .run(|| device.issue(line, &uses, Mode::Single, || unsafe { self.enqueue(line) }));
         if let Action::Host(call) = self.action {
             device.retire(
                 After::Points([line.latest()].into_iter().collect()),
@@ -131,7 +137,7 @@ unsafe fn launch(
         config.block.raw(),
         config.shared_bytes as usize,
     );
-    if config.attributes == Attributes::default() {
+    if config.attributes.is_plain() {
         // SAFETY: the caller's promise.
         return unsafe {
             cuda!(cudaLaunchKernel(

@@ -125,7 +125,7 @@ impl Traits {
     }
 
     pub(crate) fn add_kernel(&mut self, attributes: Attributes) {
-        if attributes != Attributes::default() {
+        if !attributes.is_plain() {
             self.attributes.push((self.nodes, attributes));
             self.prioritized |= attributes.priority.is_some();
         }

@@ -125,7 +125,7 @@ impl Recorder {
     }
 
     /// The node that the next operation is expected to match, if its place, edges and label do.
-    #[inline]
+    #[inline(always)]
     fn expected(&self) -> Option<&Node> {
         let node = self
             .previous
@@ -149,7 +149,7 @@ impl Recorder {
     }
 
     /// Counts an operation that equals the expected one, and so needs no checking.
-    #[inline]
+    #[inline(always)]
     pub(super) fn repeat(&mut self, op: Op<'_>) -> Option<NodeId> {
         let ours = |arg: &Arg<'_>| match arg.memory().map(|(region, _)| &region.memory) {
             Some(Memory::Scratch { ledger, .. } | Memory::Condition { ledger, .. }) => {

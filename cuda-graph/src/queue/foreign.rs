@@ -161,7 +161,10 @@ fn issue(stream: &Stream, args: &[Arg<'_>], call: Call<'_>) -> Result<()> {
     device.run(|| {
         device.issue(
             line,
-            args.iter().filter_map(Arg::as_use),
+            &args
+                .iter()
+                .filter_map(Arg::as_use)
+                .collect::<SmallVec<[_; 8]>>(),
             Mode::Foreign,
             || Ok(call(line.raw(), &spans)),
         )

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
@@ -118,7 +119,8 @@ impl Queue<'_> {
         config: LaunchConfig,
         args: impl KernelArgs,
     ) -> Result<NodeId> {
-        let action = Action::Kernel(Held::Borrowed(&kernel.0), config);
+        // It only borrows, so there is nothing to drop.
+        let action = ManuallyDrop::new(Action::Kernel(Held::Borrowed(&kernel.0), config));
         args.with_kernel_args(|args| {
             self.submit(
                 Op {

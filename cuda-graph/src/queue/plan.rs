@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::device::{Device, Event, Footprint, Resource};
@@ -186,26 +187,33 @@ impl Plan {
         }
     }
 
-    pub(crate) fn footprint(&self) -> Footprint {
+    pub(crate) fn footprint<'a>(&'a self) -> Footprint {
         let blocks = self
             .layout
             .blocks
             .iter()
             .map(|block| (block, Span::new(0, block.bytes), Access::Write));
-        let mut uses: Vec<_> = self
-            .nodes
+        let mut by_slot = FxHashMap::<u32, (_, SmallVec<[_; 2]>)>::default();
+        let mut add = |(resource, span, access): (&'a Arc<Resource>, Span, Access)| {
+            let (_, uses) = by_slot
+                .entry(resource.slot)
+                .or_insert_with(|| (resource, SmallVec::new()));
+            if !uses
+                .iter()
+                .rev()
+                .take(2)
+                .any(|&recent| recent == (span, access))
+            {
+                uses.push((span, access));
+            }
+        };
+        self.nodes
             .iter()
-            .flat_map(|node| node.work.uses())
-            .chain(uses_of(&self.declared))
-            .chain(blocks)
-            .collect();
-        uses.sort_by_key(|(resource, ..)| resource.slot);
+            .for_each(|node| node.work.uses().for_each(&mut add));
+        uses_of(&self.declared).chain(blocks).for_each(add);
         let mut footprint = Footprint::default();
-        for group in uses.chunk_by(|a, b| a.0.slot == b.0.slot) {
-            footprint.insert(
-                group[0].0.clone(),
-                Usage::of(group.iter().map(|&(_, span, access)| (span, access))),
-            );
+        for (resource, uses) in by_slot.into_values() {
+            footprint.insert(resource.clone(), Usage::of(uses));
         }
         footprint
     }
@@ -272,7 +280,12 @@ impl Plan {
     pub(crate) fn traits(&self) -> Traits {
         let mut levels = vec![0; self.scopes.len()];
         let mut traits = Traits::default();
-        for node in self.nodes.iter().rev() {
+        for node in self
+            .nodes
+            .iter()
+            .rev()
+            .take_while(|_| self.scopes.len() > 1)
+        {
             if let Action::Conditional(_, bodies) = &node.work.action {
                 bodies
                     .iter()

@@ -1,7 +1,8 @@
 //! Inferring a recording's edges, and from them where its scratch can lie.
 
-use std::collections::HashMap;
 use std::mem;
+
+use rustc_hash::FxHashMap;
 
 use super::placement::Placement;
 use super::plan::{Node, Plan};
@@ -35,7 +36,7 @@ pub(super) struct Planner {
 
 #[derive(Default)]
 struct Scope {
-    hazards: HashMap<Key, Hazards<u32>>,
+    hazards: FxHashMap<Key, Hazards<u32>>,
     /// The last node that everything later must follow, and the nodes since.
     fence: Option<u32>,
     since_fence: Vec<u32>,

@@ -31,6 +31,7 @@ impl MemoryPool {
 
 impl Stream {
     /// [`MemoryPool::alloc`] from the [device's pool](crate::Device::pool).
+    #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         self.device().pool()?.alloc(self, len)
     }
@@ -106,7 +107,7 @@ impl Stream {
                     line.raw()
                 ))
             };
-            device.issue(line, [one].into_iter(), Mode::Single, copy)?;
+            device.issue(line, &[one], Mode::Single, copy)?;
             // The slice may itself be pinned, and then the copy is still running. So this must not
             // return early, unless the device has stopped for good.
             let seq = line
@@ -172,7 +173,7 @@ impl Stream {
             second
                 .resource
                 .device
-                .issue(line, [second].into_iter(), Mode::Single, copy)
+                .issue(line, &[second], Mode::Single, copy)
         };
         if from.span.is_empty() {
             return Ok(());
@@ -181,7 +182,7 @@ impl Stream {
             first
                 .resource
                 .device
-                .issue(line, [first].into_iter(), Mode::Single, inner)
+                .issue(line, &[first], Mode::Single, inner)
         })
     }
 }

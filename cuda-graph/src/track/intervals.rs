@@ -70,6 +70,10 @@ impl<S: Stamp> Intervals<S> {
 
     /// Takes every stamp off `span`, and leaves those on the bytes around it.
     pub(super) fn clear(&mut self, span: Span) {
+        if self.classes == 0 && self.first.as_ref().is_none_or(|(first, _)| *first == span) {
+            self.first = None;
+            return;
+        }
         let mut keys = SmallVec::<[(u32, Span); 4]>::new();
         self.search(span, |key, _| keys.push(key));
         if let Some((first, stamps)) = self.first.take_if(|(first, _)| first.overlaps(span)) {
