@@ -15,6 +15,7 @@ type Source = Box<dyn std::error::Error + Send + Sync>;
 /// Branch on [`kind`](Self::kind); the text is for people and may change.
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
+#[doc(alias = "cudaError_t", alias = "cudaGetErrorString")]
 pub struct Error(Arc<Details>);
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -47,7 +48,7 @@ pub enum ErrorKind {
     Busy,
     /// A module could not be read, compiled or loaded.
     Module,
-    /// No kernel, graph, pool or stream has that name.
+    /// No kernel, graph or stream has that name, key or id.
     NotFound,
     /// A capture could not begin, or was broken.
     Capture,
@@ -87,7 +88,7 @@ pub enum Refusal {
     MissingEdge,
     /// The node cannot be changed at all.
     Unsupported,
-    /// A reason that this release has no name for, as CUDA numbers it.
+    /// A reason that this release has no name for, as CUDA numbers it. A later one may name it.
     Unknown(u32),
 }
 

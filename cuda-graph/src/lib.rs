@@ -43,7 +43,8 @@
 //! 3. **A capture always ends, and `Drop` is harmless**, on any thread and at any moment.
 //! 4. **`unsafe` is needed only for code that the library cannot see**: kernels, foreign calls and
 //!    raw handles.
-//! 5. **A replay costs what it costs in C**: one `cudaGraphLaunch`, and no work for each buffer.
+//! 5. **A replay costs what it costs in C**: one `cudaGraphLaunch`, no work for each buffer, and an
+//!    event only if pinned memory or another stream needs one.
 //!
 //! # Where things are
 //!
@@ -74,6 +75,7 @@ mod runtime;
 mod track;
 
 pub use bytemuck;
+/// CUDA's runtime API under its C names. Its contents follow the toolkit that it is built against.
 pub use cuda_graph_sys as sys;
 
 #[cfg(feature = "cudarc")]
@@ -89,12 +91,13 @@ pub use crate::graph::{
     Profile, Timings, Topology, Trend,
 };
 pub use crate::kernel::{
-    ArgList, Dim3, Indirect, Kernel, KernelArg, KernelArgs, LaunchConfig, Module, indirect,
+    ArgList, Dim3, Indirect, Kernel, KernelArg, KernelArgs, LaunchConfig, Module, Optional,
+    indirect, optional,
 };
 pub use crate::manager::{Buckets, GraphManager, KeyedCapture, ManagerOptions, ManagerStats};
 pub use crate::memory::{
-    Arena, DeviceBuffer, MemoryPool, Operand, Operands, PinnedBuffer, PoolOptions, PoolStats,
-    ReadGuard, Source, Target, View, ViewMut, WriteGuard,
+    Arena, DeviceBuffer, MemoryPool, Operand, Operands, PinnedBuffer, Pointers, PoolOptions,
+    PoolStats, ReadGuard, Slices, Source, Target, View, ViewMut, WriteGuard,
 };
 pub use crate::node_id::NodeId;
 pub use crate::queue::{ForeignOptions, Queue, Strides};
@@ -103,6 +106,7 @@ pub use crate::queue::{ForeignOptions, Queue, Strides};
 pub mod prelude {
     pub use crate::{
         CaptureSession, Device, DeviceBuffer, Event, Graph, GraphExec, GraphManager, Kernel,
-        LaunchConfig, MemoryPool, Module, NodeId, PinnedBuffer, Queue, Stream,
+        LaunchConfig, MemoryPool, Module, NodeId, PinnedBuffer, Queue, Source as _, Stream,
+        Target as _,
     };
 }

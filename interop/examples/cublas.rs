@@ -167,11 +167,11 @@ fn main() -> anyhow::Result<()> {
         let what = format!("captured without a workspace, launch {launch}");
         check(&what, &stream.download(&model.output)?, expected(6.0))?;
     }
-    let held = device.graph_memory()?;
+    let held = device.allocation_node_bytes()?;
     drop((graph, exec));
     device.synchronize()?;
-    device.trim_graph_memory()?;
-    let left = device.graph_memory()?;
+    device.trim_allocation_nodes()?;
+    let left = device.allocation_node_bytes()?;
     ensure!(left < held, "graph memory went from {held} to {left} bytes");
     println!("ok: graph memory was trimmed from {held} to {left} bytes");
     Ok(())

@@ -19,7 +19,7 @@ fn by_swapping(stream: &Stream, solver: &mut Solver) -> Result<()> {
     let exec = record_iteration(solver, &mut again)?.instantiate()?;
     for _ in 0..MOST_ITERATIONS {
         exec.launch(stream)?;
-        exec.swap(&solver.x, &solver.next)?;
+        exec.swap(&mut solver.x, &mut solver.next)?;
         solver.swap();
         if again.read()?[0] == 0 {
             break;

@@ -20,9 +20,9 @@ use crate::runtime::{Owned, check, cuda, lock, out};
 /// # let device = Device::new(0)?;
 /// # let stream = Stream::new(&device)?;
 /// let (start, end) = (Event::with_timing(&device)?, Event::with_timing(&device)?);
-/// stream.record(&start)?;
+/// stream.record_event(&start)?;
 /// let _zeros = stream.zeroed::<f32>(1 << 20)?;
-/// stream.record(&end)?;
+/// stream.record_event(&end)?;
 /// end.synchronize()?;
 /// let _took = end.elapsed_since(&start)?;
 /// # Ok::<(), cuda_graph::Error>(())
@@ -132,7 +132,7 @@ impl Event {
 impl Stream {
     /// Records `event` after the work issued so far.
     #[doc(alias = "cudaEventRecord")]
-    pub fn record(&self, event: &Event) -> Result<()> {
+    pub fn record_event(&self, event: &Event) -> Result<()> {
         self.device().expect(event.device(), "event")?;
         let line = self.ready()?;
         self.device()
@@ -149,7 +149,7 @@ impl Stream {
     /// Makes later work on this stream wait for the latest record of `event`, which may be of
     /// another device.
     #[doc(alias = "cudaStreamWaitEvent")]
-    pub fn wait(&self, event: &Event) -> Result<()> {
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
         let line = self.ready()?;
         self.device()
             // SAFETY: both handles are kept.

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
 use cuda_graph_sys::{self as sys, cudaStreamCaptureStatus};
@@ -57,10 +57,11 @@ impl Priority {
 /// assert_eq!(consumer.download(&values)?, [7, 7, 7]); // no event needed
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
-#[doc(alias = "cudaStream_t")]
+#[doc(alias = "cudaStream_t", alias = "cudaStreamDestroy")]
 pub struct Stream {
     line: Arc<Timeline>,
-    priority: i32,
+    priority: Priority,
+    level: i32,
     /// The only thread that the per-thread handle means this stream on.
     thread: Option<ThreadId>,
     /// A capture's state lives here rather than in its guard, so that forgetting the guard cannot
@@ -80,7 +81,9 @@ impl Stream {
     #[doc(alias = "cudaStreamCreateWithPriority")]
     pub fn with_priority(device: &Device, priority: Priority) -> Result<Self> {
         let level = priority.level(*device)?;
-        Ok(Self::on(Timeline::create(*device, level)?, level, None))
+        let mut stream = Self::on(Timeline::create(*device, level)?, level, None);
+        stream.priority = priority;
+        Ok(stream)
     }
 
     /// Adopts a raw stream, which is destroyed on drop. After an error it is still the caller's.
@@ -130,10 +133,15 @@ impl Stream {
         self.line.device()
     }
 
+    /// The priority that it was made with.
+    pub fn priority(&self) -> Priority {
+        self.priority
+    }
+
     /// Its priority as CUDA numbers it: 0 is normal, and lower is more urgent.
     #[doc(alias = "cudaStreamGetPriority")]
-    pub fn priority(&self) -> i32 {
-        self.priority
+    pub fn priority_level(&self) -> i32 {
+        self.level
     }
 
     /// Waits for everything issued on it.
@@ -174,10 +182,15 @@ impl Stream {
         Ok(idle)
     }
 
-    pub(super) fn on(line: Arc<Timeline>, priority: i32, thread: Option<ThreadId>) -> Self {
+    pub(super) fn on(line: Arc<Timeline>, level: i32, thread: Option<ThreadId>) -> Self {
         Self {
             line,
-            priority,
+            priority: if level == 0 {
+                Priority::Normal
+            } else {
+                Priority::Level(level)
+            },
+            level,
             thread,
             capture: Mutex::new(None),
             capturing: AtomicBool::new(false),
@@ -230,6 +243,10 @@ impl Stream {
     fn is_off_thread(&self) -> bool {
         self.thread
             .is_some_and(|thread| thread != thread::current().id())
+    }
+
+    pub(crate) fn lock_capture(&self) -> MutexGuard<'_, Option<Box<dyn Any + Send>>> {
+        lock(&self.capture)
     }
 
     pub(crate) fn keep_capture(&mut self, state: Box<dyn Any + Send>) {

@@ -20,7 +20,7 @@ pub struct StreamId(u64);
 /// # cuda_graph_sim::init();
 /// let streams = StreamPool::new(&Device::new(0)?);
 /// let urgent = streams.create(Priority::High)?;
-/// let _zeros = streams.get(urgent)?.zeroed::<u8>(64)?;
+/// let _zeros = streams.get(urgent).unwrap().zeroed::<u8>(64)?;
 /// streams.synchronize_all()?;
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
@@ -48,14 +48,11 @@ impl StreamPool {
     }
 
     /// The stream with this id.
-    pub fn get(&self, id: StreamId) -> Result<Arc<Stream>> {
-        self.device.usable()?;
-        match lock(&self.streams).get(&id) {
-            Some(stream) => Ok(stream.clone()),
-            None => bail!(
-                NotFound,
-                "{id:?} is not in this pool; it was removed, or is another pool's"
-            ),
+    pub fn get(&self, id: StreamId) -> Option<Arc<Stream>> {
+        if forked() {
+            None
+        } else {
+            lock(&self.streams).get(&id).cloned()
         }
     }
 
@@ -84,7 +81,14 @@ impl StreamPool {
 
     /// Waits for one stream.
     pub fn synchronize(&self, id: StreamId) -> Result<()> {
-        self.get(id)?.synchronize()
+        self.device.usable()?;
+        match self.get(id) {
+            Some(stream) => stream.synchronize(),
+            None => bail!(
+                NotFound,
+                "{id:?} is not in this pool; it was removed, or is another pool's"
+            ),
+        }
     }
 
     /// Waits for every stream, and then returns the first error, if any.

@@ -1,5 +1,6 @@
 //! [`CaptureSession`].
 
+use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use super::{Graph, GraphOptions};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::queue::{Capturing, Live, Queue, Recorder};
+use crate::runtime::forked;
 
 /// Whose unsafe-to-capture calls, such as `cudaMalloc`, a capture forbids. The library's own calls
 /// are harmless in every mode.
@@ -89,7 +91,7 @@ impl Stream {
         let mut recorder = Box::new(Recorder::new(self.device(), options.arena)?);
         recorder.live = Some(Live::new(
             Capturing::begin(self.ready()?, mode)?,
-            self.priority(),
+            self.priority_level(),
         ));
         self.keep_capture(recorder);
         Ok(CaptureSession {
@@ -114,8 +116,12 @@ impl CaptureSession<'_> {
 
     /// Whether the capture can still succeed. If not, [`end`](Self::end) says why.
     #[doc(alias = "cudaStreamIsCapturing")]
-    pub fn is_capturing(&mut self) -> bool {
-        self.step(|live| live.capturing.check()).is_ok()
+    pub fn is_capturing(&self) -> bool {
+        !forked()
+            && step(recorder_in(&mut self.stream.lock_capture()), |live| {
+                live.capturing.check()
+            })
+            .is_ok()
     }
 
     /// How long ago it began.
@@ -126,7 +132,7 @@ impl CaptureSession<'_> {
     /// Joins any forks, and ends the capture. The stream is usable again even if this fails.
     #[doc(alias = "cudaStreamEndCapture")]
     pub fn end(mut self) -> Result<Graph> {
-        self.step(Live::join)?;
+        step(self.recorder(), Live::join)?;
         let recorder = self.recorder();
         let mut plan = recorder.finish()?;
         let Live {
@@ -147,18 +153,20 @@ impl CaptureSession<'_> {
     pub fn abort(self) {}
 
     fn recorder(&mut self) -> &mut Recorder {
-        self.stream
-            .capture_state()
-            .as_mut()
-            .and_then(|state| state.downcast_mut())
-            .expect("the stream keeps its session's recorder")
+        recorder_in(self.stream.capture_state())
     }
+}
 
-    fn step(&mut self, step: impl FnMut(&mut Live) -> Result<()>) -> Result<()> {
-        let recorder = self.recorder();
-        recorder.usable()?;
-        recorder.or_fail(|recorder| recorder.live.iter_mut().try_for_each(step))
-    }
+fn recorder_in(state: &mut Option<Box<dyn Any + Send>>) -> &mut Recorder {
+    state
+        .as_mut()
+        .and_then(|state| state.downcast_mut())
+        .expect("the stream keeps its session's recorder")
+}
+
+fn step(recorder: &mut Recorder, step: impl FnMut(&mut Live) -> Result<()>) -> Result<()> {
+    recorder.usable()?;
+    recorder.or_fail(|recorder| recorder.live.iter_mut().try_for_each(step))
 }
 
 impl Drop for CaptureSession<'_> {

@@ -5,7 +5,7 @@ use std::fmt;
 use super::Graph;
 use crate::error::{Result, bail};
 use crate::kernel::{Builtin, LaunchConfig, sealed::KernelArg};
-use crate::memory::{Arg, DeviceBuffer, Held, Memory, PinnedBuffer, Region, View, sealed};
+use crate::memory::{Arg, DeviceBuffer, Held, Memory, PinnedBuffer, Region, View, ViewMut, sealed};
 use crate::node_id::NodeId;
 use crate::op::{Action, Branching, Op};
 use crate::queue::{Queue, Recorder, Sink};
@@ -39,7 +39,9 @@ conditions!(
     PinnedBuffer<u32>,
     PinnedBuffer<i32>,
     View<'_, u32>,
-    View<'_, i32>
+    View<'_, i32>,
+    ViewMut<'_, u32>,
+    ViewMut<'_, i32>
 );
 
 impl From<&ConditionHandle> for Condition {

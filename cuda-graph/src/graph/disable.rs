@@ -189,7 +189,7 @@ impl State {
         if let Some(StandIn::Sink(sink)) = stand_in {
             self.runs
                 .withdraw(self.plan.device, [sink.slot].into_iter());
-            let usage = Usage::of([(Span::new(0, SINK_BYTES), Access::Write)].into_iter());
+            let usage = Usage::of([(Span::new(0, SINK_BYTES), Access::Write)]);
             self.footprint.insert(sink, usage);
         }
         Ok(())

@@ -23,7 +23,7 @@ use crate::runtime::{Relaxed, cuda, lock};
 /// work on its buffers. Clones are the same exec, and any thread may launch or patch it. Launches of
 /// one exec never overlap; instantiate the graph twice for that.
 #[derive(Clone)]
-#[doc(alias = "cudaGraphExec_t")]
+#[doc(alias = "cudaGraphExec_t", alias = "cudaGraphExecDestroy")]
 pub struct GraphExec(Arc<Shared>);
 
 struct Shared {
@@ -72,7 +72,7 @@ impl Graph {
     )]
     pub fn instantiate_with(&self, options: ExecOptions) -> Result<GraphExec> {
         let state = State {
-            instance: self.instance(options)?,
+            instance: self.instance(&options)?,
             plan: self.plan.clone(),
             runs: Arc::default(),
             footprint: self.plan.footprint(),
@@ -82,11 +82,11 @@ impl Graph {
             unpaired: None,
             unsettled: BTreeSet::new(),
             disabled: Disabled::new(),
+            timer: options.timed.then(Box::default),
             options,
             stats: ExecStats::default(),
             handed_over: Box::default(),
             changed: true,
-            timer: options.timed.then(Box::default),
         };
         let device = self.device();
         Ok(GraphExec(Arc::new(Shared {
@@ -96,7 +96,7 @@ impl Graph {
         })))
     }
 
-    pub(super) fn instance(&self, options: ExecOptions) -> Result<Instance> {
+    pub(super) fn instance(&self, options: &ExecOptions) -> Result<Instance> {
         Instance::new(&self.source, &self.plan, options).map_err(|error| {
             let vague = error.is(cudaError_t::cudaErrorInvalidValue);
             vague

@@ -17,7 +17,7 @@ use crate::runtime::Owned;
 /// A finished graph of work, which keeps alive everything that its nodes point at.
 ///
 /// It never changes, so a clone is cheap and is the same graph. [Instantiate](Self::instantiate)
-/// it to run it.
+/// it to run it, and once more for each copy that is to be patched apart.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -35,7 +35,11 @@ use crate::runtime::Owned;
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 #[derive(Clone)]
-#[doc(alias = "cudaGraph_t", alias = "cudaGraphClone")]
+#[doc(
+    alias = "cudaGraph_t",
+    alias = "cudaGraphClone",
+    alias = "cudaGraphDestroy"
+)]
 pub struct Graph {
     pub(super) source: Arc<Source>,
     pub(super) plan: Arc<Plan>,

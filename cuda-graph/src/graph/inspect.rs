@@ -41,7 +41,7 @@ pub enum NodeKind {
     Alloc,
     /// Frees memory.
     Free,
-    /// A type that this release has no name for, as CUDA numbers it.
+    /// A type that this release has no name for, as CUDA numbers it. A later one may name it.
     Unknown(u32),
 }
 
@@ -187,7 +187,7 @@ impl Graph {
         if has_its_exec {
             Ok(())
         } else {
-            self.instance(ExecOptions::default()).map(drop)
+            self.instance(&ExecOptions::default()).map(drop)
         }
     }
 

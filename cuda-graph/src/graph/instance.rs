@@ -18,7 +18,7 @@ use crate::queue::{Plan, Work};
 use crate::runtime::{Owned, cuda, out};
 
 /// How a graph is instantiated.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 #[doc(alias = "cudaGraphInstantiateFlags")]
 pub struct ExecOptions {
@@ -75,7 +75,7 @@ impl Drop for Claim {
 
 impl Instance {
     /// `source` is the graph of `plan`, which keeps alive what it points at.
-    pub(super) fn new(source: &Arc<Source>, plan: &Plan, options: ExecOptions) -> Result<Self> {
+    pub(super) fn new(source: &Arc<Source>, plan: &Plan, options: &ExecOptions) -> Result<Self> {
         let traits = &source.raw.traits;
         if traits.is_unique() && source.instantiated.swap(true, Ordering::AcqRel) {
             let nodes = if traits.conditional {

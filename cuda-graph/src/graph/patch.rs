@@ -93,7 +93,7 @@ impl State {
             let blanked = (!blank.is_empty()).then(|| blanked(plan, &blank));
             let plan = blanked.as_ref().unwrap_or(plan);
             let (instance, known) = (
-                Instance::new(&Source::of(plan)?, plan, self.options)?,
+                Instance::new(&Source::of(plan)?, plan, &self.options)?,
                 blank.len(),
             );
             for &index in disabled.keys() {

@@ -18,7 +18,7 @@ use crate::runtime::cuda;
 const CALIBRATION: u32 = 15;
 
 /// When one node ran.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NodeTime {
     /// Its id.
@@ -36,7 +36,7 @@ pub struct NodeTime {
 }
 
 /// The times of one launch, from [`GraphExec::profile`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Profile {
     /// Every node outside conditionals' bodies. A child or a conditional is timed whole.
@@ -77,8 +77,8 @@ impl GraphExec {
                 );
             }
             let (instance, probes) =
-                probed(&blanked(&state.plan, state.disabled.keys()), state.options)?;
-            stream.record(&origin)?;
+                probed(&blanked(&state.plan, state.disabled.keys()), &state.options)?;
+            stream.record_event(&origin)?;
             self.device()
                 .run_relaxed(|| state.launch_as(instance.raw.raw(), line, None))?;
             self.count_launch(state);
@@ -135,7 +135,7 @@ impl GraphExec {
     }
 }
 
-fn probed(plan: &Plan, options: ExecOptions) -> Result<(Instance, Vec<Option<Probe>>)> {
+fn probed(plan: &Plan, options: &ExecOptions) -> Result<(Instance, Vec<Option<Probe>>)> {
     let probe = |node: &Node| {
         (node.scope == 0)
             .then(|| {
@@ -162,7 +162,7 @@ fn calibrate(stream: &Stream) -> Result<(Instance, Vec<Option<Probe>>)> {
         deps: index.checked_sub(1).into_iter().collect(),
         ..empty.clone()
     }));
-    let (instance, probes) = probed(&plan, ExecOptions::default())?;
+    let (instance, probes) = probed(&plan, &ExecOptions::default())?;
     let line = stream.ready()?;
     plan.device
         // SAFETY: both handles are live, and CUDA lets the exec and its events be destroyed while it runs.

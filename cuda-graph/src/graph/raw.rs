@@ -147,7 +147,7 @@ fn attach(graph: &Owned<CUgraph_st>, plan: Arc<Plan>) -> Result<()> {
 impl Device {
     /// The bytes that the driver holds for allocation nodes, in every graph of this process.
     #[doc(alias = "cudaDeviceGetGraphMemAttribute")]
-    pub fn graph_memory(&self) -> Result<usize> {
+    pub fn allocation_node_bytes(&self) -> Result<usize> {
         let attribute = cudaGraphMemAttributeType::cudaGraphMemAttrReservedMemCurrent;
         // SAFETY: the attribute is a `u64`.
         let read = |bytes: &mut u64| unsafe {
@@ -160,10 +160,10 @@ impl Device {
         self.run_relaxed(|| out(read)).map(|bytes| bytes as usize)
     }
 
-    /// [Collects](Self::collect), and gives back the [graph memory](Self::graph_memory) that no
+    /// [Collects](Self::collect), and gives back the [graph memory](Self::allocation_node_bytes) that no
     /// allocation or running graph uses.
     #[doc(alias = "cudaDeviceGraphMemTrim")]
-    pub fn trim_graph_memory(&self) -> Result<()> {
+    pub fn trim_allocation_nodes(&self) -> Result<()> {
         self.collect()?;
         self.service()?.synchronize()?;
         // SAFETY: takes no pointers.

@@ -8,7 +8,7 @@ use super::exec::State;
 use super::{Graph, GraphExec};
 use crate::device::Resource;
 use crate::error::{Error, Refusal, Result, bail};
-use crate::memory::{ALIGNMENT, Arg, Held, Memory, Region, Source};
+use crate::memory::{ALIGNMENT, Arg, Held, Memory, Region, Source, Target};
 use crate::op::{Action, HostCall};
 use crate::queue::{Change, Plan, Work};
 use crate::track::Access;
@@ -17,7 +17,7 @@ use crate::track::Access;
 type Mapping<'a> = [(&'a Arc<Resource>, &'a Arc<Resource>)];
 
 impl GraphExec {
-    /// Makes later launches use `new` wherever they used `old`, so that a new input needs no copy.
+    /// Makes later launches use `new` wherever they used `old`, so that new data needs no copy.
     ///
     /// Both are whole buffers of one length. The exec must not use `new` already, unless it only
     /// reads both. A buffer that foreign work or an [`indirect`](crate::indirect) argument uses cannot
@@ -29,16 +29,25 @@ impl GraphExec {
     /// # let device = Device::new(0)?;
     /// # let stream = Stream::new(&device)?;
     /// let (first, second) = (stream.upload(&[1u8])?, stream.upload(&[2u8])?);
-    /// let mut out = stream.alloc(1)?;
+    /// let (mut out, mut next) = (stream.alloc(1)?, stream.alloc(1)?);
     /// let exec = Graph::record(&device, |q| q.copy(&first, &mut out))?.instantiate()?;
-    /// exec.rebind(&first, &second)?;
+    /// exec.rebind_input(&first, &second)?;
+    /// exec.rebind(&out, &mut next)?;
     /// exec.launch(&stream)?;
-    /// assert_eq!(stream.download(&out)?, [2]);
+    /// assert_eq!(stream.download(&next)?, [2]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
-    pub fn rebind<T: Pod, B: Source<T>>(&self, old: &B, new: &B) -> Result<()> {
-        let (old, new) = (old.region(), new.region());
-        let (old, new) = self.exchangeable(&old, &new)?;
+    pub fn rebind<T: Pod, B: Target<T>>(&self, old: &B, new: &mut B) -> Result<()> {
+        self.replace(&old.region(), &new.region(), Access::Write)
+    }
+
+    /// [`rebind`](Self::rebind) for a buffer that the exec only reads, so that `new` can be shared.
+    pub fn rebind_input<T: Pod, B: Source<T>>(&self, old: &B, new: &B) -> Result<()> {
+        self.replace(&old.region(), &new.region(), Access::Read)
+    }
+
+    fn replace(&self, old: &Region<'_>, new: &Region<'_>, granted: Access) -> Result<()> {
+        let (old, new) = self.exchangeable(old, new)?;
         self.change(|state| {
             let access = |resource: &Resource| {
                 state
@@ -50,6 +59,10 @@ impl GraphExec {
                 (None, _) => bail!(
                     InvalidArgument,
                     "the exec does not use the buffer to be replaced"
+                ),
+                (Some(Access::Write), _) if granted == Access::Read => bail!(
+                    InvalidArgument,
+                    "the exec writes the buffer to be replaced; use rebind"
                 ),
                 _ if Arc::ptr_eq(old, new) => Ok(()),
                 (_, None) | (Some(Access::Read), Some(Access::Read)) => {
@@ -66,7 +79,7 @@ impl GraphExec {
     /// Makes later launches use each of two buffers wherever they used the other, as iterative
     /// solvers do. The two handles keep their memory, so swap them too to keep their names true.
     /// The rules of [`rebind`](Self::rebind) apply.
-    pub fn swap<T: Pod, B: Source<T>>(&self, a: &B, b: &B) -> Result<()> {
+    pub fn swap<T: Pod, B: Target<T>>(&self, a: &mut B, b: &mut B) -> Result<()> {
         let (a, b) = (a.region(), b.region());
         let ((a, b), _) = (self.exchangeable(&a, &b)?, self.exchangeable(&b, &a)?);
         self.change(|state| {

@@ -25,7 +25,7 @@ pub enum Trend {
 }
 
 /// A summary of durations. The percentiles and the trend are of the latest 1,024.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Timings {
     /// How many were measured.

@@ -161,7 +161,7 @@ impl State {
     /// Makes sure that the source's handles address the plan's nodes.
     pub(super) fn pair(&mut self) -> Result<()> {
         if let Some(source) = &self.unpaired {
-            let instance = Instance::new(source, &self.plan, self.options)?;
+            let instance = Instance::new(source, &self.plan, &self.options)?;
             self.install(instance);
         }
         Ok(())

@@ -8,7 +8,7 @@ use crate::device::{Place, Resource};
 use crate::error::Result;
 
 /// The bytes that graphs keep alive, whether or not anything else does too.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct GraphMemory {
     /// In device buffers.
@@ -35,7 +35,7 @@ impl GraphMemory {
 }
 
 /// An exec's figures at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ExecStats {
     /// Launches.

@@ -171,7 +171,7 @@ impl State {
         }
         // CUDA may report success and keep the old attributes.
         let fresh = (old.attributes != new.attributes || old.prioritized != new.prioritized)
-            .then(|| graph.instance(self.options))
+            .then(|| graph.instance(&self.options))
             .transpose()?;
         match (self.update_raw(graph), fresh) {
             (Err(error), fresh)
@@ -291,7 +291,7 @@ impl State {
                 "CUDA cannot instantiate this exec's own graph a second time; patch it back, or drop it and instantiate again"
             );
         } else {
-            self.install(graph.instance(self.options)?);
+            self.install(graph.instance(&self.options)?);
         }
         self.start_over(graph.plan.clone());
         Ok(Outcome::Rebuilt { reason, node })

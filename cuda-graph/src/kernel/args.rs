@@ -13,11 +13,11 @@ use crate::memory::{
 pub(crate) mod sealed {
     use crate::memory::Arg;
 
-    pub trait KernelArg {
+    pub(crate) trait KernelArg {
         fn kernel_arg(&self) -> Arg<'_>;
     }
 
-    pub trait KernelArgs {
+    pub(crate) trait KernelArgs {
         fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R;
     }
 }
@@ -30,10 +30,13 @@ pub(crate) mod sealed {
 /// | `&mut buffer`, `&mut view` | `T*` |
 /// | a number, or any [`bytemuck::NoUninit`] struct or array | the same, by value |
 /// | [`&ConditionHandle`](crate::ConditionHandle) | `cudaGraphConditionalHandle` |
+/// | [`optional`]`(Some(&buffer))`, `optional(None)` | `const T*`, which may be null |
 /// | [`indirect`]`(&buffer)` | no parameter |
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait KernelArg: sealed::KernelArg {}
 
 /// All the arguments of a kernel: a tuple of up to 16 [`KernelArg`]s, or an [`&ArgList`](ArgList).
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait KernelArgs: sealed::KernelArgs {}
 
 impl<T: sealed::KernelArg> KernelArg for T {}
@@ -86,6 +89,22 @@ impl<B: Operand> sealed::KernelArg for Indirect<B> {
     #[inline]
     fn kernel_arg(&self) -> Arg<'_> {
         self.0.arg().into_indirect()
+    }
+}
+
+/// A buffer or a null pointer; see [`optional`].
+#[derive(Debug)]
+pub struct Optional<B>(Option<B>);
+
+/// Passes a buffer, or a null pointer for `None`.
+pub fn optional<B: Operand>(buffer: Option<B>) -> Optional<B> {
+    Optional(buffer)
+}
+
+impl<B: Operand> sealed::KernelArg for Optional<B> {
+    #[inline]
+    fn kernel_arg(&self) -> Arg<'_> {
+        self.0.as_ref().map_or(Arg::value(&0usize), B::arg)
     }
 }
 

@@ -6,7 +6,7 @@ use cuda_graph_sys as sys;
 
 use crate::device::Priority;
 
-/// A size in up to three dimensions, from `x`, `(x, y)` or `(x, y, z)`.
+/// A size in up to three dimensions, from `x`, `(x, y)`, `(x, y, z)` or `[x, y, z]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Dim3(pub(crate) [u32; 3]);
 
@@ -48,6 +48,13 @@ impl From<(u32, u32, u32)> for Dim3 {
     #[inline]
     fn from((x, y, z): (u32, u32, u32)) -> Self {
         Self([x, y, z])
+    }
+}
+
+impl From<[u32; 3]> for Dim3 {
+    #[inline]
+    fn from(sizes: [u32; 3]) -> Self {
+        Self(sizes)
     }
 }
 

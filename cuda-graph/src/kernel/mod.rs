@@ -8,7 +8,7 @@ mod image;
 mod module;
 
 pub(crate) use args::sealed;
-pub use args::{ArgList, Indirect, KernelArg, KernelArgs, indirect};
+pub use args::{ArgList, Indirect, KernelArg, KernelArgs, Optional, indirect, optional};
 pub(crate) use builtin::Builtin;
 pub(crate) use config::Attributes;
 pub use config::{Dim3, LaunchConfig};

@@ -81,7 +81,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     }
 
     fn build(&self, key: K, recorder: &mut Recorder, stream: &Stream) -> Result<Outcome> {
-        let exec = Graph::of(recorder.finish()?)?.instantiate_with(self.exec_options)?;
+        let exec = Graph::of(recorder.finish()?)?.instantiate_with(self.exec_options.clone())?;
         // Launched before another thread can find it and patch in its own values.
         exec.launch(stream)?;
         self.keep(key, exec).map(|()| Outcome::Built)

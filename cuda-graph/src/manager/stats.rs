@@ -39,7 +39,7 @@ impl Totals {
 ///
 /// The counts include graphs that have since been evicted or removed. Many evictions beside few
 /// replays mean that the keys change too often for the capacity.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ManagerStats<K = String> {
     /// Graph launches.

@@ -213,7 +213,7 @@ impl<K: Hash + Eq> GraphManager<K> {
 
     pub(super) fn insert_owned(&self, key: K, graph: &Graph) -> Result<GraphExec> {
         self.device.expect(graph.device(), "graph")?;
-        let exec = graph.instantiate_with(self.exec_options)?;
+        let exec = graph.instantiate_with(self.exec_options.clone())?;
         self.keep(key, exec.clone()).map(|()| exec)
     }
 

@@ -29,6 +29,7 @@ use crate::track::Span;
 /// assert_eq!(stream.download(&values)?, [1, 2, 1, 2]);
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
+#[doc(alias = "cudaFree", alias = "cudaFreeAsync")]
 pub struct DeviceBuffer<T> {
     storage: Storage,
     element: PhantomData<T>,

@@ -20,7 +20,7 @@ pub use arena::Arena;
 pub use buffer::DeviceBuffer;
 pub(crate) use element::{ALIGNMENT, byte_len};
 pub use guard::{ReadGuard, WriteGuard};
-pub use operand::{Operand, Operands, Source, Target};
+pub use operand::{Operand, Operands, Pointers, Slices, Source, Target};
 pub(crate) use operand::{for_tuples, sealed};
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned_cache::{allocate as allocate_pinned, snapshot};

@@ -8,20 +8,20 @@ use crate::track::Access;
 pub(crate) mod sealed {
     use super::{Arg, Region};
 
-    pub trait Memory {
+    pub(crate) trait Memory {
         fn region(&self) -> Region<'_>;
     }
 
     /// Names the element type, or users could implement the public traits for their own.
-    pub trait Readable<T>: Memory {}
+    pub(crate) trait Readable<T>: Memory {}
 
-    pub trait Writable<T> {}
+    pub(crate) trait Writable<T> {}
 
-    pub trait Operand {
+    pub(crate) trait Operand {
         fn arg(&self) -> Arg<'_>;
     }
 
-    pub trait Operands {
+    pub(crate) trait Operands {
         fn with_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R;
     }
 
@@ -40,6 +40,7 @@ pub(crate) mod sealed {
 }
 
 /// A buffer or a view that work can read.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Source<T>: sealed::Readable<T> {
     /// All of it, as a view, which generic code can pass to a kernel.
     fn as_view(&self) -> View<'_, T> {
@@ -48,6 +49,7 @@ pub trait Source<T>: sealed::Readable<T> {
 }
 
 /// A buffer or a view that work can write.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Target<T>: Source<T> + sealed::Writable<T> {
     /// All of it, as a view to write.
     fn as_view_mut(&mut self) -> ViewMut<'_, T> {
@@ -56,6 +58,7 @@ pub trait Target<T>: Source<T> + sealed::Writable<T> {
 }
 
 /// A buffer or a view with its access: `&` to read, `&mut` to write.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Operand: sealed::Operand {
     #[doc(hidden)]
     type Shape: sealed::Shape;
@@ -63,12 +66,19 @@ pub trait Operand: sealed::Operand {
 
 /// A tuple of up to 16 [`Operand`]s.
 ///
-/// A [host function](crate::Queue::host) is handed them as a tuple of `&[T]` and `&mut [T]`, and
-/// [foreign work](crate::Queue::foreign) as a tuple of `*const T` and `*mut T`.
+/// A [host function](crate::Queue::host) is handed them as [`Slices`], and
+/// [foreign work](crate::Queue::foreign) as [`Pointers`].
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Operands: sealed::Operands {
     #[doc(hidden)]
     type Shape: sealed::Shape;
 }
+
+/// A tuple with `*const T` for each `&` of the operands `B`, and `*mut T` for each `&mut`.
+pub type Pointers<B> = <<B as Operands>::Shape as sealed::Shape>::Pointers;
+
+/// A tuple with `&[T]` for each `&` of the operands `B`, and `&mut [T]` for each `&mut`.
+pub type Slices<'a, B> = <<B as Operands>::Shape as sealed::Shape>::Slices<'a>;
 
 fn next<T>(spans: &mut impl Iterator<Item = (usize, usize)>) -> *mut [T] {
     let (address, bytes) = spans.next().expect("one span for each operand");

@@ -94,6 +94,7 @@ impl MemoryPool {
     }
 
     /// Its figures now.
+    #[doc(alias = "cudaMemPoolGetAttribute")]
     pub fn stats(&self) -> Result<PoolStats> {
         self.0.device.usable()?;
         let reserved = self.0.driver.reserved()?;
@@ -291,6 +292,15 @@ impl Device {
         DEFAULTS
             .get(*self, |_| OnceCell::new())
             .get_or_try_init(|| MemoryPool::new(self))
+    }
+
+    /// The bytes that buffers and arenas hold, over all the library's pools on this device.
+    pub fn allocated(&self) -> Result<usize> {
+        self.usable()?;
+        Ok(Shelf::all_on(*self)
+            .iter()
+            .map(|(shelf, _)| shelf.lock().in_use)
+            .sum())
     }
 
     /// [Trims](MemoryPool::trim) every pool of this device, and frees cached pinned memory.

@@ -1,7 +1,7 @@
 //! What a pool is told, and what it tells.
 
 /// How a [`MemoryPool`](crate::MemoryPool) behaves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct PoolOptions {
     pub(super) limit: usize,
@@ -51,7 +51,7 @@ impl PoolOptions {
 }
 
 /// A pool's figures at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct PoolStats {
     /// Bytes asked for by live buffers, and by those that graphs keep alive.

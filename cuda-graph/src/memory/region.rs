@@ -1,8 +1,7 @@
 //! An operation's arguments with their types erased.
 //!
 //! They borrow from the caller, so that issuing or comparing an operation touches no reference
-//! count, and become `'static` when a graph keeps them. The types are `pub` only because sealed
-//! traits name them.
+//! count, and become `'static` when a graph keeps them.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -61,7 +60,7 @@ pub(crate) enum Memory<'a> {
 
 /// Some bytes of a buffer.
 #[derive(Clone)]
-pub struct Region<'a> {
+pub(crate) struct Region<'a> {
     pub(crate) memory: Memory<'a>,
     pub(crate) span: Span,
 }
@@ -158,11 +157,7 @@ impl Deref for Bytes<'_> {
 
 /// One argument of an operation.
 #[derive(Clone)]
-#[expect(
-    private_interfaces,
-    reason = "the enum cannot be named outside the crate"
-)]
-pub enum Arg<'a> {
+pub(crate) enum Arg<'a> {
     Value(Bytes<'a>),
     /// Memory whose address the operation is given.
     Direct(Region<'a>, Access),

@@ -10,7 +10,6 @@ use crate::error::Result;
 use crate::track::Span;
 
 /// Part of a buffer, for work to read. Ordering goes by byte range, so work on disjoint parts overlaps.
-#[derive(Clone)]
 pub struct View<'a, T>(Region<'a>, PhantomData<&'a [T]>);
 
 /// Part of a buffer, for work to write.
@@ -109,6 +108,12 @@ macro_rules! view_methods {
     };
 }
 pub(super) use {length_methods, view_methods};
+
+impl<T> Clone for View<'_, T> {
+    fn clone(&self) -> Self {
+        Self::whole(self.0.clone())
+    }
+}
 
 impl<T> View<'_, T> {
     length_methods!();

@@ -27,8 +27,8 @@ impl Op<'_> {
         }
         self.check(device)?;
         match self.action {
-            Action::Record(event) => return stream.record(event),
-            Action::Wait(event) => return stream.wait(event),
+            Action::Record(event) => return stream.record_event(event),
+            Action::Wait(event) => return stream.wait_event(event),
             _ if self.does_nothing() => return Ok(()),
             _ => {}
         }

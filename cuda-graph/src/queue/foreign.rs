@@ -10,7 +10,7 @@ use super::{Capturing, Plan, Queue, Recorder, Work};
 use crate::device::{Device, Mode, PerDevice, Place, Resource, Stream};
 use crate::error::{Result, bail};
 use crate::memory::sealed::Shape;
-use crate::memory::{Arg, Memory, Operands, Region};
+use crate::memory::{Arg, Memory, Operands, Pointers, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Foreign, Op, RawGraph};
 use crate::track::Access;
@@ -20,7 +20,7 @@ type Spans = SmallVec<[(usize, usize); 16]>;
 type Call<'a> = &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Result<()>;
 
 /// How [foreign work](Queue::foreign_with) is ordered and compared.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ForeignOptions {
     key: Option<u64>,
@@ -82,7 +82,7 @@ impl Queue<'_> {
     pub unsafe fn foreign<B: Operands>(
         &mut self,
         buffers: B,
-        work: impl FnOnce(sys::cudaStream_t, <B::Shape as Shape>::Pointers) -> Result<()>,
+        work: impl FnOnce(sys::cudaStream_t, Pointers<B>) -> Result<()>,
     ) -> Result<NodeId> {
         // SAFETY: the caller's promise.
         unsafe { self.foreign_with(ForeignOptions::default(), buffers, work) }
@@ -96,7 +96,7 @@ impl Queue<'_> {
         &mut self,
         options: ForeignOptions,
         buffers: B,
-        work: impl FnOnce(sys::cudaStream_t, <B::Shape as Shape>::Pointers) -> Result<()>,
+        work: impl FnOnce(sys::cudaStream_t, Pointers<B>) -> Result<()>,
     ) -> Result<NodeId> {
         self.operation(|q| {
             let device = q.device();

@@ -12,7 +12,7 @@ use crate::device::{After, Device, Event, Kept, Place, Stream, Timeline};
 use crate::error::{Result, bail};
 use crate::kernel::{Kernel, KernelArgs, LaunchConfig};
 use crate::memory::sealed::Shape;
-use crate::memory::{Arg, DeviceBuffer, Held, Operands, byte_len};
+use crate::memory::{Arg, DeviceBuffer, Held, Operands, Slices, byte_len};
 use crate::node_id::NodeId;
 use crate::op::{Action, HostCall, HostFn, Op};
 
@@ -168,7 +168,7 @@ impl Queue<'_> {
     pub fn host<B: Operands>(
         &mut self,
         buffers: B,
-        function: impl for<'s> FnMut(<B::Shape as Shape>::Slices<'s>) + Send + 'static,
+        function: impl for<'s> FnMut(Slices<'s, B>) + Send + 'static,
     ) -> Result<NodeId> {
         fn erase<S: Shape>(
             device: Device,

@@ -21,4 +21,8 @@ fn in_a_host_function(q: &mut Queue<'_>, mut x: PinnedBuffer<u32>) {
     let _ = q.host((&mut x, &mut x), |_| ()); // E0499
 }
 
+fn by_rebinding(exec: &GraphExec, written: &DeviceBuffer<u32>, shared: &DeviceBuffer<u32>) {
+    let _ = exec.rebind(written, &mut *shared); // E0596
+}
+
 fn main() {}

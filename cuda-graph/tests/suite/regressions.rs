@@ -52,7 +52,7 @@ fn an_exec_that_cannot_be_rebuilt_still_launches_after_cuda_refuses_a_patch() {
         })?;
         let exec = graph.instantiate()?;
         // CUDA documents that it refuses to set a strided copy, but a driver may do more.
-        let expected = match exec.rebind(&matrix, &other) {
+        let expected = match exec.rebind_input(&matrix, &other) {
             Ok(()) => [5, 7],
             Err(_) => [1, 3],
         };

@@ -142,3 +142,10 @@ impl Mode {
         }
     }
 }
+
+/// Swaps two buffers in an exec while other threads, or other arguments, borrow them.
+pub fn swap_shared(exec: &GraphExec, a: &impl Source<u32>, b: &impl Source<u32>) -> Result<()> {
+    // SAFETY: no host function is handed the views.
+    let (mut a, mut b) = unsafe { (a.as_view().assume_mut(), b.as_view().assume_mut()) };
+    exec.swap(&mut a, &mut b)
+}

@@ -46,7 +46,7 @@ fn the_mode_reaches_the_driver() {
     }
     test(|rig| {
         let (mut stream, event) = (rig.stream(), Event::new(&rig.device)?);
-        stream.record(&event)?;
+        stream.record_event(&event)?;
         stream.synchronize()?;
         let expected = [(false, false), (true, false), (true, true)];
         for (options, expected) in capture_modes().into_iter().zip(expected) {
@@ -240,7 +240,7 @@ fn use_the_library(device: Device, written: &DeviceBuffer<u32>) -> Result<()> {
     let (mut stream, pool) = (rig.stream(), MemoryPool::new(&device)?);
     let mut pinned = PinnedBuffer::new(&device, 1)?;
     let (start, end) = (Event::with_timing(&device)?, Event::with_timing(&device)?);
-    stream.record(&start)?;
+    stream.record_event(&start)?;
     stream.queue().copy(written, &mut pinned)?;
     pinned.try_read()?;
     assert_eq!(*pinned.read()?, [7]);
@@ -248,7 +248,7 @@ fn use_the_library(device: Device, written: &DeviceBuffer<u32>) -> Result<()> {
         stream.download(&pool.upload(&stream, &vec![1u8; 2 * MIB])?)?[MIB],
         1
     );
-    stream.record(&end)?;
+    stream.record_event(&end)?;
     end.is_complete()?;
     end.synchronize()?;
     end.elapsed_since(&start)?;

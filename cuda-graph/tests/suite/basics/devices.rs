@@ -136,7 +136,7 @@ fn things_of_another_device_are_refused() {
             wrong(mode.run(&mut stream, |q| q.child(&far_graph)));
         }
         wrong(stream.download(&far).map(drop));
-        wrong(stream.record(&far_event));
+        wrong(stream.record_event(&far_event));
         wrong(run_once(&far_graph, &stream));
         wrong(there.device.pool()?.alloc::<u8>(&stream, 1).map(drop));
         wrong(

@@ -28,7 +28,7 @@ fn one_of_everything(device: Device) -> Result<Box<dyn Send>> {
     let (exec, manager) = (graph.instantiate()?, GraphManager::<u8>::new(&device)?);
     exec.launch(&stream)?;
     manager.run(&0, &stream, |q| rig.add(q, &mut uncached, 1))?;
-    stream.record(&event)?;
+    stream.record_event(&event)?;
     let completion = stream.completion();
     Ok(Box::new((
         rig, stream, streams, event, pool, arena, pinned, uncached, cached, graph, exec, manager,
@@ -140,7 +140,7 @@ fn faults_give_one_error_from_every_call_and_then_everything_drops() {
             idle.alloc::<u8>(1).map(drop),
             idle.download(&x).map(drop),
             idle.queue().fill(&mut x, 0).map(drop),
-            idle.record(&event),
+            idle.record_event(&event),
             block_on(idle.completion()),
             event.synchronize(),
             pinned.write().map(drop),

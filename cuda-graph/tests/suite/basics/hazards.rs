@@ -103,7 +103,7 @@ fn a_buffer_that_an_exec_no_longer_uses_waits_only_for_the_launches_that_did() {
         let [mut old, new, mut out] = idle(&a, 1);
         let exec = a.capture(|q| q.copy(&old, &mut out))?.instantiate()?;
         exec.launch(&a)?;
-        exec.rebind(&old, &new)?;
+        exec.rebind_input(&old, &new)?;
         assert_eq!(waits(|| b.queue().fill(&mut old, 1)), 1);
         exec.launch(&a)?;
         assert_eq!(waits(|| b.queue().fill(&mut old, 2)), 0);

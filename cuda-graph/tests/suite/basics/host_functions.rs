@@ -134,7 +134,7 @@ fn a_panic_is_reported_by_a_download_on_any_stream() {
 fn a_panic_is_reported_through_an_event() {
     assert_reports(|stream, _| {
         let event = Event::new(&stream.device())?;
-        stream.record(&event)?;
+        stream.record_event(&event)?;
         event.synchronize()
     });
     assert_reports(|stream, _| {
@@ -142,8 +142,8 @@ fn a_panic_is_reported_through_an_event() {
             Event::new(&stream.device())?,
             Stream::new(&stream.device())?,
         );
-        stream.record(&event)?;
-        other.wait(&event)?;
+        stream.record_event(&event)?;
+        other.wait_event(&event)?;
         other.synchronize()
     });
 }
@@ -174,9 +174,9 @@ fn a_panic_is_reported_by_every_wait_that_covers_it_and_no_other() {
     test(|rig| {
         let (stream, bystander) = (rig.stream(), rig.stream());
         let (before, after) = (Event::new(&rig.device)?, Event::new(&rig.device)?);
-        stream.record(&before)?;
+        stream.record_event(&before)?;
         stream.queue().host((), |()| std::panic::panic_any(7))?;
-        stream.record(&after)?;
+        stream.record_event(&after)?;
         let completion = stream.completion();
         let covering = [
             stream.synchronize(),

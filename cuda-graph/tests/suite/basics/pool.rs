@@ -324,3 +324,20 @@ fn memory_shows_its_size_and_device_when_debugged() {
         Ok(())
     });
 }
+
+#[test]
+fn a_device_counts_the_buffers_of_every_pool_even_a_dropped_one() {
+    test(|rig| {
+        let (stream, before) = (rig.stream(), rig.device.allocated()?);
+        let buffers = [
+            stream.alloc::<u8>(100)?,
+            MemoryPool::new(&rig.device)?.alloc(&stream, 20)?,
+        ];
+        assert_eq!(rig.device.allocated()?, before + 120);
+        // It takes over nothing of the dropped pool's while that has a buffer.
+        assert_eq!(MemoryPool::new(&rig.device)?.stats()?.in_use, 0);
+        drop(buffers);
+        assert_eq!(rig.device.allocated()?, before);
+        Ok(())
+    });
+}

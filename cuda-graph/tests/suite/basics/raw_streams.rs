@@ -22,7 +22,11 @@ fn a_borrowed_stream_may_be_destroyed_while_its_work_is_pending() {
         // SAFETY: the stream is live until the last call that names the borrow.
         let mut borrowed = unsafe { Stream::borrow_raw(raw) }?;
         assert_eq!(
-            (borrowed.as_raw(), borrowed.device(), borrowed.priority()),
+            (
+                borrowed.as_raw(),
+                borrowed.device(),
+                borrowed.priority_level()
+            ),
             (raw, rig.device, -1)
         );
         assert_usable(rig, &mut borrowed)?;
@@ -84,7 +88,7 @@ fn an_adopted_stream_is_destroyed_and_a_released_one_is_not() {
         assert_eq!(rig.stream().download(&x)?, [5]);
         // SAFETY: the stream was given up to us.
         let mut adopted = unsafe { Stream::from_raw(raw) }?;
-        assert_eq!(adopted.priority(), -1);
+        assert_eq!(adopted.priority_level(), -1);
         assert_usable(rig, &mut adopted)?;
         let ((), log) = cuda_graph_sim::log_calls(|| drop(adopted));
         assert_eq!(count(&log, "cudaStreamDestroy"), 1);

@@ -197,3 +197,21 @@ fn a_recycled_argument_list_lets_go_of_its_buffers_and_takes_values_of_any_size(
         Ok(())
     });
 }
+
+#[test]
+fn a_reused_block_has_neither_the_length_nor_the_name_of_its_last_buffer() {
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), caching(rig, PoolOptions::new())?);
+        let address = pool.alloc::<u8>(&stream, 10)?.as_raw();
+        let longer = pool.alloc::<u8>(&stream, 20)?.named("earlier");
+        assert_eq!((longer.as_raw(), longer.len()), (address, 20));
+        drop(longer);
+        let mut again = pool.alloc::<u8>(&stream, 20)?;
+        let dot = Graph::record(&rig.device, |q| q.fill(&mut again, 0))?.to_dot()?;
+        assert!(
+            again.as_raw() == address && !dot.contains("earlier"),
+            "{dot}"
+        );
+        Ok(())
+    });
+}

@@ -31,7 +31,7 @@ fn priorities_reach_the_driver_clamped_to_its_range() {
             // SAFETY: the stream is live, and the output is a valid place.
             ok(unsafe { sys::cudaStreamGetPriority(stream.as_raw(), &mut in_driver) });
             assert_eq!(
-                (stream.priority(), in_driver),
+                (stream.priority_level(), in_driver),
                 (level, level),
                 "{priority:?}"
             );
@@ -67,7 +67,7 @@ fn captured_kernels_keep_their_streams_priority() {
             let mut stream = Stream::with_priority(&rig.device, priority)?;
             let mut x = stream.zeroed(1)?;
             let graph = stream.capture(|q| rig.add(q, &mut x, 1))?;
-            assert_eq!(node_priority(&graph), stream.priority());
+            assert_eq!(node_priority(&graph), stream.priority_level());
             run_once(&graph, &rig.stream())?;
             assert_eq!(stream.download(&x)?, [1]);
         }
@@ -116,23 +116,19 @@ fn a_stream_pool_finds_its_streams_by_ids_that_are_never_reused() {
         assert_eq!(
             (
                 pool.len(),
-                pool.get(normal)?.priority(),
-                pool.get(high)?.priority()
+                pool.get(normal).unwrap().priority(),
+                pool.get(high).unwrap().priority()
             ),
-            (2, 0, highest_priority())
+            (2, Priority::Normal, Priority::High)
         );
-        fails(
-            pool.get(other.create(Priority::Normal)?),
-            ErrorKind::NotFound,
-            "not in this pool",
-        );
-        let mut x = pool.get(high)?.alloc(1)?;
-        rig.slow_fill(&mut pool.get(high)?.queue(), &mut x, 3, SLOW)?;
+        assert!(pool.get(other.create(Priority::Normal)?).is_none());
+        let mut x = pool.get(high).unwrap().alloc(1)?;
+        rig.slow_fill(&mut pool.get(high).unwrap().queue(), &mut x, 3, SLOW)?;
         assert!(pool.remove(high).is_some() && pool.remove(high).is_none());
         assert_eq!(pool.len(), 1);
         assert_ne!(on_another_thread(|| pool.create(Priority::High))?, high);
         fails(pool.synchronize(high), ErrorKind::NotFound, "removed");
-        assert_eq!(pool.get(normal)?.download(&x)?, [3]);
+        assert_eq!(pool.get(normal).unwrap().download(&x)?, [3]);
         Ok(())
     });
 }
@@ -144,7 +140,7 @@ fn a_stream_pool_synchronizes_one_stream_or_all() {
         let ids = [(); 3].map(|()| pool.create(Priority::Normal).unwrap());
         let done = [(); 3].map(|()| Flag::default());
         for (&id, done) in ids.iter().zip(&done) {
-            let stream = pool.get(id)?;
+            let stream = pool.get(id).unwrap();
             rig.slow_fill(&mut stream.queue(), &mut stream.alloc(1)?, 1, SLOW)?;
             done.raise_on(&stream)?;
         }
@@ -169,13 +165,13 @@ fn an_event_orders_streams_that_share_no_buffer() {
             Flag::default(),
         );
         assert!(event.is_complete()? && a.is_idle()?);
-        b.wait(&event)?;
+        b.wait_event(&event)?;
         event.synchronize()?;
         let gate = Gate::hold(&a)?;
         done.raise_on(&a)?;
-        a.record(&event.clone())?;
-        b.wait(&event)?;
-        b.record(&event)?;
+        a.record_event(&event.clone())?;
+        b.wait_event(&event)?;
+        b.record_event(&event)?;
         for _ in 0..5 {
             assert!(!event.is_complete()? && !a.is_idle()? && !b.is_idle()?);
         }
@@ -202,9 +198,9 @@ fn elapsed_time_covers_a_kernel_that_sleeps() {
                 .contains("must be recorded")
         );
         let mut x = stream.alloc(1)?;
-        stream.record(&start)?;
+        stream.record_event(&start)?;
         rig.slow_fill(&mut stream.queue(), &mut x, 1, SLOW)?;
-        stream.record(&end)?;
+        stream.record_event(&end)?;
         end.synchronize()?;
         assert!(end.elapsed_since(&start)? >= Duration::from_millis(SLOW.into()) / 2);
         assert_eq!(start.elapsed_since(&end)?, Duration::ZERO);

@@ -33,8 +33,8 @@ fn add_seven(
 
 fn trimmed(device: &Device) -> Result<usize> {
     release_all(device)?;
-    device.trim_graph_memory()?;
-    device.graph_memory()
+    device.trim_allocation_nodes()?;
+    device.allocation_node_bytes()
 }
 
 #[test]
@@ -52,7 +52,7 @@ fn a_capture_reports_them_replays_them_and_gives_their_memory_back() {
         let exec = graph.instantiate()?;
         (0..3).try_for_each(|_| exec.launch(&stream))?;
         assert_eq!(stream.download(&x)?, [21; N]);
-        assert!(rig.device.graph_memory()? >= before + TEMPORARY);
+        assert!(rig.device.allocation_node_bytes()? >= before + TEMPORARY);
         drop((graph, exec));
         assert_eq!(trimmed(&rig.device)?, before);
         Ok(())

@@ -137,7 +137,7 @@ fn faults_a_fork_that_is_not_joined_is_named_and_released() {
 fn faults_a_session_knows_when_raw_calls_have_broken_it() {
     test(|rig| {
         let mut stream = rig.stream();
-        let mut session = stream.begin_capture()?;
+        let session = stream.begin_capture()?;
         assert!(session.is_capturing());
         // SAFETY: the stream is live.
         let cause = unsafe { call!(cudaStreamSynchronize(session.as_raw())) }.unwrap_err();

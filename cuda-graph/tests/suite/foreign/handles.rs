@@ -211,7 +211,7 @@ fn raw_handles_are_cudas_own() {
             raw_copy(raw, from_pool.cast(), x.as_raw())?;
             raw_copy(raw, pinned.as_raw(), from_pool.cast())?;
             call!(cudaFreeAsync(from_pool, raw))?;
-            stream.record(&event)?;
+            stream.record_event(&event)?;
             call!(cudaEventSynchronize(event.as_raw()))?;
             assert_eq!(std::slice::from_raw_parts(pinned.as_raw(), N), [3; N]);
         }

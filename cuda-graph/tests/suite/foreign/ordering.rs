@@ -100,9 +100,9 @@ fn a_recording_orders_it_with_other_foreign_work_unless_told_not_to() {
         for unordered in [false, true] {
             let (options, mut ids) = (ForeignOptions::new().unordered(unordered), Vec::new());
             let graph = Graph::record(&rig.device, |q| {
-                ids.push(other.mix_with(q, options, &mut a, &shared, 1)?);
+                ids.push(other.mix_with(q, options.clone(), &mut a, &shared, 1)?);
                 rig.mix(q, &mut c, &shared, 1, 0)?;
-                ids.push(other.mix_with(q, options, &mut b, &shared, 1)?);
+                ids.push(other.mix_with(q, options.clone(), &mut b, &shared, 1)?);
                 Ok(())
             })?;
             let topology = graph.inspect()?;

@@ -88,10 +88,10 @@ fn sm90_a_kernel_gets_its_launch_options_back() {
             Ok([clustered, middle])
         })?;
         for (on, expected) in [(false, [0, 110]), (true, [4, 111]), (false, [0, 110])] {
-            // SAFETY: no launch depends on these for its bounds.
-            nodes
-                .iter()
-                .try_for_each(|&node| unsafe { exec.set_kernel_enabled(node, on) })?;
+            for node in nodes {
+                // SAFETY: no launch depends on these for its bounds.
+                unsafe { exec.set_kernel_enabled(node, on) }?;
+            }
             stream.queue().fill(&mut size, 0)?;
             exec.launch(&stream)?;
             assert_eq!(read(&stream, [&size, &x]), expected);

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ArgList, ErrorKind, ExecOptions, Priority};
+use cuda_graph::{ArgList, ErrorKind, ExecOptions, Priority, optional};
 use cuda_graph_sim::Child;
 
 use super::{assert_fails, build, cells, load, read};
@@ -156,6 +156,27 @@ fn sm90_a_programmatic_kernel_waits_for_nodes_of_other_kinds() {
         unsafe { exec.set_arg(last, 1, 2u32) }?;
         exec.launch(&stream)?;
         assert_eq!(read(&stream, [&x]), [112]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_optional_argument_is_its_buffer_or_a_null_pointer() {
+    test(|rig| {
+        let (stream, other) = (rig.stream(), rig.stream());
+        let (kernel, [mut x]) = (rig.module.kernel("add_scalar")?, cells(&stream, [1]));
+        rig.slow_fill(&mut other.queue(), &mut x, 2, 5)?;
+        for (buffer, n) in [(None, 0u32), (Some(&mut x), 1)] {
+            // SAFETY: the kernel writes `n` elements.
+            unsafe {
+                stream.queue().launch(
+                    &kernel,
+                    LaunchConfig::new(1, 1),
+                    (optional(buffer), 5u32, n),
+                )
+            }?;
+        }
+        assert_eq!(read(&other, [&x]), [7]);
         Ok(())
     });
 }

@@ -21,7 +21,7 @@ fn every_kind_of_node_runs_on_every_launch() {
             PinnedBuffer::<u32>::new(&rig.device, 1)?,
         );
         let (child, mut runs) = (Graph::record(&rig.device, |q| rig.add(q, &mut x, 100))?, 0);
-        stream.record(&other)?;
+        stream.record_event(&other)?;
         let graph = Graph::record(&rig.device, |q| {
             q.wait_event(&other)?;
             q.fill(&mut step, 10)?;

@@ -116,7 +116,7 @@ fn scratch_stays_in_its_recording() {
             assert_fails(stream.queue().fill(&mut scratch, 1), invalid, "scratch");
             assert_fails(stream.download(&scratch), invalid, "scratch");
             assert_fails(exec.set_fill(node, &mut scratch, 1), invalid, "scratch");
-            assert_fails(exec.rebind(&out, &scratch), invalid, "scratch");
+            assert_fails(exec.rebind(&out, &mut scratch), invalid, "scratch");
             assert_fails(
                 Graph::record(&rig.device, |other| other.fill(&mut scratch, 1)),
                 invalid,

@@ -185,8 +185,8 @@ fn an_update_takes_other_launch_attributes_but_not_another_shape_with_them() {
         let mut adds = |count, cooperative, amount: u32| {
             Graph::record(&rig.device, |q| {
                 let config = LaunchConfig::new(1, 1).cooperative(cooperative);
-                // SAFETY: the kernel writes the one element of `x`.
                 (0..count).try_for_each(|_| {
+                    // SAFETY: the kernel writes the one element of `x`.
                     unsafe { q.launch(&add, config, (&mut x, amount, 1u32)) }.map(drop)
                 })
             })

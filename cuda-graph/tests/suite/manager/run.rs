@@ -233,7 +233,7 @@ fn a_run_undoes_what_was_done_to_its_exec_by_hand() {
             match tampering {
                 0 => exec.set_enabled(node, false),
                 1 => exec.set_fill(node, &mut other, 2),
-                _ => exec.rebind(&x, &other),
+                _ => exec.rebind(&x, &mut other),
             }?;
         }
         Ok(())

@@ -1,24 +1,32 @@
 //! The steps that change an exec. One that is refused must leave it as it was.
 
-use cuda_graph::{ErrorKind, GraphExec, Result};
+use cuda_graph::{ErrorKind, GraphExec, Result, Source};
 
 use super::buffers::{Buffer, Real};
 use super::issue::can_be_child;
 use super::program::*;
 use super::sequential::{Effect, FACTOR, Write, count, rename, with_node};
 use super::world::{Lane, Modelled, World};
+use crate::rig::swap_shared;
 
 fn is_patchable(effect: &Effect) -> bool {
     matches!(effect, Effect::Write(Write { node: Some(_), .. }))
 }
 
+/// The two may be one buffer.
+fn rebind(exec: &GraphExec, old: &impl Source<u32>, new: &impl Source<u32>) -> Result<()> {
+    // SAFETY: no host function is handed the views.
+    let (old, mut new) = unsafe { (old.as_view().assume_mut(), new.as_view().assume_mut()) };
+    exec.rebind(&old, &mut new)
+}
+
 /// Rebinds or swaps. Buffers of two kinds have two types, so they cannot be tried.
 fn exchange(exec: &GraphExec, a: &Buffer, b: &Buffer, swap: bool) -> Option<Result<()>> {
     Some(match (&a.real, &b.real) {
-        (Real::Device(a), Real::Device(b)) if swap => exec.swap(a, b),
-        (Real::Pinned(a), Real::Pinned(b)) if swap => exec.swap(a, b),
-        (Real::Device(a), Real::Device(b)) => exec.rebind(a, b),
-        (Real::Pinned(a), Real::Pinned(b)) => exec.rebind(a, b),
+        (Real::Device(a), Real::Device(b)) if swap => swap_shared(exec, a, b),
+        (Real::Pinned(a), Real::Pinned(b)) if swap => swap_shared(exec, a, b),
+        (Real::Device(a), Real::Device(b)) => rebind(exec, a, b),
+        (Real::Pinned(a), Real::Pinned(b)) => rebind(exec, a, b),
         _ => return None,
     })
 }

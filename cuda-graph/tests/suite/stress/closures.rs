@@ -190,7 +190,7 @@ fn a_closure_that_calls_the_library_is_refused_even_while_its_exec_is_busy() {
                     other.queue().fill(&mut x, 1).map(drop),
                     other.alloc::<u32>(1).map(drop),
                     other.download(&x).map(drop),
-                    other.record(&event),
+                    other.record_event(&event),
                     event.synchronize(),
                     pinned.read().map(drop),
                     graphs.run(&0, &other, |q| q.empty()).map(drop),

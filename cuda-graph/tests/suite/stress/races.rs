@@ -11,7 +11,7 @@ use cuda_graph::prelude::*;
 use cuda_graph::{ErrorKind, Result, sys};
 
 use super::test_with_deadline;
-use crate::rig::Rig;
+use crate::rig::{Rig, swap_shared};
 
 const LEN: usize = 64;
 /// How often each thread's work must be accepted.
@@ -82,8 +82,7 @@ fn nothing_writes_under_a_read_guard_or_is_missed_by_it() {
             &|stream| steady.launch(stream).map(count),
             &|stream| patched.launch(stream).map(count),
             &|stream| {
-                patched
-                    .swap(&a, &b)
+                swap_shared(&patched, &a, &b)
                     .and_then(|()| patched.launch(stream))
                     .map(count)
             },
@@ -198,7 +197,7 @@ fn no_addition_is_lost_between_execs_patches_and_eager_writes() {
         ];
         let (mut seen, mut eager) = (0, 0);
         race(rig, &turns, || {
-            patched.swap(&a, &b)?;
+            swap_shared(&patched, &a, &b)?;
             add_eagerly(&own)?;
             eager += 1;
             if eager % 4 == 0 {

@@ -128,7 +128,7 @@ fn patches(rig: &Rig, count: u32) -> Result<()> {
     stays_flat("patches", &stream, count, |i| {
         if i % 2 == 0 {
             let next = stream.upload(&[i])?;
-            exec.rebind(&input, &next)?;
+            exec.rebind_input(&input, &next)?;
             input = next;
             exec.launch(&stream)?;
         } else {

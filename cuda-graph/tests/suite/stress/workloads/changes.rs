@@ -42,11 +42,11 @@ pub fn setters(t: &Trial, rig: &Rig) -> Result<()> {
     t.step(|| exec.set_enabled(fill, false))?;
     t.step(|| exec.set_child(child, &new_child))?;
     launch()?; // 1050
-    t.step(|| exec.swap(&x, &y))?;
+    t.step(|| exec.swap(&mut x, &mut y))?;
     launch()?; // 1090
     t.step(|| exec.set_copy(copy, &spare, &mut x))?;
     launch()?; // 1007
-    t.step(|| exec.rebind(&spare, &buffer(9)?))?;
+    t.step(|| exec.rebind_input(&spare, &buffer(9)?))?;
     launch()?; // 1009
     t.expect(&stream, &total, &[4198])
 }
@@ -84,7 +84,7 @@ pub fn timing(t: &Trial, rig: &Rig) -> Result<()> {
         })
     })?;
     let options = ExecOptions::new().timed(true).node_priorities(true);
-    let exec = t.step(|| graph.instantiate_with(options))?;
+    let exec = t.step(|| graph.instantiate_with(options.clone()))?;
     t.step(|| exec.launch(&stream))?;
     t.step(|| exec.launch(&stream))?;
     t.expect(&stream, &x, &[2])?;

@@ -88,8 +88,8 @@ pub fn allocations(t: &Trial, rig: &Rig) -> Result<()> {
     t.step(|| exec.launch(&stream))?;
     t.expect(&stream, &x, &[1])?;
     drop((exec, graph));
-    t.step(|| rig.device.graph_memory())?;
-    t.step(|| rig.device.trim_graph_memory())
+    t.step(|| rig.device.allocation_node_bytes())?;
+    t.step(|| rig.device.trim_allocation_nodes())
 }
 
 pub fn raw_graphs(t: &Trial, rig: &Rig) -> Result<()> {

@@ -35,17 +35,17 @@ pub fn streams(t: &Trial, rig: &Rig) -> Result<()> {
         t.step(|| Stream::per_thread(&device))?,
     );
     let id = t.step(|| pool.create(Priority::High))?;
-    let urgent = t.step(|| pool.get(id))?;
+    let urgent = pool.get(id).unwrap();
     let timed = || t.step(|| Event::with_timing(&device));
     let (start, end, plain) = (timed()?, timed()?, t.step(|| Event::new(&device))?);
 
     let mut x = t.step(|| urgent.upload(&[1]))?;
-    t.step(|| urgent.record(&start))?;
+    t.step(|| urgent.record_event(&start))?;
     t.step(|| rig.add(&mut own.queue(), &mut x, 10))?;
-    t.step(|| own.record(&plain))?;
-    t.step(|| urgent.wait(&plain))?;
+    t.step(|| own.record_event(&plain))?;
+    t.step(|| urgent.wait_event(&plain))?;
     t.step(|| rig.add(&mut urgent.queue(), &mut x, 100))?;
-    t.step(|| urgent.record(&end))?;
+    t.step(|| urgent.record_event(&end))?;
     t.step(|| end.synchronize())?;
     assert!(t.step(|| end.is_complete())?);
     t.step(|| end.elapsed_since(&start))?;
