@@ -1,10 +1,10 @@
-//! `cargo xtask lint`: rustfmt, the layers, clippy and rustdoc.
+//! `cargo xtask lint`: rustfmt, the layers, clippy, rustdoc and the public API.
 
 use anyhow::Result;
 
-use crate::layers;
 use crate::setup::{Needs, Setup};
 use crate::shell::{Run, heading, workspace};
+use crate::{api, layers};
 
 pub fn run() -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?;
@@ -19,9 +19,9 @@ pub fn run() -> Result<()> {
         .cargo("clippy --workspace --all-targets --all-features -- -D warnings")
         .run()?;
     heading("rustdoc");
-    (setup.cargo("doc --workspace --exclude xtask --all-features --no-deps"))
-        .env("RUSTDOCFLAGS", "-D warnings")
-        .run()?;
+    api::document(&setup)?;
+    heading("the public API");
+    api::compare(true)?;
 
     heading("clippy on cuda-graph-sys in load mode, without `intercept`");
     Setup::without_toolkit()

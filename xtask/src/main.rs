@@ -1,5 +1,6 @@
 //! `cargo xtask`: the project's set-up, test and packaging commands.
 
+mod api;
 mod build_checks;
 mod bundle;
 mod capi;
@@ -51,8 +52,10 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         args: Vec<String>,
     },
-    /// Run rustfmt, clippy and rustdoc, with warnings as errors
+    /// Run rustfmt, clippy and rustdoc, with warnings as errors, and compare the public API
     Lint,
+    /// List the public API, Rust and C, in `api/`
+    Api,
     /// Compile each `kernels/*.cu` to the PTX file beside it
     Kernels {
         /// Write nothing, and fail if a PTX file is stale
@@ -96,6 +99,7 @@ fn main() -> Result<()> {
             .run(),
         Task::Test { args } => test::run(&args),
         Task::Lint => lint::run(),
+        Task::Api => api::run(),
         Task::Kernels { check } => kernels::run(check),
         Task::Matrix { rows } => matrix::run(&rows),
         Task::Package => package::run(),
