@@ -5,6 +5,7 @@ use cuda_graph::Result;
 use cuda_graph::prelude::*;
 
 use super::support::*;
+use crate::heap;
 use crate::rig::test;
 
 #[track_caller]
@@ -124,5 +125,67 @@ fn a_launch_does_not_wait_for_its_readers_later_work() {
         producer.synchronize()?;
         gate.open();
         Ok(())
+    });
+}
+
+#[test]
+fn a_rebuilt_exec_follows_its_earlier_launch_on_another_stream() {
+    test(|rig| {
+        let (a, b) = (rig.stream(), rig.stream());
+        let mut x = a.upload(&[0u32])?;
+        let exec =
+            Graph::record(&rig.device, |q| rig.slow_fill(q, &mut x, 1, SLOW))?.instantiate()?;
+        exec.launch(&a)?;
+        // CUDA orders the launches of one instance, but not those of two.
+        exec.update_or_rebuild(&Graph::record(&rig.device, |q| {
+            rig.add(q, &mut x, 10)?;
+            rig.add(q, &mut x, 100)
+        })?)?;
+        exec.launch(&b)?;
+        assert_eq!(b.download(&x)?, [111]);
+        Ok(())
+    });
+}
+
+#[test]
+fn finished_uses_of_ever_new_ranges_are_forgotten() {
+    test(|rig| {
+        let stream = rig.stream();
+        let ([mut x], [mut out]) = (idle(&stream, 2000), idle(&stream, 1));
+        let (result, heap) = heap::measure(|| {
+            (0..x.len()).try_for_each(|at| {
+                let mut byte = x.view_mut(at..=at)?;
+                stream.queue().fill(&mut byte, 7)?;
+                // So that the count of ranges rises in uneven steps.
+                if at % 100 > 0 {
+                    stream.queue().copy(&byte, &mut out)?;
+                }
+                stream.synchronize()
+            })
+        });
+        assert!(heap.net_bytes < 50_000, "{heap:?}");
+        result
+    });
+}
+
+#[test]
+fn patches_among_many_buffers_with_no_launch_leave_the_heap_flat() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let mut buffers: [_; 1100] = idle(&stream, 1);
+        let (graph, fill) =
+            stream.capture_with(Default::default(), |q| q.fill(&mut buffers[0], 1))?;
+        let exec = graph.instantiate()?;
+        let mut rounds = || {
+            (0..3).try_for_each(|_| {
+                buffers
+                    .iter_mut()
+                    .try_for_each(|x| exec.set_fill(fill, x, 2))
+            })
+        };
+        rounds()?;
+        let (result, heap) = heap::measure(rounds);
+        assert!(heap.net_bytes < 10_000, "{heap:?}");
+        result
     });
 }
