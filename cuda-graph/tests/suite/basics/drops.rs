@@ -6,7 +6,9 @@ use cuda_graph::prelude::*;
 use cuda_graph::{Arena, ErrorKind, GraphOptions, PoolOptions, Priority, Result, StreamPool};
 use cuda_graph_sim::Child;
 
+use super::pool::caching;
 use super::support::*;
+use crate::heap;
 use crate::rig::{Rig, release_all, test};
 
 /// One of every kind of resource, some of it still in use by the device.
@@ -214,6 +216,28 @@ fn faults_of_a_forked_child_are_errors_and_its_drops_make_no_call() {
         assert_eq!((ended, status), (child, 0));
         assert_eq!(stream.download(&x)?, [1]);
         assert_usable(rig, &mut stream)
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn faults_a_forked_child_returns_no_block_to_its_pool() {
+    in_child(Child::new(), |rig| {
+        let (stream, pool) = (rig.stream(), caching(rig, PoolOptions::new())?);
+        let x = pool.alloc::<u8>(&stream, 1)?;
+        // SAFETY: the child takes no lock that another thread may hold, and leaves by `_exit`.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            // Filing a pool's first free block allocates, under a lock whose holder may be gone.
+            let ((), heap) = heap::measure(|| drop(x));
+            // SAFETY: ends the process.
+            unsafe { libc::_exit((heap.allocations > 0).into()) }
+        }
+        let mut status = -1;
+        // SAFETY: the output is a valid place.
+        let ended = unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!((ended, status), (child, 0));
+        Ok(())
     });
 }
 
