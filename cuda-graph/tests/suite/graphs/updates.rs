@@ -3,7 +3,8 @@
 use std::sync::{Arc, mpsc};
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ErrorKind, ForeignOptions, Outcome, Refusal};
+use cuda_graph::{ErrorKind, ForeignOptions, Outcome, Refusal, sys};
+use cuda_graph_sim::Fault;
 
 use super::{assert_fails, assert_refused, build, cells, foreign_set, read, record, settled_use};
 use crate::rig::{release_all, test};
@@ -200,6 +201,54 @@ fn an_update_takes_other_launch_attributes_but_not_another_shape_with_them() {
         exec.update(&adds(1, true, 100)?)?;
         exec.launch(&stream)?;
         assert_eq!(read(&stream, [&x]), [101]);
+        Ok(())
+    });
+}
+
+#[test]
+fn nodes_that_took_the_place_of_foreign_work_can_be_set_and_updated() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let [mut x] = cells(&stream, [0]);
+        let fills = |q: &mut Queue<'_>, x: &mut DeviceBuffer<u32>, value| {
+            q.fill(x, 0).and_then(|_| q.fill(x, value))
+        };
+        // One operation of two nodes, which its graph numbers otherwise than the two fills.
+        // SAFETY: the calls write the declared buffer, on the given stream.
+        let foreign = stream.capture(|q| unsafe {
+            q.foreign((&mut x,), |raw, (x,)| {
+                for _ in 0..2 {
+                    assert_eq!(sys::cudaMemsetAsync(x.cast(), 1, 4, raw).0, 0);
+                }
+                Ok(())
+            })
+        })?;
+        let (second, last) = record(rig, |q| fills(q, &mut x, 2))?;
+        let (third, _) = record(rig, |q| fills(q, &mut x, 3))?;
+        for by_setter in [true, false] {
+            let exec = foreign.instantiate()?;
+            exec.update_or_rebuild(&second)?;
+            if by_setter {
+                exec.set_fill(last, &mut x, 3)?;
+            } else {
+                exec.update(&third)?;
+            }
+            exec.launch(&stream)?;
+            assert_eq!(read(&stream, [&x]), [3], "{by_setter}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_update_that_fails_for_another_reason_than_its_shape_blames_no_node() {
+    test(|rig| {
+        let [mut x] = cells(&rig.stream(), [0]);
+        let (exec, _) = build(rig, |q| q.fill(&mut x, 1))?;
+        let (other, _) = record(rig, |q| rig.add(q, &mut x, 1))?;
+        let (result, _) = Fault::named("cudaGraphExecUpdate").during(|| exec.update(&other));
+        let error = result.unwrap_err();
+        assert_eq!((error.refusal(), error.node()), (None, None), "{error}");
         Ok(())
     });
 }
