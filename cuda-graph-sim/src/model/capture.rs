@@ -104,11 +104,7 @@ impl Sim {
             .filter(|(_, capture)| objects(capture))
             .map(|(id, _)| id)
             .collect();
-        self.invalidate(&ruined, Code::cudaErrorStreamCaptureUnsupported)?;
-        ensure(
-            !self.stranded.iter().any(objects),
-            Code::cudaErrorStreamCaptureUnsupported,
-        )
+        self.invalidate(&ruined, Code::cudaErrorStreamCaptureUnsupported)
     }
 
     /// The captures that `stream`, if it is a legacy stream, would have to wait for.
@@ -214,15 +210,11 @@ impl Sim {
         if !capture.borrowed {
             self.destroy_graph(capture.graph)?;
         }
-        if code == Code::cudaErrorStreamCaptureWrongThread {
-            self.stranded.push(capture);
-        }
         Err(code.into())
     }
 
     pub fn abandon_capture(&mut self, capture: Handle) {
         self.captures[capture].invalidated = true;
-        self.captures[capture].thread = thread::id();
         drop(self.end_capture(capture));
     }
 }

@@ -68,8 +68,6 @@ pub struct Sim {
     pub streams: Table<Stream>,
     pub events: Table<Event>,
     pub captures: Table<Capture>,
-    /// Captures that the wrong thread ended. They forbid calls for good.
-    pub stranded: Vec<Capture>,
     pub pools: Table<Pool>,
     /// The kernels of each.
     /// The kernels of each, or why it did not compile.
@@ -117,7 +115,7 @@ impl Sim {
             pools,
             events: Table::new("event", 0x53, bad_handle),
             captures: Table::new("capture", 0x54, INVALID),
-            stranded: Vec::new(),
+
             libraries: Table::new("module", 0x55, bad_handle),
             kernels: Table::new("kernel", 0x56, Code::cudaErrorInvalidDeviceFunction),
             graphs: Table::new("graph", 0x57, INVALID),

@@ -151,9 +151,8 @@ fn faults_beginning_and_ending_out_of_turn_are_refused() {
 }
 
 #[test]
-fn faults_ending_on_another_thread_loses_the_capture_but_not_what_it_forbids() {
-    cuda_graph_sim::Child::new().run(|| {
-        let rig = &Rig::new();
+fn faults_ending_on_another_thread_loses_the_capture() {
+    with_rig(|rig| {
         begin(rig);
         assert_eq!(
             on_another_thread(&|| rig.end()),
@@ -161,7 +160,6 @@ fn faults_ending_on_another_thread_loses_the_capture_but_not_what_it_forbids() {
         );
         assert!(!is_capturing(rig.s));
         assert_eq!(rig.end(), Code::cudaErrorIllegalState);
-        assert_eq!(code!(cudaStreamSynchronize(rig.t)), UNSUPPORTED);
     });
 }
 

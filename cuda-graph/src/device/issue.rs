@@ -194,7 +194,7 @@ struct Holding<'a> {
 }
 
 impl Drop for Holding<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if forked() {
             return;

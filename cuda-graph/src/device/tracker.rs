@@ -180,17 +180,20 @@ impl Slot {
             Some(streak) if streak.line.id() == line.id() && streak.span == span => {
                 streak.last[access as usize] = seq
             }
-            _ => {
-                self.end_streak();
-                let mut last = [0; 2];
-                last[access as usize] = seq;
-                self.streak = Some(Streak {
-                    line: line.clone(),
-                    span,
-                    last,
-                });
-            }
+            _ => self.begin_streak(line, seq, span, access),
         }
+    }
+
+    #[inline(never)]
+    fn begin_streak(&mut self, line: &Arc<Timeline>, seq: u64, span: Span, access: Access) {
+        self.end_streak();
+        let mut last = [0; 2];
+        last[access as usize] = seq;
+        self.streak = Some(Streak {
+            line: line.clone(),
+            span,
+            last,
+        });
     }
 
     /// Enters an exec that has just been ordered on `line`.

@@ -130,6 +130,14 @@ impl LaunchConfig {
         )
     }
 
+    /// `==`, with a short cut for launches that have no attributes.
+    #[inline]
+    pub(crate) fn same(&self, other: &Self) -> bool {
+        (self.grid, self.block, self.shared_bytes) == (other.grid, other.block, other.shared_bytes)
+            && ((self.attributes.is_plain() && other.attributes.is_plain())
+                || self.attributes == other.attributes)
+    }
+
     /// The number of blocks.
     pub fn grid(&self) -> Dim3 {
         self.grid

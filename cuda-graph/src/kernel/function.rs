@@ -23,7 +23,7 @@ pub(crate) struct Function {
     pub(crate) raw: Handle<c_void>,
     pub(crate) device: Device,
     pub(crate) name: Box<str>,
-    parameters: Box<[usize]>,
+    pub(crate) parameters: Box<[usize]>,
     /// The cluster size that it was compiled with.
     required_cluster: Option<Dim3>,
     most_threads: u32,
@@ -159,26 +159,25 @@ impl Function {
     /// Refuses what CUDA would refuse with less to say, or only after ruining a capture.
     #[inline]
     pub(crate) fn check(&self, config: &LaunchConfig, args: &[Arg<'_>]) -> Result<()> {
-        if self.is_plainly_right(config, args) {
+        let fits = |(arg, &size): (&Arg<'_>, _)| arg.size() == Some(size);
+        if self.plainly_takes(config)
+            && args.len() == self.parameters.len()
+            && args.iter().zip(&self.parameters).all(fits)
+        {
             return Ok(());
         }
         self.check_in_full(config, args)
     }
 
-    /// Accepts the usual launch, in few instructions.
+    /// Accepts the usual shapes, in few instructions.
     #[inline]
-    fn is_plainly_right(&self, config: &LaunchConfig, args: &[Arg<'_>]) -> bool {
+    pub(crate) fn plainly_takes(&self, config: &LaunchConfig) -> bool {
         let limits = self.device.properties();
         let within = |size: Dim3, most: [i32; 3]| {
             (0..3).all(|axis| size.0[axis].wrapping_sub(1) < most[axis] as u32)
         };
         let [x, y, z] = config.block.0;
-        args.len() == self.parameters.len()
-            && args
-                .iter()
-                .zip(&self.parameters)
-                .all(|(arg, &size)| arg.size() == Some(size))
-            && within(config.grid, limits.maxGridSize)
+        within(config.grid, limits.maxGridSize)
             && within(config.block, limits.maxThreadsDim)
             && x * y * z <= self.most_threads
             && config.shared_bytes <= self.shared_allowed.load(Ordering::Acquire)

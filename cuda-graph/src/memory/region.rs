@@ -235,10 +235,9 @@ impl<'a> Arg<'a> {
     pub(crate) fn same(&self, other: &Arg<'_>) -> bool {
         match (self, other) {
             // Scalars are too short for a call to `memcmp` to pay.
-            (Self::Value(a), Arg::Value(b)) => match (a.first_chunk::<4>(), b.first_chunk::<4>()) {
-                (Some(x), Some(y)) if a.len() == 4 && b.len() == 4 => x == y,
-                _ => **a == **b,
-            },
+            (Self::Value(Bytes::Inline(4, a)), Arg::Value(Bytes::Borrowed(b))) => a[..4] == **b,
+            (Self::Value(Bytes::Inline(8, a)), Arg::Value(Bytes::Borrowed(b))) => a[..8] == **b,
+            (Self::Value(a), Arg::Value(b)) => **a == **b,
             _ => self.same_use(other),
         }
     }

@@ -82,7 +82,7 @@ impl Action<'_> {
     pub(crate) fn same(&self, other: &Action<'_>) -> bool {
         match (self, other) {
             (Self::Kernel(a, x), Action::Kernel(b, y)) => {
-                (Arc::ptr_eq(a, b) || a.raw.0 == b.raw.0 && a.device == b.device) && x == y
+                (Arc::ptr_eq(a, b) || a.raw.0 == b.raw.0 && a.device == b.device) && x.same(y)
             }
             (Self::Copy(a), Action::Copy(b)) => a == b,
             (Self::Fill(a), Action::Fill(b)) => a.is_some() == b.is_some(),

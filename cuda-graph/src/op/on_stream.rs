@@ -1,6 +1,7 @@
 //! An operation, issued now.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use cuda_graph_sys::{self as sys, cudaMemcpyKind};
@@ -17,14 +18,19 @@ use crate::runtime::{Relaxed, cuda};
 impl Op<'_> {
     /// Checks it, orders it and enqueues it.
     pub(crate) fn issue(self, stream: &Stream) -> Result<()> {
-        let (line, device) = (stream.ready()?, stream.device());
-        let mut uses = SmallVec::<[Use<'_>; 32]>::new();
-        for arg in self.args.iter().filter(|arg| arg.memory().is_some()) {
-            match arg.as_use() {
-                Some(one) => uses.push(one),
-                None => return Self::check_real(self.args),
-            }
+        let line = stream.ready()?;
+        if let Action::Kernel(function, config) = self.action
+            && let Some(result) = launch_plainly(line, function, config, self.args)
+        {
+            return result;
         }
+        self.issue_any(stream, line)
+    }
+
+    #[inline(never)]
+    fn issue_any(self, stream: &Stream, line: &Arc<Timeline>) -> Result<()> {
+        let device = stream.device();
+        Self::check_real(self.args)?;
         self.check(device)?;
         match self.action {
             Action::Record(event) => return stream.record_event(event),
@@ -36,6 +42,7 @@ impl Op<'_> {
         let on_host = |index| self.region(index).place() != Place::Device;
         let blocks = matches!(self.action, Action::Copy(_)) && on_host(0) && on_host(1);
         let _relaxed = blocks.then(Relaxed::enter).transpose()?;
+        let uses: SmallVec<[_; 32]> = self.args.iter().filter_map(Arg::as_use).collect();
         // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
         let result = device
             .run(|| device.issue(line, &uses, Mode::Single, || unsafe { self.enqueue(line) }));
@@ -123,9 +130,56 @@ impl Op<'_> {
     }
 }
 
+/// Checks and issues the usual launch in one pass over its arguments, since a program makes thousands
+/// of these. Anything else, and every mistake, is left to the general way.
+#[inline]
+fn launch_plainly(
+    line: &Arc<Timeline>,
+    function: &Function,
+    config: &LaunchConfig,
+    args: &[Arg<'_>],
+) -> Option<Result<()>> {
+    const MOST_ARGS: usize = 16;
+    let (device, sizes) = (line.device(), &*function.parameters);
+    if args.len() > MOST_ARGS
+        || args.len() != sizes.len()
+        || function.device != device
+        || !function.plainly_takes(config)
+    {
+        return None;
+    }
+    let mut addresses = [MaybeUninit::<usize>::uninit(); MOST_ARGS];
+    let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_ARGS];
+    let mut uses = SmallVec::<[_; MOST_ARGS]>::new();
+    for (index, address) in addresses[..args.len()].iter_mut().enumerate() {
+        pointers[index].write(match &args[index] {
+            Arg::Value(bytes) if bytes.len() == sizes[index] => bytes.as_ptr(),
+            &Arg::Direct(ref region, access) if sizes[index] == size_of::<usize>() => {
+                let (resource, span) = (
+                    region
+                        .resource()
+                        .filter(|resource| resource.device == device)?,
+                    region.span,
+                );
+                uses.push(Use {
+                    resource,
+                    span,
+                    access,
+                });
+                std::ptr::from_ref(address.write(resource.address + span.start)).cast()
+            }
+            _ => return None,
+        });
+    }
+    // SAFETY: the stream is ready, `issue` holds the memory, and there is a pointer to a value of the
+    // right size for each parameter. Whoever made the launch vouched for the rest.
+    let enqueue = || unsafe { launch(function, config, pointers.as_mut_ptr().cast(), line.raw()) };
+    Some(device.run_even_if_lost(|| device.issue(line, &uses, Mode::Single, enqueue)))
+}
+
 /// # Safety
 /// The stream is live, and `args` and the launch are right for the kernel.
-#[inline]
+#[inline(always)]
 unsafe fn launch(
     function: &Function,
     config: &LaunchConfig,
@@ -150,6 +204,23 @@ unsafe fn launch(
             ))
         };
     }
+    // SAFETY: the caller's promise.
+    unsafe { launch_with_attributes(function, config, args, stream) }
+}
+
+/// # Safety
+/// As for [`launch`].
+unsafe fn launch_with_attributes(
+    function: &Function,
+    config: &LaunchConfig,
+    args: *mut *mut c_void,
+    stream: sys::cudaStream_t,
+) -> Result<()> {
+    let (grid, block, shared) = (
+        config.grid.raw(),
+        config.block.raw(),
+        config.shared_bytes as usize,
+    );
     let mut attributes = launch_attributes(&config.attributes, function.device)?;
     if config.attributes.programmatic {
         let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeProgrammaticStreamSerialization;

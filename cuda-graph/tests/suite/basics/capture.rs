@@ -123,26 +123,24 @@ type Work<'a> = &'a mut dyn FnMut(&mut Queue<'_>);
 /// Asserts that a capture which `abandon` starts with some work, and leaves, has no effect.
 #[track_caller]
 fn assert_recovers(abandon: fn(&mut Stream, GraphOptions, Work<'_>)) {
-    test(|rig| recover(rig, abandon));
-}
-
-fn recover(rig: &Rig, abandon: fn(&mut Stream, GraphOptions, Work<'_>)) -> Result<()> {
-    let (mut stream, pool) = (rig.stream(), rig.device.pool()?);
-    let mut kept = stream.upload(&[1u32])?;
-    let baseline = pool.stats()?.in_use;
-    for options in capture_modes() {
-        let mut temporary = Some(stream.zeroed::<u32>(1000)?);
-        abandon(&mut stream, options, &mut |q| {
-            let (mut scratch, source) = (q.scratch(1000).unwrap(), temporary.take().unwrap());
-            q.fork(|q| q.copy(&source, &mut scratch)).unwrap();
-            q.fill(&mut kept, 2).unwrap();
-        });
-        assert_usable(rig, &mut stream)?;
-        assert_eq!(stream.download(&kept)?, [1]);
-        release_all(&rig.device)?;
-        assert_eq!(pool.stats()?.in_use, baseline);
-    }
-    Ok(())
+    test(|rig| {
+        let (mut stream, pool) = (rig.stream(), rig.device.pool()?);
+        let mut kept = stream.upload(&[1u32])?;
+        let baseline = pool.stats()?.in_use;
+        for options in capture_modes() {
+            let mut temporary = Some(stream.zeroed::<u32>(1000)?);
+            abandon(&mut stream, options, &mut |q| {
+                let (mut scratch, source) = (q.scratch(1000).unwrap(), temporary.take().unwrap());
+                q.fork(|q| q.copy(&source, &mut scratch)).unwrap();
+                q.fill(&mut kept, 2).unwrap();
+            });
+            assert_usable(rig, &mut stream)?;
+            assert_eq!(stream.download(&kept)?, [1]);
+            release_all(&rig.device)?;
+            assert_eq!(pool.stats()?.in_use, baseline);
+        }
+        Ok(())
+    });
 }
 
 #[test]
@@ -187,14 +185,11 @@ fn a_forgotten_session_ends_at_the_streams_next_use() {
     assert_recovers(forget_a_session);
 }
 
-/// In a process of its own, since CUDA goes on forbidding other code what the capture did.
 #[test]
 fn a_forgotten_session_ends_when_another_thread_uses_the_stream() {
-    in_child(Child::new(), |rig| {
-        recover(rig, |stream, options, work| {
-            forget_a_session(stream, options, work);
-            on_another_thread(|| stream.synchronize()).unwrap();
-        })
+    assert_recovers(|stream, options, work| {
+        forget_a_session(stream, options, work);
+        on_another_thread(|| stream.synchronize()).unwrap();
     });
 }
 

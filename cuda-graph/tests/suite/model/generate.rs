@@ -49,6 +49,9 @@ fn op(depth: u32) -> BoxedStrategy<Op> {
         select(&[Form::If, Form::IfElse, Form::Switch][..]),
         (0..4u32).prop_map(Form::While),
     ];
+    if std::env::var_os("CUDA_GRAPH_NO_CONDITIONALS").is_some() {
+        return prop_oneof![9 => flat, 1 => body.prop_map(Op::Fork)].boxed();
+    }
     prop_oneof![
         18 => flat,
         2 => body.clone().prop_map(Op::Fork),

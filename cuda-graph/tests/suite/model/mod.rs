@@ -1,6 +1,7 @@
 //! Random programs, compared with a sequential model.
 //!
 //! `CUDA_GRAPH_CASES` sets the number of cases of each test, and `CUDA_GRAPH_SEED` chooses them.
+//! `CUDA_GRAPH_NO_CONDITIONALS` leaves out what compute-sanitizer cannot run.
 
 mod buffers;
 mod changes;
