@@ -7,7 +7,7 @@ usage() {
     cat >&2 <<'END'
 usage: run.sh [TASK] [ARGS...]     ARGS go to each program
   test      every test program, on the GPU (the default)
-  sanitize  the same under compute-sanitizer, less the soaks and the tests that fault on purpose
+  sanitize  the same under compute-sanitizer, less the tests listed in beyond_sanitizer
   demo      the stencil example
   examples  every example
   reference the decode example, checked and timed against PyTorch
@@ -25,6 +25,29 @@ export CUDA_GRAPH_REQUIRE_GPU=1
 unset CUDA_GRAPH_SIMULATE
 # A test called `not_built` only stands in for those that the build could not compile.
 all_tests=(--include-ignored --skip not_built --format terse)
+beyond_sanitizer=(
+    # These fault on purpose, or take long.
+    faults_ soak_ scale::
+    # It reports false faults in graphs with conditionals, those made in C too.
+    condition a_switch_negates a_while_loop children_and_bodies
+    # Its own calls break a capture.
+    no_library_call_breaks
+    # It makes calls wait for the device, which these hold still.
+    basics::completion:: a_closure_that_blocks
+    a_block_goes_to_another_stream_only_once_it_is_idle
+    a_block_that_two_streams_used_is_reused_once_the_other_has_finished
+    a_forgotten_guard_or_future_keeps_work_out_until_the_next_write_guard
+    a_guard_does_not_wait_for_later_work_on_the_stream
+    a_hand_over_does_not_wait_for_the_producers_later_work
+    a_launch_does_not_wait_for_its_readers_later_work
+    a_launch_releases_nothing
+    a_pending_future_is_a_guard_until_it_is_cancelled
+    an_event_orders_streams_that_share_no_buffer
+    closures_and_kept_values_go_with_the_last_launch
+    only_views_that_overlap_are_ordered
+    trying_gives_nothing_until_the_work_is_done
+    work_that_shares_nothing_or_only_reads_gets_no_wait
+)
 summary=()
 failed=0
 
@@ -58,10 +81,11 @@ case $task in
         command -v compute-sanitizer >/dev/null ||
             { echo "run.sh: compute-sanitizer is not on PATH, so nothing was checked" >&2; exit 1; }
         # A block that the library caches would hide a use after free.
-        export CUDA_GRAPH_FREE_LIST=0
+        export CUDA_GRAPH_FREE_LIST=0 CUDA_GRAPH_NO_CONDITIONALS=1
+        for name in "${beyond_sanitizer[@]}"; do all_tests+=(--skip "$name"); done
         for program in "$here"/tests/*; do
             run "${program##*/}" compute-sanitizer --error-exitcode 99 --report-api-errors no \
-                --require-cuda-init no "$program" "${all_tests[@]}" --skip faults_ --skip soak_ "$@"
+                --require-cuda-init no "$program" "${all_tests[@]}" "$@"
         done
         ;;
     demo)
