@@ -59,7 +59,13 @@ pub fn instantiate_with(
 
 pub fn destroy(sim: &mut Lock, exec: Handle) -> Result {
     sim.forbidden_in_capture()?;
-    sim.execs.remove(exec).map(drop)
+    let Exec { plan, latest, .. } = sim.execs.remove(exec)?;
+    if !plan.conditions.is_empty() && latest.is_some_and(|latest| latest.passed().is_none()) {
+        let message = "an exec with conditionals is still running, so driver 580 may crash";
+        sim.violations
+            .push(Violation::new(ViolationKind::DriverFault, message));
+    }
+    Ok(())
 }
 
 pub fn launch(sim: &mut Lock, exec: Handle, stream: Handle) -> Result {

@@ -253,6 +253,16 @@ fn what_a_real_driver_gets_wrong_is_caught() {
                 Params::add(rig.x, 1).add_to(body, &[]);
                 assert_ne!(try_instantiate(graph), OK);
             },
+            |rig| {
+                let (graph, type_) = (
+                    rig.graph(),
+                    cudaGraphConditionalNodeType::cudaGraphCondTypeIf,
+                );
+                branch::<1>(graph, &[], type_, condition(graph, 0));
+                let exec = make!(cudaGraphInstantiate(_, graph, 0));
+                ok!(cudaGraphLaunch(exec, rig.s));
+                ok!(cudaGraphExecDestroy(exec));
+            },
         ],
     );
 }

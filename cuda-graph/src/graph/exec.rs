@@ -60,6 +60,9 @@ pub(super) struct State {
 
 impl Graph {
     /// Makes an exec, which does not need the graph to stay.
+    ///
+    /// A graph with conditional or allocation nodes has one exec at a time. With conditionals, this
+    /// waits for a dropped one that is still running.
     #[doc(alias = "cudaGraphInstantiate")]
     pub fn instantiate(&self) -> Result<GraphExec> {
         self.instantiate_with(ExecOptions::default())
@@ -264,7 +267,17 @@ impl State {
         }
     }
 
-    pub(super) fn retire_leftovers(&mut self) {
+    /// Keeps what the launches so far need of the instance, which is about to be dropped.
+    pub(super) fn retire_instance(&mut self) {
+        let source = self.instance.source();
+        if source.raw.traits.conditional
+            && self.instance.launched
+            && let Some(last) = self.runs.last()
+        {
+            source
+                .lingering
+                .keep(self.plan.device, self.instance.raw.clone(), last);
+        }
         if let Some(leftovers) = self.instance.take_leftovers(self.plan.device) {
             self.retire(leftovers);
         }
@@ -278,7 +291,7 @@ impl Drop for State {
             self.footprint.iter().map(|(resource, _)| resource.slot),
         );
         self.retire_plan();
-        self.retire_leftovers();
+        self.retire_instance();
     }
 }
 

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use cuda_graph_sys::{self as sys, CUgraph_st};
 
 use super::GraphMemory;
+use super::lingering::Lingering;
 use crate::device::Device;
 use crate::error::Result;
 use crate::op::{Action, Op, RawGraph, Traits};
@@ -51,6 +52,7 @@ pub(super) struct Source {
     pub(super) handles: Handles,
     /// For a graph that CUDA allows one exec, whether it has it.
     pub(super) instantiated: AtomicBool,
+    pub(super) lingering: Lingering,
 }
 
 impl Source {
@@ -59,6 +61,7 @@ impl Source {
             raw: RawGraph::new(raw, traits),
             handles,
             instantiated: AtomicBool::new(false),
+            lingering: Lingering::default(),
         })
     }
 

@@ -57,8 +57,8 @@ impl ExecOptions {
 }
 
 pub(super) struct Instance {
-    pub(super) raw: Owned<CUgraphExec_st>,
-    /// Dropped after `raw`, so that the graph can be instantiated again only once that is gone.
+    pub(super) raw: Arc<Owned<CUgraphExec_st>>,
+    /// Dropped after `raw`, so that the graph can be instantiated again only once that is gone or lingers.
     claim: Claim,
     /// What each launch leaves allocated, if that is ours to free.
     unfreed: Vec<usize>,
@@ -89,6 +89,7 @@ impl Instance {
             );
         }
         let claim = Claim(source.clone());
+        plan.device.run(|| source.lingering.finish())?;
         let mut params = sys::cudaGraphInstantiateParams::default();
         if options.auto_free {
             params.flags |= Flags::cudaGraphInstantiateFlagAutoFreeOnLaunch.0 as u64;
@@ -114,7 +115,7 @@ impl Instance {
         let (raw, unfreed) =
             created.map_err(|error| source.blame(error, params.errNode_out, plan))?;
         Ok(Self {
-            raw,
+            raw: Arc::new(raw),
             claim,
             unfreed,
             launched: false,

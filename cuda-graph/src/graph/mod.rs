@@ -10,6 +10,7 @@ mod exec;
 mod handle;
 mod inspect;
 mod instance;
+mod lingering;
 mod order;
 mod patch;
 mod profile;

@@ -116,7 +116,7 @@ impl State {
 
     /// CUDA lets the old instance's launches finish.
     pub(super) fn install(&mut self, instance: Instance) {
-        self.retire_leftovers();
+        self.retire_instance();
         self.instance = instance;
         (self.unpaired, self.changed) = (None, true);
         self.unsettled.clear();

@@ -41,13 +41,13 @@ fn the_mode_reaches_the_driver() {
         unsafe {
             let status = sys::cudaEventQuery(event.as_raw());
             let _ = sys::cudaGetLastError();
-            status == sys::cudaError_t::cudaSuccess
+            status != sys::cudaError_t::cudaErrorStreamCaptureUnsupported
         }
     }
     test(|rig| {
         let (mut stream, event) = (rig.stream(), Event::new(&rig.device)?);
         stream.record_event(&event)?;
-        stream.synchronize()?;
+        event.synchronize()?;
         let expected = [(false, false), (true, false), (true, true)];
         for (options, expected) in capture_modes().into_iter().zip(expected) {
             let session = stream.begin_capture_with(options.clone())?;
