@@ -12,6 +12,8 @@
 //            graphs and threads. For that, on every replay a kernel or foreign work must stay within the buffers
 //            declared for it, and write only those declared CGR_WRITE.
 // Callbacks  They must return: no C++ exception or longjmp may leave one.
+// Const      `const` describes a handle, not its memory: work may write through a `const cgr_buffer *`.
+// Growth     A later release may add functions, and values to any list of constants. It removes none.
 // Devices    `device` is CUDA's ordinal. No call changes the thread's current device.
 
 #ifndef CUDA_GRAPH_H

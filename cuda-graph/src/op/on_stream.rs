@@ -216,11 +216,6 @@ unsafe fn launch_with_attributes(
     args: *mut *mut c_void,
     stream: sys::cudaStream_t,
 ) -> Result<()> {
-    let (grid, block, shared) = (
-        config.grid.raw(),
-        config.block.raw(),
-        config.shared_bytes as usize,
-    );
     let mut attributes = launch_attributes(&config.attributes, function.device)?;
     if config.attributes.programmatic {
         let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -232,7 +227,8 @@ unsafe fn launch_with_attributes(
         attributes.push(attribute);
     }
     let mut raw = sys::cudaLaunchConfig_t::default();
-    (raw.gridDim, raw.blockDim, raw.dynamicSmemBytes, raw.stream) = (grid, block, shared, stream);
+    (raw.gridDim, raw.blockDim) = (config.grid.raw(), config.block.raw());
+    (raw.dynamicSmemBytes, raw.stream) = (config.shared_bytes as usize, stream);
     (raw.attrs, raw.numAttrs) = (attributes.as_mut_ptr(), attributes.len() as u32);
     // SAFETY: the caller's promise; `attributes` outlives the call.
     unsafe { cuda!(cudaLaunchKernelExC(&raw, function.raw.0, args)) }
