@@ -120,7 +120,13 @@ impl GraphExec {
     #[doc(alias = "cudaGraphLaunch")]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let line = self.line_of(stream)?;
-        self.launch_locked(&mut *self.lock()?, line)
+        let mut state = self.lock()?;
+        if !state.unsettled.is_empty() {
+            // Settling may release things, which must wait until the lock is given up.
+            drop(state);
+            return self.change(|state| self.launch_locked(state, line));
+        }
+        self.launch_locked(&mut state, line)
     }
 
     /// Does the set-up that would otherwise slow the first launch, without running anything.

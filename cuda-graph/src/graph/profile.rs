@@ -68,7 +68,7 @@ impl GraphExec {
         let line = self.line_of(stream)?;
         let (calibration, empty) = calibrate(stream)?;
         let origin = Event::with_timing(&self.device())?;
-        let (plan, probes, _instance) = self.change(|state| {
+        let (plan, probes) = self.change(|state| {
             if !state.plan.is_complete() {
                 bail!(
                     Unsupported,
@@ -82,7 +82,8 @@ impl GraphExec {
             self.device()
                 .run_relaxed(|| state.launch_as(instance.raw.raw(), line, None))?;
             self.count_launch(state);
-            Ok((state.plan.clone(), probes, instance))
+            state.retire(instance);
+            Ok((state.plan.clone(), probes))
         })?;
         stream.synchronize()?;
         drop(calibration);

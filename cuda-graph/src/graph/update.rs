@@ -7,6 +7,8 @@ use cuda_graph_sys::{self as sys, cudaError_t, cudaGraphExecUpdateResult as Reas
 
 use super::disable::Disabled;
 use super::exec::State;
+use super::handle::Source;
+use super::instance::Instance;
 use super::{Graph, GraphExec};
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Refusal, Result, bail};
@@ -173,7 +175,15 @@ impl State {
         let fresh = (old.attributes != new.attributes || old.prioritized != new.prioritized)
             .then(|| graph.instance(&self.options))
             .transpose()?;
-        match (self.update_raw(graph), fresh) {
+        let mut updated = self.update_raw(&self.instance, graph);
+        let other_kind =
+            matches!(&updated, Err(error) if error.refusal() == Some(Refusal::NodeKind));
+        if other_kind && !self.disabled.is_empty() && self.plan.is_complete() {
+            // A rebuild may have left a disabled node out.
+            let whole = Instance::new(&Source::of(&self.plan)?, &self.plan, &self.options)?;
+            updated = self.update_raw(&whole, graph).map(|()| self.install(whole));
+        }
+        match (updated, fresh) {
             (Err(error), fresh)
                 if fresh.is_none() || error.refusal() != Some(Refusal::Attributes) =>
             {
@@ -205,11 +215,11 @@ impl State {
         }
     }
 
-    fn update_raw(&self, graph: &Graph) -> Result<()> {
+    fn update_raw(&self, instance: &Instance, graph: &Graph) -> Result<()> {
         let mut info = sys::cudaGraphExecUpdateResultInfo::default();
         // SAFETY: both handles are live and locked, and the caller keeps the graph's plan on success.
         let update =
-            |raw| unsafe { cuda!(cudaGraphExecUpdate(self.instance.raw.raw(), raw, &mut info)) };
+            |raw| unsafe { cuda!(cudaGraphExecUpdate(instance.raw.raw(), raw, &mut info)) };
         self.plan
             .device
             .run_relaxed(|| graph.source.raw.with(update))

@@ -1,9 +1,13 @@
 //! Control flow on the device, and what CUDA forbids of it.
 
+use std::sync::mpsc;
+
 use cuda_graph::prelude::*;
 use cuda_graph::{Condition, Error, ErrorKind, ForeignOptions, GraphBuilder, Result};
+use cuda_graph_sim::Fault;
 
 use super::{assert_fails, build, cells, count_down, foreign_set, read};
+use crate::basics::support::{Gate, PATIENCE};
 use crate::rig::{Mode, test};
 
 #[test]
@@ -217,6 +221,53 @@ fn loops_whose_bodies_are_one_step_deep_run_side_by_side() {
         }
         let expected = [2, 7, 15].map(|turns| turns * graphs * launches);
         assert_eq!(read(&stream, counts.each_ref()), expected);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_profile_that_fails_leaves_its_launch_to_finish() {
+    test(|rig| {
+        let stream = rig.stream();
+        let [flag, mut x] = cells(&stream, [1, 0]);
+        let (exec, _) = build(rig, |q| {
+            q.if_then(&flag, |q| rig.slow_fill(q, &mut x, 7, 10))
+        })?;
+        let (profile, _) = Fault::named("cudaStreamSynchronize").during(|| exec.profile(&stream));
+        assert_fails(profile, ErrorKind::OutOfMemory, "cudaStreamSynchronize");
+        assert_eq!(read(&stream, [&x]), [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_launch_that_must_rebuild_runs_no_destructor_under_the_execs_lock() {
+    /// Says whether another thread could use the exec while this was being dropped.
+    struct Probe(GraphExec, mpsc::Sender<bool>);
+    impl Drop for Probe {
+        fn drop(&mut self) {
+            let (exec, (used, wait)) = (self.0.clone(), mpsc::channel());
+            let user = std::thread::spawn(move || used.send(exec.as_raw().is_ok()));
+            let free = wait.recv_timeout(PATIENCE) == Ok(true);
+            self.1.send(free && user.join().is_ok()).unwrap();
+        }
+    }
+    test(|rig| {
+        let (stream, set) = (rig.stream(), Fault::named("cudaGraphExecNodeSetParams"));
+        let [flag, mut x, mut y] = cells(&stream, [1, 0, 0]);
+        let (exec, fill) = build(rig, |q| {
+            q.if_then(&flag, |q| q.fill(&mut x, 1))?;
+            q.fill(&mut y, 1)
+        })?;
+        exec.launch(&stream)?;
+        let patch = || set.during(|| exec.set_fill(fill, &mut y, 2)).0;
+        assert!(Fault::named("cudaGraphCreate").during(patch).0.is_err());
+        let ((dropped, verdict), gate) = (mpsc::channel(), Gate::hold(&stream)?);
+        stream.queue().keep_alive(Probe(exec.clone(), dropped));
+        gate.open();
+        stream.synchronize()?;
+        set.during(|| exec.launch(&stream)).0?;
+        assert_eq!(verdict.try_recv(), Ok(true));
         Ok(())
     });
 }

@@ -5,7 +5,7 @@ use cuda_graph::{ForeignOptions, GraphOptions, Refusal, Strides};
 use cuda_graph_sim::Child;
 use cuda_graph_sim::kernels::SM90;
 
-use super::{assert_refused, build, cells, foreign_set, load, read, settled_use};
+use super::{assert_refused, build, cells, foreign_set, load, read, record, settled_use};
 use crate::basics::support::in_child;
 use crate::rig::test;
 
@@ -123,6 +123,25 @@ fn a_strided_copy_is_left_out_by_a_rebuild_where_there_can_be_one() {
             Refusal::Parameters,
             Some(copy),
         );
+        exec.launch(&stream)?;
+        assert_eq!(stream.download(&target)?, [1, 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_update_brings_back_a_node_that_a_rebuild_left_out() {
+    test(|rig| {
+        let stream = rig.stream();
+        let (source, mut target) = (stream.upload(&[1u32, 2, 3])?, stream.zeroed(2)?);
+        let strides = Strides::new(1, 2).source_pitch(2);
+        let (graph, copy) = record(rig, |q| q.copy_2d(&source, &mut target, strides))?;
+        // SAFETY: the graph is live, and uses the two buffers as declared.
+        let adopted =
+            unsafe { Graph::copy_of_raw(&rig.device, graph.as_raw(), (&source, &mut target)) }?;
+        let exec = graph.instantiate()?;
+        exec.set_enabled(copy, false)?;
+        exec.update(&adopted)?;
         exec.launch(&stream)?;
         assert_eq!(stream.download(&target)?, [1, 3]);
         Ok(())
