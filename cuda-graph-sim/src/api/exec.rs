@@ -60,8 +60,10 @@ pub fn instantiate_with(
 pub fn destroy(sim: &mut Lock, exec: Handle) -> Result {
     sim.forbidden_in_capture()?;
     let Exec { plan, latest, .. } = sim.execs.remove(exec)?;
-    if !plan.conditions.is_empty() && latest.is_some_and(|latest| latest.passed().is_none()) {
-        let message = "an exec with conditionals is still running, so driver 580 may crash";
+    let calls_back = |kind: &Kind| matches!(kind, Kind::Work(Work::Branch(_) | Work::Host(_)));
+    if plan.kinds().any(calls_back) && latest.is_some_and(|latest| latest.passed().is_none()) {
+        let message =
+            "an exec with host or conditional nodes is still running, so driver 580 may crash";
         sim.violations
             .push(Violation::new(ViolationKind::DriverFault, message));
     }

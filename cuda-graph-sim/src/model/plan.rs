@@ -34,7 +34,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    fn kinds(&self) -> impl Iterator<Item = &Kind> {
+    pub fn kinds(&self) -> impl Iterator<Item = &Kind> {
         self.parts
             .values()
             .flat_map(|part| &part.nodes)

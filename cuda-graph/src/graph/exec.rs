@@ -61,8 +61,8 @@ pub(super) struct State {
 impl Graph {
     /// Makes an exec, which does not need the graph to stay.
     ///
-    /// A graph with conditional or allocation nodes has one exec at a time. With conditionals, this
-    /// waits for a dropped one that is still running.
+    /// A graph with conditional or allocation nodes has one exec at a time, so this waits for a
+    /// dropped one that is still running.
     #[doc(alias = "cudaGraphInstantiate")]
     pub fn instantiate(&self) -> Result<GraphExec> {
         self.instantiate_with(ExecOptions::default())
@@ -273,16 +273,16 @@ impl State {
         }
     }
 
-    /// Keeps what the launches so far need of the instance, which is about to be dropped.
+    /// Keeps what the launches so far need of the instance, which is about to be dropped. CUDA lets a
+    /// running exec be destroyed, but driver 580 then sometimes crashes or hangs.
     pub(super) fn retire_instance(&mut self) {
-        let source = self.instance.source();
-        if source.raw.traits.conditional
-            && self.instance.launched
-            && let Some(last) = self.runs.last()
-        {
-            source
-                .lingering
-                .keep(self.plan.device, self.instance.raw.clone(), last);
+        let (source, raw) = (self.instance.source(), self.instance.raw.clone());
+        match self.runs.last().filter(|_| self.instance.launched) {
+            Some(last) if source.raw.traits.is_unique() => {
+                source.lingering.keep(self.plan.device, raw, last)
+            }
+            Some(_) => self.retire(raw),
+            None => {}
         }
         if let Some(leftovers) = self.instance.take_leftovers(self.plan.device) {
             self.retire(leftovers);

@@ -1,6 +1,4 @@
-//! The late destruction of execs that have conditionals.
-//!
-//! CUDA lets a running exec be destroyed, but driver 580 can crash or hang if that has conditionals.
+//! The dropped exec of a graph that CUDA allows only one, while it still runs.
 
 use std::sync::{Arc, Mutex};
 

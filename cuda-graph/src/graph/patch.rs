@@ -114,7 +114,7 @@ impl State {
         Ok(())
     }
 
-    /// CUDA lets the old instance's launches finish.
+    /// The old instance's launches go on.
     pub(super) fn install(&mut self, instance: Instance) {
         self.retire_instance();
         self.instance = instance;

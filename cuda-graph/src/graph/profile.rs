@@ -8,7 +8,7 @@ use super::handle::Source;
 use super::inspect::title;
 use super::instance::Instance;
 use super::{ExecOptions, GraphExec, NodeKind};
-use crate::device::{Event, Stream};
+use crate::device::{After, Event, Stream};
 use crate::error::{Result, bail};
 use crate::node_id::NodeId;
 use crate::queue::{Node, Plan, Probe, Work, emit};
@@ -66,7 +66,7 @@ impl GraphExec {
     /// ```
     pub fn profile(&self, stream: &Stream) -> Result<Profile> {
         let line = self.line_of(stream)?;
-        let (calibration, empty) = calibrate(stream)?;
+        let empty = calibrate(stream)?;
         let origin = Event::with_timing(&self.device())?;
         let (plan, probes) = self.change(|state| {
             if !state.plan.is_complete() {
@@ -82,11 +82,10 @@ impl GraphExec {
             self.device()
                 .run_relaxed(|| state.launch_as(instance.raw.raw(), line, None))?;
             self.count_launch(state);
-            state.retire(instance);
+            state.retire((instance, probes.clone()));
             Ok((state.plan.clone(), probes))
         })?;
         stream.synchronize()?;
-        drop(calibration);
 
         let mut idle = empty
             .iter()
@@ -156,7 +155,7 @@ fn probed(plan: &Plan, options: &ExecOptions) -> Result<(Instance, Vec<Option<Pr
 }
 
 /// Launches a chain of probed empty nodes.
-fn calibrate(stream: &Stream) -> Result<(Instance, Vec<Option<Probe>>)> {
+fn calibrate(stream: &Stream) -> Result<Vec<Option<Probe>>> {
     let mut plan = Plan::new(stream.device());
     let empty = Node::new(Work::empty(), 0);
     plan.nodes.extend((0..CALIBRATION).map(|index| Node {
@@ -166,10 +165,12 @@ fn calibrate(stream: &Stream) -> Result<(Instance, Vec<Option<Probe>>)> {
     let (instance, probes) = probed(&plan, &ExecOptions::default())?;
     let line = stream.ready()?;
     plan.device
-        // SAFETY: both handles are live, and CUDA lets the exec and its events be destroyed while it runs.
+        // SAFETY: both handles are live, and the exec and its events are kept until it has run.
         .run_relaxed(|| unsafe { cuda!(cudaGraphLaunch(instance.raw.raw(), line.raw())) })?;
     line.advance(false);
-    Ok((instance, probes))
+    let done = After::Points([line.latest()].into_iter().collect());
+    plan.device.retire(done, (instance, probes.clone()));
+    Ok(probes)
 }
 
 impl Profile {
