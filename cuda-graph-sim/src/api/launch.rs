@@ -108,6 +108,8 @@ unsafe fn launch(
     match prepared {
         Ok(work) if capturing => sim.capture_node(stream, work.into(), programmatic),
         Ok(work) => sim.submit(stream, work),
+        // CUDA 12's runtime refuses a bad shape by itself, so the driver's capture goes on.
+        Err(failure) if failure.code == Code::cudaErrorInvalidConfiguration => Err(failure),
         Err(failure) => {
             sim.capture_of(stream)
                 .inspect(|&capture| sim.captures[capture].invalidated = true);

@@ -189,15 +189,15 @@ fn faults_a_ruined_capture_ends_and_the_next_one_works() {
 }
 
 #[test]
-fn faults_a_bad_launch_ruins_the_capture() {
+fn faults_a_bad_launch_ruins_the_capture_from_cuda_13_on() {
     with_rig(|rig| {
         begin(rig);
         let code = try_launch(kernel(c"add_scalar"), 1, 2048, &[rig.x as u64, 1, 1], rig.s);
-        assert!(
-            [INVALID, Code::cudaErrorInvalidConfiguration].contains(&code),
-            "{code:?}"
-        );
-        assert_eq!(rig.end(), INVALIDATED);
+        let expected = match CUDART_VERSION / 1000 {
+            12 => (Code::cudaErrorInvalidConfiguration, OK),
+            _ => (INVALID, INVALIDATED),
+        };
+        assert_eq!((code, rig.end()), expected);
     });
 }
 

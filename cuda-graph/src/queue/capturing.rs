@@ -58,6 +58,24 @@ impl Capturing {
         self.line.raw()
     }
 
+    /// Lets other code issue work. A launch of a bad shape breaks the capture in CUDA 13, but 12 only
+    /// leaves it out, and the graph must not quietly lack a kernel.
+    pub(super) fn lend(&self, work: impl FnOnce(sys::cudaStream_t) -> Result<()>) -> Result<()> {
+        let refused = || {
+            // SAFETY: takes no arguments.
+            let pending = unsafe { sys::cudaPeekAtLastError() };
+            pending == sys::cudaError_t::cudaErrorInvalidConfiguration
+        };
+        let stale = refused();
+        work(self.raw())?;
+        match (!stale && refused()).then(pending_error).flatten() {
+            Some(cause) => Err(cause
+                .with_kind(ErrorKind::Capture)
+                .context("a launch was left out of the capture")),
+            None => Ok(()),
+        }
+    }
+
     /// Fails, with the cause, if other code has broken the capture.
     pub(super) fn position(&self) -> Result<Position> {
         let (mut status, mut graph, mut count) =

@@ -216,7 +216,7 @@ impl Recorder {
                 Some(live) => {
                     let before = live.position_for(&this.plan, index)?;
                     live.capturing.move_to(&before.deps, &before.data)?;
-                    call(live.capturing.raw(), &spans)?;
+                    live.capturing.lend(|stream| call(stream, &spans))?;
                     let after = live.capturing.position()?;
                     if after.deps.iter().all(|node| before.deps.contains(node)) {
                         return captured_nothing();
@@ -270,7 +270,7 @@ impl Recorder {
             side.ready()?,
             cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed,
         )?;
-        call(capturing.raw(), spans)?;
+        capturing.lend(|stream| call(stream, spans))?;
         let raw = capturing.end()?;
         let graph = device.run_relaxed(|| RawGraph::survey(raw))?;
         if graph.traits.nodes == 0 {

@@ -14,7 +14,7 @@ use crate::wheels::{self, Wheels};
 /// Compressed, since it holds the suite three times.
 pub const ARCHIVE: &str = "matrix.tar.gz";
 
-const SUITE: &str = "--workspace --test suite";
+const SUITE: &str = "--workspace --test suite --test conformance";
 /// Alone, so that it calls the runtime as a user's program does, without `intercept`.
 const CONSUMER: &str = "-p cuda-graph-consumer --test consumer";
 
