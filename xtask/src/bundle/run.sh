@@ -36,9 +36,11 @@ beyond_sanitizer=(
     basics::completion:: a_closure_that_blocks
     a_block_goes_to_another_stream_only_once_it_is_idle
     a_block_that_two_streams_used_is_reused_once_the_other_has_finished
+    a_destroyed_stream_finishes_its_work
     a_forgotten_guard_or_future_keeps_work_out_until_the_next_write_guard
     a_guard_does_not_wait_for_later_work_on_the_stream
     a_hand_over_does_not_wait_for_the_producers_later_work
+    a_held_stream_holds_up_no_other
     a_launch_does_not_wait_for_its_readers_later_work
     a_launch_releases_nothing
     a_pending_future_is_a_guard_until_it_is_cancelled

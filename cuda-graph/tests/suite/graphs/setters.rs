@@ -239,16 +239,20 @@ fn replaced_buffers_are_released_however_many_patches_are_made() {
         let (exec, node) = build(rig, |q| {
             rig.mix(q, &mut sum, &pool.zeroed(&stream, 1)?, 1, 0)
         })?;
-        let patch = |count| {
-            for _ in 0..count {
+        let patch = |in_flight| {
+            for count in 1..=500 {
                 // SAFETY: the new source has one element too.
                 unsafe { exec.set_arg(node, 1, &pool.upload(&stream, &[1u32])?) }?;
                 exec.launch(&stream)?;
+                if count % in_flight == 0 {
+                    stream.synchronize()?;
+                }
             }
             settled_use(&pool)
         };
         assert_eq!(patch(500)?, 4);
-        let (in_use, heap) = heap::measure(|| patch(500));
+        // The library's tables grow with what is in flight, which on a GPU depends on timing.
+        let (in_use, heap) = heap::measure(|| patch(1));
         assert_eq!((in_use?, exec.stats()?.memory.buffers), (4, 8));
         assert!(heap.net_bytes < 2000, "{heap:?}");
         assert_eq!(read(&stream, [&sum]), [1000]);
