@@ -205,10 +205,21 @@ impl Stream {
     #[inline]
     pub(crate) fn ready(&self) -> Result<&Arc<Timeline>> {
         self.device().usable()?;
-        if self.line.is_borrowed() || self.capturing.load(Ordering::Acquire) {
+        if self.needs_making_ready() {
             self.make_ready()?;
         }
         Ok(&self.line)
+    }
+
+    /// [`ready`](Self::ready), where that has nothing to do or to refuse.
+    #[inline]
+    pub(crate) fn ready_as_it_is(&self) -> Option<&Arc<Timeline>> {
+        (self.device().is_usable() && !self.needs_making_ready()).then_some(&self.line)
+    }
+
+    #[inline]
+    fn needs_making_ready(&self) -> bool {
+        self.line.is_borrowed() || self.capturing.load(Ordering::Acquire)
     }
 
     fn make_ready(&self) -> Result<()> {

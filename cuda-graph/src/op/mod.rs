@@ -5,6 +5,7 @@ mod as_node;
 mod call;
 mod host;
 mod kernel_name;
+mod launch;
 mod on_stream;
 mod raw_graph;
 
@@ -13,4 +14,5 @@ pub(crate) use as_node::{add_node, set_attributes, with_params};
 pub(crate) use call::NEAR_PATTERN;
 pub(crate) use host::{HostCall, HostFn};
 pub(crate) use kernel_name::kernel_name;
+pub(crate) use launch::launch_plainly;
 pub(crate) use raw_graph::{RawGraph, RawNode, Traits, node_type};

@@ -14,7 +14,7 @@ use crate::kernel::{Kernel, KernelArgs, LaunchConfig};
 use crate::memory::sealed::Shape;
 use crate::memory::{Arg, DeviceBuffer, Held, Operands, Slices, byte_len};
 use crate::node_id::NodeId;
-use crate::op::{Action, HostCall, HostFn, Op};
+use crate::op::{Action, HostCall, HostFn, Op, launch_plainly};
 
 /// Where work is sent: to a stream now, into a capture, or into a recording.
 ///
@@ -119,6 +119,12 @@ impl Queue<'_> {
         config: LaunchConfig,
         args: impl KernelArgs,
     ) -> Result<NodeId> {
+        if let Sink::Stream(stream) = self.sink
+            // SAFETY: the caller's promise.
+            && let Some(result) = unsafe { launch_plainly(stream, &kernel.0, &config, &args) }
+        {
+            return result.map(|()| NodeId::EAGER);
+        }
         // It only borrows, so there is nothing to drop.
         let action = ManuallyDrop::new(Action::Kernel(Held::Borrowed(&kernel.0), config));
         args.with_kernel_args(|args| {

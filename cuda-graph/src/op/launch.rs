@@ -1,0 +1,134 @@
+//! A kernel launch on a stream.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use cuda_graph_sys as sys;
+
+use super::call::launch_attributes;
+use crate::device::{Mode, Stream, Use};
+use crate::error::Result;
+use crate::kernel::{Function, KernelArgs, LaunchConfig};
+use crate::memory::Arg;
+use crate::runtime::cuda;
+
+/// Checks and issues the usual launch in one pass over its arguments, since a program makes thousands
+/// of these. Anything else, and every mistake, is left to the general way.
+///
+/// It is generic so that each tuple gets its own copy, in which the loops are unrolled.
+///
+/// # Safety
+/// As for `Queue::launch`.
+#[inline]
+pub(crate) unsafe fn launch_plainly(
+    stream: &Stream,
+    function: &Function,
+    config: &LaunchConfig,
+    args: &impl KernelArgs,
+) -> Option<Result<()>> {
+    const MOST_ARGS: usize = 16;
+    let line = stream.ready_as_it_is()?;
+    let (device, sizes) = (line.device(), &*function.parameters);
+    if function.device != device || !function.plainly_takes(config) {
+        return None;
+    }
+    args.with_kernel_args(|args| {
+        if args.len() > MOST_ARGS || args.len() != sizes.len() {
+            return None;
+        }
+        let mut addresses = [MaybeUninit::<usize>::uninit(); MOST_ARGS];
+        let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_ARGS];
+        let (mut uses, mut used) = ([MaybeUninit::<Use<'_>>::uninit(); MOST_ARGS], 0);
+        for (index, address) in addresses[..args.len()].iter_mut().enumerate() {
+            pointers[index].write(match &args[index] {
+                Arg::Value(bytes) if bytes.len() == sizes[index] => bytes.as_ptr(),
+                direct @ Arg::Direct(..) if sizes[index] == size_of::<usize>() => {
+                    let one = direct
+                        .as_use()
+                        .filter(|one| one.resource.device == device)?;
+                    uses[used].write(one);
+                    used += 1;
+                    std::ptr::from_ref(address.write(one.resource.address + one.span.start)).cast()
+                }
+                _ => return None,
+            });
+        }
+        // SAFETY: the first `used` have been written.
+        let uses = unsafe { std::slice::from_raw_parts(uses.as_ptr().cast(), used) };
+        // SAFETY: the stream is ready, `issue` holds the memory, and there is a pointer to a value of the
+        // right size for each parameter. The caller vouches for the rest.
+        let enqueue = || unsafe {
+            launch_without_attributes(function, config, pointers.as_mut_ptr().cast(), line.raw())
+        };
+        Some(device.run_even_if_lost(|| device.issue(line, uses, Mode::Single, enqueue)))
+    })
+}
+
+/// # Safety
+/// The stream is live, and `args` and the launch are right for the kernel.
+pub(super) unsafe fn launch(
+    function: &Function,
+    config: &LaunchConfig,
+    args: *mut *mut c_void,
+    stream: sys::cudaStream_t,
+) -> Result<()> {
+    let launch = match config.attributes.is_plain() {
+        true => launch_without_attributes,
+        false => launch_with_attributes,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { launch(function, config, args, stream) }
+}
+
+/// # Safety
+/// As for [`launch`].
+#[inline(always)]
+unsafe fn launch_without_attributes(
+    function: &Function,
+    config: &LaunchConfig,
+    args: *mut *mut c_void,
+    stream: sys::cudaStream_t,
+) -> Result<()> {
+    let (grid, block, shared) = (
+        config.grid.raw(),
+        config.block.raw(),
+        config.shared_bytes as usize,
+    );
+    // SAFETY: the caller's promise.
+    unsafe {
+        cuda!(cudaLaunchKernel(
+            function.raw.0,
+            grid,
+            block,
+            args,
+            shared,
+            stream
+        ))
+    }
+}
+
+/// # Safety
+/// As for [`launch`].
+unsafe fn launch_with_attributes(
+    function: &Function,
+    config: &LaunchConfig,
+    args: *mut *mut c_void,
+    stream: sys::cudaStream_t,
+) -> Result<()> {
+    let mut attributes = launch_attributes(&config.attributes, function.device)?;
+    if config.attributes.programmatic {
+        let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeProgrammaticStreamSerialization;
+        let mut attribute = sys::cudaLaunchAttribute {
+            id,
+            ..Default::default()
+        };
+        attribute.val.programmaticStreamSerializationAllowed = 1;
+        attributes.push(attribute);
+    }
+    let mut raw = sys::cudaLaunchConfig_t::default();
+    (raw.gridDim, raw.blockDim) = (config.grid.raw(), config.block.raw());
+    (raw.dynamicSmemBytes, raw.stream) = (config.shared_bytes as usize, stream);
+    (raw.attrs, raw.numAttrs) = (attributes.as_mut_ptr(), attributes.len() as u32);
+    // SAFETY: the caller's promise; `attributes` outlives the call.
+    unsafe { cuda!(cudaLaunchKernelExC(&raw, function.raw.0, args)) }
+}
