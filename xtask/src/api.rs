@@ -18,7 +18,7 @@ pub fn run() -> Result<()> {
 }
 
 pub fn document(setup: &Setup) -> Result<()> {
-    (setup.cargo("doc --workspace --exclude xtask --all-features --no-deps"))
+    (setup.cargo("doc --workspace --lib --all-features --no-deps"))
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()
 }

@@ -12,9 +12,14 @@ use crate::{build_checks, driver, test};
 /// The test programs of `cuda-graph-sys` whose outcome depends on the toolkit.
 const SYS_TESTS: &str = "--test abi --test api --test intercept --test load --test snapshot";
 
+/// A row looks for what differs between toolkits, so it leaves the long runs to `cargo xtask test`.
+/// Optimising the simulator would then take longer than it saves.
+const BRIEFLY: &str = "--config profile.dev.package.cuda-graph-sim.opt-level=0 \
+    -- --skip soak_ --skip scale:: --skip faults_sticky_at";
+const CASES: &str = "10";
+
 type Row = (&'static str, fn() -> Result<()>);
 
-/// 13.0 is first because `cargo xtask test` has usually just built it.
 const ROWS: [Row; 8] = [
     ("13.0", || toolkit(&wheels::CUDA_13_0_NVCC, None)),
     ("13.5", || toolkit(&wheels::CUDA_13_5, Some("shared"))),
@@ -70,12 +75,15 @@ fn run_tests(setup: &Setup) -> Result<()> {
             ))
             .run();
     }
+    // The snapshot is 13.0's bindings, and 12.8's row runs the suite in load mode.
+    let behavioural = version.map_or("", |_| test::BEHAVIOURAL);
     // The whole workspace is selected so that features, and so dependencies' builds, are those of
     // `cargo xtask test`.
-    let targets = format!("{SYS_TESTS} {} --test consumer", test::BEHAVIOURAL);
+    let targets = format!("{SYS_TESTS} {behavioural} --test consumer");
     let mut cargo = setup.cargo(&format!(
-        "test --quiet --workspace --no-fail-fast {targets} --"
+        "test --quiet --workspace --no-fail-fast {targets} {BRIEFLY}"
     ));
+    cargo.env("CUDA_GRAPH_CASES", CASES);
     let driver_runs_it = version
         .zip(driver::with_gpu())
         .is_some_and(|(toolkit, driver)| toolkit.major() <= driver.major());
