@@ -61,14 +61,16 @@ impl Capturing {
     /// Lets other code issue work. A launch of a bad shape breaks the capture in CUDA 13, but 12 only
     /// leaves it out, and the graph must not quietly lack a kernel.
     pub(super) fn lend(&self, work: impl FnOnce(sys::cudaStream_t) -> Result<()>) -> Result<()> {
-        let refused = || {
+        let refusal = || {
             // SAFETY: takes no arguments.
             let pending = unsafe { sys::cudaPeekAtLastError() };
-            pending == sys::cudaError_t::cudaErrorInvalidConfiguration
+            (pending == sys::cudaError_t::cudaErrorInvalidConfiguration).then(pending_error)?
         };
-        let stale = refused();
+        if let Some(earlier) = refusal() {
+            log::warn!("an error that nobody had taken was cleared before a capture: {earlier}");
+        }
         work(self.raw())?;
-        match (!stale && refused()).then(pending_error).flatten() {
+        match refusal() {
             Some(cause) => Err(cause
                 .with_kind(ErrorKind::Capture)
                 .context("a launch was left out of the capture")),

@@ -115,6 +115,30 @@ fn faults_an_unchecked_bad_launch_is_the_cause_given() {
 }
 
 #[test]
+fn faults_an_earlier_bad_launch_neither_hides_one_nor_counts_as_one() {
+    test(|rig| {
+        let (other, mut stream, side) = (Other::new(rig)?, rig.stream(), RawStream::new()?);
+        let mut x = stream.zeroed(N)?;
+        for bad in [true, false] {
+            // SAFETY: the stream is live.
+            unsafe { other.bad_launch(side.0) }.unwrap_err();
+            // SAFETY: the graph is never launched.
+            let captured = stream.capture(|q| unsafe {
+                q.foreign((&mut x,), |raw, (x,)| {
+                    other.raw_slow_fill(raw, x, 1)?;
+                    let _ = bad.then(|| other.bad_launch(raw));
+                    Ok(())
+                })
+            });
+            assert_eq!(captured.is_err(), bad);
+            // SAFETY: takes no arguments.
+            let _ = unsafe { sys::cudaGetLastError() };
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn faults_a_fork_that_is_not_joined_is_named_and_released() {
     test(|rig| {
         let (other, side) = (Other::new(rig)?, RawStream::new()?);
