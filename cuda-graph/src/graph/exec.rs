@@ -276,16 +276,17 @@ impl State {
     /// Keeps what the launches so far need of the instance, which is about to be dropped. CUDA lets a
     /// running exec be destroyed, but driver 580 then sometimes crashes or hangs.
     pub(super) fn retire_instance(&mut self) {
+        let Some(last) = self.runs.last().filter(|_| self.instance.launched) else {
+            return;
+        };
+        let leftovers = self.instance.take_leftovers(self.plan.device);
         let (source, raw) = (self.instance.source(), self.instance.raw.clone());
-        match self.runs.last().filter(|_| self.instance.launched) {
-            Some(last) if source.raw.traits.is_unique() => {
-                source.lingering.keep(self.plan.device, raw, last)
-            }
-            Some(_) => self.retire(raw),
-            None => {}
-        }
-        if let Some(leftovers) = self.instance.take_leftovers(self.plan.device) {
-            self.retire(leftovers);
+        // The plan goes after the exec: a kept NCCL communicator's destructor waits for that.
+        let plan = self.plan.outlives_launch().then(|| self.plan.clone());
+        if source.raw.traits.is_unique() {
+            self.retire((source.lingering.keep(raw, leftovers, last), plan));
+        } else {
+            self.retire((raw, plan));
         }
     }
 }

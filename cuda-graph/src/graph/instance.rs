@@ -89,7 +89,7 @@ impl Instance {
             );
         }
         let claim = Claim(source.clone());
-        plan.device.run(|| source.lingering.finish())?;
+        source.lingering.finish(plan.device)?;
         let mut params = sys::cudaGraphInstantiateParams::default();
         if options.auto_free {
             params.flags |= Flags::cudaGraphInstantiateFlagAutoFreeOnLaunch.0 as u64;
@@ -168,7 +168,7 @@ impl Instance {
     }
 
     /// What must be dropped after the last launch, to free what that left allocated.
-    pub(super) fn take_leftovers(&mut self, device: Device) -> Option<impl Send + use<>> {
+    pub(super) fn take_leftovers(&mut self, device: Device) -> Option<Leftovers> {
         (self.launched && !self.unfreed.is_empty()).then(|| Leftovers {
             device,
             addresses: std::mem::take(&mut self.unfreed),
@@ -227,7 +227,7 @@ unsafe fn unfreed_in(graph: sys::cudaGraph_t) -> Result<Vec<usize>> {
         .collect())
 }
 
-struct Leftovers {
+pub(super) struct Leftovers {
     device: Device,
     addresses: Vec<usize>,
     /// The addresses are the graph's until it is destroyed.

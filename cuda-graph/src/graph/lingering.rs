@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use cuda_graph_sys::CUgraphExec_st;
 
-use crate::device::{After, Device, Point};
+use super::instance::Leftovers;
+use crate::device::{Device, Point};
 use crate::error::Result;
 use crate::runtime::{Owned, lock};
 
@@ -12,31 +13,46 @@ type Exec = Arc<Owned<CUgraphExec_st>>;
 
 /// A graph's dropped exec, until its last launch has finished.
 #[derive(Clone, Default)]
-pub(super) struct Lingering(Arc<Mutex<Option<(Exec, Point)>>>);
+pub(super) struct Lingering(Arc<Mutex<Remains>>);
 
-struct Reaper(Lingering);
+#[derive(Default)]
+struct Remains {
+    exec: Option<(Exec, Option<Leftovers>, Point)>,
+    /// Whether the library's stream frees addresses that the next exec allocates again.
+    frees: bool,
+}
+
+/// Destroys the exec on drop, if its last launch is known to have finished.
+pub(super) struct Reaper(Lingering);
 
 impl Lingering {
-    pub(super) fn keep(&self, device: Device, exec: Exec, last: Point) {
-        *lock(&self.0) = Some((exec, last.clone()));
-        device.retire(
-            After::Points([last].into_iter().collect()),
-            Reaper(self.clone()),
-        );
+    pub(super) fn keep(&self, exec: Exec, leftovers: Option<Leftovers>, last: Point) -> Reaper {
+        let mut remains = lock(&self.0);
+        remains.frees |= leftovers.is_some();
+        remains.exec = Some((exec, leftovers, last));
+        Reaper(self.clone())
     }
 
     /// Waits for it and destroys it, since CUDA allows its graph no other exec until then.
-    pub(super) fn finish(&self) -> Result<()> {
-        let last = lock(&self.0).as_ref().map(|(_, last)| last.clone());
-        last.iter().try_for_each(Point::wait)?;
-        self.reap();
-        Ok(())
+    pub(super) fn finish(&self, device: Device) -> Result<()> {
+        let remains = lock(&self.0);
+        let last = remains.exec.as_ref().map(|(.., last)| last.clone());
+        let frees = remains.frees;
+        drop(remains);
+        device.run_relaxed(|| {
+            last.iter().try_for_each(Point::wait)?;
+            self.reap();
+            if frees {
+                device.service()?.synchronize()?;
+            }
+            Ok(())
+        })
     }
 
     fn reap(&self) {
         // Destroyed under the lock, so that whoever finds nothing here can instantiate.
-        let mut exec = lock(&self.0);
-        drop(exec.take_if(|(_, last)| last.is_known_past()));
+        let mut remains = lock(&self.0);
+        drop(remains.exec.take_if(|(.., last)| last.is_known_past()));
     }
 }
 

@@ -82,7 +82,7 @@ impl GraphExec {
             self.device()
                 .run_relaxed(|| state.launch_as(instance.raw.raw(), line, None))?;
             self.count_launch(state);
-            state.retire((instance, probes.clone()));
+            state.retire((instance, probes.clone(), state.plan.clone()));
             Ok((state.plan.clone(), probes))
         })?;
         stream.synchronize()?;

@@ -80,7 +80,7 @@ impl Graph {
     #[doc(alias = "cudaUserObjectCreate", alias = "cudaGraphRetainUserObject")]
     pub fn into_raw(self) -> Result<sys::cudaGraph_t> {
         let Self { source, plan } = self;
-        plan.device.run(|| source.lingering.finish())?;
+        source.lingering.finish(plan.device)?;
         let shared =
             Arc::try_unwrap(source).map_or_else(|source| source.raw.clone(), |source| source.raw);
         let raw = match Arc::try_unwrap(shared) {

@@ -41,6 +41,7 @@ beyond_sanitizer=(
     a_guard_does_not_wait_for_later_work_on_the_stream
     a_hand_over_does_not_wait_for_the_producers_later_work
     a_held_stream_holds_up_no_other
+    a_kept_value_is_dropped_after_cuda_has_destroyed_the_exec
     a_launch_does_not_wait_for_its_readers_later_work
     a_launch_releases_nothing
     a_pending_future_is_a_guard_until_it_is_cancelled

@@ -153,6 +153,24 @@ fn such_a_graph_has_one_exec_at_a_time() {
 }
 
 #[test]
+fn what_a_dropped_exec_left_is_freed_before_the_next_allocates_it_again() {
+    test(|rig| {
+        let (mut stream, before) = (rig.stream(), trimmed(&rig.device)?);
+        let mut x = stream.zeroed(N)?;
+        let graph = stream.capture(|q| add_seven(rig, q, &mut x, false))?;
+        for _ in 0..3 {
+            let exec = graph.instantiate_with(ExecOptions::new().auto_free(true))?;
+            exec.launch(&stream)?;
+            rig.device.collect()?;
+        }
+        drop(graph);
+        assert_eq!(stream.download(&x)?, [21; N]);
+        assert_eq!(trimmed(&rig.device)?, before);
+        Ok(())
+    });
+}
+
+#[test]
 fn replacing_an_auto_free_exec_leaks_nothing() {
     test(|rig| {
         let (mut stream, before) = (rig.stream(), trimmed(&rig.device)?);

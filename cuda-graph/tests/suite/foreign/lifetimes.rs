@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use cuda_graph::prelude::*;
 use cuda_graph::{ErrorKind, ForeignOptions, Outcome};
+use cuda_graph_sim::log_calls;
 
 use super::other::{N, Other, RawMemory, call, made, raw_copy, survives};
+use crate::basics::support::Gate;
 use crate::rig::{Mode, test};
 
 #[test]
@@ -35,6 +37,44 @@ fn owners_and_kept_values_outlive_running_work() {
             for watch in &watches {
                 assert!(!survives(&rig.device, watch)?, "{mode:?}");
             }
+        }
+        Ok(())
+    });
+}
+
+/// As an NCCL communicator needs, whose destructor waits for the graphs that captured it.
+#[test]
+fn a_kept_value_is_dropped_after_cuda_has_destroyed_the_exec() {
+    /// Its drop shows in the log of calls.
+    struct Witness;
+    impl Drop for Witness {
+        fn drop(&mut self) {
+            // SAFETY: takes no arguments.
+            let _ = unsafe { cuda_graph::sys::cudaPeekAtLastError() };
+        }
+    }
+    test(|rig| {
+        let stream = rig.stream();
+        let mut x = stream.zeroed(N)?;
+        let release_in_passing = || stream.queue().keep_alive(());
+        // Each attempt that finds the work running turns the list of what waits.
+        for attempts in 0..4 {
+            let exec = Graph::record(&rig.device, |q| {
+                q.keep_alive(Witness);
+                rig.add(q, &mut x, 1)
+            })?
+            .instantiate()?;
+            exec.launch(&stream)?;
+            let gate = Gate::hold(&stream)?;
+            exec.launch(&stream)?;
+            drop(exec);
+            (0..attempts).for_each(|_| release_in_passing());
+            gate.open();
+            stream.synchronize()?;
+            let ((), mut calls) = log_calls(release_in_passing);
+            let order = ["cudaGraphExecDestroy", "cudaPeekAtLastError"];
+            calls.retain(|call| order.contains(call));
+            assert_eq!(calls, order, "after {attempts} attempts");
         }
         Ok(())
     });
