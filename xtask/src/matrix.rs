@@ -15,7 +15,7 @@ const SYS_TESTS: &str = "--test abi --test api --test intercept --test load --te
 /// A row looks for what differs between toolkits, so it leaves the long runs to `cargo xtask test`.
 /// Optimising the simulator would then take longer than it saves.
 const BRIEFLY: &str = "--config profile.dev.package.cuda-graph-sim.opt-level=0 \
-    -- --skip soak_ --skip scale:: --skip faults_sticky_at";
+    -- --skip soak_ --skip scale:: --skip stress::injection";
 const CASES: &str = "10";
 
 type Row = (&'static str, fn() -> Result<()>);
