@@ -29,7 +29,7 @@ beyond_sanitizer=(
     # These fault on purpose, or take long.
     faults_ soak_ scale::
     # It reports false faults in graphs with conditionals, those made in C too.
-    condition a_switch_negates a_while_loop children_and_bodies
+    condition a_switch_negates a_while_loop children_and_bodies device_loop
     # Its own calls break a capture.
     no_library_call_breaks
     # It makes calls wait for the device, which these hold still.

@@ -4,6 +4,7 @@ use cuda_graph::Result;
 use cuda_graph::prelude::*;
 use cuda_graph_sim::{is_simulated, log_calls};
 
+use self::Length::{Brief, Full};
 use super::handles::{Balance, balance};
 use super::report;
 use crate::heap;
@@ -33,14 +34,28 @@ fn footprint(device: &Device) -> Result<[isize; 2]> {
     Ok([kib << 10, (memory.total - memory.free) as isize])
 }
 
-/// Calls `iteration` with each number below `count`.
+#[derive(Clone, Copy)]
+enum Length {
+    Brief(u32),
+    /// Also checks the device's memory, and so needs a GPU that no other process is using.
+    Full(u32),
+}
+
+impl Length {
+    fn count(self) -> u32 {
+        let (Brief(count) | Full(count)) = self;
+        count
+    }
+}
+
+/// Calls `iteration` with each number below the length's count.
 fn stays_flat(
     title: &str,
     stream: &Stream,
-    count: u32,
+    length: Length,
     mut iteration: impl FnMut(u32) -> Result<()>,
 ) -> Result<()> {
-    let device = stream.device();
+    let (device, count) = (stream.device(), length.count());
     let pooled = || {
         device
             .pool()?
@@ -96,18 +111,19 @@ fn stays_flat(
         heap_growth <= HEAP_SLACK && pool_growth <= POOL_SLACK,
         "{figures}"
     );
-    assert!(
-        !real || (resident <= 64 << 10 && on_device <= 0),
-        "{figures}"
-    );
+    if real {
+        assert!(resident <= 64 << 10, "{figures}");
+        assert!(matches!(length, Brief(_)) || on_device <= 0, "{figures}");
+    }
     Ok(())
 }
 
-fn replays(rig: &Rig, count: u32) -> Result<()> {
+fn replays(rig: &Rig, length: Length) -> Result<()> {
+    let count = length.count();
     let (stream, reader) = (rig.stream(), rig.stream());
     let mut x = stream.zeroed(1)?;
     let exec = Graph::record(&rig.device, |q| rig.add(q, &mut x, 1))?.instantiate()?;
-    stays_flat("replays", &stream, count, |i| {
+    stays_flat("replays", &stream, length, |i| {
         exec.launch(&stream)?;
         // Another stream reads for the last part of each round, and the launches before are steady.
         match (i % 100, i % (count / ROUNDS) + 500 >= count / ROUNDS) {
@@ -120,12 +136,13 @@ fn replays(rig: &Rig, count: u32) -> Result<()> {
 }
 
 /// Half of the patches are made by hand, and half by a manager, with a new buffer or snapshot each.
-fn patches(rig: &Rig, count: u32) -> Result<()> {
+fn patches(rig: &Rig, length: Length) -> Result<()> {
+    let count = length.count();
     let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
     let (mut total, mut input) = (stream.zeroed(1)?, stream.zeroed(1)?);
     let exec =
         Graph::record(&rig.device, |q| rig.mix(q, &mut total, &input, 1, 0))?.instantiate()?;
-    stays_flat("patches", &stream, count, |i| {
+    stays_flat("patches", &stream, length, |i| {
         if i % 2 == 0 {
             let next = stream.upload(&[i])?;
             exec.rebind_input(&input, &next)?;
@@ -151,10 +168,11 @@ fn patches(rig: &Rig, count: u32) -> Result<()> {
     Ok(())
 }
 
-fn cycles(rig: &Rig, count: u32) -> Result<()> {
+fn cycles(rig: &Rig, length: Length) -> Result<()> {
+    let count = length.count();
     let stream = rig.stream();
     let mut total = PinnedBuffer::<u32>::new(&rig.device, 1)?;
-    stays_flat("cycles", &stream, count, |i| {
+    stays_flat("cycles", &stream, length, |i| {
         let mut own = rig.stream();
         let input = own.upload(&[i])?;
         let work = |q: &mut Queue<'_>| {
@@ -182,33 +200,33 @@ fn cycles(rig: &Rig, count: u32) -> Result<()> {
 
 #[test]
 fn soak_briefly_with_replays() {
-    test(|rig| replays(rig, 10_000));
+    test(|rig| replays(rig, Brief(10_000)));
 }
 
 #[test]
 fn soak_briefly_with_patches() {
-    test(|rig| patches(rig, 3_000));
+    test(|rig| patches(rig, Brief(3_000)));
 }
 
 #[test]
 fn soak_briefly_with_cycles_of_build_launch_and_drop() {
-    test(|rig| cycles(rig, 2_000));
+    test(|rig| cycles(rig, Brief(2_000)));
 }
 
 #[test]
-#[ignore = "needs a GPU"]
+#[ignore = "needs a GPU of its own"]
 fn soak_with_a_million_replays() {
-    test(|rig| replays(rig, 1_000_000));
+    test(|rig| replays(rig, Full(1_000_000)));
 }
 
 #[test]
-#[ignore = "needs a GPU"]
+#[ignore = "needs a GPU of its own"]
 fn soak_with_a_hundred_thousand_patches() {
-    test(|rig| patches(rig, 100_000));
+    test(|rig| patches(rig, Full(100_000)));
 }
 
 #[test]
-#[ignore = "needs a GPU"]
+#[ignore = "needs a GPU of its own"]
 fn soak_with_ten_thousand_cycles_of_build_launch_and_drop() {
-    test(|rig| cycles(rig, 10_000));
+    test(|rig| cycles(rig, Full(10_000)));
 }
