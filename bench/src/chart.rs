@@ -161,6 +161,15 @@ mod tests {
     }
 
     #[test]
+    fn the_manuals_chart_is_that_of_its_figures() {
+        let drawn = svg(include_str!("../../docs/benchmarks.tsv")).unwrap();
+        assert!(
+            drawn == include_str!("../../docs/benchmarks.svg"),
+            "draw docs/benchmarks.svg again with --chart"
+        );
+    }
+
+    #[test]
     fn a_row_without_a_ratio_has_no_bar() {
         let svg = svg("build_growth\tNaN\t-1\t1\n").unwrap();
         assert!(svg.contains("unclear") && !svg.contains("NaN") && !svg.contains(r#"height="12""#));
