@@ -145,7 +145,7 @@ impl GraphExec {
                 let index = state.locate(node)?;
                 let work = &state.plan.nodes[index].work;
                 if !fits(&work.action) {
-                    let advice = format_args!("it is not {wanted}");
+                    let advice = format!("it is not {wanted}");
                     return Err(Error::refused(Refusal::NodeKind, advice).at(node));
                 }
                 let stand_in = match &made {
