@@ -69,7 +69,6 @@ pub struct Sim {
     pub events: Table<Event>,
     pub captures: Table<Capture>,
     pub pools: Table<Pool>,
-    /// The kernels of each.
     /// The kernels of each, or why it did not compile.
     pub libraries: Table<std::result::Result<Vec<Handle>, error::Code>>,
     pub kernels: Table<Kernel>,
@@ -115,7 +114,6 @@ impl Sim {
             pools,
             events: Table::new("event", 0x53, bad_handle),
             captures: Table::new("capture", 0x54, INVALID),
-
             libraries: Table::new("module", 0x55, bad_handle),
             kernels: Table::new("kernel", 0x56, Code::cudaErrorInvalidDeviceFunction),
             graphs: Table::new("graph", 0x57, INVALID),

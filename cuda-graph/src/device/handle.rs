@@ -13,7 +13,7 @@ use super::retire::Retired;
 use super::tracker::Tracker;
 use super::{Points, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::{CurrentDevice, Relaxed, cuda, forked, in_callback, lock, may_call, out};
+use crate::runtime::{CurrentDevice, Relaxed, cuda, lock, may_call, out};
 
 /// One GPU. Everything made from it stays bound to it, and works from any thread.
 ///
@@ -174,12 +174,6 @@ impl Device {
     pub(crate) fn usable(&self) -> Result<()> {
         may_call()?;
         self.0.lost.get().map_or(Ok(()), |error| Err(error.clone()))
-    }
-
-    /// [`usable`](Self::usable), without the error.
-    #[inline]
-    pub(super) fn is_usable(&self) -> bool {
-        !(forked() || in_callback() || self.is_lost())
     }
 
     /// Makes CUDA calls that no capture forbids.

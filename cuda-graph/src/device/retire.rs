@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
-use super::{Device, Point, Points};
+use super::{Device, Point, Points, Timeline};
 use crate::error::Result;
 use crate::runtime::{Flag, Relaxed, catch, forked, in_callback, lock, release_orphans};
 
@@ -25,6 +25,13 @@ pub(crate) enum After {
     Slot(u32),
     /// All work issued on the device so far.
     Everything,
+}
+
+impl After {
+    /// The work issued on `line` so far.
+    pub(crate) fn latest(line: &Arc<Timeline>) -> Self {
+        Self::Points([line.latest()].into_iter().collect())
+    }
 }
 
 struct Item {

@@ -214,7 +214,7 @@ impl Stream {
     /// [`ready`](Self::ready), where that has nothing to do or to refuse.
     #[inline]
     pub(crate) fn ready_as_it_is(&self) -> Option<&Arc<Timeline>> {
-        (self.device().is_usable() && !self.needs_making_ready()).then_some(&self.line)
+        (self.device().usable().is_ok() && !self.needs_making_ready()).then_some(&self.line)
     }
 
     #[inline]

@@ -168,8 +168,8 @@ fn calibrate(stream: &Stream) -> Result<Vec<Option<Probe>>> {
         // SAFETY: both handles are live, and the exec and its events are kept until it has run.
         .run_relaxed(|| unsafe { cuda!(cudaGraphLaunch(instance.raw.raw(), line.raw())) })?;
     line.advance(false);
-    let done = After::Points([line.latest()].into_iter().collect());
-    plan.device.retire(done, (instance, probes.clone()));
+    plan.device
+        .retire(After::latest(line), (instance, probes.clone()));
     Ok(probes)
 }
 

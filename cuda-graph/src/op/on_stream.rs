@@ -35,10 +35,7 @@ impl Op<'_> {
         let result = device
             .run(|| device.issue(line, &uses, Mode::Single, || unsafe { self.enqueue(line) }));
         if let Action::Host(call) = self.action {
-            device.retire(
-                After::Points([line.latest()].into_iter().collect()),
-                call.clone(),
-            );
+            device.retire(After::latest(line), call.clone());
         }
         result
     }

@@ -56,10 +56,9 @@ struct KeptForStream(Arc<Timeline>, Vec<Box<dyn Send>>);
 
 impl Drop for KeptForStream {
     fn drop(&mut self) {
-        self.0.device().retire(
-            After::Points([self.0.latest()].into_iter().collect()),
-            std::mem::take(&mut self.1),
-        );
+        self.0
+            .device()
+            .retire(After::latest(&self.0), std::mem::take(&mut self.1));
     }
 }
 
