@@ -176,7 +176,7 @@ impl State {
             None => disabled.remove(&index),
         };
         let old = place(&mut self.disabled, stand_in.clone());
-        if let Err(error) = self.set_nodes(&self.plan.clone(), [index].into_iter()) {
+        if let Err(error) = self.set_own_nodes([index].into_iter()) {
             place(&mut self.disabled, old);
             return Err(error);
         }

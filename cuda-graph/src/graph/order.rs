@@ -39,6 +39,9 @@ impl State {
             };
             rivals.extend(self.users(resource.slot).into_iter().filter(conflicts));
         }
+        if rivals.is_empty() {
+            return Ok(());
+        }
         match first_unordered(&plan, index as u32, rivals) {
             Some(rival) => Err(Error::refused(
                 Refusal::MissingEdge,

@@ -9,6 +9,7 @@ use super::exec::State;
 use super::handle::Source;
 use super::instance::Instance;
 use crate::error::Result;
+use crate::memory::{Arg, Bytes};
 use crate::queue::{Change, Plan, Work};
 use crate::track::Usage;
 
@@ -20,9 +21,7 @@ impl State {
             return Ok(false);
         }
         self.swap_work(changes);
-        let plan = self.plan.clone();
-        let result = self.set_nodes(&plan, changes.iter().map(|change| change.index));
-        drop(plan);
+        let result = self.set_own_nodes(changes.iter().map(|change| change.index));
         if result.is_ok() {
             self.account_for(changes);
         } else {
@@ -36,6 +35,30 @@ impl State {
         changes
             .iter_mut()
             .for_each(|change| mem::swap(&mut nodes[change.index].work, &mut change.work));
+    }
+
+    /// [`patch`](Self::patch) for one value that replaces another of its size, which can affect
+    /// neither edges nor ownership.
+    pub(super) fn patch_value(&mut self, index: usize, at: usize, value: &[u8]) -> Result<()> {
+        let mut other = Arg::Value(Bytes::copy_of(value));
+        let mut swap = |plan: &mut Arc<Plan>| {
+            mem::swap(
+                &mut Arc::make_mut(plan).nodes[index].work.args[at],
+                &mut other,
+            )
+        };
+        swap(&mut self.plan);
+        self.set_own_nodes([index].into_iter())
+            .map(drop)
+            .inspect_err(|_| swap(&mut self.plan))
+    }
+
+    /// [`set_nodes`](Self::set_nodes) from the exec's own plan.
+    pub(super) fn set_own_nodes(
+        &mut self,
+        indices: impl Iterator<Item = usize> + Clone,
+    ) -> Result<bool> {
+        self.set_nodes(&self.plan.clone(), indices)
     }
 
     /// Gives some nodes their parameters in `plan`. If CUDA will not, builds `plan` anew where it can,
@@ -87,6 +110,7 @@ impl State {
     }
 
     /// Replaces the instance with one of a complete plan.
+    #[cold]
     pub(super) fn rebuild(&mut self, plan: &Plan, disabled: &Disabled) -> Result<()> {
         let mut blank = Vec::new();
         let instance = loop {

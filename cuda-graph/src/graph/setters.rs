@@ -60,20 +60,7 @@ impl GraphExec {
     /// # Safety
     /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
     pub unsafe fn set_arg(&self, node: NodeId, index: usize, arg: impl KernelArg) -> Result<()> {
-        let arg: Arg<'_> = arg.kernel_arg();
-        Op::check_real(std::slice::from_ref(&arg))?;
-        self.set(node, |old| {
-            let mut work = kernel(old)?.clone();
-            match work.args.get_mut(index) {
-                Some(place) => place.assign(&arg),
-                None => bail!(
-                    InvalidArgument,
-                    "there is no argument {index}: the kernel was given {}",
-                    old.args.len()
-                ),
-            }
-            Ok(work)
-        })
+        self.change(|state| state.set_arg(node, index, &arg.kernel_arg()))
     }
 
     /// Replaces a kernel's grid, block and shared memory. Its other options must stay as they are.
@@ -130,11 +117,7 @@ impl GraphExec {
     }
 
     fn set(&self, node: NodeId, new: impl FnOnce(&Work) -> Result<Work>) -> Result<()> {
-        self.change(|state| {
-            let index = state.locate(node)?;
-            let work = state.vet(index, new).map_err(|error| error.at(node))?;
-            state.patch_by_hand(&mut [Change { index, work }])
-        })
+        self.change(|state| state.set(node, new))
     }
 }
 
@@ -165,6 +148,42 @@ impl State {
             self.install(instance);
         }
         Ok(())
+    }
+
+    fn set_arg(&mut self, node: NodeId, at: usize, arg: &Arg<'_>) -> Result<()> {
+        let index = self.locate(node)?;
+        let Work { action, args, .. } = &self.plan.nodes[index].work;
+        match (action, args.get(at), arg) {
+            (Action::Kernel(..), Some(Arg::Value(old)), Arg::Value(new))
+                if old.len() == new.len() =>
+            {
+                self.patch_value(index, at, new)
+            }
+            _ => self.replace_arg(node, at, arg),
+        }
+    }
+
+    #[inline(never)]
+    fn replace_arg(&mut self, node: NodeId, at: usize, arg: &Arg<'_>) -> Result<()> {
+        Op::check_real(std::slice::from_ref(arg))?;
+        self.set(node, |old| {
+            let mut work = kernel(old)?.clone();
+            match work.args.get_mut(at) {
+                Some(place) => place.assign(arg),
+                None => bail!(
+                    InvalidArgument,
+                    "there is no argument {at}: the kernel was given {}",
+                    old.args.len()
+                ),
+            }
+            Ok(work)
+        })
+    }
+
+    fn set(&mut self, node: NodeId, new: impl FnOnce(&Work) -> Result<Work>) -> Result<()> {
+        let index = self.locate(node)?;
+        let work = self.vet(index, new).map_err(|error| error.at(node))?;
+        self.patch_by_hand(&mut [Change { index, work }])
     }
 
     fn vet(&mut self, index: usize, new: impl FnOnce(&Work) -> Result<Work>) -> Result<Work> {

@@ -19,6 +19,10 @@ pub(crate) mod sealed {
 
     pub(crate) trait KernelArgs {
         fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R;
+
+        /// Whether `test` holds for the position of each argument. A tuple has no loop here, so
+        /// that each test is compiled for the one kind of argument that it meets.
+        fn all_positions(&self, test: impl FnMut(usize) -> bool) -> bool;
     }
 }
 
@@ -111,12 +115,19 @@ impl<B: Operand> sealed::KernelArg for Optional<B> {
 macro_rules! tuple {
     ($($name:ident)*) => {
         impl<$($name: KernelArg),*> sealed::KernelArgs for ($($name,)*) {
-            #[inline]
+            #[inline(always)]
             #[allow(non_snake_case)]
             fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
                 let ($($name,)*) = self;
                 // They only borrow, so there is nothing to drop.
                 f(&*ManuallyDrop::new([$($name.kernel_arg()),*]))
+            }
+
+            #[inline(always)]
+            #[allow(dead_code, unused_mut, unused_variables)]
+            fn all_positions(&self, mut test: impl FnMut(usize) -> bool) -> bool {
+                enum Position { $($name),* }
+                $(test(Position::$name as usize) &&)* true
             }
         }
     };
@@ -182,6 +193,10 @@ impl<'a> ArgList<'a> {
 impl sealed::KernelArgs for &ArgList<'_> {
     fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
         f(&self.args[..self.len])
+    }
+
+    fn all_positions(&self, test: impl FnMut(usize) -> bool) -> bool {
+        (0..self.len).all(test)
     }
 }
 

@@ -131,11 +131,17 @@ impl LaunchConfig {
     }
 
     /// `==`, with a short cut for launches that have no attributes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn same(&self, other: &Self) -> bool {
-        (self.grid, self.block, self.shared_bytes) == (other.grid, other.block, other.shared_bytes)
-            && ((self.attributes.is_plain() && other.attributes.is_plain())
-                || self.attributes == other.attributes)
+        // One word at a time: a wider load of a config that was only just built would stall.
+        let same = |a: Dim3, b: Dim3| (0..3).all(|axis| a.0[axis] == b.0[axis]);
+        same(self.grid, other.grid)
+            && same(self.block, other.block)
+            && self.shared_bytes == other.shared_bytes
+            && match other.attributes.is_plain() {
+                true => self.attributes.is_plain(),
+                false => self.attributes == other.attributes,
+            }
     }
 
     /// The number of blocks.

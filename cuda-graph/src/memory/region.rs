@@ -98,7 +98,7 @@ impl<'a> Region<'a> {
     }
 
     /// Compares buffers by identity, not by address, and a recording's own by position.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn same_memory(&self, other: &Region<'_>) -> bool {
         match (&self.memory, &other.memory) {
             (Memory::Real(a), Memory::Real(b)) => Arc::ptr_eq(a, b),
@@ -219,7 +219,7 @@ impl<'a> Arg<'a> {
     }
 
     /// Whether both use the same bytes in the same way, or are both values.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn same_use(&self, other: &Arg<'_>) -> bool {
         match (self, other) {
             (Self::Value(_), Arg::Value(_)) => true,
@@ -234,9 +234,10 @@ impl<'a> Arg<'a> {
     #[inline(always)]
     pub(crate) fn same(&self, other: &Arg<'_>) -> bool {
         match (self, other) {
-            // Scalars are too short for a call to `memcmp` to pay.
-            (Self::Value(Bytes::Inline(4, a)), Arg::Value(Bytes::Borrowed(b))) => a[..4] == **b,
-            (Self::Value(Bytes::Inline(8, a)), Arg::Value(Bytes::Borrowed(b))) => a[..8] == **b,
+            // Where the new value's length is a constant, this needs no call to `memcmp`.
+            (Self::Value(Bytes::Inline(len, a)), Arg::Value(Bytes::Borrowed(b))) => {
+                usize::from(*len) == b.len() && a.starts_with(b)
+            }
             (Self::Value(a), Arg::Value(b)) => **a == **b,
             _ => self.same_use(other),
         }

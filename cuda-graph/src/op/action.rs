@@ -78,12 +78,19 @@ impl Action<'_> {
         }
     }
 
+    /// Whether it is this very launch, arguments aside.
     #[inline(always)]
+    pub(crate) fn launches(&self, function: &Arc<Function>, config: &LaunchConfig) -> bool {
+        let Self::Kernel(own, shape) = self else {
+            return false;
+        };
+        (Arc::ptr_eq(own, function) || own.raw.0 == function.raw.0 && own.device == function.device)
+            && shape.same(config)
+    }
+
     pub(crate) fn same(&self, other: &Action<'_>) -> bool {
         match (self, other) {
-            (Self::Kernel(a, x), Action::Kernel(b, y)) => {
-                (Arc::ptr_eq(a, b) || a.raw.0 == b.raw.0 && a.device == b.device) && x.same(y)
-            }
+            (_, Action::Kernel(function, config)) => self.launches(function, config),
             (Self::Copy(a), Action::Copy(b)) => a == b,
             (Self::Fill(a), Action::Fill(b)) => a.is_some() == b.is_some(),
             (Self::Host(a), Action::Host(b)) => Arc::ptr_eq(a, b),
@@ -105,6 +112,11 @@ impl Action<'_> {
             Self::Foreign(foreign) => foreign.as_ref().map(|foreign| &foreign.graph),
             _ => None,
         }
+    }
+
+    /// Its node, and those of the graph that it embeds.
+    pub(crate) fn nodes(&self) -> usize {
+        1 + self.graph().map_or(0, |child| child.traits.nodes)
     }
 
     /// Whether it owns something that only an exec's launches can say is no longer in use. Buffers
@@ -134,7 +146,6 @@ impl<'a> Op<'a> {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn same(&self, other: Op<'_>) -> bool {
         self.action.same(other.action)
             && self.args.len() == other.args.len()

@@ -11,6 +11,7 @@ use super::plan::Layout;
 use super::{Node, Plan, Recorder, Work};
 use crate::device::Place;
 use crate::error::Result;
+use crate::kernel::{Function, KernelArgs, LaunchConfig};
 use crate::memory::{Arg, Ledger, Memory};
 use crate::node_id::NodeId;
 use crate::op::{Action, Op};
@@ -133,6 +134,15 @@ impl Recorder {
             .filter(|_| self.following)?
             .nodes
             .get(self.count)?;
+        let bare = node.after.is_none()
+            && node.label.is_none()
+            && !self.next.has_after
+            && !self.next.has_label;
+        ((bare || self.is_described_as(node)) && node.scope == self.scope()).then_some(node)
+    }
+
+    /// Whether `after` and `label` say of the next operation what they said of `node`.
+    fn is_described_as(&self, node: &Node) -> bool {
         let next = &self.next;
         let same_after = match &node.after {
             None => !next.has_after,
@@ -144,24 +154,50 @@ impl Recorder {
                         .eq(next.after.iter().copied())
             }
         };
-        let same_label = node.label.as_deref() == next.has_label.then_some(next.label.as_str());
-        (same_after && same_label && node.scope == self.scope()).then_some(node)
+        same_after && node.label.as_deref() == next.has_label.then_some(next.label.as_str())
     }
 
     /// Counts an operation that equals the expected one, and so needs no checking.
-    #[inline(always)]
     pub(super) fn repeat(&mut self, op: Op<'_>) -> Option<NodeId> {
-        let ours = |arg: &Arg<'_>| match arg.memory().map(|(region, _)| &region.memory) {
-            Some(Memory::Scratch { ledger, .. } | Memory::Condition { ledger, .. }) => {
-                *ledger == self.ledger.id
+        let old = self.expected()?.work.op();
+        let same = old.action.same(op.action)
+            && old.args.len() == op.args.len()
+            && (old.args.iter().zip(op.args)).all(|(old, new)| self.repeats(old, new));
+        same.then(|| self.count_node(op.action.nodes()))
+    }
+
+    /// [`repeat`](Self::repeat) for a launch, compiled for its types of arguments.
+    #[inline(always)]
+    pub(super) fn repeat_launch(
+        &mut self,
+        function: &Arc<Function>,
+        config: &LaunchConfig,
+        given: &impl KernelArgs,
+    ) -> Option<NodeId> {
+        let old = self.expected()?.work.op();
+        let same = old.action.launches(function, config)
+            && given.with_kernel_args(
+                #[inline(always)]
+                |args| {
+                    old.args.len() == args.len()
+                        && given.all_positions(
+                            #[inline(always)]
+                            |at| self.repeats(&old.args[at], &args[at]),
+                        )
+                },
+            );
+        same.then(|| self.count_node(1))
+    }
+
+    #[inline(always)]
+    fn repeats(&self, old: &Arg<'_>, new: &Arg<'_>) -> bool {
+        old.same(new)
+            && match new.memory().map(|(region, _)| &region.memory) {
+                Some(Memory::Scratch { ledger, .. } | Memory::Condition { ledger, .. }) => {
+                    *ledger == self.ledger.id
+                }
+                _ => true,
             }
-            _ => true,
-        };
-        if !(self.expected()?.work.op().same(op) && op.args.iter().all(ours)) {
-            return None;
-        }
-        self.count_node(op.action);
-        Some(self.plan.id_of(self.count - 1))
     }
 
     /// Whether an operation would get the expected one's edges.
@@ -190,7 +226,7 @@ impl Recorder {
         }) {
             self.changes.push(self.count, op, child);
         }
-        self.count_node(op.action);
+        self.count_node(op.action.nodes());
     }
 
     /// Whether planning after the next operation would give the addresses that it gave last time.

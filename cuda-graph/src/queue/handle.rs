@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
@@ -118,23 +117,27 @@ impl Queue<'_> {
         config: LaunchConfig,
         args: impl KernelArgs,
     ) -> Result<NodeId> {
-        if let Sink::Stream(stream) = self.sink
+        let done = match &mut self.sink {
             // SAFETY: the caller's promise.
-            && let Some(result) = unsafe { launch_plainly(stream, &kernel.0, &config, &args) }
-        {
-            return result.map(|()| NodeId::EAGER);
-        }
-        // It only borrows, so there is nothing to drop.
-        let action = ManuallyDrop::new(Action::Kernel(Held::Borrowed(&kernel.0), config));
-        args.with_kernel_args(|args| {
-            self.submit(
-                Op {
-                    action: &action,
-                    args,
-                },
-                None,
-            )
+            Sink::Stream(stream) => unsafe { launch_plainly(stream, &kernel.0, &config, &args) }
+                .map(|result| result.map(|()| NodeId::EAGER)),
+            Sink::List(recorder) => recorder.repeat_launch(&kernel.0, &config, &args).map(Ok),
+        };
+        done.unwrap_or_else(|| {
+            args.with_kernel_args(|args| self.submit_launch(kernel, config, args))
         })
+    }
+
+    /// The general way, kept apart so that the short ones are all that callers inline.
+    #[inline(never)]
+    fn submit_launch(
+        &mut self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: &[Arg<'_>],
+    ) -> Result<NodeId> {
+        let action = &Action::Kernel(Held::Borrowed(&kernel.0), config);
+        self.submit(Op { action, args }, None)
     }
 
     /// A temporary buffer with unspecified contents.

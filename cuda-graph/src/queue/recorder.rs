@@ -223,16 +223,19 @@ impl Recorder {
                     .get_or_insert(Priority::Level(live.priority));
             }
         }
-        self.count_node(&node.work.action);
+        self.count_node(node.work.action.nodes());
         self.plan.nodes.push(node);
         Ok(())
     }
 
+    /// Counts an operation that makes so many `nodes`, and returns its id.
     #[inline]
-    pub(super) fn count_node(&mut self, action: &Action<'_>) {
+    pub(super) fn count_node(&mut self, nodes: usize) -> NodeId {
+        let id = self.plan.id_of(self.count);
         self.count += 1;
-        self.weight += 1 + action.graph().map_or(0, |child| child.traits.nodes);
+        self.weight += nodes;
         self.next.clear();
+        id
     }
 
     /// Runs a step after whose failure, or panic, the recording can only be abandoned.
