@@ -50,17 +50,18 @@ pub struct Schedule {
     /// counted, since it finds the caches as another side left them.
     pub runs: usize,
     rounds: usize,
+    /// A comparison that has taken this long starts no more rounds.
+    pub patience: Duration,
 }
 
 impl Schedule {
     const MIN_ROUNDS: usize = 3;
-    /// A comparison that has taken this long starts no more rounds.
-    const PATIENCE: Duration = Duration::from_secs(6);
 
     pub fn new(bench: &Bench, rounds: usize, runs: usize) -> Self {
         Self {
             runs: bench.size(runs, runs.min(3)),
             rounds: bench.size(rounds, 2),
+            patience: Duration::from_secs(6),
         }
     }
 }
@@ -111,7 +112,7 @@ impl<'a> Contest<'a> {
         let mut times: Vec<_> = self.sides.iter().map(|side| (side.0, vec![])).collect();
         let begin = Instant::now();
         for round in 0..=self.schedule.rounds {
-            if round > Schedule::MIN_ROUNDS && begin.elapsed() > Schedule::PATIENCE {
+            if round > Schedule::MIN_ROUNDS && begin.elapsed() > self.schedule.patience {
                 break;
             }
             // Each side has its turn at going first.
@@ -172,7 +173,14 @@ mod tests {
     /// One side that adds `by` in each run, and gives the count of its runs as the time.
     fn adding(by: f32) -> Result<Times> {
         let (start, mut count) = (Start::new(1, 1), 0.0);
-        let mut contest = Contest::new(Schedule { runs: 3, rounds: 2 }, &start);
+        let mut contest = Contest::new(
+            Schedule {
+                runs: 3,
+                rounds: 2,
+                patience: Duration::MAX,
+            },
+            &start,
+        );
         contest.side("adder", 0.0, |x, _| {
             *x += by;
             count += 1.0;

@@ -14,7 +14,7 @@ use crate::raw::{self, RAW, Raw};
 use crate::report::{Figures, Unit};
 
 pub fn build(bench: &Bench) -> Result<Figures> {
-    let built = measure(bench, bench.size(10_000, 10), 15)?;
+    let built = measure(bench, bench.size(10_000, 10), Schedule::new(bench, 15, 1))?;
     let mut figures = built.whole.against(RAW);
     let [ours, raw] = built.uninstantiated.map(median);
     figures.extras = vec![
@@ -28,17 +28,20 @@ pub fn build(bench: &Bench) -> Result<Figures> {
 /// driver's instantiation, so the share before that is given too.
 pub fn growth(bench: &Bench) -> Result<Figures> {
     let shares = |nodes, rounds| {
+        let mut schedule = Schedule::new(bench, rounds, 1);
+        // A difference needs many more samples than a ratio.
+        schedule.patience *= 5;
         let Built {
             whole,
             uninstantiated: [ours, raw],
-        } = measure(bench, nodes, rounds)?;
+        } = measure(bench, nodes, schedule)?;
         anyhow::Ok((
             share(&whole.0[0].1, &whole.0[1].1, nodes),
             share(&ours, &raw, nodes),
         ))
     };
-    let small = shares(bench.size(10_000, 10), 25)?;
-    let large = shares(bench.size(100_000, 100), 7)?;
+    let small = shares(bench.size(10_000, 10), 60)?;
+    let large = shares(bench.size(100_000, 100), 15)?;
     Ok(Figures {
         unit: Unit::Microseconds,
         ours: large.0,
@@ -62,11 +65,11 @@ struct Built {
 }
 
 /// Launching each graph to check it, and destroying it, are not timed.
-fn measure(bench: &Bench, nodes: usize, rounds: usize) -> Result<Built> {
+fn measure(bench: &Bench, nodes: usize, schedule: Schedule) -> Result<Built> {
     let start = Start::huge(1, bench.elements());
     let (kernels, raw_kernels) = (ours::Kernels::load(bench)?, raw::Kernels::load()?);
     let (mut recorded, mut added) = (Vec::new(), Vec::new());
-    let mut contest = Contest::new(Schedule::new(bench, rounds, 1), &start);
+    let mut contest = Contest::new(schedule, &start);
     contest.side(OURS, Ours::new(bench, 1, &start)?, |lane, _| {
         let begin = Instant::now();
         let graph = Graph::record(&bench.device, |q| kernels.steps(q, &mut lane.x[0], nodes))?;
