@@ -297,7 +297,6 @@ impl Drop for State {
             self.plan.device,
             self.footprint.iter().map(|(resource, _)| resource.slot),
         );
-        self.retire_plan();
         self.retire_instance();
     }
 }

@@ -39,6 +39,9 @@ impl Lingering {
         let last = remains.exec.as_ref().map(|(.., last)| last.clone());
         let frees = remains.frees;
         drop(remains);
+        if last.is_none() && !frees {
+            return Ok(());
+        }
         device.run_relaxed(|| {
             last.iter().try_for_each(Point::wait)?;
             self.reap();

@@ -184,36 +184,45 @@ fn faults_that_nobody_has_seen_do_not_trouble_drop() {
     });
 }
 
+/// Runs `check` in a fork of this process, and fails if it panics there.
+#[cfg(unix)]
+fn in_forked_child(check: impl FnOnce()) {
+    // SAFETY: the child takes no lock that another thread may hold, and leaves by `_exit`.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).is_err();
+        // SAFETY: ends the process.
+        unsafe { libc::_exit(failed.into()) }
+    }
+    let mut status = -1;
+    // SAFETY: the output is a valid place.
+    let ended = unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!((ended, status), (child, 0));
+}
+
 #[cfg(unix)]
 #[test]
 fn faults_of_a_forked_child_are_errors_and_its_drops_make_no_call() {
     in_child(Child::new(), |rig| {
-        let (things, mut stream) = (one_of_everything(rig.device)?, rig.stream());
+        let (things, stream) = (one_of_everything(rig.device)?, rig.stream());
         let (x, pinned) = (
             stream.upload(&[1u32])?,
             PinnedBuffer::<u8>::new(&rig.device, 1)?,
         );
         rig.device.synchronize()?;
-        // SAFETY: the child takes no lock that another thread may hold, and leaves by `_exit`.
-        let child = unsafe { libc::fork() };
-        if child == 0 {
-            let check = std::panic::AssertUnwindSafe(|| {
-                let log = calls(|| {
-                    fails(stream.download(&x), ErrorKind::WrongContext, "forked");
-                    fails(pinned.read(), ErrorKind::WrongContext, "forked");
-                    fails(Device::new(0), ErrorKind::WrongContext, "forked");
-                    drop((things, x, pinned, stream));
-                    Ok(())
-                });
-                assert_eq!(log, [""; 0]);
+        let mut inherited = Some((things, x, pinned, stream));
+        in_forked_child(|| {
+            let (things, x, pinned, stream) = inherited.take().unwrap();
+            let log = calls(|| {
+                fails(stream.download(&x), ErrorKind::WrongContext, "forked");
+                fails(pinned.read(), ErrorKind::WrongContext, "forked");
+                fails(Device::new(0), ErrorKind::WrongContext, "forked");
+                drop((things, x, pinned, stream));
+                Ok(())
             });
-            // SAFETY: ends the process.
-            unsafe { libc::_exit(std::panic::catch_unwind(check).is_err().into()) }
-        }
-        let mut status = -1;
-        // SAFETY: the output is a valid place.
-        let ended = unsafe { libc::waitpid(child, &mut status, 0) };
-        assert_eq!((ended, status), (child, 0));
+            assert_eq!(log, [""; 0]);
+        });
+        let (_things, x, _pinned, mut stream) = inherited.unwrap();
         assert_eq!(stream.download(&x)?, [1]);
         assert_usable(rig, &mut stream)
     });
@@ -225,18 +234,8 @@ fn faults_a_forked_child_returns_no_block_to_its_pool() {
     in_child(Child::new(), |rig| {
         let (stream, pool) = (rig.stream(), caching(rig, PoolOptions::new())?);
         let x = pool.alloc::<u8>(&stream, 1)?;
-        // SAFETY: the child takes no lock that another thread may hold, and leaves by `_exit`.
-        let child = unsafe { libc::fork() };
-        if child == 0 {
-            // Filing a pool's first free block allocates, under a lock whose holder may be gone.
-            let ((), heap) = heap::measure(|| drop(x));
-            // SAFETY: ends the process.
-            unsafe { libc::_exit((heap.allocations > 0).into()) }
-        }
-        let mut status = -1;
-        // SAFETY: the output is a valid place.
-        let ended = unsafe { libc::waitpid(child, &mut status, 0) };
-        assert_eq!((ended, status), (child, 0));
+        // Filing a pool's first free block allocates, under a lock whose holder may be gone.
+        in_forked_child(|| assert_eq!(heap::measure(|| drop(x)).1.allocations, 0));
         Ok(())
     });
 }
