@@ -100,7 +100,7 @@ int main() {
         m.factor = 2 * i + 1, m.term = 100 + i;
         OK(cgr_manager_run(manager, "step", 4, stream, step, &m, &outcome));
         check_step(0);
-        CHECK(outcome == (i == 0 ? CGR_BUILT : CGR_PATCHED));
+        CHECK(outcome == (i == 0 ? CGR_OUTCOME_BUILT : CGR_OUTCOME_PATCHED));
     }
     OK(cgr_manager_destroy(manager));
 

@@ -154,7 +154,7 @@ typedef int32_t cgr_outcome;
 // It only reads.
 #define CGR_READ 1
 
-// It may read and write.
+// It may read and write. `CGR_READ | CGR_WRITE` means the same.
 #define CGR_WRITE 2
 
 // The number of nodes.
@@ -164,19 +164,19 @@ typedef int32_t cgr_outcome;
 #define CGR_GRAPH_EDGES 2
 
 // There was no graph under the key yet.
-#define CGR_BUILT 1
+#define CGR_OUTCOME_BUILT 1
 
 // Nothing had changed.
-#define CGR_UNCHANGED 2
+#define CGR_OUTCOME_UNCHANGED 2
 
 // Arguments had changed, and were set in place.
-#define CGR_PATCHED 3
+#define CGR_OUTCOME_PATCHED 3
 
 // The shape had changed, and the graph was instantiated anew.
-#define CGR_REBUILT 4
+#define CGR_OUTCOME_REBUILT 4
 
 // No graph was used, as `CUDA_GRAPH_EAGER=1` asks.
-#define CGR_EAGER 5
+#define CGR_OUTCOME_EAGER 5
 
 #ifdef __cplusplus
 extern "C" {
@@ -189,8 +189,15 @@ uint32_t cgr_version(void);
 // and may change. It is valid until the thread's next failed call.
 const char *cgr_error_message(void);
 
+// Counts the devices. Where none can be used it gives 0 and `CGR_UNAVAILABLE`, whose message says why.
+cgr_status cgr_device_count(int32_t *out);
+
 // Makes a stream that does not synchronize with the legacy default stream.
 cgr_status cgr_stream_create(int32_t device, struct cgr_stream **out);
+
+// The same with one of CUDA's priorities: 0 is normal, and lower is more urgent. It is clamped to
+// the device's range, so `INT32_MIN` gives the highest.
+cgr_status cgr_stream_create_with_priority(int32_t device, int32_t priority, struct cgr_stream **out);
 
 // Borrows the caller's `cudaStream_t`, of a device's primary context. It must be live in every
 // call that names the result. Null and `cudaStreamPerThread` mean those of the current device.
@@ -321,7 +328,7 @@ cgr_status cgr_launch(struct cgr_queue *queue,
 // and the buffers are unchanged. Hash into it everything else that the work depends on.
 cgr_status cgr_foreign(struct cgr_queue *queue, uint64_t key, cgr_foreign_work work, void *user);
 
-// Copies between buffers of the same size that do not overlap.
+// Copies between buffers of the same size that do not overlap. As in `memcpy`, the target is first.
 cgr_status cgr_copy(struct cgr_queue *queue,
                     const struct cgr_buffer *target,
                     const struct cgr_buffer *source);
@@ -382,7 +389,7 @@ cgr_status cgr_manager_run(const struct cgr_manager *manager,
                            void *user,
                            cgr_outcome *outcome);
 
-// Launches the graph under the key as it last ran, without recording.
+// Launches the graph under the key as it last ran, without recording. Eager runs make no graph.
 cgr_status cgr_manager_launch(const struct cgr_manager *manager,
                               const void *key,
                               size_t key_bytes,

@@ -57,9 +57,7 @@ pub unsafe extern "C" fn cgr_graph_capture(
     // SAFETY: the contract.
     unsafe {
         create(out, || {
-            let (graph, ()) = get(stream)?.exclusive(|stream| {
-                stream.capture_with(GraphOptions::new(), |q| lend(q, work, user))
-            })?;
+            let graph = get(stream)?.capture(|q| lend(q, work, user))?;
             Ok(cgr_graph(graph))
         })
     }

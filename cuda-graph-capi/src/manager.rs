@@ -15,15 +15,15 @@ pub struct cgr_manager(GraphManager<Vec<u8>>);
 /// What `cgr_manager_run` had to do before it launched. Later releases may add values.
 pub type cgr_outcome = i32;
 /// There was no graph under the key yet.
-pub const CGR_BUILT: cgr_outcome = 1;
+pub const CGR_OUTCOME_BUILT: cgr_outcome = 1;
 /// Nothing had changed.
-pub const CGR_UNCHANGED: cgr_outcome = 2;
+pub const CGR_OUTCOME_UNCHANGED: cgr_outcome = 2;
 /// Arguments had changed, and were set in place.
-pub const CGR_PATCHED: cgr_outcome = 3;
+pub const CGR_OUTCOME_PATCHED: cgr_outcome = 3;
 /// The shape had changed, and the graph was instantiated anew.
-pub const CGR_REBUILT: cgr_outcome = 4;
+pub const CGR_OUTCOME_REBUILT: cgr_outcome = 4;
 /// No graph was used, as `CUDA_GRAPH_EAGER=1` asks.
-pub const CGR_EAGER: cgr_outcome = 5;
+pub const CGR_OUTCOME_EAGER: cgr_outcome = 5;
 
 /// Makes a manager that keeps at most `capacity` graphs, and evicts the one used longest ago.
 #[doc = contract!()]
@@ -70,17 +70,17 @@ pub unsafe extern "C" fn cgr_manager_run(
             return Ok(());
         }
         let done = match done {
-            Outcome::Built => CGR_BUILT,
-            Outcome::Unchanged => CGR_UNCHANGED,
-            Outcome::Patched { .. } => CGR_PATCHED,
-            Outcome::Eager => CGR_EAGER,
-            _ => CGR_REBUILT,
+            Outcome::Built => CGR_OUTCOME_BUILT,
+            Outcome::Unchanged => CGR_OUTCOME_UNCHANGED,
+            Outcome::Patched { .. } => CGR_OUTCOME_PATCHED,
+            Outcome::Eager => CGR_OUTCOME_EAGER,
+            _ => CGR_OUTCOME_REBUILT,
         };
         put(outcome, done)
     })
 }
 
-/// Launches the graph under the key as it last ran, without recording.
+/// Launches the graph under the key as it last ran, without recording. Eager runs make no graph.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_manager_launch(

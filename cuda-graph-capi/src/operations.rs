@@ -18,7 +18,7 @@ use crate::status::{Failure, Result, cgr_status};
 pub type cgr_access = i32;
 /// It only reads.
 pub const CGR_READ: cgr_access = 1;
-/// It may read and write.
+/// It may read and write. `CGR_READ | CGR_WRITE` means the same.
 pub const CGR_WRITE: cgr_access = 2;
 
 /// Issues work on `stream`, a `cudaStream_t`. Any result but 0 abandons the step.
@@ -60,14 +60,14 @@ impl Pending {
         access: cgr_access,
         passed: bool,
     ) -> Result {
-        if ![CGR_READ, CGR_WRITE].contains(&access) {
+        if ![CGR_READ, CGR_WRITE, CGR_READ | CGR_WRITE].contains(&access) {
             let message = format!("the access, {access}, is neither CGR_READ nor CGR_WRITE");
             return Err(Failure::invalid(message));
         }
         self.arguments.push(Argument::Buffer {
             // SAFETY: the caller's promise.
             buffer: unsafe { get(buffer) }?,
-            writes: access == CGR_WRITE,
+            writes: access != CGR_READ,
             passed,
         });
         Ok(())
@@ -204,7 +204,7 @@ pub unsafe extern "C" fn cgr_foreign(
     })
 }
 
-/// Copies between buffers of the same size that do not overlap.
+/// Copies between buffers of the same size that do not overlap. As in `memcpy`, the target is first.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_copy(

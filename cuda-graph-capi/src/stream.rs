@@ -1,21 +1,41 @@
-//! Streams.
+//! Devices and streams.
 
-use std::ops::DerefMut;
 use std::sync::{RwLock, TryLockError, TryLockResult};
 
-use cuda_graph::Stream;
 use cuda_graph::sys::CUstream_st;
+use cuda_graph::{BorrowedStream, CaptureStream, Graph, GraphOptions, Priority, Queue, Stream};
 
 use crate::handle::{create, destroy, device_of, get, put};
 use crate::status::{CGR_BUSY, Failure, Result, boundary, cgr_status};
 
 /// An ordered lane of work on one device. The library adds the waits between streams that share a
 /// buffer.
-pub struct cgr_stream(RwLock<Box<dyn DerefMut<Target = Stream>>>);
+pub struct cgr_stream {
+    stream: RwLock<Held>,
+    /// Outside the lock, so that a capture's callback can ask for it.
+    raw: *mut CUstream_st,
+}
+
+enum Held {
+    Owned(Stream),
+    Wrapped(BorrowedStream<'static>),
+}
+
+impl Held {
+    fn get(&self) -> &Stream {
+        match self {
+            Self::Owned(stream) => stream,
+            Self::Wrapped(stream) => stream,
+        }
+    }
+}
 
 impl cgr_stream {
-    fn of(stream: impl DerefMut<Target = Stream> + 'static) -> Self {
-        Self(RwLock::new(Box::new(stream)))
+    fn of(stream: Held) -> Self {
+        Self {
+            raw: stream.get().as_raw(),
+            stream: RwLock::new(stream),
+        }
     }
 
     pub(crate) fn shared<T, E>(
@@ -26,14 +46,17 @@ impl cgr_stream {
         Failure: From<E>,
     {
         let why = "the stream is being captured; use the capture's queue, or another stream";
-        let stream = locked(self.0.try_read(), why)?;
-        Ok(f(&stream)?)
+        let stream = locked(self.stream.try_read(), why)?;
+        Ok(f(stream.get())?)
     }
 
-    pub(crate) fn exclusive<T>(&self, f: impl FnOnce(&mut Stream) -> Result<T>) -> Result<T> {
+    pub(crate) fn capture(&self, work: impl FnOnce(&mut Queue<'_>) -> Result) -> Result<Graph> {
         let why = "another call is using the stream, so it cannot be captured";
-        let mut stream = locked(self.0.try_write(), why)?;
-        f(&mut stream)
+        let (graph, ()) = match &mut *locked(self.stream.try_write(), why)? {
+            Held::Owned(stream) => stream.capture_with(GraphOptions::new(), work),
+            Held::Wrapped(stream) => stream.capture_with(GraphOptions::new(), work),
+        }?;
+        Ok(graph)
     }
 }
 
@@ -47,11 +70,38 @@ fn locked<G>(attempt: TryLockResult<G>, why: &str) -> Result<G> {
     }
 }
 
+/// Counts the devices. Where none can be used it gives 0 and `CGR_UNAVAILABLE`, whose message says why.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_device_count(out: *mut i32) -> cgr_status {
+    boundary(|| {
+        // SAFETY: the contract.
+        unsafe { put(out, cuda_graph::devices().len() as i32) }?;
+        Ok(cuda_graph::availability()?)
+    })
+}
+
 /// Makes a stream that does not synchronize with the legacy default stream.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_stream_create(device: i32, out: *mut *mut cgr_stream) -> cgr_status {
-    let make = || Ok(cgr_stream::of(Box::new(Stream::new(&device_of(device)?)?)));
+    // SAFETY: the contract.
+    unsafe { cgr_stream_create_with_priority(device, 0, out) }
+}
+
+/// The same with one of CUDA's priorities: 0 is normal, and lower is more urgent. It is clamped to
+/// the device's range, so `INT32_MIN` gives the highest.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_stream_create_with_priority(
+    device: i32,
+    priority: i32,
+    out: *mut *mut cgr_stream,
+) -> cgr_status {
+    let make = || {
+        let stream = Stream::with_priority(&device_of(device)?, Priority::Level(priority))?;
+        Ok(cgr_stream::of(Held::Owned(stream)))
+    };
     // SAFETY: the contract.
     unsafe { create(out, make) }
 }
@@ -67,7 +117,11 @@ pub unsafe extern "C" fn cgr_stream_wrap(
     out: *mut *mut cgr_stream,
 ) -> cgr_status {
     // SAFETY: the contract.
-    unsafe { create(out, || Ok(cgr_stream::of(Stream::borrow_raw(raw)?))) }
+    unsafe {
+        create(out, || {
+            Ok(cgr_stream::of(Held::Wrapped(Stream::borrow_raw(raw)?)))
+        })
+    }
 }
 
 /// Gives its `cudaStream_t`. Do not destroy that, or begin a capture on it, unless it is your own.
@@ -78,7 +132,7 @@ pub unsafe extern "C" fn cgr_stream_raw(
     out: *mut *mut CUstream_st,
 ) -> cgr_status {
     // SAFETY: the contract.
-    boundary(|| unsafe { get(stream)?.shared(|stream| put(out, stream.as_raw())) })
+    boundary(|| unsafe { put(out, get(stream)?.raw) })
 }
 
 /// Waits for everything issued on the stream.

@@ -18,8 +18,7 @@ type Source = Box<dyn std::error::Error + Send + Sync>;
 #[doc(alias = "cudaError_t", alias = "cudaGetErrorString")]
 pub struct Error(Arc<Details>);
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+#[derive(Clone, Debug)]
 struct Details {
     message: String,
     other: Option<Arc<Source>>,
@@ -28,6 +27,19 @@ struct Details {
     code: Option<u32>,
     node: Option<NodeId>,
     refusal: Option<Refusal>,
+}
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Details {
+    /// The message already has the text of the caller's error, so the chain goes on after it.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.other.as_ref()?.source()
+    }
 }
 
 /// The broad cause of an [`Error`].
@@ -108,9 +120,13 @@ impl fmt::Display for Refusal {
 }
 
 impl Error {
-    /// Wraps the caller's own error, so that it can leave a closure that returns [`Result`].
+    /// Wraps the caller's own error, so that it can leave a closure that returns [`Result`]. One of
+    /// the library's own stays as it is.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        let error = error.into();
+        let error = match error.into().downcast::<Self>() {
+            Ok(ours) => return *ours,
+            Err(theirs) => theirs,
+        };
         let mut this = Self::new(ErrorKind::Other, error.to_string());
         this.details().other = Some(Arc::new(error));
         this

@@ -79,16 +79,16 @@ pub use bytemuck;
 pub use cuda_graph_sys as sys;
 
 #[cfg(feature = "cudarc")]
-pub use crate::cudarc::CudarcStream;
+pub use crate::cudarc::{CudaSlices, CudarcOperands, CudarcStream};
 pub use crate::device::{
     BorrowedStream, Completion, Device, Event, MemoryInfo, Priority, Stream, StreamId, StreamPool,
     Versions, availability, devices, is_available, versions,
 };
 pub use crate::error::{Error, ErrorKind, Refusal, Result};
 pub use crate::graph::{
-    CaptureMode, CaptureSession, Condition, ConditionHandle, ExecOptions, ExecStats, Graph,
-    GraphBuilder, GraphExec, GraphMemory, GraphOptions, NodeInfo, NodeKind, NodeTime, Outcome,
-    Profile, Timings, Topology, Trend,
+    CaptureMode, CaptureSession, CaptureStream, Condition, ConditionHandle, ExecOptions, ExecStats,
+    Graph, GraphBuilder, GraphExec, GraphMemory, GraphOptions, NodeInfo, NodeKind, NodeTime,
+    Outcome, Profile, Timings, Topology, Trend,
 };
 pub use crate::kernel::{
     ArgList, Dim3, Indirect, Kernel, KernelArg, KernelArgs, LaunchConfig, Module, Optional,
@@ -105,8 +105,8 @@ pub use crate::queue::{ForeignOptions, Queue, Strides};
 /// The types that most programs use.
 pub mod prelude {
     pub use crate::{
-        CaptureSession, Device, DeviceBuffer, Event, Graph, GraphExec, GraphManager, Kernel,
-        LaunchConfig, MemoryPool, Module, NodeId, PinnedBuffer, Queue, Source as _, Stream,
+        CaptureSession, CaptureStream, Device, DeviceBuffer, Event, Graph, GraphExec, GraphManager,
+        Kernel, LaunchConfig, MemoryPool, Module, NodeId, PinnedBuffer, Queue, Source as _, Stream,
         Target as _,
     };
 }

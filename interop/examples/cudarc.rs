@@ -72,32 +72,33 @@ impl Model {
     fn try_all(
         &mut self,
         name: &str,
-        stream: &mut Stream,
+        stream: &mut impl CaptureStream,
         on: &impl CudarcStream,
     ) -> anyhow::Result<()> {
-        let graphs = GraphManager::new(&stream.device())?;
+        let graphs = GraphManager::new(&stream.as_ref().device())?;
         self.allocates = false;
         for mode in Mode::ALL {
             let what = format!("{name}: {mode:?}");
             mode.run(&graphs, stream, |q| self.step(q, on, 2.0))
                 .context(what.clone())?;
-            self.check(&what, stream, 2.0)?;
+            self.check(&what, stream.as_ref(), 2.0)?;
         }
         for (a, changed) in [(2.0, false), (3.0, true), (3.0, false)] {
-            let outcome = graphs.run("step", stream, |q| self.step(q, on, a))?;
+            let outcome = graphs.run("step", stream.as_ref(), |q| self.step(q, on, a))?;
             let what = format!("{name}: a = {a}: {outcome:?}");
             ensure!(changed != (outcome == Outcome::Unchanged), what);
-            self.check(&what, stream, a)?;
+            self.check(&what, stream.as_ref(), a)?;
         }
 
         self.allocates = true;
-        let recorded = Graph::record(&stream.device(), |q| self.step(q, on, 4.0));
+        let recorded = Graph::record(&graphs.device(), |q| self.step(q, on, 4.0));
         check_refused(
             &format!("{name}: recording an allocation"),
             recorded,
             "allocation nodes",
         )?;
         graphs.capture("allocates", stream, |q| self.step(q, on, 4.0))?;
+        let stream = stream.as_ref();
         for launch in 1..=2 {
             graphs.launch("allocates", stream)?;
             self.check(

@@ -64,16 +64,16 @@ impl Mode {
     pub fn run<T>(
         self,
         graphs: &GraphManager<String>,
-        stream: &mut Stream,
+        stream: &mut impl CaptureStream,
         step: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<()> {
         let graph = match self {
-            Self::Eager => return step(&mut stream.queue()).map(drop),
-            Self::Managed => return graphs.run("step", stream, step).map(drop),
+            Self::Eager => return step(&mut stream.as_ref().queue()).map(drop),
+            Self::Managed => return graphs.run("step", stream.as_ref(), step).map(drop),
             Self::Captured => stream.capture(step)?,
-            Self::Recorded => Graph::record(&stream.device(), step)?,
+            Self::Recorded => Graph::record(&graphs.device(), step)?,
         };
-        graph.instantiate()?.launch(stream)
+        graph.instantiate()?.launch(stream.as_ref())
     }
 }
 

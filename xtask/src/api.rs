@@ -27,6 +27,10 @@ pub fn document(setup: &Setup) -> Result<()> {
 pub fn compare(check: bool) -> Result<()> {
     let (docs, mut rust) = (target_dir().join("doc"), Lines::new());
     // The rest of `cuda-graph-sys` is CUDA's own API.
+    let mut pages = Vec::from(
+        ["fn.load_error.html", "struct.LoadError.html"]
+            .map(|page| ("cuda_graph_sys", docs.join("cuda_graph_sys").join(page))),
+    );
     for module in [
         "cuda_graph",
         "cuda_graph/limits",
@@ -37,14 +41,16 @@ pub fn compare(check: bool) -> Result<()> {
         for file in
             fs::read_dir(docs.join(module)).with_context(|| format!("{module} has no docs"))?
         {
-            let path = file?.path();
-            if let Some(item) = item_of(&path) {
-                let page = declarations(&fs::read_to_string(&path)?);
-                rust.extend(
-                    page.iter()
-                        .map(|line| format!("{}::{item} | {line}", module.replace('/', "::"))),
-                );
-            }
+            pages.push((module, file?.path()));
+        }
+    }
+    for (module, path) in pages {
+        if let Some(item) = item_of(&path) {
+            let page = declarations(&fs::read_to_string(&path)?);
+            rust.extend(
+                page.iter()
+                    .map(|line| format!("{}::{item} | {line}", module.replace('/', "::"))),
+            );
         }
     }
     let header = fs::read_to_string(workspace().join("cuda-graph-capi/include/cuda_graph.h"))?;

@@ -17,7 +17,7 @@ static int32_t set_bytes(struct CUstream_st *on, void *user) {
 
 static int32_t set_then_mix(cgr_queue *queue, void *user) {
     step *s = user;
-    cgr_use_buffer(queue, s->mixing.src, CGR_WRITE);
+    cgr_use_buffer(queue, s->mixing.src, CGR_READ | CGR_WRITE);
     cgr_foreign(queue, (uint64_t)s->byte, set_bytes, s);
     return issue_mix(queue, &s->mixing);
 }
@@ -40,10 +40,10 @@ static void foreign_work_is_ordered_and_skipped_while_its_key_stays(void) {
     OK(cgr_buffer_destroy(s.mixing.src));
 }
 
-static struct CUstream_st *raw;
-
 static int32_t set_directly_in_between(cgr_queue *queue, void *user) {
     step *s = user;
+    struct CUstream_st *raw;
+    OK(cgr_stream_raw(stream, &raw));
     set_then_mix(queue, s);
     s->byte = 5;
     CHECK(set_bytes(raw, s) == 0);
@@ -54,7 +54,6 @@ static void direct_calls_keep_their_place_in_a_capture(void) {
     step s = {{filled(0), filled(0), 2, 0}, 1, 0};
     cgr_graph *graph;
     cgr_exec *exec;
-    OK(cgr_stream_raw(stream, &raw));
     OK(cgr_graph_capture(stream, set_directly_in_between, &s, &graph));
     OK(cgr_exec_create(graph, &exec));
     OK(cgr_exec_launch(exec, stream));

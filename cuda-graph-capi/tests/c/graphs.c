@@ -98,7 +98,18 @@ static void a_capture_on_a_borrowed_stream_keeps_an_object_alive(void) {
     OK(cgr_buffer_destroy(x));
 }
 
+static void the_last_device_has_an_urgent_stream_and_the_next_none(void) {
+    int32_t devices = 0;
+    cgr_stream *urgent;
+    OK(cgr_device_count(&devices));
+    FAILS(cgr_stream_create_with_priority(devices, 0, &urgent), CGR_INVALID_ARGUMENT, "no device");
+    OK(cgr_stream_create_with_priority(devices - 1, INT32_MIN, &urgent));
+    OK(cgr_stream_synchronize(urgent));
+    OK(cgr_stream_destroy(urgent));
+}
+
 const test graph_tests[] = {
+    TEST(the_last_device_has_an_urgent_stream_and_the_next_none),
     TEST(edges_follow_the_declared_reads_and_writes),
     TEST(one_buffer_can_be_passed_twice_on_any_stream),
     TEST(an_exec_takes_a_graph_of_the_same_shape_only),

@@ -15,15 +15,15 @@ static void the_manager_builds_replays_patches_rebuilds_and_evicts(void) {
     mixing steps[] = {{x, zero, 1, 1}, {x, zero, 1, 100}};
     const uint64_t first = 1, second = 2;
     OK(cgr_manager_create(0, 1, &manager));
-    CHECK(run(first, issue_mix, steps) == CGR_BUILT);
-    CHECK(run(first, issue_mix, steps) == CGR_UNCHANGED);
+    CHECK(run(first, issue_mix, steps) == CGR_OUTCOME_BUILT);
+    CHECK(run(first, issue_mix, steps) == CGR_OUTCOME_UNCHANGED);
     steps[0].b = 10;
-    CHECK(run(first, issue_mix, steps) == CGR_PATCHED);
-    CHECK(run(first, issue_pair, steps) == CGR_REBUILT);
+    CHECK(run(first, issue_mix, steps) == CGR_OUTCOME_PATCHED);
+    CHECK(run(first, issue_pair, steps) == CGR_OUTCOME_REBUILT);
     OK(cgr_manager_launch(manager, &first, sizeof first, stream));
     CHECK(all_are(x, 1 + 1 + 10 + 110 + 110));
 
-    CHECK(run(second, issue_mix, steps) == CGR_BUILT);
+    CHECK(run(second, issue_mix, steps) == CGR_OUTCOME_BUILT);
     FAILS(cgr_manager_launch(manager, &first, sizeof first, stream), CGR_NOT_FOUND, "evicted");
     OK(cgr_buffer_destroy(x));
     OK(cgr_buffer_destroy(zero));
@@ -68,7 +68,7 @@ static int32_t mix_and_destroy(cgr_queue *queue, void *step) {
 static void a_callback_can_destroy_its_manager(void) {
     cgr_buffer *x = filled(4);
     OK(cgr_manager_create(0, 1, &manager));
-    CHECK(run(0, mix_and_destroy, &(mixing){x, x, 1, 0}) == CGR_BUILT);
+    CHECK(run(0, mix_and_destroy, &(mixing){x, x, 1, 0}) == CGR_OUTCOME_BUILT);
     CHECK(all_are(x, 8));
     OK(cgr_buffer_destroy(x));
 }

@@ -16,6 +16,7 @@ static void null_and_wrong_arguments_give_a_status(void) {
     cgr_manager *no_manager;
     cgr_stream *no_stream;
     uint64_t figure;
+    INVALID(cgr_device_count(NULL), "output");
     INVALID(cgr_stream_create(0, NULL), "output");
     INVALID(cgr_stream_create(-1, &no_stream), "negative");
     CHECK(cgr_stream_create(1000, &no_stream) != CGR_OK && message_has("1000"));

@@ -1,4 +1,5 @@
-//! Replaces the runtime's functions for the whole process. For test equipment only.
+//! Replaces the runtime's functions for the whole process. For test equipment only: unlike the
+//! rest of the crate, it may change in any release.
 //!
 //! A call goes to the first of these that applies, and takes no lock and allocates nothing:
 //!

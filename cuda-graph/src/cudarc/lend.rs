@@ -6,8 +6,17 @@ use std::sync::Arc;
 use ::cudarc::driver::{CudaSlice, CudaStream};
 use bytemuck::Pod;
 
-use crate::memory::for_tuples;
 use crate::memory::sealed::Shape;
+use crate::memory::{Operands, for_tuples};
+
+/// [`Operands`] that [`Queue::cudarc`](crate::Queue::cudarc) can lend, which all of them are. Generic
+/// code needs this bound.
+pub trait CudarcOperands: Operands<Shape: Lend> {}
+
+impl<B: Operands<Shape: Lend>> CudarcOperands for B {}
+
+/// A tuple with `&CudaSlice<T>` for each `&` of the operands `B`, and `&mut CudaSlice<T>` for each `&mut`.
+pub type CudaSlices<'a, B> = <<B as Operands>::Shape as Lend>::Lent<'a>;
 
 /// A slice over memory that stays ours.
 pub struct Loan<T>(ManuallyDrop<CudaSlice<T>>);

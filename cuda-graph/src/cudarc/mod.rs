@@ -10,6 +10,7 @@ use ::cudarc::driver::{CudaContext, DriverError};
 use crate::device::Device;
 use crate::error::{Error, Result, bail};
 
+pub use lend::{CudaSlices, CudarcOperands};
 pub use stream::CudarcStream;
 
 fn device_of(context: &CudaContext) -> Result<Device> {

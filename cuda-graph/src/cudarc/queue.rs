@@ -6,9 +6,9 @@ use ::cudarc::driver::{CudaStream, DriverError};
 use smallvec::SmallVec;
 
 use super::lend::Lend;
-use super::{CudarcStream, from_driver, stream};
+use super::{CudaSlices, CudarcOperands, CudarcStream, from_driver, stream};
 use crate::error::{Error, Result};
-use crate::memory::{Arg, Operands};
+use crate::memory::Arg;
 use crate::node_id::NodeId;
 use crate::queue::{ForeignOptions, Queue};
 
@@ -63,11 +63,11 @@ impl Queue<'_> {
     /// assert_eq!(stream.download(&target)?, [1, 2, 3]);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub unsafe fn cudarc<B: Operands<Shape: Lend>>(
+    pub unsafe fn cudarc<B: CudarcOperands>(
         &mut self,
         on: &impl CudarcStream,
         buffers: B,
-        work: impl FnOnce(&Arc<CudaStream>, <B::Shape as Lend>::Lent<'_>) -> Result<(), AnyError>,
+        work: impl FnOnce(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
     ) -> Result<NodeId> {
         // SAFETY: the caller's promise.
         unsafe { self.cudarc_with(ForeignOptions::default(), on, buffers, work) }
@@ -77,12 +77,12 @@ impl Queue<'_> {
     ///
     /// # Safety
     /// As for [`cudarc`](Self::cudarc), and what the options say is true.
-    pub unsafe fn cudarc_with<B: Operands<Shape: Lend>>(
+    pub unsafe fn cudarc_with<B: CudarcOperands>(
         &mut self,
         options: ForeignOptions,
         on: &impl CudarcStream,
         buffers: B,
-        work: impl FnOnce(&Arc<CudaStream>, <B::Shape as Lend>::Lent<'_>) -> Result<(), AnyError>,
+        work: impl FnOnce(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
     ) -> Result<NodeId> {
         stream::check(self.device(), on)?;
         let bytes: SmallVec<[usize; 16]> = buffers.with_args(|args| {
@@ -106,6 +106,6 @@ impl Queue<'_> {
 fn unbox(error: AnyError) -> Error {
     match error.downcast::<DriverError>() {
         Ok(driver) => from_driver(*driver),
-        Err(error) => error.downcast().map_or_else(Error::other, |ours| *ours),
+        Err(error) => Error::other(error),
     }
 }

@@ -16,7 +16,7 @@ impl Stream {
     ///
     /// # Safety
     /// As for [`borrow_raw`](Self::borrow_raw): no other thread begins a capture on it during a call
-    /// that names the result, and a `Stream` swapped out of the result does not outlive `stream`.
+    /// that names the result.
     pub unsafe fn borrow_cudarc(stream: &CudaStream) -> Result<BorrowedStream<'_>> {
         // SAFETY: the caller's promise. A default handle means that of the device made current here.
         device_of(stream.context())?.run(|| unsafe { Self::borrow_raw(stream.cu_stream().cast()) })

@@ -1,7 +1,7 @@
 //! Streams that other code owns.
 
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::thread;
 
 use cuda_graph_sys as sys;
@@ -10,13 +10,14 @@ use super::stream::describe;
 use super::{Device, Stream, Timeline};
 use crate::error::Result;
 
-/// A stream that other code owns, usable wherever a [`Stream`] is.
+/// A stream that other code owns, usable wherever a [`&Stream`](Stream) is. It is captured through
+/// [`CaptureStream`](crate::CaptureStream), which the prelude has.
 ///
 /// The library touches it only inside calls that name it, records an event after each, and refuses
 /// it while other code captures it. Keep one borrow rather than making one per call: each counts as
 /// a different stream, and an exec that changes stream checks all its buffers again.
 #[derive(Debug)]
-pub struct BorrowedStream<'a>(Stream, PhantomData<(&'a (), *const ())>);
+pub struct BorrowedStream<'a>(pub(crate) Stream, PhantomData<(&'a (), *const ())>);
 
 impl Stream {
     /// Borrows a raw stream. A null or default handle means that stream of the current device.
@@ -51,9 +52,8 @@ impl Deref for BorrowedStream<'_> {
     }
 }
 
-// Swapping the stream out is harmless: it knows that it is borrowed, and from which thread.
-impl DerefMut for BorrowedStream<'_> {
-    fn deref_mut(&mut self) -> &mut Stream {
-        &mut self.0
+impl AsRef<Stream> for BorrowedStream<'_> {
+    fn as_ref(&self) -> &Stream {
+        self
     }
 }

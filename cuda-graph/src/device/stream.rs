@@ -14,6 +14,8 @@ use crate::error::{Result, bail};
 use crate::runtime::{Owned, cuda, forked, in_callback, lock, out};
 
 /// How urgently the GPU schedules a stream's or a node's kernels.
+///
+/// Two values can name one level and yet be unequal; compare streams by [`Stream::priority_level`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {
@@ -77,7 +79,8 @@ impl Stream {
         Self::with_priority(device, Priority::Normal)
     }
 
-    /// A new stream of the given priority. Graphs captured on it keep that priority.
+    /// A new stream of the given priority. Unless that is normal, kernels captured on it keep it
+    /// wherever they are launched.
     #[doc(alias = "cudaStreamCreateWithPriority")]
     pub fn with_priority(device: &Device, priority: Priority) -> Result<Self> {
         let level = priority.level(*device)?;
@@ -113,10 +116,10 @@ impl Stream {
 
     /// Gives up the stream. The caller destroys it; work already issued stays ordered and safe.
     pub fn into_raw(self) -> Result<sys::cudaStream_t> {
-        match self.ready()?.close()? {
-            Some(stream) => Ok(stream.into_raw()),
-            None => bail!(InvalidArgument, "a borrowed stream cannot be given up"),
-        }
+        let stream = self.ready()?.close()?;
+        Ok(stream
+            .expect("only an owned stream can be moved")
+            .into_raw())
     }
 
     /// The raw handle, which stays ours: do not destroy it or begin a capture on it.
@@ -223,7 +226,10 @@ impl Stream {
     }
 
     fn make_ready(&self) -> Result<()> {
-        if self.is_off_thread() {
+        if self
+            .thread
+            .is_some_and(|thread| thread != thread::current().id())
+        {
             bail!(
                 WrongContext,
                 "a per-thread stream was used from another thread"
@@ -249,11 +255,6 @@ impl Stream {
             );
         }
         Ok(())
-    }
-
-    fn is_off_thread(&self) -> bool {
-        self.thread
-            .is_some_and(|thread| thread != thread::current().id())
     }
 
     pub(crate) fn lock_capture(&self) -> MutexGuard<'_, Option<Box<dyn Any + Send>>> {
@@ -312,14 +313,10 @@ pub(super) unsafe fn describe(raw: sys::cudaStream_t) -> Result<(Device, i32)> {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let mut closing = Closing {
+        let closing = Closing {
             line: self.line.clone(),
             capture: self.take_capture(),
         };
-        if closing.capture.is_some() && self.is_off_thread() {
-            // Here the handle means another stream, whose capture is not ours to end.
-            std::mem::forget(closing.capture.take());
-        }
         if forked() || in_callback() {
             self.device().retire(After::Now, closing);
         }
@@ -336,6 +333,12 @@ impl Drop for Closing {
         self.capture = None;
         // If both fail, the stream stays with its timeline, which can still mark it on demand.
         let _ = self.line.close().or_else(|_| self.line.close());
+    }
+}
+
+impl AsRef<Stream> for Stream {
+    fn as_ref(&self) -> &Stream {
+        self
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod builder;
 mod capture;
+mod capture_stream;
 mod child;
 mod conditional;
 mod disable;
@@ -24,6 +25,7 @@ mod update;
 
 pub use builder::{GraphBuilder, GraphOptions};
 pub use capture::{CaptureMode, CaptureSession};
+pub use capture_stream::CaptureStream;
 pub use conditional::{Condition, ConditionHandle};
 pub use exec::GraphExec;
 pub use handle::Graph;

@@ -35,7 +35,7 @@ impl GraphMemory {
 }
 
 /// An exec's figures at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ExecStats {
     /// Launches.
@@ -71,13 +71,13 @@ impl GraphExec {
     pub(crate) fn hand_over_stats(&self) -> Result<[ExecStats; 2]> {
         let mut state = self.lock()?;
         let now = state.figures(|_| {});
-        Ok([std::mem::replace(&mut *state.handed_over, now), now])
+        Ok([std::mem::replace(&mut *state.handed_over, now.clone()), now])
     }
 }
 
 impl State {
     fn figures(&mut self, mut visit: impl FnMut(&Arc<Resource>)) -> ExecStats {
-        let mut stats = self.stats;
+        let mut stats = self.stats.clone();
         stats.memory = GraphMemory::of(
             self.footprint
                 .iter()

@@ -75,7 +75,7 @@ impl fmt::Display for Dim3 {
 /// use cuda_graph::LaunchConfig;
 /// let tiles = LaunchConfig::new((64, 64), (16, 16)).shared_memory(64 << 10);
 /// let flat = LaunchConfig::for_elements(1000);
-/// assert_eq!(flat.grid().get(), [4, 1, 1]);
+/// assert_eq!(flat.grid_dim().get(), [4, 1, 1]);
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
@@ -145,12 +145,12 @@ impl LaunchConfig {
     }
 
     /// The number of blocks.
-    pub fn grid(&self) -> Dim3 {
+    pub fn grid_dim(&self) -> Dim3 {
         self.grid
     }
 
     /// The number of threads in each.
-    pub fn block(&self) -> Dim3 {
+    pub fn block_dim(&self) -> Dim3 {
         self.block
     }
 

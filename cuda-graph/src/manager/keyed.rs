@@ -3,12 +3,12 @@
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::Hash;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 
 use super::GraphManager;
 use crate::device::Stream;
 use crate::error::{Result, bail};
-use crate::graph::{CaptureSession, Graph, GraphExec, Outcome};
+use crate::graph::{CaptureSession, CaptureStream, Graph, GraphExec, Outcome};
 use crate::queue::Queue;
 
 /// A [`CaptureSession`] whose graph goes into a manager when it ends.
@@ -39,10 +39,10 @@ impl<K: Hash + Eq> GraphManager<K> {
     pub fn capture<Q: ToOwned<Owned = K> + ?Sized, T>(
         &self,
         key: &Q,
-        stream: &mut Stream,
+        stream: &mut impl CaptureStream,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<GraphExec> {
-        self.device.expect(stream.device(), "stream")?;
+        self.device.expect(stream.as_ref().device(), "stream")?;
         self.insert(
             key,
             &stream
@@ -55,9 +55,9 @@ impl<K: Hash + Eq> GraphManager<K> {
     pub fn begin_capture<'a, Q: ToOwned<Owned = K> + ?Sized>(
         &'a self,
         key: &Q,
-        stream: &'a mut Stream,
+        stream: &'a mut impl CaptureStream,
     ) -> Result<KeyedCapture<'a, K>> {
-        self.device.expect(stream.device(), "stream")?;
+        self.device.expect(stream.as_ref().device(), "stream")?;
         Ok(KeyedCapture {
             manager: self,
             key: key.to_owned(),
@@ -70,7 +70,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     pub fn get_or_capture<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T>(
         &self,
         key: &Q,
-        stream: &mut Stream,
+        stream: &mut impl CaptureStream,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<GraphExec>
     where
@@ -80,7 +80,7 @@ impl<K: Hash + Eq> GraphManager<K> {
             .map_or_else(|| self.capture(key, stream, work), Ok)
     }
 
-    /// Launches the graph under `key` as it is.
+    /// Launches the graph under `key` as it is. An eager [run](Self::run) neither makes nor updates one.
     pub fn launch<Q: Hash + Eq + ?Sized>(&self, key: &Q, stream: &Stream) -> Result<()>
     where
         K: Borrow<Q>,
@@ -107,6 +107,10 @@ impl<K: Hash + Eq> GraphManager<K> {
         let mut store = self.store()?;
         match store.graphs.get(key).cloned() {
             Some(exec) => Ok(exec),
+            None if self.is_eager() => bail!(
+                NotFound,
+                "the manager has no graph under this key; it is in eager mode, where run makes none"
+            ),
             None if store.totals.evictions == 0 => {
                 bail!(NotFound, "the manager has no graph under this key")
             }
@@ -120,6 +124,11 @@ impl<K: Hash + Eq> GraphManager<K> {
 }
 
 impl<K: Hash + Eq> KeyedCapture<'_, K> {
+    /// The queue whose operations are captured.
+    pub fn queue(&mut self) -> Queue<'_> {
+        self.session.queue()
+    }
+
     /// Ends the capture, and puts its graph under the key.
     pub fn end(self) -> Result<GraphExec> {
         self.manager.insert_owned(self.key, &self.session.end()?)
@@ -134,12 +143,6 @@ impl<'a, K> Deref for KeyedCapture<'a, K> {
 
     fn deref(&self) -> &Self::Target {
         &self.session
-    }
-}
-
-impl<K> DerefMut for KeyedCapture<'_, K> {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.session
     }
 }
 

@@ -57,7 +57,9 @@ impl<K: Hash + Eq> GraphManager<K> {
         if unproven || self.is_eager() {
             store.totals.eager_runs += 1;
             drop(store);
-            return Ok((Outcome::Eager, work(&mut stream.queue())?));
+            let mut queue = stream.queue();
+            queue.scratch_pool = Some(self.arena.pool());
+            return Ok((Outcome::Eager, work(&mut queue)?));
         }
         let spare = store.recorders.pop();
         drop(store);

@@ -25,8 +25,8 @@ pub(super) struct Totals {
 }
 
 impl Totals {
-    fn add(&mut self, [before, now]: [ExecStats; 2]) {
-        let gpu_time = |stats: ExecStats| stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
+    fn add(&mut self, [before, now]: [&ExecStats; 2]) {
+        let gpu_time = |stats: &ExecStats| stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
         self.launches += now.launches - before.launches;
         self.replays += now.replays - before.replays;
         self.patches += now.patches - before.patches;
@@ -57,7 +57,7 @@ pub struct ManagerStats<K = String> {
     /// Runs that used no graph.
     pub eager_runs: u64,
     /// The GPU time of all [timed](crate::ExecOptions::timed) launches.
-    pub gpu_time: Duration,
+    pub total_gpu_time: Duration,
     /// What its graphs keep alive, counting once what they share.
     pub memory: GraphMemory,
     /// Each graph, from the most recently used to the least.
@@ -89,7 +89,7 @@ impl<K: Hash + Eq> GraphManager<K> {
                     .entry(resource.slot)
                     .or_insert_with(|| resource.clone());
             })?;
-            totals.add([ExecStats::default(), stats]);
+            totals.add([&ExecStats::default(), &stats]);
             graphs.push((key, stats));
         }
         let pools = self
@@ -116,7 +116,7 @@ impl<K: Hash + Eq> GraphManager<K> {
             builds,
             evictions,
             eager_runs,
-            gpu_time,
+            total_gpu_time: gpu_time,
             memory,
             graphs,
             pools,
@@ -135,7 +135,7 @@ impl<K: Hash + Eq> GraphManager<K> {
 
     pub(super) fn count_departure(&self, exec: &GraphExec) {
         if let Ok(stats) = exec.hand_over_stats() {
-            self.peek(|store| store.totals.add(stats));
+            self.peek(|store| store.totals.add(stats.each_ref()));
         }
     }
 }

@@ -40,7 +40,7 @@ impl Arena {
 
     /// Its device.
     pub fn device(&self) -> Device {
-        self.0.0.device()
+        self.pool().device()
     }
 
     /// The size of all its blocks.
@@ -52,14 +52,17 @@ impl Arena {
         }
     }
 
+    pub(crate) fn pool(&self) -> &MemoryPool {
+        &self.0.0
+    }
+
     pub(crate) fn blocks(&self) -> Vec<Arc<Resource>> {
         lock(&self.0.1).clone()
     }
 
     pub(crate) fn grow(&self, bytes: usize) -> Result<Arc<Resource>> {
         let block = self
-            .0
-            .0
+            .pool()
             .allocate(self.device().service()?, bytes, Place::Arena)?;
         block.set_name("scratch arena");
         lock(&self.0.1).push(block.clone());

@@ -51,7 +51,7 @@ impl PoolOptions {
 }
 
 /// A pool's figures at one moment.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct PoolStats {
     /// Bytes asked for by live buffers, and by those that graphs keep alive.

@@ -51,9 +51,10 @@ impl ForeignOptions {
 impl Queue<'_> {
     /// Runs cuBLAS, NCCL, cudarc or C code, which is given a raw stream and the addresses of `buffers`.
     ///
-    /// The closure runs at once in every mode; in a graph, what it issues is captured. The buffers
-    /// are kept alive and ordered as a kernel's are, and foreign operations keep their order among
-    /// themselves. [`keep_alive`](Self::keep_alive) retains anything else. If the closure fails or
+    /// The closure runs at once, unless a manager skips it by its [key](ForeignOptions::key). In a
+    /// graph, what it issues is captured. The buffers are kept alive and ordered as a kernel's are,
+    /// and foreign operations keep their order among themselves.
+    /// [`keep_alive`](Self::keep_alive) retains anything else. If the closure fails or
     /// captures nothing, the recording fails.
     ///
     /// # Safety

@@ -11,7 +11,7 @@ use crate::device::{After, Device, Event, Kept, Place, Stream, Timeline};
 use crate::error::{Result, bail};
 use crate::kernel::{Kernel, KernelArgs, LaunchConfig};
 use crate::memory::sealed::Shape;
-use crate::memory::{Arg, DeviceBuffer, Held, Operands, Slices, byte_len};
+use crate::memory::{Arg, DeviceBuffer, Held, MemoryPool, Operands, Slices, byte_len};
 use crate::node_id::NodeId;
 use crate::op::{Action, HostCall, HostFn, Op, launch_plainly};
 
@@ -41,6 +41,8 @@ use crate::op::{Action, HostCall, HostFn, Op, launch_plainly};
 pub struct Queue<'a> {
     pub(crate) sink: Sink<'a>,
     kept: Option<KeptForStream>,
+    /// Where an eager queue takes its scratch, if not from the device's pool.
+    pub(crate) scratch_pool: Option<&'a MemoryPool>,
     /// A capture belongs to its thread.
     thread: PhantomData<*const ()>,
 }
@@ -68,6 +70,7 @@ impl Stream {
         Queue {
             sink: Sink::Stream(self),
             kept: None,
+            scratch_pool: None,
             thread: PhantomData,
         }
     }
@@ -79,6 +82,7 @@ impl Recorder {
         Queue {
             sink: Sink::List(self),
             kept: None,
+            scratch_pool: None,
             thread: PhantomData,
         }
     }
@@ -144,11 +148,15 @@ impl Queue<'_> {
     ///
     /// In a graph it lies in the graph's [`Arena`](crate::Arena), and reuses the memory of earlier
     /// scratch wherever a path already orders the two. It can be used only in the recording, or the
-    /// conditional's body, that made it. On an eager queue it comes from [`Device::pool`].
+    /// conditional's body, that made it. An eager queue takes it from [`Device::pool`], or in a
+    /// manager's run from the arena's pool, and does not check where it is used.
     #[inline]
     pub fn scratch<T: Pod>(&mut self, len: usize) -> Result<DeviceBuffer<T>> {
         match &mut self.sink {
-            Sink::Stream(stream) => stream.alloc(len),
+            Sink::Stream(stream) => match self.scratch_pool {
+                Some(pool) => pool.alloc(stream, len),
+                None => stream.alloc(len),
+            },
             Sink::List(recorder) => recorder
                 .scratch(byte_len::<T>(len)?)
                 .map(DeviceBuffer::of_scratch),

@@ -28,4 +28,8 @@ fn queue_used_after_the_end(mut session: CaptureSession<'_>) {
     let _ = q.empty();
 }
 
+fn borrowed_stream_swapped_out(mut borrowed: cuda_graph::BorrowedStream<'_>, own: Stream) -> Stream {
+    std::mem::replace(&mut *borrowed, own) // E0596
+}
+
 fn main() {}

@@ -14,4 +14,8 @@ impl Source<Mine> for View<'_, u8> {} // E0277
 
 impl Target<Mine> for View<'_, u8> {} // E0277
 
+fn stream_taken_through_the_seal(stream: &mut impl cuda_graph::CaptureStream) {
+    stream.exclusive(); // E0624
+}
+
 fn main() {}

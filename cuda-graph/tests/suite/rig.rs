@@ -128,18 +128,20 @@ impl Mode {
     /// Runs `work` once on `stream`.
     pub fn run<T>(
         self,
-        stream: &mut Stream,
+        stream: &mut impl CaptureStream,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<()> {
-        let device = stream.device();
-        match self {
-            Self::Eager => work(&mut stream.queue()).map(drop),
-            Self::Captured => stream.capture(work)?.instantiate()?.launch(stream),
-            Self::Recorded => Graph::record(&device, work)?.instantiate()?.launch(stream),
-            Self::Managed => GraphManager::<u8>::new(&device)?
-                .run(&0, stream, work)
-                .map(drop),
-        }
+        let device = stream.as_ref().device();
+        let graph = match self {
+            Self::Eager => return work(&mut stream.as_ref().queue()).map(drop),
+            Self::Captured => stream.capture(work)?,
+            Self::Recorded => Graph::record(&device, work)?,
+            Self::Managed => {
+                let graphs = GraphManager::<u8>::new(&device)?;
+                return graphs.run(&0, stream.as_ref(), work).map(drop);
+            }
+        };
+        graph.instantiate()?.launch(stream.as_ref())
     }
 }
 

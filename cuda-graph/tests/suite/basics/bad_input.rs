@@ -305,6 +305,18 @@ fn the_callers_own_error_passes_through_a_capture() {
 }
 
 #[test]
+fn a_wrapped_error_keeps_its_causes_and_one_of_ours_its_kind() {
+    #[derive(Debug, thiserror::Error)]
+    #[error("no report")]
+    struct Mine(#[source] std::fmt::Error);
+    let wrapped = Error::other(Mine(std::fmt::Error));
+    let cause = std::error::Error::source(&wrapped);
+    assert!(cause.is_some_and(|cause| cause.is::<std::fmt::Error>()));
+    let ours = cuda_graph::Buckets::new([]).unwrap_err();
+    assert_eq!(Error::other(ours).kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
 fn elements_may_be_as_aligned_as_an_allocation_and_no_more() {
     test(|rig| {
         #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]

@@ -160,24 +160,33 @@ fn a_second_handle_to_the_per_thread_stream_cannot_enter_a_capture() {
 }
 
 #[test]
-fn a_per_thread_stream_that_is_smuggled_to_another_thread_is_refused() {
+fn a_per_thread_stream_that_is_lent_to_another_thread_is_refused() {
     test(|rig| {
         let mut borrowed = Stream::per_thread(&rig.device)?;
-        let mut smuggled = std::mem::replace(&mut *borrowed, rig.stream());
-        on_another_thread(|| {
-            fails(
-                smuggled.zeroed::<u8>(1),
-                ErrorKind::WrongContext,
-                "another thread",
-            );
-            fails(
-                smuggled.begin_capture(),
-                ErrorKind::WrongContext,
-                "another thread",
-            );
-        });
-        assert_usable(rig, &mut smuggled)?;
-        invalid(smuggled.into_raw(), "borrowed");
+        let lent: &Stream = &borrowed;
+        fails(
+            on_another_thread(|| lent.zeroed::<u8>(1)),
+            ErrorKind::WrongContext,
+            "another thread",
+        );
+        assert_usable(rig, &mut borrowed)
+    });
+}
+
+#[test]
+fn a_manager_captures_on_a_borrowed_stream() {
+    test(|rig| {
+        let (mut borrowed, graphs) = (
+            Stream::per_thread(&rig.device)?,
+            GraphManager::new(&rig.device)?,
+        );
+        let mut x = borrowed.zeroed(1)?;
+        graphs.get_or_capture(&0, &mut borrowed, |q| rig.add(q, &mut x, 1))?;
+        let mut session = graphs.begin_capture(&1, &mut borrowed)?;
+        rig.add(&mut session.queue(), &mut x, 10)?;
+        session.end()?;
+        (0..2).try_for_each(|key| graphs.launch(&key, &borrowed))?;
+        assert_eq!(borrowed.download(&x)?, [11]);
         Ok(())
     });
 }

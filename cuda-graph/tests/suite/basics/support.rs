@@ -80,9 +80,10 @@ pub fn run_once(graph: &Graph, stream: &Stream) -> Result<()> {
 
 /// Asserts that `stream` can capture, replay and run eagerly.
 #[track_caller]
-pub fn assert_usable(rig: &Rig, stream: &mut Stream) -> Result<()> {
-    let mut x = stream.upload(&[1u32])?;
-    run_once(&stream.capture(|q| rig.add(q, &mut x, 10))?, stream)?;
+pub fn assert_usable(rig: &Rig, stream: &mut impl CaptureStream) -> Result<()> {
+    let mut x = stream.as_ref().upload(&[1u32])?;
+    let (graph, stream) = (stream.capture(|q| rig.add(q, &mut x, 10))?, stream.as_ref());
+    run_once(&graph, stream)?;
     rig.add(&mut stream.queue(), &mut x, 100)?;
     assert_eq!(stream.download(&x)?, [111]);
     assert_no_pending_error();

@@ -2,8 +2,9 @@
 
 use cuda_graph::prelude::*;
 use cuda_graph::{ErrorKind, Priority, Refusal};
+use cuda_graph_sim::Fault;
 
-use super::{assert_fails, assert_refused, build, cells, read, record, settled_use};
+use super::{assert_fails, assert_refused, build, cells, foreign_set, read, record, settled_use};
 use crate::heap;
 use crate::rig::test;
 
@@ -321,6 +322,49 @@ fn a_later_node_is_ordered_only_by_a_path_from_the_patched_one() {
         exec.set_copy(copy, &behind, &mut out)?;
         exec.launch(&stream)?;
         assert_eq!(read(&stream, [&out, &behind]), [4, 5]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_value_is_set_with_no_allocation_and_in_its_own_exec_only() {
+    test(|rig| {
+        let stream = rig.stream();
+        let [mut x] = cells(&stream, [0]);
+        let (graph, add) = record(rig, |q| rig.add(q, &mut x, 1))?;
+        let (exec, sibling) = (graph.instantiate()?, graph.instantiate()?);
+        // SAFETY: the amount added does not matter.
+        let set = |amount: u32| unsafe { exec.set_arg(add, 1, amount) };
+        // The first patch parts the exec from its graph.
+        set(10)?;
+        let (result, heap) = heap::measure(|| set(100));
+        assert_eq!((result?, heap.allocations), ((), 0));
+        // SAFETY: the kernel still covers its one element. This sets the node from the sibling's plan.
+        unsafe { sibling.set_config(add, LaunchConfig::new(1, 32)) }?;
+        exec.launch(&stream)?;
+        sibling.launch(&stream)?;
+        assert_eq!(read(&stream, [&x]), [101]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_value_that_cuda_fails_to_set_is_put_back() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let [mut x, mut other] = cells(&stream, [0; 2]);
+        let (graph, add) = stream.capture_with(Default::default(), |q| {
+            // With this in it, the exec cannot be rebuilt instead.
+            foreign_set(q, Default::default(), &mut other, || 0)?;
+            rig.add(q, &mut x, 1)
+        })?;
+        let exec = graph.instantiate()?;
+        let (result, _) = Fault::named("cudaGraphExecNodeSetParams")
+            // SAFETY: the amount added does not matter.
+            .during(|| unsafe { exec.set_arg(add, 1, 10u32) });
+        assert_fails(result, ErrorKind::OutOfMemory, "cudaGraphExecNodeSetParams");
+        exec.launch(&stream)?;
+        assert_eq!(read(&stream, [&x]), [1]);
         Ok(())
     });
 }

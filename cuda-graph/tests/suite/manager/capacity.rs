@@ -1,7 +1,7 @@
 //! Eviction, and running without a graph.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ErrorKind, ManagerOptions};
+use cuda_graph::{Arena, ErrorKind, ManagerOptions, PoolOptions};
 
 use super::{Did, did, manager};
 use crate::graphs::{assert_fails, cells, read, settled_use};
@@ -163,7 +163,30 @@ fn the_environment_can_throw_the_switch() {
                 did(graphs.run(&0, &rig.stream(), |q| q.empty())),
                 Did::Eager
             );
+            let missing = graphs.launch(&0, &rig.stream()).unwrap_err();
+            assert!(missing.to_string().contains("eager mode"), "{missing}");
             Ok(())
         });
+    });
+}
+
+#[test]
+fn eager_runs_take_scratch_from_the_arenas_pool_as_graphs_do() {
+    test(|rig| {
+        let pool = MemoryPool::with_options(&rig.device, PoolOptions::new().limit(4096))?;
+        let options = ManagerOptions::new().arena(&Arena::new(&pool));
+        let (stream, graphs) = (rig.stream(), manager(rig, options));
+        for eager in [true, false] {
+            graphs.set_eager(eager);
+            let run = |len| {
+                graphs.run(&0, &stream, |q| {
+                    let mut scratch = q.scratch(len)?;
+                    q.fill(&mut scratch, 0u8)
+                })
+            };
+            assert_eq!(run(8192).unwrap_err().kind(), ErrorKind::OutOfMemory);
+            run(1024)?;
+        }
+        Ok(())
     });
 }

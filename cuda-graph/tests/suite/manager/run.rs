@@ -406,3 +406,17 @@ fn a_run_drops_an_edge_that_a_patch_by_hand_made_needless() {
         Ok(())
     });
 }
+
+#[test]
+fn a_run_undoes_a_value_that_was_set_by_hand() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let [mut x] = cells(&stream, [0]);
+        let (_, add) = graphs.run_with(&0, &stream, |q| rig.add(q, &mut x, 1))?;
+        // SAFETY: the amount added does not matter.
+        unsafe { graphs.get(&0).unwrap().set_arg(add, 1, 100u32) }?;
+        let outcome = graphs.run(&0, &stream, |q| rig.add(q, &mut x, 1));
+        assert_eq!((did(outcome), read(&stream, [&x])), (Did::Patch(1), [2]));
+        Ok(())
+    });
+}

@@ -53,7 +53,7 @@ fn counts_survive_eviction_and_shared_memory_counts_once() {
             [8, 3, 1, 1, 3, 1]
         );
         assert_eq!(
-            (all.memory.buffers, all.memory.pinned, all.gpu_time),
+            (all.memory.buffers, all.memory.pinned, all.total_gpu_time),
             (400, 40, Duration::ZERO)
         );
         let each: Vec<_> = all
@@ -122,7 +122,7 @@ fn gpu_time_covers_what_the_kernels_slept() {
             gpu.p50 >= ms(1) && gpu.last >= ms(19) && gpu.p99 >= gpu.last && gpu.total >= ms(25),
             "{gpu:?}"
         );
-        assert_eq!((gpu.mean, stats.gpu_time), (gpu.total / 4, gpu.total));
+        assert_eq!((gpu.mean, stats.total_gpu_time), (gpu.total / 4, gpu.total));
         let table = stats.to_string();
         assert!(
             ["enqueue p50", "GPU p99", "stable"]
@@ -131,7 +131,7 @@ fn gpu_time_covers_what_the_kernels_slept() {
             "{table}"
         );
         graphs.clear();
-        assert_eq!(graphs.stats()?.gpu_time, gpu.total);
+        assert_eq!(graphs.stats()?.total_gpu_time, gpu.total);
         Ok(())
     });
 }
