@@ -98,7 +98,11 @@ pub fn replay_buffers(bench: &Bench) -> Result<Figures> {
 /// Launches a chain of kernels one by one.
 pub fn eager(bench: &Bench) -> Result<Figures> {
     let count = bench.chain();
-    let (start, schedule) = (Start::new(1, bench.elements()), Schedule::new(bench, 40, 4));
+    // Many short turns, since the host's speed drifts by far more than the sides differ.
+    let (start, schedule) = (
+        Start::new(1, bench.elements()),
+        Schedule::new(bench, 300, 2),
+    );
     let (kernels, raw_kernels) = (ours::Kernels::load(bench)?, raw::Kernels::load()?);
     let mut contest = Contest::new(schedule, &start);
     contest.side(OURS, Ours::new(bench, 1, &start)?, |lane, _| {
