@@ -24,8 +24,8 @@ impl Stream {
     ///
     /// # Safety
     /// `raw` is a stream of a device's primary context, and is live during every call that names
-    /// the result. No other thread begins a capture on it during such a call. If a `Stream` owns
-    /// it, no capture is begun through the result.
+    /// the result, and at its drop if a capture session was forgotten. No other thread begins a
+    /// capture on it during such a call. If a `Stream` owns it, no capture is begun through the result.
     pub unsafe fn borrow_raw<'a>(raw: sys::cudaStream_t) -> Result<BorrowedStream<'a>> {
         // SAFETY: the caller's promise.
         let (device, priority) = unsafe { describe(raw) }?;
@@ -56,4 +56,9 @@ impl AsRef<Stream> for BorrowedStream<'_> {
     fn as_ref(&self) -> &Stream {
         self
     }
+}
+
+/// Makes the borrow last until the drop, which ends a forgotten capture on the stream.
+impl Drop for BorrowedStream<'_> {
+    fn drop(&mut self) {}
 }

@@ -32,4 +32,9 @@ fn borrowed_stream_swapped_out(mut borrowed: cuda_graph::BorrowedStream<'_>, own
     std::mem::replace(&mut *borrowed, own) // E0596
 }
 
+fn owner_dropped_before_its_borrowed_stream(owner: String, lend: fn(&String) -> cuda_graph::BorrowedStream<'_>) {
+    let _borrowed = lend(&owner);
+    drop(owner); // E0505
+}
+
 fn main() {}
