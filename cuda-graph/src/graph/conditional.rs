@@ -5,7 +5,9 @@ use std::fmt;
 use super::Graph;
 use crate::error::{Result, bail};
 use crate::kernel::{Builtin, LaunchConfig, sealed::KernelArg};
-use crate::memory::{Arg, DeviceBuffer, Held, Memory, PinnedBuffer, Region, View, ViewMut, sealed};
+use crate::memory::{
+    Arena, Arg, DeviceBuffer, Held, Memory, PinnedBuffer, Region, View, ViewMut, sealed,
+};
 use crate::node_id::NodeId;
 use crate::op::{Action, Branching, Op};
 use crate::queue::{Queue, Recorder, Sink};
@@ -214,7 +216,7 @@ impl Queue<'_> {
             Sink::List(recorder) => return work(recorder),
             Sink::Stream(stream) => stream,
         };
-        let mut recorder = Recorder::new(stream.device(), None)?;
+        let mut recorder = Recorder::new(stream.device(), self.scratch_pool.map(Arena::new))?;
         let value = work(&mut recorder)?;
         Graph::of(recorder.finish()?)?
             .instantiate()?

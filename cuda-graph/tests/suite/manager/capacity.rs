@@ -171,21 +171,26 @@ fn the_environment_can_throw_the_switch() {
 }
 
 #[test]
-fn eager_runs_take_scratch_from_the_arenas_pool_as_graphs_do() {
+fn eager_runs_take_scratch_from_the_arenas_pool_in_a_conditional_too() {
     test(|rig| {
         let pool = MemoryPool::with_options(&rig.device, PoolOptions::new().limit(4096))?;
         let options = ManagerOptions::new().arena(&Arena::new(&pool));
         let (stream, graphs) = (rig.stream(), manager(rig, options));
-        for eager in [true, false] {
+        let [flag] = cells(&stream, [1]);
+        for (eager, in_body) in [(true, false), (true, true), (false, false), (false, true)] {
             graphs.set_eager(eager);
             let run = |len| {
-                graphs.run(&0, &stream, |q| {
+                let fill = |q: &mut Queue<'_>| {
                     let mut scratch = q.scratch(len)?;
                     q.fill(&mut scratch, 0u8)
+                };
+                graphs.run(&0, &stream, |q| match in_body {
+                    true => q.if_then(&flag, fill),
+                    false => fill(q),
                 })
             };
-            assert_eq!(run(8192).unwrap_err().kind(), ErrorKind::OutOfMemory);
-            run(1024)?;
+            assert_fails(run(8192), ErrorKind::OutOfMemory, "limit");
+            run(512)?;
         }
         Ok(())
     });
