@@ -17,6 +17,7 @@ mod stream;
 mod stream_pool;
 mod timeline;
 mod tracker;
+mod watchdog;
 
 pub use borrowed::BorrowedStream;
 pub use completion::Completion;

@@ -180,9 +180,8 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
     if let Poll::Ready(output) = poll() {
         return output;
     }
-    // Longer than usual, to tell a fault that the driver is slow to report from a lost wake-up.
     rings
-        .recv_timeout(4 * PATIENCE)
+        .recv_timeout(PATIENCE)
         .expect("the future was never woken");
     let Poll::Ready(output) = poll() else {
         panic!("the future woke its task before it was ready");
