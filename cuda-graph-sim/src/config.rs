@@ -9,7 +9,6 @@ pub struct Config {
     pub(crate) memory: usize,
     pub(crate) pools: bool,
     pub(crate) driver: u32,
-    pub(crate) loses_callbacks: bool,
 }
 
 impl Default for Config {
@@ -19,7 +18,6 @@ impl Default for Config {
             memory: 8 << 30,
             pools: true,
             driver: CUDART_VERSION,
-            loses_callbacks: false,
         }
     }
 }
@@ -60,19 +58,11 @@ impl Config {
         self.driver_version(0)
     }
 
-    /// Never runs a callback after a fault. Driver 580 sometimes does not, on a shared card.
-    pub fn losing_callbacks(self) -> Self {
-        Self {
-            loses_callbacks: true,
-            ..self
-        }
-    }
-
     /// The form in which a child process is given its machine.
     pub(crate) fn encode(self) -> String {
         format!(
-            "{} {} {} {} {}",
-            self.devices, self.memory, self.pools, self.driver, self.loses_callbacks
+            "{} {} {} {}",
+            self.devices, self.memory, self.pools, self.driver
         )
     }
 
@@ -83,7 +73,6 @@ impl Config {
             memory: words.next()?.parse().ok()?,
             pools: words.next()?.parse().ok()?,
             driver: words.next()?.parse().ok()?,
-            loses_callbacks: words.next()?.parse().ok()?,
         })
     }
 }

@@ -103,7 +103,6 @@ fn perform(job: Job) {
             let (work, device) = (task.work.clone(), task.origin.device);
             match (work, sim.devices[device].fault) {
                 (Work::Host(function), None) => sim.unlocked(|| call(function)),
-                (Work::Callback(_), Some(_)) if sim.config.loses_callbacks => {}
                 (Work::Callback(callback), fault) => sim.unlocked(|| {
                     let stream = ptr::without_provenance_mut(callback.stream);
                     let data = ptr::with_exposed_provenance_mut(callback.data);

@@ -173,12 +173,6 @@ impl Device {
     #[inline]
     pub(crate) fn usable(&self) -> Result<()> {
         may_call()?;
-        self.health()
-    }
-
-    /// The error that it was lost with, if it was.
-    #[inline]
-    pub(super) fn health(&self) -> Result<()> {
         self.0.lost.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 

@@ -17,7 +17,6 @@ mod stream;
 mod stream_pool;
 mod timeline;
 mod tracker;
-mod watchdog;
 
 pub use borrowed::BorrowedStream;
 pub use completion::Completion;

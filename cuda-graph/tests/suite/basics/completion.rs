@@ -2,10 +2,6 @@
 
 use std::sync::Arc;
 use std::task::{Wake, Waker};
-use std::time::Duration;
-
-use cuda_graph::{ErrorKind, PinnedBuffer, sys};
-use cuda_graph_sim::{Child, Config};
 
 use super::support::*;
 use crate::rig::test;
@@ -89,43 +85,5 @@ fn a_waker_that_panics_does_not_take_the_process_down() {
         assert!(woken.is_raised());
         block_on(completion)?;
         assert_usable(rig, &mut stream)
-    });
-}
-
-#[test]
-fn faults_wake_it_even_if_the_driver_loses_the_callback() {
-    let machine = Config::default().losing_callbacks();
-    in_child(Child::simulated(machine), |rig| {
-        let (stream, mut pinned) = (rig.stream(), PinnedBuffer::<u32>::new(&rig.device, 1)?);
-        let (gate, (waker, rings)) = (Gate::hold(&stream)?, waker());
-        trap(rig, &mut stream.queue())?;
-        stream.queue().fill(&mut pinned, 1)?;
-        let (completion, mut read) = (stream.completion(), Box::pin(pinned.read_async()));
-        assert!(is_pending(&mut read, &waker));
-        gate.open();
-        fails(block_on(completion), ErrorKind::DeviceLost, "lost");
-        rings.recv_timeout(PATIENCE).unwrap();
-        fails(block_on(read), ErrorKind::DeviceLost, "lost");
-        Ok(())
-    });
-}
-
-#[test]
-fn with_no_callback_at_all_it_still_resolves_after_its_work() {
-    in_child(Child::new(), |rig| {
-        sys::intercept::slots::cudaStreamAddCallback
-            .set(|_, _, _, _| sys::cudaError_t::cudaSuccess);
-        let stream = rig.stream();
-        // The second finds that the thread which woke the first has ended.
-        for _ in 0..2 {
-            let (gate, (waker, rings)) = (Gate::hold(&stream)?, waker());
-            let mut completion = stream.completion();
-            assert!(is_pending(&mut completion, &waker));
-            assert!(rings.recv_timeout(Duration::from_millis(1200)).is_err());
-            gate.open();
-            rings.recv_timeout(PATIENCE).unwrap();
-            block_on(completion)?;
-        }
-        Ok(())
     });
 }
