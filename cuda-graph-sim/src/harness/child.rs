@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::env;
 use std::io::{Read, Write};
 use std::process::{Command, Output, Stdio};
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -40,6 +40,7 @@ pub(super) fn requested_config() -> Option<Config> {
 pub struct Child {
     config: Option<Config>,
     timeout: Duration,
+    traps: bool,
 }
 
 impl Default for Child {
@@ -54,6 +55,7 @@ impl Child {
         Self {
             config: None,
             timeout: Duration::from_secs(60),
+            traps: false,
         }
     }
 
@@ -61,6 +63,15 @@ impl Child {
     pub fn simulated(config: Config) -> Self {
         Self {
             config: Some(config),
+            ..Self::new()
+        }
+    }
+
+    /// A child in which a kernel traps. Such children take turns, since driver 580 may never report
+    /// a trap while other processes on the card have theirs.
+    pub fn trapping() -> Self {
+        Self {
+            traps: true,
             ..Self::new()
         }
     }
@@ -93,6 +104,8 @@ impl Child {
             }
             Ok(_) => {}
             Err(_) => {
+                static TURN: Mutex<()> = Mutex::new(());
+                let _turn = self.traps.then(|| TURN.lock());
                 let output = self.spawn(&index);
                 let started = String::from_utf8_lossy(&output.stdout).contains(STARTED);
                 assert!(

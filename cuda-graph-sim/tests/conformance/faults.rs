@@ -11,7 +11,7 @@ const LOST: Code = Code::cudaErrorLaunchFailure;
 
 #[test]
 fn faults_a_trap_fails_every_later_call_and_skips_host_functions() {
-    Child::new().run(|| {
+    Child::trapping().run(|| {
         let rig = Rig::new();
         let (sender, host_node) = mpsc::channel();
         let graph = capture(rig.s, || {
@@ -37,7 +37,7 @@ fn faults_a_trap_fails_every_later_call_and_skips_host_functions() {
 
 #[test]
 fn faults_a_callback_is_told_of_a_trap_without_any_further_call() {
-    Child::new().run(|| {
+    Child::trapping().run(|| {
         let rig = Rig::new();
         let trap = kernel(c"trap_now");
         let _: cudaFuncAttributes = make!(cudaFuncGetAttributes(_, trap));

@@ -120,7 +120,7 @@ fn a_destructor_that_panics_in_a_release_harms_nothing() {
 
 #[test]
 fn faults_give_one_error_from_every_call_and_then_everything_drops() {
-    in_child(Child::new(), |rig| {
+    in_child(Child::trapping(), |rig| {
         let things = one_of_everything(rig.device)?;
         let (mut stream, mut idle, event) = (rig.stream(), rig.stream(), Event::new(&rig.device)?);
         let (mut x, mut pinned) = (stream.zeroed(1)?, PinnedBuffer::<u32>::new(&rig.device, 1)?);
@@ -168,7 +168,7 @@ fn faults_give_one_error_from_every_call_and_then_everything_drops() {
 
 #[test]
 fn faults_that_nobody_has_seen_do_not_trouble_drop() {
-    in_child(Child::new(), |rig| {
+    in_child(Child::trapping(), |rig| {
         let (things, stream) = (one_of_everything(rig.device)?, rig.stream());
         trap(rig, &mut stream.queue())?;
         // SAFETY: the stream is live.
