@@ -74,12 +74,14 @@ impl Graph {
         alias = "cudaGraphInstantiateWithParams"
     )]
     pub fn instantiate_with(&self, options: ExecOptions) -> Result<GraphExec> {
+        // First, since instantiating pushes the plan out of the processor's caches.
+        let (footprint, listeners) = (self.plan.footprint(), self.plan.listeners());
         let state = State {
             instance: self.instance(&options)?,
             plan: self.plan.clone(),
             runs: Arc::default(),
-            footprint: self.plan.footprint(),
-            listeners: self.plan.listeners(),
+            footprint,
+            listeners,
             users: None,
             first_id: self.plan.id,
             unpaired: None,

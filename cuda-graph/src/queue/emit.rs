@@ -31,15 +31,15 @@ pub(crate) fn emit(plan: &Plan, probes: &[Option<Probe>]) -> Result<(Owned<CUgra
         let graph = Owned::create(|raw| cuda!(cudaGraphCreate(raw, 0)))?;
         let mut handles = Handles::default();
         handles.prepare(plan, graph.raw())?;
-        let mut ends = handles.nodes.clone();
+        let (mut ends, mut deps) = (handles.nodes.clone(), Vec::new());
         for (index, node) in plan
             .nodes
             .iter()
             .enumerate()
             .filter(|(_, node)| node.scope == 0)
         {
-            let deps: SmallVec<[RawNode; 8]> =
-                node.deps.iter().map(|&dep| ends[dep as usize]).collect();
+            deps.clear();
+            deps.extend(node.deps.iter().map(|&dep| ends[dep as usize]));
             let record = |event: &Event, deps: &[RawNode]| {
                 let op = Op {
                     action: &Action::Record(event.clone()),
