@@ -1,6 +1,7 @@
 //! Anything whose uses are ordered: a buffer's memory, or a token that stands for shared state.
 
 use std::mem;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Mutex};
 
@@ -25,16 +26,10 @@ pub(crate) enum Place {
     Token,
 }
 
-/// Memory together with its ordering state, which its next owner inherits.
-pub(crate) struct Block {
-    pub(crate) slot: u32,
-    pub(crate) address: usize,
-    pub(crate) capacity: usize,
-    /// The one timeline that may still have work on it: 0 for none, or [`MANY`].
-    user: u64,
-    /// Its last owner, kept so that the next needs no allocation.
-    shell: Option<Arc<Resource>>,
-}
+/// Memory between two owners, with the ordering state that the next inherits.
+///
+/// It is the only share of a spent resource, so passing it on moves a pointer and allocates nothing.
+pub(crate) struct Block(Arc<Resource>);
 
 /// Where a block returns to. It may be called from a callback.
 pub(crate) trait Home: Send + Sync {
@@ -42,10 +37,9 @@ pub(crate) trait Home: Send + Sync {
 }
 
 enum Origin {
-    Block {
-        home: &'static dyn Home,
-        capacity: usize,
-    },
+    /// A block that has had no owner yet.
+    Fresh,
+    Home(&'static dyn Home),
     Owner(Box<dyn Send + Sync>),
 }
 
@@ -54,13 +48,16 @@ pub(crate) struct Resource {
     pub(crate) place: Place,
     pub(crate) address: usize,
     pub(crate) bytes: usize,
+    /// The size of its block.
+    pub(crate) capacity: usize,
     /// Its entry in the device's tracker.
     pub(crate) slot: u32,
     name: Mutex<Option<Box<str>>>,
     /// Host guards: the number of readers, or -1 for a writer. Rises only under the tracker's lock.
     guards: AtomicIsize,
+    /// The one timeline that may still have work on it: 0 for none, or [`MANY`].
     user: AtomicU64,
-    /// Whether it is a shell, whose block has gone home.
+    /// Whether it is a [`Block`], and so has no home to go to.
     spent: AtomicBool,
     named: AtomicBool,
     origin: Origin,
@@ -75,59 +72,80 @@ impl Block {
         ready: Option<Point>,
     ) -> Self {
         let user = ready.as_ref().map_or(0, |point| point.line.id());
-        Self {
-            slot: lock(&device.0.tracker).add_slot(ready),
+        let slot = lock(&device.0.tracker).add_slot(ready);
+        Self::fresh(device, slot, address, capacity, user)
+    }
+
+    fn fresh(device: Device, slot: u32, address: usize, capacity: usize, user: u64) -> Self {
+        Self(Arc::new(Resource {
+            device,
+            place: Place::Token,
             address,
+            bytes: 0,
             capacity,
-            user,
-            shell: None,
-        }
+            slot,
+            name: Mutex::new(None),
+            guards: AtomicIsize::new(0),
+            user: AtomicU64::new(user),
+            spent: AtomicBool::new(true),
+            named: AtomicBool::new(false),
+            origin: Origin::Fresh,
+        }))
     }
 
     /// Whether it is known, with no lock or call, that work on `line` would wait for nothing.
     #[inline]
     pub(crate) fn is_only_on(&self, line: &Timeline) -> bool {
-        self.user == line.id() || self.user == 0
+        [line.id(), 0].contains(&self.user.load(Ordering::Relaxed))
     }
 
     /// Asks CUDA whether all its work has finished, leaving aside that on `line`.
-    pub(crate) fn is_free_for(&mut self, device: Device, line: Option<&Timeline>) -> bool {
+    pub(crate) fn is_free_for(&mut self, line: Option<&Timeline>) -> bool {
         let id = line.map_or(0, Timeline::id);
-        let points = lock(&device.0.tracker).outstanding(self.slot);
+        let points = lock(&self.device.0.tracker).outstanding(self.slot);
         let free = points
             .iter()
             .all(|point| point.line.id() == id || matches!(point.poll(), Ok(true)));
         if free {
-            self.user = id;
+            self.user.store(id, Ordering::Relaxed);
         }
         free
+    }
+
+    /// Gives it an owner, after whom it returns to `home`. A block never changes its home.
+    #[inline]
+    pub(crate) fn occupy(
+        self,
+        place: Place,
+        bytes: usize,
+        home: &'static dyn Home,
+    ) -> Arc<Resource> {
+        // A fresh block's place is that of no owner.
+        if (self.place, self.bytes) != (place, bytes) || self.named.load(Ordering::Relaxed) {
+            return self.refit(place, bytes, Origin::Home(home));
+        }
+        self.spent.store(false, Ordering::Relaxed);
+        self.0
+    }
+
+    fn refit(mut self, place: Place, bytes: usize, origin: Origin) -> Arc<Resource> {
+        let resource = Arc::get_mut(&mut self.0).expect("a block is the only share");
+        (resource.place, resource.bytes, resource.origin) = (place, bytes, origin);
+        (resource.name, resource.named, resource.spent) = Default::default();
+        self.0
+    }
+}
+
+impl Deref for Block {
+    type Target = Resource;
+
+    #[inline]
+    fn deref(&self) -> &Resource {
+        &self.0
     }
 }
 
 impl Resource {
-    #[inline]
-    pub(crate) fn of_block(
-        device: Device,
-        place: Place,
-        mut block: Block,
-        bytes: usize,
-        home: &'static dyn Home,
-    ) -> Arc<Self> {
-        let fits = |shell: &Arc<Self>| {
-            (shell.bytes, shell.place) == (bytes, place) && !shell.named.load(Ordering::Relaxed)
-        };
-        if let Some(shell) = block.shell.take().filter(fits) {
-            shell.user.store(block.user, Ordering::Relaxed);
-            shell.spent.store(false, Ordering::Relaxed);
-            return shell;
-        }
-        let origin = Origin::Block {
-            home,
-            capacity: block.capacity,
-        };
-        Self::new(device, place, &block, bytes, origin)
-    }
-
     /// Memory that `owner` keeps alive. The owner is dropped after the last use has finished.
     pub(crate) fn of_owner(
         device: Device,
@@ -137,62 +155,33 @@ impl Resource {
         owner: impl Send + 'static,
     ) -> Arc<Self> {
         let origin = Origin::Owner(Box::new(Mutex::new(owner)));
-        Self::new(
-            device,
-            place,
-            &Block::new(device, address, bytes, None),
-            bytes,
-            origin,
-        )
+        Block::new(device, address, bytes, None).refit(place, bytes, origin)
     }
 
     pub(crate) fn token(device: Device) -> Arc<Self> {
         Self::of_owner(device, Place::Token, 0, 1, ())
     }
 
-    fn new(device: Device, place: Place, block: &Block, bytes: usize, origin: Origin) -> Arc<Self> {
-        Arc::new(Self {
-            device,
-            place,
-            address: block.address,
-            bytes,
-            slot: block.slot,
-            name: Mutex::new(None),
-            guards: AtomicIsize::new(0),
-            user: AtomicU64::new(block.user),
-            spent: AtomicBool::new(false),
-            named: AtomicBool::new(false),
-            origin,
-        })
-    }
-
-    /// Drops a share of device memory. The last one goes home with its block.
+    /// Drops a share of device memory. The last one goes home as the block.
     #[inline]
     pub(crate) fn release(self: Arc<Self>) {
         // There are no weak references, so a count of one cannot rise.
         if Arc::strong_count(&self) == 1 {
             fence(Ordering::Acquire);
-            if let Some((home, block)) = self.homecoming() {
+            if let Some(home) = self.home() {
                 self.spent.store(true, Ordering::Relaxed);
-                let (bytes, shell) = (self.bytes, Some(self));
-                home.take_back(Block { shell, ..block }, bytes);
+                let bytes = self.bytes;
+                home.take_back(Block(self), bytes);
             }
         }
     }
 
     #[inline]
-    fn homecoming(&self) -> Option<(&'static dyn Home, Block)> {
-        let Origin::Block { home, capacity } = self.origin else {
+    fn home(&self) -> Option<&'static dyn Home> {
+        let Origin::Home(home) = self.origin else {
             return None;
         };
-        let block = Block {
-            slot: self.slot,
-            address: self.address,
-            capacity,
-            user: self.user.load(Ordering::Relaxed),
-            shell: None,
-        };
-        (!forked() && !self.spent.load(Ordering::Relaxed)).then_some((home, block))
+        (!forked() && !self.spent.load(Ordering::Relaxed)).then_some(home)
     }
 
     pub(crate) fn name(&self) -> Option<Box<str>> {
@@ -265,7 +254,9 @@ impl Resource {
 impl Drop for Resource {
     #[inline]
     fn drop(&mut self) {
-        if let Some((home, block)) = self.homecoming() {
+        if let Some(home) = self.home() {
+            let user = *self.user.get_mut();
+            let block = Block::fresh(self.device, self.slot, self.address, self.capacity, user);
             home.take_back(block, self.bytes);
         } else if let Origin::Owner(owner) = &mut self.origin {
             self.device

@@ -56,12 +56,9 @@ impl FreeList {
     ) -> Option<Block> {
         let bin = bin_of(bytes);
         let blocks = self.bins.get(bin)?;
-        let back = blocks
-            .iter()
-            .rev()
-            .take(LOOKS)
-            .position(|(_, block)| block.capacity >= bytes && suits(block))?;
-        self.remove(bin, blocks.len() - 1 - back)
+        let at = (blocks.len().saturating_sub(LOOKS)..blocks.len())
+            .rfind(|&at| blocks[at].1.capacity >= bytes && suits(&blocks[at].1))?;
+        self.remove(bin, at)
     }
 
     /// The block for `bytes` whose work is likeliest to have finished.

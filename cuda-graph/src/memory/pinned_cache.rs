@@ -37,7 +37,7 @@ pub(crate) fn allocate(device: Device, place: Place, bytes: usize) -> Result<Arc
         Some(block) => block,
         None => cache.new_block(bytes)?,
     };
-    Ok(Resource::of_block(device, place, block, bytes, cache))
+    Ok(block.occupy(place, bytes, cache))
 }
 
 /// A pinned copy of `data` that never changes.
@@ -60,7 +60,7 @@ impl Cache {
     fn idle_block(&self, bytes: usize) -> Option<Block> {
         (0..POLLS).find_map(|_| {
             let mut block = lock(&self.free).take_oldest(bytes)?;
-            if block.is_free_for(self.device, None) {
+            if block.is_free_for(None) {
                 return Some(block);
             }
             lock(&self.free).put(block);

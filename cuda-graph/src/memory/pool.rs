@@ -165,13 +165,7 @@ impl MemoryPool {
             // An arena's block lives long, so rounding it up would gain nothing.
             None => pool.allocate_slowly(line, bytes, place == Place::Arena)?,
         };
-        Ok(Resource::of_block(
-            pool.device,
-            place,
-            block,
-            bytes,
-            pool.shelf,
-        ))
+        Ok(block.occupy(place, bytes, pool.shelf))
     }
 }
 
@@ -225,7 +219,7 @@ impl Pool {
     fn idle_block(&self, line: &Timeline, bytes: usize) -> Option<Block> {
         (0..POLLS).find_map(|_| {
             let mut block = self.shelf.lock().free.take_oldest(bytes)?;
-            if block.is_free_for(self.device, Some(line)) {
+            if block.is_free_for(Some(line)) {
                 return Some(block);
             }
             self.shelf.lock().free.put(block);
