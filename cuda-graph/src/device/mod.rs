@@ -1,7 +1,8 @@
 //! Devices, streams and events, and the core that orders work and releases what it used.
 //!
 //! Locks are taken in this order: an exec's state, a device's tracker, an exec's runs, a
-//! timeline's marks. Every other lock is a leaf.
+//! timeline's marks. Every other lock is a leaf, except that a graph's own comes before that over
+//! the links between graphs.
 
 mod borrowed;
 mod completion;

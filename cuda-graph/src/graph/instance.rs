@@ -15,7 +15,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Refusal, Result, bail};
 use crate::op::{RawGraph, node_type, with_params};
 use crate::queue::{Plan, Work};
-use crate::runtime::{Owned, cuda, out};
+use crate::runtime::{Owned, copying, cuda, out};
 
 /// How a graph is instantiated.
 #[derive(Clone, Debug, Default)]
@@ -106,7 +106,7 @@ impl Instance {
             };
             Ok((
                 Owned::create(|raw| {
-                    cuda!(cudaGraphInstantiateWithParams(raw, graph, &mut params))
+                    copying(|| cuda!(cudaGraphInstantiateWithParams(raw, graph, &mut params)))
                 })?,
                 unfreed,
             ))

@@ -12,7 +12,7 @@ use crate::error::{ErrorKind, Result, bail};
 use crate::memory::Operands;
 use crate::op::{Action, Op};
 use crate::queue::{Handles, Plan, emit};
-use crate::runtime::{Owned, cuda, out, retry_release, run_callback};
+use crate::runtime::{Owned, copying, cuda, out, retry_release, run_callback};
 
 impl Graph {
     /// Adopts a raw graph, which is destroyed on drop. After an error it is still the caller's.
@@ -67,23 +67,35 @@ impl Graph {
     }
 
     /// The raw handle, which stays ours. Do not change or destroy it, or use it while another thread
-    /// uses this graph: CUDA's graphs are not thread-safe.
+    /// uses or drops this graph or an exec or parent of it: CUDA's graphs are not thread-safe.
     pub fn as_raw(&self) -> sys::cudaGraph_t {
         self.source.raw.with(|raw| raw)
     }
 
-    /// Gives up the graph, or a copy if it is shared. The caller destroys it.
+    /// Gives up the graph, or a copy if it is shared or has children. The caller destroys it.
     ///
     /// What its nodes point at lives until CUDA has finished with the graph and with every clone,
     /// exec and launch of it. The library no longer orders those launches with its own work, or keeps
     /// them from a host guard.
+    ///
+    /// A graph with conditional or allocation nodes cannot be copied, so it stays linked to its
+    /// children in the driver. Do not destroy it while another thread uses one of those.
     #[doc(alias = "cudaUserObjectCreate", alias = "cudaGraphRetainUserObject")]
     pub fn into_raw(self) -> Result<sys::cudaGraph_t> {
         let Self { source, plan } = self;
         source.lingering.finish(plan.device)?;
         let shared =
             Arc::try_unwrap(source).map_or_else(|source| source.raw.clone(), |source| source.raw);
-        let raw = match Arc::try_unwrap(shared) {
+        let has_children = || {
+            plan.nodes
+                .iter()
+                .any(|node| node.work.action.graph().is_some())
+        };
+        let only = match !shared.traits.is_unique() && has_children() {
+            true => Err(shared),
+            false => Arc::try_unwrap(shared),
+        };
+        let raw = match only {
             Ok(only) => only.into_owned(),
             Err(shared) if shared.traits.is_unique() && plan.is_complete() => emit(&plan, &[])?.0,
             // SAFETY: the graph is live and locked.
@@ -101,13 +113,18 @@ fn check_not_null(raw: sys::cudaGraph_t) -> Result<()> {
     Ok(())
 }
 
+/// Copies it twice, so that the result has no link to `raw`: other code owns one of the two, and
+/// does not take our lock over such links.
+///
 /// # Safety
 /// `raw` is live, and no other thread uses it.
 unsafe fn clone(device: Device, raw: sys::cudaGraph_t) -> Result<Owned<CUgraph_st>> {
     check_not_null(raw)?;
-    // SAFETY: the caller's promise; the output takes a new graph.
+    // SAFETY: the caller's promise, or a graph that is ours alone; the output takes a new graph.
+    let copy_of =
+        |raw| unsafe { Owned::create(|copy| copying(|| cuda!(cudaGraphClone(copy, raw)))) };
     device
-        .run_relaxed(|| unsafe { Owned::create(|copy| cuda!(cudaGraphClone(copy, raw))) })
+        .run_relaxed(|| copy_of(copy_of(raw)?.raw()))
         .map_err(|error| match error.kind() {
             ErrorKind::Unsupported => {
                 error.advise("CUDA cannot copy a graph with conditional or allocation nodes")

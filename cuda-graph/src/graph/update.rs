@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorKind, Refusal, Result, bail};
 use crate::memory::{Arg, Memory};
 use crate::node_id::NodeId;
 use crate::queue::{Plan, Recorder};
-use crate::runtime::cuda;
+use crate::runtime::{cuda, unlinking};
 
 /// What it took to bring an exec up to date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -218,11 +218,11 @@ impl State {
     fn update_raw(&self, instance: &Instance, graph: &Graph) -> Result<()> {
         let mut info = sys::cudaGraphExecUpdateResultInfo::default();
         // SAFETY: both handles are live and locked, and the caller keeps the graph's plan on success.
-        let update =
+        let mut update =
             |raw| unsafe { cuda!(cudaGraphExecUpdate(instance.raw.raw(), raw, &mut info)) };
         self.plan
             .device
-            .run_relaxed(|| graph.source.raw.with(update))
+            .run_relaxed(|| graph.source.raw.with(|raw| unlinking(|| update(raw))))
             .map_err(|error| {
                 if !error.is(cudaError_t::cudaErrorGraphExecUpdateFailure) {
                     return error;

@@ -9,7 +9,7 @@ use super::{Action, Branching, HostCall, Op, RawNode, Rows};
 use crate::error::{Error, Refusal, Result};
 use crate::kernel::{Function, LaunchConfig};
 use crate::memory::{Arg, Region};
-use crate::runtime::{Handle, cuda, out};
+use crate::runtime::{Handle, cuda, out, unlinking};
 
 /// Lends `call` the parameters, for adding a node or for setting one.
 pub(crate) fn with_params<T>(
@@ -108,7 +108,8 @@ pub(crate) fn with_params<T>(
             return action.graph().ok_or_else(unknown)?.with(|child| {
                 params.type_ = Type::cudaGraphNodeTypeGraph;
                 params.__bindgen_anon_1.graph.graph = child;
-                call(&mut params)
+                // Setting a child may let go of the old one.
+                unlinking(|| call(&mut params))
             });
         }
     };

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use cuda_graph_sys as sys;
 
-use super::{Relaxed, cuda, forked, in_callback, lock};
+use super::{Relaxed, cuda, forked, in_callback, lock, unlinking};
 use crate::error::{ErrorKind, Result};
 
 /// A raw handle that may cross threads. It owns nothing.
@@ -39,11 +39,13 @@ pub(crate) trait Object: 'static {
 }
 
 macro_rules! objects {
-    ($($object:ident => $destroy:ident,)*) => {$(
+    ($($object:ident => $destroy:ident $(while $lock:ident)?,)*) => {$(
         impl Object for sys::$object {
             unsafe fn destroy(raw: *mut Self) -> Result<()> {
                 // SAFETY: the caller's promise.
-                unsafe { cuda!($destroy(raw)) }
+                let destroy = || unsafe { cuda!($destroy(raw)) };
+                $(let destroy = || $lock(destroy);)?
+                destroy()
             }
         }
     )*};
@@ -52,8 +54,8 @@ macro_rules! objects {
 objects! {
     CUstream_st => cudaStreamDestroy,
     CUevent_st => cudaEventDestroy,
-    CUgraph_st => cudaGraphDestroy,
-    CUgraphExec_st => cudaGraphExecDestroy,
+    CUgraph_st => cudaGraphDestroy while unlinking,
+    CUgraphExec_st => cudaGraphExecDestroy while unlinking,
     CUmemPoolHandle_st => cudaMemPoolDestroy,
     CUlib_st => cudaLibraryUnload,
 }

@@ -4,6 +4,7 @@ mod closures;
 mod handles;
 mod injection;
 mod races;
+mod relatives;
 mod soak;
 mod trial;
 mod workloads;
