@@ -30,6 +30,8 @@ beyond_sanitizer=(
     faults_ soak_ scale::
     # It reports false faults in graphs with conditionals, those made in C too.
     condition a_switch_negates a_while_loop children_and_bodies device_loop
+    # In some runs of this test it prints garbled reports that name no kernel.
+    model::threads_share
     # Its own calls break a capture.
     no_library_call_breaks
     # It makes calls wait for the device, which these hold still.
