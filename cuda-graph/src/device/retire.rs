@@ -179,7 +179,7 @@ impl Device {
         }
     }
 
-    /// Does a bounded amount of work for each item retired, and never blocks.
+    /// Does a bounded amount of work for each item retired, and never waits for the GPU.
     fn release_in_passing(&self) {
         if forked() || in_callback() || lock(&self.0.retired.lists).new.is_empty() {
             return;

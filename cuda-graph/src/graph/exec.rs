@@ -288,8 +288,7 @@ impl State {
         if source.raw.traits.is_unique() {
             self.retire((source.lingering.keep(raw, leftovers, last), plan));
         } else {
-            // Holding its graphs keeps `into_raw` from giving up one that it is still linked to.
-            self.retire((raw, source.clone(), self.unpaired.clone(), plan));
+            self.retire((raw, plan));
         }
     }
 }

@@ -111,7 +111,7 @@ impl Instance {
                 unfreed,
             ))
         };
-        let created = plan.device.run_relaxed(|| source.raw.with(create));
+        let created = plan.device.run_relaxed(|| source.raw.copy_with(create));
         let (raw, unfreed) =
             created.map_err(|error| source.blame(error, params.errNode_out, plan))?;
         Ok(Self {

@@ -69,10 +69,11 @@ impl Graph {
     /// The raw handle, which stays ours. Do not change or destroy it, or use it while another thread
     /// uses or drops this graph or an exec or parent of it: CUDA's graphs are not thread-safe.
     pub fn as_raw(&self) -> sys::cudaGraph_t {
-        self.source.raw.with(|raw| raw)
+        self.source.raw.as_raw()
     }
 
-    /// Gives up the graph, or a copy if it is shared or has children. The caller destroys it.
+    /// Gives up the graph, which the caller destroys. If it is shared, has been instantiated or embedded,
+    /// or has children, the caller may get a copy.
     ///
     /// What its nodes point at lives until CUDA has finished with the graph and with every clone,
     /// exec and launch of it. The library no longer orders those launches with its own work, or keeps
@@ -83,15 +84,12 @@ impl Graph {
     #[doc(alias = "cudaUserObjectCreate", alias = "cudaGraphRetainUserObject")]
     pub fn into_raw(self) -> Result<sys::cudaGraph_t> {
         let Self { source, plan } = self;
+        plan.device.usable()?;
         source.lingering.finish(plan.device)?;
         let shared =
             Arc::try_unwrap(source).map_or_else(|source| source.raw.clone(), |source| source.raw);
-        let has_children = || {
-            plan.nodes
-                .iter()
-                .any(|node| node.work.action.graph().is_some())
-        };
-        let only = match !shared.traits.is_unique() && has_children() {
+        let has_children = (plan.nodes.iter()).any(|node| node.work.action.graph().is_some());
+        let only = match (has_children || shared.was_copied()) && !shared.traits.is_unique() {
             true => Err(shared),
             false => Arc::try_unwrap(shared),
         };

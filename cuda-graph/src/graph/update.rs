@@ -222,7 +222,7 @@ impl State {
             |raw| unsafe { cuda!(cudaGraphExecUpdate(instance.raw.raw(), raw, &mut info)) };
         self.plan
             .device
-            .run_relaxed(|| graph.source.raw.with(|raw| unlinking(|| update(raw))))
+            .run_relaxed(|| graph.source.raw.copy_with(|raw| unlinking(|| update(raw))))
             .map_err(|error| {
                 if !error.is(cudaError_t::cudaErrorGraphExecUpdateFailure) {
                     return error;

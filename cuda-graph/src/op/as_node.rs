@@ -105,7 +105,7 @@ pub(crate) fn with_params<T>(
                     "other code made the node, so its parameters are unknown",
                 )
             };
-            return action.graph().ok_or_else(unknown)?.with(|child| {
+            return action.graph().ok_or_else(unknown)?.copy_with(|child| {
                 params.type_ = Type::cudaGraphNodeTypeGraph;
                 params.__bindgen_anon_1.graph.graph = child;
                 // Setting a child may let go of the old one.

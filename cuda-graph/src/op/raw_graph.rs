@@ -1,6 +1,6 @@
 //! A finished `cudaGraph_t`, and what can be learned by asking CUDA about its nodes.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cuda_graph_sys::{self as sys, CUgraph_st, CUgraphNode_st, cudaGraphNodeType as Type};
 
@@ -12,8 +12,10 @@ use crate::runtime::{Handle, Owned, cuda, list, lock, out};
 pub(crate) type RawNode = Handle<CUgraphNode_st>;
 
 pub(crate) struct RawGraph {
-    /// CUDA's graph objects are not thread-safe, even to read.
-    raw: Mutex<Owned<CUgraph_st>>,
+    raw: Owned<CUgraph_st>,
+    /// CUDA's graph objects are not thread-safe, even to read. It holds whether the graph has been
+    /// copied, after which the driver may have a link to it.
+    copied: Mutex<bool>,
     pub(crate) traits: Traits,
 }
 
@@ -34,7 +36,8 @@ pub(crate) struct Traits {
 impl RawGraph {
     pub(crate) fn new(raw: Owned<CUgraph_st>, traits: Traits) -> Arc<Self> {
         Arc::new(Self {
-            raw: Mutex::new(raw),
+            raw,
+            copied: Mutex::new(false),
             traits,
         })
     }
@@ -52,13 +55,27 @@ impl RawGraph {
     }
 
     pub(crate) fn with<T>(&self, calls: impl FnOnce(sys::cudaGraph_t) -> T) -> T {
-        calls(lock(&self.raw).raw())
+        let _locked = lock(&self.copied);
+        calls(self.raw.raw())
+    }
+
+    /// [`with`](Self::with) for a call that instantiates it, embeds it or updates from it.
+    pub(crate) fn copy_with<T>(&self, call: impl FnOnce(sys::cudaGraph_t) -> T) -> T {
+        let mut copied = lock(&self.copied);
+        *copied = true;
+        call(self.raw.raw())
+    }
+
+    pub(crate) fn was_copied(&self) -> bool {
+        *lock(&self.copied)
+    }
+
+    pub(crate) fn as_raw(&self) -> sys::cudaGraph_t {
+        self.raw.raw()
     }
 
     pub(crate) fn into_owned(self) -> Owned<CUgraph_st> {
         self.raw
-            .into_inner()
-            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// # Safety

@@ -10,7 +10,7 @@ use cuda_graph_sys::{
 use crate::device::Timeline;
 use crate::error::{Error, ErrorKind, Result};
 use crate::op::RawNode;
-use crate::runtime::{Handle, Owned, cuda, forked, pending_error, retry_release};
+use crate::runtime::{Handle, Owned, cuda, forked, pending_error, retry_release, unlinking};
 
 pub(crate) struct Capturing {
     line: Arc<Timeline>,
@@ -143,8 +143,11 @@ impl Capturing {
     }
 
     fn end_capture(&self) -> Result<Owned<CUgraph_st>> {
+        // Ending a broken capture destroys its graph.
         // SAFETY: the stream is live, and the output takes a new graph.
-        unsafe { Owned::create(|graph| cuda!(cudaStreamEndCapture(self.raw(), graph))) }
+        unsafe {
+            Owned::create(|graph| unlinking(|| cuda!(cudaStreamEndCapture(self.raw(), graph))))
+        }
     }
 }
 

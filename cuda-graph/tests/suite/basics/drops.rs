@@ -210,6 +210,7 @@ fn faults_of_a_forked_child_are_errors_and_its_drops_make_no_call() {
             PinnedBuffer::<u8>::new(&rig.device, 1)?,
         );
         rig.device.synchronize()?;
+        let graph = Graph::record(&rig.device, |q| q.empty())?;
         let mut inherited = Some((things, x, pinned, stream));
         in_forked_child(|| {
             let (things, x, pinned, stream) = inherited.take().unwrap();
@@ -217,6 +218,7 @@ fn faults_of_a_forked_child_are_errors_and_its_drops_make_no_call() {
                 fails(stream.download(&x), ErrorKind::WrongContext, "forked");
                 fails(pinned.read(), ErrorKind::WrongContext, "forked");
                 fails(Device::new(0), ErrorKind::WrongContext, "forked");
+                fails(graph.into_raw(), ErrorKind::WrongContext, "forked");
                 drop((things, x, pinned, stream));
                 Ok(())
             });
