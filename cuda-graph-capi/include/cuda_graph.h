@@ -142,6 +142,9 @@ typedef int32_t cgr_outcome;
 // A bug in the library.
 #define CGR_INTERNAL 16
 
+// With `CUDA_GRAPH_CHECK=1`: foreign work would go wrong, as the message explains.
+#define CGR_AUDIT_FAILED 17
+
 // Bytes asked for by live buffers, and by those that graphs keep alive.
 #define CGR_POOL_IN_USE 1
 

@@ -46,6 +46,8 @@ pub const CGR_CUDA_FAILED: cgr_status = 14;
 pub const CGR_CALLBACK_FAILED: cgr_status = 15;
 /// A bug in the library.
 pub const CGR_INTERNAL: cgr_status = 16;
+/// With `CUDA_GRAPH_CHECK=1`: foreign work would go wrong, as the message explains.
+pub const CGR_AUDIT_FAILED: cgr_status = 17;
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
@@ -121,6 +123,7 @@ impl From<Error> for Failure {
             ErrorKind::LimitExceeded => CGR_LIMIT_EXCEEDED,
             ErrorKind::WrongContext => CGR_WRONG_CONTEXT,
             ErrorKind::Cuda => CGR_CUDA_FAILED,
+            ErrorKind::Audit => CGR_AUDIT_FAILED,
             _ => CGR_INTERNAL,
         };
         Self::new(status, error.to_string())

@@ -146,6 +146,7 @@ fn write_bindings(bindings: &Bindings) -> Result<(), String> {
     for (name, source) in [
         ("types.rs", &bindings.types),
         ("functions.rs", &bindings.functions),
+        ("driver.rs", &bindings.driver),
     ] {
         let file = folder.join(name);
         fs::write(&file, source)

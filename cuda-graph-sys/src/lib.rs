@@ -59,6 +59,23 @@ mod types {
     include!(concat!(env!("OUT_DIR"), "/types.rs"));
 }
 
+/// Types of the few driver functions that the runtime has no equivalent of.
+///
+/// Nothing links the driver. Ask `cudaGetDriverEntryPointByVersion` for a function, giving the
+/// version that ends its type's name. A toolkit older than that version lacks the type.
+#[allow(
+    missing_docs,
+    unsafe_op_in_unsafe_fn,
+    unused_imports,
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
+)]
+pub mod driver {
+    use crate::types::*;
+
+    include!(concat!(env!("OUT_DIR"), "/driver.rs"));
+}
+
 #[cfg(not(load))]
 use linked as real;
 #[cfg(load)]

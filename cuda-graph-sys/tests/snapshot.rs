@@ -7,7 +7,7 @@ fn the_snapshot_is_what_bindgen_generates() {
 
     let generated = Path::new(env!("OUT_DIR"));
     let snapshot = Path::new(env!("CARGO_MANIFEST_DIR")).join("snapshot");
-    for name in ["types.rs", "functions.rs"] {
+    for name in ["types.rs", "functions.rs", "driver.rs"] {
         let [generated, snapshot] = [generated.join(name), snapshot.join(name)];
         let [new, old] = [&generated, &snapshot].map(|file| std::fs::read_to_string(file).unwrap());
         assert!(

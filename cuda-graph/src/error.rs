@@ -79,6 +79,9 @@ pub enum ErrorKind {
     Cuda,
     /// The caller's own error, from [`Error::other`].
     Other,
+    /// A check of foreign work found something that would go wrong; see
+    /// [`Graph::audit`](crate::Graph::audit). Nothing was launched.
+    Audit,
 }
 
 /// Why an exec cannot be changed in place.
@@ -199,9 +202,13 @@ impl Error {
         self
     }
 
-    pub(crate) fn at(mut self, node: NodeId) -> Self {
+    pub(crate) fn with_node(mut self, node: NodeId) -> Self {
         self.details().node = Some(node);
-        self.context(node)
+        self
+    }
+
+    pub(crate) fn at(self, node: NodeId) -> Self {
+        self.with_node(node).context(node)
     }
 
     pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {

@@ -56,13 +56,14 @@
 //! | issue work | [`Stream`], [`Queue`], [`Event`], [`Completion`] |
 //! | make graphs | [`Graph`], [`CaptureSession`], [`GraphBuilder`], [`Condition`] |
 //! | run and change them | [`GraphExec`], [`GraphManager`] |
-//! | call other libraries | [`Queue::foreign`], [`BorrowedStream`], [`Graph::from_raw`], [`sys`] |
+//! | call other libraries | [`Queue::foreign`], [`Graph::audit`], [`BorrowedStream`], [`Graph::from_raw`], [`sys`] |
 //! | work with cudarc (feature `cudarc`) | `Queue::cudarc`, `DeviceBuffer::from_cudarc`, `Stream::borrow_cudarc` |
 
 #[cfg(feature = "cudarc")]
 mod cudarc;
 mod device;
 mod error;
+mod foreign;
 mod graph;
 mod kernel;
 pub mod limits;
@@ -85,6 +86,7 @@ pub use crate::device::{
     Versions, availability, devices, is_available, versions,
 };
 pub use crate::error::{Error, ErrorKind, Refusal, Result};
+pub use crate::foreign::{Audit, Finding, FindingKind};
 pub use crate::graph::{
     CaptureMode, CaptureSession, CaptureStream, Condition, ConditionHandle, ExecOptions, ExecStats,
     Graph, GraphBuilder, GraphExec, GraphMemory, GraphOptions, NodeInfo, NodeKind, NodeTime,

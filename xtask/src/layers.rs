@@ -5,8 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-const LAYERS: [&str; 10] = [
-    "runtime", "track", "device", "memory", "kernel", "op", "queue", "graph", "manager", "cudarc",
+const LAYERS: [&str; 11] = [
+    "runtime", "track", "device", "memory", "kernel", "foreign", "op", "queue", "graph", "manager",
+    "cudarc",
 ];
 
 pub fn check(src: &Path) -> Result<()> {

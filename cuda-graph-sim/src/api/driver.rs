@@ -1,13 +1,18 @@
-//! The two functions of the driver API that name a node's kernel.
+//! The functions of the driver API that read nodes and addresses back.
 
+use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
 
-use super::argument::{Argument, Out};
+use cuda_graph_sys::driver::{
+    self as types, CUDA_KERNEL_NODE_PARAMS_v2 as KernelParams, CUpointer_attribute as Attribute,
+    CUresult,
+};
+
+use super::argument::{Argument, Out, array, pointer};
 use super::graph::kernel_of;
-use super::{enter, library};
-use crate::model::Lock;
-use crate::model::error::{Code, Result, unmodelled};
-use crate::model::handle::Handle;
+use super::library;
+use crate::model::error::{Result, unmodelled};
+use crate::model::{Lock, thread};
 
 /// # Safety
 ///
@@ -20,34 +25,114 @@ pub unsafe fn entry_point(
     _flags: u64,
     _status: Out<cuda_graph_sys::cudaDriverEntryPointQueryResult>,
 ) -> Result {
+    macro_rules! function {
+        ($function:ident as $type:ident) => {{
+            let _checked: types::$type = Some($function);
+            out.set($function as *mut c_void)
+        }};
+    }
     // SAFETY: the caller's promise.
     match unsafe { CStr::from_ptr(name) }.to_bytes() {
-        b"cuGraphKernelNodeGetParams" => out.set(node_function as *mut c_void),
-        b"cuFuncGetName" => out.set(function_name as *mut c_void),
+        b"cuFuncGetName" => function!(function_name as PFN_cuFuncGetName_v12030),
+        b"cuFuncGetParamInfo" => function!(parameter as PFN_cuFuncGetParamInfo_v12040),
+        b"cuGraphKernelNodeGetParams" => {
+            function!(kernel_params as PFN_cuGraphKernelNodeGetParams_v12000)
+        }
+        b"cuPointerGetAttributes" => {
+            function!(pointer_attributes as PFN_cuPointerGetAttributes_v7000)
+        }
         name => unmodelled(String::from_utf8_lossy(name)),
     }
 }
 
-/// Gives only the first member, which is the function.
+/// A failed call of the driver's leaves the runtime's last error as it was.
+fn enter(name: &'static str, call: impl FnOnce(&mut Lock) -> Result) -> CUresult {
+    let pending = thread::LAST_ERROR.get();
+    let code = super::enter(name, call);
+    thread::LAST_ERROR.set(pending);
+    CUresult(code.0)
+}
+
+/// Gives the function and its arguments, whose array lasts until this thread's next such call.
 ///
 /// # Safety
 ///
 /// `params` is valid for writes.
-unsafe extern "system" fn node_function(node: Handle, params: *mut Handle) -> Code {
+unsafe extern "C" fn kernel_params(
+    node: types::CUgraphNode,
+    params: *mut KernelParams,
+) -> CUresult {
+    thread_local! {
+        static ARGUMENTS: RefCell<Vec<*mut c_void>> = const { RefCell::new(Vec::new()) };
+    }
     enter("cuGraphKernelNodeGetParams", |sim| {
-        let launch = kernel_of(sim, node)?;
+        let launch = kernel_of(sim, node.addr())?;
         launch.function.check_loaded()?;
+        let values = launch.arguments.iter();
+        ARGUMENTS.set(
+            values
+                .map(|value| value.as_ptr().cast_mut().cast())
+                .collect(),
+        );
         // SAFETY: the caller's promise.
-        unsafe { params.write(launch.kernel) };
-        Ok(())
+        unsafe { Out::receive(params) }.set(KernelParams {
+            func: pointer(launch.kernel),
+            kernelParams: ARGUMENTS.with_borrow_mut(Vec::as_mut_ptr),
+            ..Default::default()
+        })
     })
 }
 
 /// # Safety
 ///
 /// `name` is valid for writes.
-unsafe extern "system" fn function_name(name: *mut *const c_char, function: Handle) -> Code {
+unsafe extern "C" fn function_name(name: *mut *const c_char, of: types::CUfunction) -> CUresult {
     // SAFETY: the caller's promise.
     let name = unsafe { Argument::receive(name) };
-    enter("cuFuncGetName", |sim| library::name(sim, name, function))
+    enter("cuFuncGetName", |sim| library::name(sim, name, of.addr()))
+}
+
+/// # Safety
+///
+/// The outputs are valid for writes.
+unsafe extern "C" fn parameter(
+    of: types::CUfunction,
+    index: usize,
+    offset: *mut usize,
+    size: *mut usize,
+) -> CUresult {
+    // SAFETY: the caller's promise.
+    let (offset, size) = unsafe { (Out::receive(offset), Out::receive(size)) };
+    enter("cuFuncGetParamInfo", |sim| {
+        library::parameter(sim, of.addr(), index, offset, size)
+    })
+}
+
+/// # Safety
+///
+/// Both arrays hold `count` entries, and each output is valid for its attribute.
+unsafe extern "C" fn pointer_attributes(
+    count: u32,
+    attributes: *mut Attribute,
+    outputs: *mut *mut c_void,
+    address: types::CUdeviceptr_v2,
+) -> CUresult {
+    enter("cuPointerGetAttributes", |sim| {
+        let live = sim.memory.live_block(address as usize);
+        let (id, start, len) =
+            live.map_or((0, 0, 0), |(start, block)| (block.id, start, block.len));
+        // SAFETY: the caller's promise. These three attributes are 64 bits wide.
+        unsafe {
+            let outputs = array(outputs, count as usize)?;
+            for (&attribute, output) in array(attributes, count as usize)?.iter().zip(outputs) {
+                output.cast::<u64>().write(match attribute {
+                    Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID => id,
+                    Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => start as u64,
+                    Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE => len as u64,
+                    _ => return unmodelled(attribute),
+                });
+            }
+        }
+        Ok(())
+    })
 }

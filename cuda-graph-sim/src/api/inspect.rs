@@ -5,13 +5,14 @@ use std::iter;
 use cuda_graph_sys::{
     cudaGraph_t, cudaGraphEdgeData, cudaGraphNode_t, cudaGraphNodeType, cudaKernelNodeParams,
     cudaLaunchAttributeID as Id, cudaLaunchAttributeValue, cudaMemAllocNodeParams,
+    cudaMemcpy3DParms, cudaMemcpyKind, cudaMemsetParams,
 };
 
 use super::argument::{Out, pointer};
 use super::graph::kernel_of;
 use crate::model::Lock;
 use crate::model::error::{Code, INVALID, Result, ensure, unmodelled};
-use crate::model::graph::{Kind, is_plain, node_handle};
+use crate::model::graph::{Kind, is_plain, node_handle, split_node};
 use crate::model::handle::Handle;
 use crate::model::work::Work;
 
@@ -95,6 +96,66 @@ pub unsafe fn edges(
     Ok(())
 }
 
+/// # Safety
+///
+/// Each array is null or has room for `count` elements.
+pub unsafe fn dependencies(
+    sim: &mut Lock,
+    node: Handle,
+    out: Out<cudaGraphNode_t>,
+    data: Out<cudaGraphEdgeData>,
+    count: Option<&mut usize>,
+) -> Result {
+    let (count, edges) = (count.ok_or(INVALID)?, &sim.node(node)?.edges);
+    ensure(out.is_wanted() || !data.is_wanted(), INVALID)?;
+    let lossless =
+        data.is_wanted() || !out.is_wanted() || edges.iter().all(|edge| is_plain(&edge.data));
+    ensure(lossless, Code::cudaErrorLossyQuery)?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        list(
+            &out,
+            *count,
+            split_node(node).0,
+            edges.iter().map(|edge| edge.from),
+        );
+        data.offer_all(*count, edges.iter().map(|edge| edge.data));
+    }
+    *count = edges
+        .len()
+        .min(if out.is_wanted() { *count } else { usize::MAX });
+    Ok(())
+}
+
+/// Gives only the addresses and the shape.
+pub fn copy(sim: &mut Lock, node: Handle, out: Out<cudaMemcpy3DParms>) -> Result {
+    let Kind::Work(Work::Copy(copy)) = &sim.node(node)?.kind else {
+        return Err(INVALID.into());
+    };
+    let mut params = cudaMemcpy3DParms {
+        kind: cudaMemcpyKind::cudaMemcpyDefault,
+        ..Default::default()
+    };
+    (params.srcPtr.ptr, params.dstPtr.ptr) = (pointer(copy.from.address), pointer(copy.to.address));
+    let extent = &mut params.extent;
+    (extent.width, extent.height, extent.depth) = (copy.shape.width, copy.shape.height, 1);
+    out.set(params)
+}
+
+pub fn fill(sim: &mut Lock, node: Handle, out: Out<cudaMemsetParams>) -> Result {
+    let Kind::Work(Work::Fill(fill)) = &sim.node(node)?.kind else {
+        return Err(INVALID.into());
+    };
+    out.set(cudaMemsetParams {
+        dst: pointer(fill.to.address),
+        pitch: fill.to.pitch,
+        value: fill.value,
+        elementSize: fill.element as u32,
+        width: fill.shape.width / fill.element,
+        height: fill.shape.height,
+    })
+}
+
 pub fn node_type(sim: &mut Lock, node: Handle, out: Out<cudaGraphNodeType>) -> Result {
     out.set(sim.node(node)?.kind.node_type())
 }
@@ -132,13 +193,14 @@ pub fn kernel_attribute(
     out.set(value)
 }
 
-/// Gives only the address.
+/// Gives only the address and the size.
 pub fn allocation(sim: &mut Lock, node: Handle, out: Out<cudaMemAllocNodeParams>) -> Result {
     let Kind::Work(Work::Allocate(address)) = sim.node(node)?.kind else {
         return Err(INVALID.into());
     };
     out.set(cudaMemAllocNodeParams {
         dptr: pointer(address),
+        bytesize: sim.memory.block(address).len,
         ..Default::default()
     })
 }

@@ -143,11 +143,7 @@ pub fn pointer_attributes(
         device: cudaInvalidDeviceId,
         ..Default::default()
     };
-    let block = sim
-        .memory
-        .containing(address)
-        .filter(|(start, block)| block.owned && address - start < block.len);
-    if let Some((_, block)) = block {
+    if let Some((_, block)) = sim.memory.live_block(address) {
         (attributes.device, attributes.devicePointer) = (block.device as i32, pointer(address));
         (attributes.type_, attributes.hostPointer) = match block.source {
             Source::Pinned => (cudaMemoryType::cudaMemoryTypeHost, pointer(address)),

@@ -102,6 +102,7 @@ pub fn install() {
         cudaGraphAddNode(out, graph, after, data, count, params) => graph::add_node;
         cudaGraphAddDependencies(graph, from, to, data, count) => graph::add_edges;
         cudaGraphGetEdges(graph, from, to, data, count) => inspect::edges;
+        cudaGraphNodeGetDependencies(node, out, data, count) => inspect::dependencies;
     }
     route! { slots:
         cudaGetDeviceCount(out) => device::count;
@@ -185,6 +186,8 @@ pub fn install() {
         cudaGraphKernelNodeGetParams(node, out) => inspect::kernel_params;
         cudaGraphGetNodes(graph, out, count) => inspect::nodes;
         cudaGraphNodeGetType(node, out) => inspect::node_type;
+        cudaGraphMemcpyNodeGetParams(node, out) => inspect::copy;
+        cudaGraphMemsetNodeGetParams(node, out) => inspect::fill;
         cudaGraphMemAllocNodeGetParams(node, out) => inspect::allocation;
         cudaGraphMemFreeNodeGetParams(node, out) => inspect::freed_address;
         cudaGraphChildGraphNodeGetGraph(node, out) => inspect::child;

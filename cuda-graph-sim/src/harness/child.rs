@@ -41,6 +41,7 @@ pub struct Child {
     config: Option<Config>,
     timeout: Duration,
     traps: bool,
+    variables: Vec<(String, String)>,
 }
 
 impl Default for Child {
@@ -56,6 +57,7 @@ impl Child {
             config: None,
             timeout: Duration::from_secs(60),
             traps: false,
+            variables: Vec::new(),
         }
     }
 
@@ -79,6 +81,12 @@ impl Child {
     /// Sets the time after which the child is killed and the test fails.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Sets an environment variable in the child.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
     }
 
     /// Fails unless the child runs `body` to its end and then exits with success.
@@ -134,6 +142,7 @@ impl Child {
             "--test-threads=1",
         ]);
         command
+            .envs(self.variables.iter().cloned())
             .env(INDEX_VARIABLE, index)
             .stdin(Stdio::null())
             .stdout(Stdio::piped())

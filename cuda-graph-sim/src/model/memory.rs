@@ -38,6 +38,8 @@ pub enum Source {
 }
 
 pub struct Block {
+    /// Never 0, and never given to another block.
+    pub id: u64,
     pub len: usize,
     pub device: usize,
     pub source: Source,
@@ -53,6 +55,7 @@ pub struct Block {
 pub struct Memory {
     blocks: BTreeMap<usize, Block>,
     next_address: usize,
+    last_id: u64,
     quarantine: VecDeque<usize>,
     quarantined: usize,
     /// Apart from the scheduler's, so that allocating does not change a schedule.
@@ -65,6 +68,7 @@ impl Memory {
         Self {
             blocks,
             next_address: DEVICE_ADDRESSES.start,
+            last_id: 0,
             quarantine,
             quarantined: 0,
             junk: Random(seed),
@@ -85,9 +89,11 @@ impl Memory {
         };
         let live = source != Source::Graph;
         let history = History::default();
+        self.last_id += 1;
         self.blocks.insert(
             address,
             Block {
+                id: self.last_id,
                 len,
                 device,
                 source,
@@ -167,6 +173,12 @@ impl Memory {
             GUARD
         };
         (address - start < block.len + slack).then_some((start, block))
+    }
+
+    /// The block that holds `address`, unless its free has been called.
+    pub fn live_block(&self, address: usize) -> Option<(usize, &Block)> {
+        self.containing(address)
+            .filter(|(start, block)| block.owned && address - start < block.len)
     }
 
     /// What `len` bytes at `address` are. Host memory that is not pinned is taken on trust.

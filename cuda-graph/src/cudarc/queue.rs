@@ -24,7 +24,7 @@ impl Queue<'_> {
     ///
     /// Event tracking must be off if the context has made a stream, and the stream must not be the
     /// default one. A closure that allocates can be eager or captured, but not recorded. In a capture,
-    /// cudarc's stream stays captured until the session ends, so use it for nothing else until then.
+    /// cudarc's stream stays captured until the session ends, and other work on it until then fails the capture.
     ///
     /// # Which promises reach cudarc
     ///
@@ -79,27 +79,30 @@ impl Queue<'_> {
     /// As for [`cudarc`](Self::cudarc), and what the options say is true.
     pub unsafe fn cudarc_with<B: CudarcOperands>(
         &mut self,
-        options: ForeignOptions,
+        mut options: ForeignOptions,
         on: &impl CudarcStream,
         buffers: B,
         work: impl FnOnce(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
     ) -> Result<NodeId> {
-        stream::check(self.device(), on)?;
         let bytes: SmallVec<[usize; 16]> = buffers.with_args(|args| {
             let regions = args.iter().filter_map(Arg::memory);
             regions.map(|(region, _)| region.span.len()).collect()
         });
-        // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.
-        unsafe {
-            self.foreign_with(options, buffers, |ours, pointers| {
-                stream::run_on(on, ours, |stream| {
-                    let mut loans = B::Shape::lend(pointers, &mut bytes.into_iter(), stream);
-                    work(stream, B::Shape::lent(&mut loans)).map_err(unbox)?;
-                    // cudarc's destructors leave their errors in the context.
-                    stream.context().check_err().map_err(from_driver)
+        self.operation(|q| {
+            options.shared_stream = stream::check(q.device(), on)?.map(|raw| raw as usize);
+            // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.
+            unsafe {
+                q.foreign_with(options, buffers, |ours, pointers| {
+                    stream::run_on(on, ours, |stream| {
+                        let mut loans = B::Shape::lend(pointers, &mut bytes.into_iter(), stream);
+                        let result = work(stream, B::Shape::lent(&mut loans)).map_err(unbox);
+                        // cudarc's destructors leave their errors in the context. One is taken even
+                        // after a failure, so that it does not fail an unrelated call later.
+                        result.and(stream.context().check_err().map_err(from_driver))
+                    })
                 })
-            })
-        }
+            }
+        })
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use ::cudarc::driver::{CudaContext, CudaStream};
 use cuda_graph_sys as sys;
 
-use super::device_of;
+use super::{device_of, from_driver};
 use crate::device::{BorrowedStream, Device, Stream};
 use crate::error::{Result, bail};
-use crate::runtime::{Owned, cuda};
+use crate::runtime::{check_mode, order_streams};
 
 impl Stream {
     /// Borrows a cudarc stream, so that graphs are launched in order with cudarc's own work on it.
@@ -16,7 +16,8 @@ impl Stream {
     ///
     /// # Safety
     /// As for [`borrow_raw`](Self::borrow_raw): no other thread begins a capture on it during a call
-    /// that names the result.
+    /// that names the result, and cudarc's work on it during a capture meets the contract of
+    /// [`Queue::cudarc`](crate::Queue::cudarc).
     pub unsafe fn borrow_cudarc(stream: &CudaStream) -> Result<BorrowedStream<'_>> {
         // SAFETY: the caller's promise. A default handle means that of the device made current here.
         device_of(stream.context())?.run(|| unsafe { Self::borrow_raw(stream.cu_stream().cast()) })
@@ -54,7 +55,8 @@ mod sealed {
 }
 
 /// Refuses what could not be captured. Eager queues do too, so that a step works in all modes or none.
-pub(super) fn check(device: Device, on: &impl CudarcStream) -> Result<()> {
+/// Gives cudarc's own stream, if the work is to run on that.
+pub(super) fn check(device: Device, on: &impl CudarcStream) -> Result<Option<sys::cudaStream_t>> {
     let (context, stream) = on.parts();
     device.expect(device_of(context)?, "cudarc context")?;
     if context.is_managing_stream_synchronization() {
@@ -70,7 +72,12 @@ pub(super) fn check(device: Device, on: &impl CudarcStream) -> Result<()> {
             "cudarc's default stream cannot be captured; use CudaContext::new_stream or per_thread_stream"
         );
     }
-    Ok(())
+    // cudarc would hand it to the next call on the context, and lending a slice panics on one.
+    context.check_err().map_err(|error| {
+        from_driver(error)
+            .context("cudarc's context held the error of an earlier drop, now cleared")
+    })?;
+    Ok(raw)
 }
 
 /// Runs `work` with a cudarc stream whose work falls into place on `ours`.
@@ -84,61 +91,45 @@ pub(super) unsafe fn run_on(
 ) -> Result<()> {
     let stream = match on.parts() {
         (_, Some(stream)) => stream,
-        // SAFETY: the caller's promise.
-        (context, None) => &unsafe { context.wrap_borrowed_stream(ours.cast()) },
+        (context, None) => {
+            // SAFETY: the caller's promise.
+            let lent = unsafe { context.wrap_borrowed_stream(ours.cast()) };
+            work(&lent)?;
+            if check_mode() && Arc::strong_count(&lent) > 1 {
+                bail!(
+                    Audit,
+                    "the closure kept the stream that it was lent, or a slice allocated on it, so cudarc \
+                     could use that stream during a capture or after it is gone"
+                );
+            }
+            return Ok(());
+        }
     };
     let theirs = stream.cu_stream().cast();
     if theirs == ours {
         return work(stream);
     }
-    // SAFETY: both streams outlive the fork, and the output takes a new event.
-    let mut fork = unsafe {
-        let event = Owned::create(|event| {
-            cuda!(cudaEventCreateWithFlags(event, sys::cudaEventDisableTiming))
-        })?;
-        hand_over(&event, ours, theirs)?;
-        Fork {
-            event: Some(event),
-            ours,
-            theirs,
-        }
-    };
+    // SAFETY: the caller's promise, and `stream` keeps the other.
+    unsafe { order_streams(ours, theirs) }?;
+    let mut fork = Fork(Some([theirs, ours]));
     let result = work(stream);
     result.and(fork.join())
 }
 
-/// Joins on drop too, since work may have been issued before a panic.
-struct Fork {
-    event: Option<Owned<sys::CUevent_st>>,
-    ours: sys::cudaStream_t,
-    theirs: sys::cudaStream_t,
-}
+/// cudarc's stream and ours, until they are joined. A drop joins them too, since work may have been
+/// issued before a panic.
+struct Fork(Option<[sys::cudaStream_t; 2]>);
 
 impl Fork {
     fn join(&mut self) -> Result<()> {
         // SAFETY: both streams outlive the fork.
-        self.event.take().map_or(Ok(()), |event| unsafe {
-            hand_over(&event, self.theirs, self.ours)
-        })
+        let join = |[theirs, ours]: [_; 2]| unsafe { order_streams(theirs, ours) };
+        self.0.take().map_or(Ok(()), join)
     }
 }
 
 impl Drop for Fork {
     fn drop(&mut self) {
         let _ = self.join();
-    }
-}
-
-/// # Safety
-/// Both streams are live.
-unsafe fn hand_over(
-    event: &Owned<sys::CUevent_st>,
-    from: sys::cudaStream_t,
-    to: sys::cudaStream_t,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        cuda!(cudaEventRecord(event.raw(), from))?;
-        cuda!(cudaStreamWaitEvent(to, event.raw(), 0))
     }
 }

@@ -26,6 +26,8 @@ impl Stream {
     /// `raw` is a stream of a device's primary context, and is live during every call that names
     /// the result, and at its drop if a capture session was forgotten. No other thread begins a
     /// capture on it during such a call. If a `Stream` owns it, no capture is begun through the result.
+    /// Work that other code puts on it during a capture meets the contract of
+    /// [`Queue::foreign`](crate::Queue::foreign).
     pub unsafe fn borrow_raw<'a>(raw: sys::cudaStream_t) -> Result<BorrowedStream<'a>> {
         // SAFETY: the caller's promise.
         let (device, priority) = unsafe { describe(raw) }?;
@@ -37,10 +39,17 @@ impl Stream {
     }
 
     /// This thread's default stream on `device`. Using it from another thread is an error.
+    ///
+    /// Any crate can put work on this stream with no `unsafe`, as candle does. So a capture of it fails
+    /// if other code adds work outside [`Queue::foreign`](crate::Queue::foreign), except on the stream
+    /// that [`CaptureSession::as_raw`](crate::CaptureSession::as_raw) gives. To vouch for all such work,
+    /// pass `cudaStreamPerThread` to [`borrow_raw`](Self::borrow_raw) instead.
     #[doc(alias = "cudaStreamPerThread")]
     pub fn per_thread(device: &Device) -> Result<BorrowedStream<'static>> {
         // SAFETY: the per-thread stream lives as long as the thread, which alone can reach it.
-        device.run(|| unsafe { Self::borrow_raw(sys::cudaStreamPerThread) })
+        let mut stream = device.run(|| unsafe { Self::borrow_raw(sys::cudaStreamPerThread) })?;
+        stream.0.open_to_safe_code = true;
+        Ok(stream)
     }
 }
 

@@ -11,7 +11,7 @@ use cuda_graph_sys::{self as sys, cudaError_t};
 
 use super::{Device, Point, Points, Stream};
 use crate::error::{Error, Result};
-use crate::runtime::{Owned, cuda, forked, lock, may_call, run_callback};
+use crate::runtime::{cuda, forked, lock, may_call, new_stream, run_callback};
 
 /// Resolves when the work that it covers is done, or with the error if the device faults.
 ///
@@ -75,14 +75,10 @@ impl Completion {
                     waker: None,
                 })));
             }
-            // SAFETY: the output takes a new stream, which finishes its work even once destroyed.
-            unsafe {
-                let side = Owned::create(|raw| {
-                    cuda!(cudaStreamCreateWithFlags(raw, sys::cudaStreamNonBlocking))
-                })?;
-                points.iter().try_for_each(|point| point.hold_back(&side))?;
-                signal_after(side.raw())
-            }
+            let side = new_stream(sys::cudaStreamNonBlocking)?;
+            points.iter().try_for_each(|point| point.hold_back(&side))?;
+            // SAFETY: the stream is live, and finishes its work even once destroyed.
+            unsafe { signal_after(side.raw()) }
         });
         Self {
             device,

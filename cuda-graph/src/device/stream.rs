@@ -66,6 +66,8 @@ pub struct Stream {
     level: i32,
     /// The only thread that the per-thread handle means this stream on.
     thread: Option<ThreadId>,
+    /// Whether other crates' safe code can issue work on it with nobody having vouched for that.
+    pub(super) open_to_safe_code: bool,
     /// A capture's state lives here rather than in its guard, so that forgetting the guard cannot
     /// leave the stream capturing. Dropping the state ends the capture.
     capture: Mutex<Option<Box<dyn Any + Send>>>,
@@ -195,9 +197,14 @@ impl Stream {
             },
             level,
             thread,
+            open_to_safe_code: false,
             capture: Mutex::new(None),
             capturing: AtomicBool::new(false),
         }
+    }
+
+    pub(crate) fn is_open_to_safe_code(&self) -> bool {
+        self.open_to_safe_code
     }
 
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {

@@ -126,7 +126,7 @@ impl Timeline {
     }
 
     #[inline]
-    pub(super) fn is_borrowed(&self) -> bool {
+    pub(crate) fn is_borrowed(&self) -> bool {
         self.borrowed
     }
 

@@ -2,13 +2,13 @@
 
 use std::any::Any;
 use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cuda_graph_sys::{self as sys, cudaStreamCaptureMode as Raw};
 
-use super::handle::{Source, add_unknown_nodes};
+use super::handle::Source;
+use super::unknown_nodes::add_unknown_nodes;
 use super::{Graph, GraphOptions};
 use crate::device::Stream;
 use crate::error::{Error, Result};
@@ -51,9 +51,10 @@ pub enum CaptureMode {
 #[must_use = "dropping the session discards the capture"]
 pub struct CaptureSession<'a> {
     stream: &'a mut Stream,
+    /// The stream for raw calls. As a pointer it also keeps the session on its thread, which is where
+    /// CUDA ends a capture.
+    raw: sys::cudaStream_t,
     began: Instant,
-    /// CUDA ends a capture on the thread that began it.
-    thread: PhantomData<*const ()>,
 }
 
 impl Stream {
@@ -89,15 +90,17 @@ impl Stream {
             CaptureMode::Relaxed => Raw::cudaStreamCaptureModeRelaxed,
         };
         let mut recorder = Box::new(Recorder::new(self.device(), options.arena)?);
-        recorder.live = Some(Live::new(
-            Capturing::begin(self.ready()?, mode)?,
-            self.priority_level(),
-        ));
+        let mut capturing = Capturing::begin(self.ready()?, mode)?;
+        if self.is_open_to_safe_code() {
+            capturing.add_private_stream()?;
+        }
+        let raw = capturing.private_stream().unwrap_or(capturing.raw());
+        recorder.live = Some(Live::new(self.device(), capturing, self.priority_level()));
         self.keep_capture(recorder);
         Ok(CaptureSession {
             stream: self,
+            raw,
             began: Instant::now(),
-            thread: PhantomData,
         })
     }
 }
@@ -110,8 +113,10 @@ impl CaptureSession<'_> {
 
     /// The raw stream. What other code issues on it is captured too, but the library knows nothing
     /// of the memory that it uses; [`Queue::foreign`] declares that.
+    ///
+    /// For a capture of [`Stream::per_thread`] it is a private stream in the same capture.
     pub fn as_raw(&self) -> sys::cudaStream_t {
-        self.stream.as_raw()
+        self.raw
     }
 
     /// Whether the capture can still succeed. If not, [`end`](Self::end) says why.
@@ -119,7 +124,7 @@ impl CaptureSession<'_> {
     pub fn is_capturing(&self) -> bool {
         !forked()
             && step(recorder_in(&mut self.stream.lock_capture()), |live| {
-                live.capturing.check()
+                live.position().map(drop)
             })
             .is_ok()
     }
@@ -133,16 +138,19 @@ impl CaptureSession<'_> {
     #[doc(alias = "cudaStreamEndCapture")]
     pub fn end(mut self) -> Result<Graph> {
         step(self.recorder(), Live::join)?;
+        step(self.recorder(), |live| live.position().map(drop))?;
         let recorder = self.recorder();
         let mut plan = recorder.finish()?;
         let Live {
             capturing,
             mut handles,
+            reading,
             ..
         } = recorder.live.take().expect("a session's recorder captures");
         let raw = capturing.end()?;
         // SAFETY: the graph is ours alone, and the handles were made in it.
-        let traits = unsafe { add_unknown_nodes(raw.raw(), &mut plan, &mut handles) }?;
+        let traits =
+            unsafe { add_unknown_nodes(raw.raw(), &mut plan, &mut handles, Some(reading)) }?;
         Ok(Graph {
             source: Source::new(raw, traits, handles),
             plan: Arc::new(plan),

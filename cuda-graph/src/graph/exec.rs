@@ -14,6 +14,7 @@ use super::timer::Timer;
 use super::{ExecOptions, ExecStats, Graph};
 use crate::device::{After, Device, Footprint, Kept, Runs, Stream, Timeline, in_foreign};
 use crate::error::{Error, Result, bail};
+use crate::foreign::OutsideAllocations;
 use crate::queue::{Listeners, Plan};
 use crate::runtime::{Relaxed, cuda, lock};
 
@@ -56,6 +57,8 @@ pub(super) struct State {
     /// Whether the next launch is the first since it was built or changed.
     pub(super) changed: bool,
     pub(super) timer: Option<Box<Timer>>,
+    /// What to check before each launch, if the options ask for that.
+    outside: Option<OutsideAllocations>,
 }
 
 impl Graph {
@@ -88,6 +91,7 @@ impl Graph {
             unsettled: BTreeSet::new(),
             disabled: Disabled::new(),
             timer: options.timed.then(Box::default),
+            outside: options.checks_allocations().then(Default::default),
             options,
             stats: ExecStats::default(),
             handed_over: Box::default(),
@@ -197,6 +201,9 @@ impl GraphExec {
         if !state.unsettled.is_empty() {
             state.settle()?;
         }
+        if state.outside.is_some() {
+            state.check_outside_allocations()?;
+        }
         // A first launch may allocate inside the driver.
         let first = !state.instance.launched;
         let _relaxed = line.device().note(first.then(Relaxed::enter).transpose())?;
@@ -246,6 +253,16 @@ impl State {
             .iter()
             .for_each(|event| event.note_recorded(line.latest()));
         Ok(())
+    }
+
+    pub(super) fn check_outside_allocations(&mut self) -> Result<()> {
+        let Some(outside) = &mut self.outside else {
+            return Ok(());
+        };
+        if self.changed {
+            *outside = self.plan.outside_allocations();
+        }
+        self.plan.device.run(|| outside.check())
     }
 
     #[cold]

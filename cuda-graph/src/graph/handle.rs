@@ -1,18 +1,17 @@
 //! [`Graph`].
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use cuda_graph_sys::{self as sys, CUgraph_st};
+use cuda_graph_sys::CUgraph_st;
 
 use super::GraphMemory;
 use super::lingering::Lingering;
 use crate::device::Device;
 use crate::error::Result;
-use crate::op::{Action, Op, RawGraph, Traits};
-use crate::queue::{Handles, Node, Plan, Work, emit};
+use crate::foreign::{RawGraph, Traits, allocated_bytes};
+use crate::queue::{Handles, Plan, emit};
 use crate::runtime::Owned;
 
 /// A finished graph of work, which keeps alive everything that its nodes point at.
@@ -108,49 +107,9 @@ impl Graph {
                 .footprint()
                 .iter()
                 .map(|(resource, _)| &**resource),
+            allocated_bytes(&self.plan.facts),
         )
     }
-}
-
-/// Adds to `plan` the nodes of `raw` that other code made, and returns the traits of the whole.
-///
-/// # Safety
-/// `raw` is live, no other thread uses it, and `handles` are its nodes for `plan`.
-pub(super) unsafe fn add_unknown_nodes(
-    raw: sys::cudaGraph_t,
-    plan: &mut Plan,
-    handles: &mut Handles,
-) -> Result<Traits> {
-    let (device, mut traits) = (plan.device, plan.traits());
-    // SAFETY: the caller's promise.
-    device.run_relaxed(|| unsafe {
-        for (node, &handle) in plan.nodes.iter().zip(&handles.nodes) {
-            if matches!(node.work.action, Action::Foreign(None)) {
-                traits.add_raw(handle, 0)?;
-            }
-        }
-        let mut all = RawGraph::nodes_of(raw)?;
-        if all.len() > plan.nodes.iter().filter(|node| node.scope == 0).count() {
-            let known: HashSet<_> = handles.nodes.iter().map(|node| node.0).collect();
-            all.retain(|node| !known.contains(&node.0));
-            for handle in all {
-                let action = Action::Opaque(traits.add_raw(handle, 0)?.0 as _);
-                plan.nodes.push(Node::new(
-                    Work::new(
-                        Op {
-                            action: &action,
-                            args: &[],
-                        },
-                        None,
-                    ),
-                    0,
-                ));
-                handles.nodes.push(handle);
-            }
-        }
-        Ok(())
-    })?;
-    Ok(traits)
 }
 
 impl fmt::Debug for Graph {

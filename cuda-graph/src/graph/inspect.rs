@@ -7,8 +7,9 @@ use cuda_graph_sys::{self as sys, cudaGraphNodeType as Type};
 
 use super::{ExecOptions, Graph};
 use crate::error::{Error, ErrorKind, Result};
+use crate::foreign::{RawGraph, RawNode, kernel_name, node_type};
 use crate::node_id::NodeId;
-use crate::op::{Action, Branching, RawGraph, RawNode, kernel_name, node_type};
+use crate::op::{Action, Branching};
 use crate::queue::Node;
 use crate::runtime::{cuda, out};
 
@@ -134,7 +135,7 @@ impl Graph {
                     kernel: match &node.work.action {
                         Action::Kernel(function, _) => Some(function.name.to_string()),
                         action @ Action::Opaque(_) if NodeKind::of(action) == NodeKind::Kernel => {
-                            kernel_name(handles[index])?
+                            kernel_name(handles[index])
                         }
                         _ => None,
                     },

@@ -1,21 +1,19 @@
 //! One `cudaGraphExec_t`.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cuda_graph_sys::{
-    self as sys, CUgraphExec_st, cudaGraphInstantiateFlags as Flags, cudaGraphNodeType as Type,
-};
+use cuda_graph_sys::{self as sys, CUgraphExec_st, cudaGraphInstantiateFlags as Flags};
 
 use super::disable::Disabled;
 use super::handle::Source;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Refusal, Result, bail};
-use crate::op::{RawGraph, node_type, with_params};
+use crate::foreign::{Allocation, Finding, FindingKind, RawGraph, left_allocated};
+use crate::op::with_params;
 use crate::queue::{Plan, Work};
-use crate::runtime::{Owned, copying, cuda, out};
+use crate::runtime::{Owned, check_mode, copying, cuda};
 
 /// How a graph is instantiated.
 #[derive(Clone, Debug, Default)]
@@ -25,20 +23,49 @@ pub struct ExecOptions {
     pub(super) auto_free: bool,
     node_priorities: Option<bool>,
     pub(super) timed: bool,
+    caller_frees: Option<bool>,
+    check_allocations: Option<bool>,
 }
 
 impl ExecOptions {
-    /// No auto-free, node priorities if any node has one, and no timing.
+    /// No auto-free, node priorities if any node has one, no timing, and no checks.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Frees what the graph's allocation nodes left allocated, before each launch and when the exec
-    /// is dropped. The code that made those allocations must then not free them.
+    /// is dropped. The code that made those allocations must then not free them, unless
+    /// [`caller_frees`](Self::caller_frees) says that it does.
     #[doc(alias = "cudaGraphInstantiateFlagAutoFreeOnLaunch")]
     pub fn auto_free(mut self, on: bool) -> Self {
         self.auto_free = on;
         self
+    }
+
+    /// Names the owner of what the last launch leaves allocated.
+    ///
+    /// With `true` it is the code that made those allocations, as when a tensor is returned from the
+    /// capture. With `false` it is the exec, under [`auto_free`](Self::auto_free). That is also what
+    /// happens if the owner is not named, but `CUDA_GRAPH_CHECK=1` then refuses the graph.
+    pub fn caller_frees(mut self, on: bool) -> Self {
+        self.caller_frees = Some(on);
+        self
+    }
+
+    /// Checks before each launch that the memory which foreign work points at, and which the graph
+    /// does not own, is still allocated. If it is not, the launch is an
+    /// [`Audit`](crate::ErrorKind::Audit) error, even if something else has since been allocated there.
+    ///
+    /// It costs about 0.1 µs for each allocation. It sees what [`Graph::audit`](crate::Graph::audit)
+    /// sees, and no free that comes after the launch call. `CUDA_GRAPH_CHECK=1` turns it on for every
+    /// exec that leaves this alone.
+    pub fn check_allocations(mut self, on: bool) -> Self {
+        self.check_allocations = Some(on);
+        self
+    }
+
+    pub(super) fn checks_allocations(&self) -> bool {
+        self.check_allocations.unwrap_or_else(check_mode)
     }
 
     /// Runs each kernel at its own priority rather than at that of the stream it is launched on.
@@ -77,6 +104,15 @@ impl Instance {
     /// `source` is the graph of `plan`, which keeps alive what it points at.
     pub(super) fn new(source: &Arc<Source>, plan: &Plan, options: &ExecOptions) -> Result<Self> {
         let traits = &source.raw.traits;
+        if check_mode()
+            && options.caller_frees.is_none()
+            && let Some(finding) = Finding::in_facts(FindingKind::UnfreedAllocation, &plan.facts)
+        {
+            return Err(finding.into_error());
+        }
+        if options.checks_allocations() {
+            plan.device.run(|| plan.outside_allocations().check())?;
+        }
         if traits.is_unique() && source.instantiated.swap(true, Ordering::AcqRel) {
             let nodes = if traits.conditional {
                 "conditional"
@@ -99,21 +135,20 @@ impl Instance {
         }
         // SAFETY: the graph is live and locked, and the output takes a new exec.
         let create = |graph| unsafe {
-            let unfreed = if options.auto_free && traits.allocates {
-                unfreed_in(graph)?
-            } else {
-                Vec::new()
-            };
-            Ok((
-                Owned::create(|raw| {
-                    copying(|| cuda!(cudaGraphInstantiateWithParams(raw, graph, &mut params)))
-                })?,
-                unfreed,
-            ))
+            Owned::create(|raw| {
+                copying(|| cuda!(cudaGraphInstantiateWithParams(raw, graph, &mut params)))
+            })
         };
         let created = plan.device.run_relaxed(|| source.raw.copy_with(create));
-        let (raw, unfreed) =
-            created.map_err(|error| source.blame(error, params.errNode_out, plan))?;
+        let raw = created.map_err(|error| source.blame(error, params.errNode_out, plan))?;
+        let mut unfreed = Vec::new();
+        if options.auto_free && options.caller_frees != Some(true) {
+            unfreed.extend(
+                left_allocated(&plan.facts)
+                    .iter()
+                    .map(|(_, span)| span.start),
+            );
+        }
         Ok(Self {
             raw: Arc::new(raw),
             claim,
@@ -192,41 +227,6 @@ impl Source {
     }
 }
 
-/// # Safety
-/// `graph` is live, and no other thread uses it.
-unsafe fn unfreed_in(graph: sys::cudaGraph_t) -> Result<Vec<usize>> {
-    // An address can be allocated and freed several times in one graph.
-    let mut balance = HashMap::<usize, isize>::new();
-    // SAFETY: the caller's promise; the outputs are valid places.
-    unsafe {
-        for node in RawGraph::nodes_of(graph)? {
-            let (address, change) = match node_type(node)? {
-                Type::cudaGraphNodeTypeMemAlloc => {
-                    let params: sys::cudaMemAllocNodeParams =
-                        out(|params| cuda!(cudaGraphMemAllocNodeGetParams(node.0, params)))?;
-                    (params.dptr as usize, 1)
-                }
-                Type::cudaGraphNodeTypeMemFree => (
-                    out(|address: &mut usize| {
-                        cuda!(cudaGraphMemFreeNodeGetParams(
-                            node.0,
-                            std::ptr::from_mut(address).cast()
-                        ))
-                    })?,
-                    -1,
-                ),
-                _ => continue,
-            };
-            *balance.entry(address).or_default() += change;
-        }
-    }
-    Ok(balance
-        .into_iter()
-        .filter(|&(_, balance)| balance > 0)
-        .map(|(address, _)| address)
-        .collect())
-}
-
 pub(super) struct Leftovers {
     device: Device,
     addresses: Vec<usize>,
@@ -237,12 +237,17 @@ pub(super) struct Leftovers {
 impl Drop for Leftovers {
     fn drop(&mut self) {
         for &address in &self.addresses {
-            // SAFETY: the last launch, which has finished, left it allocated.
-            self.device.release("a graph's allocation", || unsafe {
-                cuda!(cudaFreeAsync(
-                    address as *mut c_void,
-                    self.device.service()?.raw()
-                ))
+            self.device.release("a graph's allocation", || {
+                if Allocation::at(address)?.is_none() {
+                    log::warn!(
+                        "other code freed memory that auto_free also frees; \
+                         name its owner with ExecOptions::caller_frees"
+                    );
+                    return Ok(());
+                }
+                let stream = self.device.service()?.raw();
+                // SAFETY: the last launch, which has finished, left it allocated.
+                unsafe { cuda!(cudaFreeAsync(address as *mut c_void, stream)) }
             });
         }
     }

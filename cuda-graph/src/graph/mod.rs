@@ -1,5 +1,6 @@
 //! Graphs and execs: making, running, changing and looking at them.
 
+mod audit;
 mod builder;
 mod capture;
 mod capture_stream;
@@ -21,6 +22,7 @@ mod samples;
 mod setters;
 mod stats;
 mod timer;
+mod unknown_nodes;
 mod update;
 
 pub use builder::{GraphBuilder, GraphOptions};

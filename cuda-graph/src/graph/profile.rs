@@ -76,6 +76,7 @@ impl GraphExec {
                      again with probes; use Graph::record"
                 );
             }
+            state.check_outside_allocations()?;
             let (instance, probes) =
                 probed(&blanked(&state.plan, state.disabled.keys()), &state.options)?;
             stream.record_event(&origin)?;

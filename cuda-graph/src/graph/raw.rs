@@ -6,7 +6,8 @@ use std::sync::Arc;
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphMemAttributeType};
 
 use super::Graph;
-use super::handle::{Source, add_unknown_nodes};
+use super::handle::Source;
+use super::unknown_nodes::add_unknown_nodes;
 use crate::device::{Device, Kept};
 use crate::error::{ErrorKind, Result, bail};
 use crate::memory::Operands;
@@ -40,7 +41,7 @@ impl Graph {
             .map(|()| args.iter().map(|arg| arg.to_static()).collect())
         })?;
         // SAFETY: the caller's promise.
-        let traits = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles) }?;
+        let traits = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles, None) }?;
         Ok(Self {
             // SAFETY: as above.
             source: Source::new(unsafe { Owned::adopt(raw) }, traits, handles),

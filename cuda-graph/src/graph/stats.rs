@@ -6,6 +6,7 @@ use super::exec::State;
 use super::{GraphExec, Timings};
 use crate::device::{Place, Resource};
 use crate::error::Result;
+use crate::foreign::allocated_bytes;
 
 /// The bytes that graphs keep alive, whether or not anything else does too.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -17,11 +18,21 @@ pub struct GraphMemory {
     pub scratch: usize,
     /// In pinned buffers and snapshots.
     pub pinned: usize,
+    /// In the allocations that foreign work makes on each launch. Bytes that a graph uses again count
+    /// once. The driver may share them between graphs; see
+    /// [`Device::allocation_node_bytes`](crate::Device::allocation_node_bytes).
+    pub allocation_nodes: usize,
 }
 
 impl GraphMemory {
-    pub(crate) fn of<'a>(resources: impl Iterator<Item = &'a Resource>) -> Self {
-        let mut memory = Self::default();
+    pub(crate) fn of<'a>(
+        resources: impl Iterator<Item = &'a Resource>,
+        allocation_nodes: usize,
+    ) -> Self {
+        let mut memory = Self {
+            allocation_nodes,
+            ..Self::default()
+        };
         for resource in resources {
             match resource.place {
                 Place::Device => memory.buffers += resource.bytes,
@@ -83,6 +94,7 @@ impl State {
                 .iter()
                 .inspect(|(resource, _)| visit(resource))
                 .map(|(resource, _)| &**resource),
+            allocated_bytes(&self.plan.facts),
         );
         if let Some(timer) = &mut self.timer {
             timer.harvest();

@@ -97,7 +97,13 @@ impl<K: Hash + Eq> GraphManager<K> {
             .into_iter()
             .map(|(name, pool)| Ok((name, pool.stats()?)))
             .collect::<Result<_>>()?;
-        let memory = GraphMemory::of(resources.values().map(|resource| &**resource));
+        let memory = GraphMemory::of(
+            resources.values().map(|resource| &**resource),
+            graphs
+                .iter()
+                .map(|(_, stats)| stats.memory.allocation_nodes)
+                .sum(),
+        );
         let Totals {
             builds,
             evictions,
@@ -153,7 +159,9 @@ fn size(bytes: usize) -> String {
 
 impl<K: fmt::Debug> fmt::Display for ManagerStats<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let held = |memory: GraphMemory| size(memory.buffers + memory.scratch + memory.pinned);
+        let held = |memory: GraphMemory| {
+            size(memory.buffers + memory.scratch + memory.pinned + memory.allocation_nodes)
+        };
         let mut rows = vec![
             [
                 "graph", "launches", "replays", "patches", "rebuilds", "holds",

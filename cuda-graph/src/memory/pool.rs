@@ -13,6 +13,7 @@ use super::shelf::{Shelf, State};
 use super::{DeviceBuffer, PoolOptions, PoolStats, byte_len, pinned_cache};
 use crate::device::{Block, Device, PerDevice, Place, Resource, Stream, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
+use crate::runtime::check_mode;
 
 /// How many blocks last used on other streams one allocation asks CUDA about.
 const POLLS: usize = 2;
@@ -57,7 +58,8 @@ impl MemoryPool {
     /// A new pool.
     pub fn with_options(device: &Device, options: PoolOptions) -> Result<Self> {
         let free_list = options.free_list.unwrap_or_else(|| {
-            std::env::var_os("CUDA_GRAPH_FREE_LIST").is_none_or(|value| value != "0")
+            // The check for freed allocations cannot tell a cached block from a live buffer.
+            std::env::var_os("CUDA_GRAPH_FREE_LIST").map_or(!check_mode(), |value| value != "0")
         });
         let driver = DriverPool::new(*device, options.release_threshold)?;
         let most_cached = if free_list {

@@ -42,8 +42,8 @@ impl PoolOptions {
     }
 
     /// Without the free list each buffer is one driver allocation of its exact size, which is what
-    /// compute-sanitizer needs. `CUDA_GRAPH_FREE_LIST=0` turns it off for every pool that leaves
-    /// this alone.
+    /// compute-sanitizer needs. `CUDA_GRAPH_FREE_LIST=0` and `CUDA_GRAPH_CHECK=1` turn it off for
+    /// every pool that leaves this alone.
     pub fn free_list(mut self, on: bool) -> Self {
         self.free_list = Some(on);
         self

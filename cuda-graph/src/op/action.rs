@@ -3,9 +3,10 @@
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use super::{HostCall, RawGraph};
+use super::HostCall;
 use crate::device::{Device, Event, Place};
 use crate::error::{Refusal, Result, bail};
+use crate::foreign::{Fact, RawGraph};
 use crate::kernel::{Function, Kernel, LaunchConfig};
 use crate::memory::{Arg, Held, Region};
 
@@ -59,6 +60,7 @@ pub(crate) struct Foreign {
     pub(crate) key: Option<u64>,
     /// The addresses and lengths that it was given.
     pub(crate) spans: Box<[(usize, usize)]>,
+    pub(crate) facts: Box<[Fact]>,
 }
 
 impl Action<'_> {

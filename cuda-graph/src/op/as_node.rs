@@ -5,8 +5,9 @@ use std::ffi::c_void;
 use cuda_graph_sys::{self as sys, cudaGraphNodeParams as Params, cudaGraphNodeType as Type};
 
 use super::call::{launch_attributes, with_fill_launch, with_pointers};
-use super::{Action, Branching, HostCall, Op, RawNode, Rows};
+use super::{Action, Branching, HostCall, Op, Rows};
 use crate::error::{Error, Refusal, Result};
+use crate::foreign::RawNode;
 use crate::kernel::{Function, LaunchConfig};
 use crate::memory::{Arg, Region};
 use crate::runtime::{Handle, cuda, out, unlinking};

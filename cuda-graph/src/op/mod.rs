@@ -4,15 +4,11 @@ mod action;
 mod as_node;
 mod call;
 mod host;
-mod kernel_name;
 mod launch;
 mod on_stream;
-mod raw_graph;
 
 pub(crate) use action::{Action, Branching, Foreign, Op, Rows};
 pub(crate) use as_node::{add_node, set_attributes, with_params};
 pub(crate) use call::NEAR_PATTERN;
 pub(crate) use host::{HostCall, HostFn};
-pub(crate) use kernel_name::kernel_name;
 pub(crate) use launch::launch_plainly;
-pub(crate) use raw_graph::{RawGraph, RawNode, Traits, node_type};

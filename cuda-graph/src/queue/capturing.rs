@@ -4,25 +4,42 @@ use std::ptr;
 use std::sync::Arc;
 
 use cuda_graph_sys::{
-    self as sys, CUgraph_st, cudaGraphEdgeData, cudaStreamCaptureStatus as Status,
+    self as sys, CUgraph_st, CUstream_st, cudaGraphEdgeData, cudaStreamCaptureStatus as Status,
 };
 
 use crate::device::Timeline;
 use crate::error::{Error, ErrorKind, Result};
-use crate::op::RawNode;
-use crate::runtime::{Handle, Owned, cuda, forked, pending_error, retry_release, unlinking};
+use crate::foreign::RawNode;
+use crate::runtime::{
+    Handle, Owned, cuda, forked, new_stream, order_streams, pending_error, retry_release, unlinking,
+};
 
 pub(crate) struct Capturing {
     line: Arc<Timeline>,
+    /// CUDA's number for the capture, if the stream is borrowed. Other code can then end our capture
+    /// and begin its own, whose graph we must leave alone.
+    id: Option<u64>,
+    /// A second stream in the capture, kept at the same position; see [`Self::add_private_stream`].
+    private: Option<Owned<CUstream_st>>,
+    /// Where both streams were last put, if there are two. One that is still there has no new work.
+    moved_to: Vec<RawNode>,
     ended: bool,
 }
 
 /// The graph being captured, and the nodes that the next one will follow.
-pub(super) struct Position {
+pub(crate) struct Position {
     pub(super) graph: Handle<CUgraph_st>,
     pub(super) deps: Vec<RawNode>,
     /// Empty, or one for each of `deps`.
     pub(super) data: Vec<cudaGraphEdgeData>,
+}
+
+/// What CUDA says of one stream.
+struct StreamState {
+    status: Status,
+    id: u64,
+    /// Some if the stream is in a capture that can still succeed.
+    position: Option<Position>,
 }
 
 impl Position {
@@ -48,65 +65,121 @@ impl Capturing {
             unsafe { cuda!(cudaStreamBeginCapture(line.raw(), mode)) }
                 .inspect_err(|_| line.reopen())
         })?;
-        Ok(Self {
+        let mut this = Self {
             line: line.clone(),
+            id: None,
+            private: None,
+            moved_to: Vec::new(),
             ended: false,
-        })
+        };
+        if line.is_borrowed() {
+            this.id = Some(this.state_of(this.raw())?.id);
+        }
+        Ok(this)
+    }
+
+    /// For a stream that any crate's safe code can reach. Raw calls that the program means to capture
+    /// get a stream that nobody else knows, so whatever else turns up on the public one is a stray.
+    pub(crate) fn add_private_stream(&mut self) -> Result<()> {
+        let private = self.line.device().run_relaxed(|| {
+            let private = new_stream(sys::cudaStreamNonBlocking)?;
+            // SAFETY: both streams are live.
+            unsafe { order_streams(self.raw(), private.raw()) }.map(|()| private)
+        })?;
+        self.private = Some(private);
+        Ok(())
+    }
+
+    pub(crate) fn private_stream(&self) -> Option<sys::cudaStream_t> {
+        self.private.as_ref().map(Owned::raw)
     }
 
     pub(crate) fn raw(&self) -> sys::cudaStream_t {
         self.line.raw()
     }
 
-    /// Lets other code issue work. A launch of a bad shape breaks the capture in CUDA 13, but 12 only
-    /// leaves it out, and the graph must not quietly lack a kernel.
-    pub(super) fn lend(&self, work: impl FnOnce(sys::cudaStream_t) -> Result<()>) -> Result<()> {
-        let refusal = || {
-            // SAFETY: takes no arguments.
-            let pending = unsafe { sys::cudaPeekAtLastError() };
-            (pending == sys::cudaError_t::cudaErrorInvalidConfiguration).then(pending_error)?
-        };
-        if let Some(earlier) = refusal() {
-            log::warn!("an error that nobody had taken was cleared before a capture: {earlier}");
+    /// Where the next node goes. Fails, with the cause, if other code has broken the capture.
+    pub(super) fn position(&self) -> Result<Position> {
+        let state = self.state_of(self.raw())?;
+        if self.was_replaced(&state) {
+            return Err(broken(Status::cudaStreamCaptureStatusNone));
         }
-        work(self.raw())?;
-        match refusal() {
-            Some(cause) => Err(cause
-                .with_kind(ErrorKind::Capture)
-                .context("a launch was left out of the capture")),
-            None => Ok(()),
+        let mut position = state.position.ok_or_else(|| broken(state.status))?;
+        if let Some(private) = self.private_stream()
+            && let Some(private) = self.state_of(private)?.position
+            && !self.is_unmoved(&private)
+        {
+            if self.is_unmoved(&position) {
+                return Ok(private);
+            }
+            position.extend(private.deps);
         }
+        Ok(position)
     }
 
-    /// Fails, with the cause, if other code has broken the capture.
-    pub(super) fn position(&self) -> Result<Position> {
-        let (mut status, mut graph, mut count) =
-            (Status::cudaStreamCaptureStatusNone, ptr::null_mut(), 0);
-        let (mut deps, mut data) = (ptr::null(), ptr::null());
+    fn is_unmoved(&self, position: &Position) -> bool {
+        position
+            .deps
+            .iter()
+            .all(|node| self.moved_to.contains(node))
+    }
+
+    /// The nodes that `stream` is past, if it is in the same capture as `position`.
+    pub(super) fn last_nodes_on(
+        &self,
+        stream: sys::cudaStream_t,
+        position: &Position,
+    ) -> Result<Vec<RawNode>> {
+        let theirs = self.state_of(stream)?.position;
+        let shared = theirs.filter(|theirs| theirs.graph == position.graph);
+        Ok(shared.map(|theirs| theirs.deps).unwrap_or_default())
+    }
+
+    /// Whether other code has ended the capture, and so holds its graph.
+    pub(super) fn was_taken(&self) -> bool {
+        !forked()
+            && self.state_of(self.raw()).is_ok_and(|state| {
+                state.status == Status::cudaStreamCaptureStatusNone || self.was_replaced(&state)
+            })
+    }
+
+    fn was_replaced(&self, state: &StreamState) -> bool {
+        state.position.is_some() && self.id.is_some_and(|id| id != state.id)
+    }
+
+    fn state_of(&self, stream: sys::cudaStream_t) -> Result<StreamState> {
+        let (mut status, mut id) = (Status::cudaStreamCaptureStatusNone, 0);
+        let (mut graph, mut deps, mut data, mut count) =
+            (ptr::null_mut(), ptr::null(), ptr::null(), 0);
         // SAFETY: the stream is live and the outputs are valid places. CUDA's arrays hold `count`
         // entries until the next call on the stream.
         self.line.device().run(|| unsafe {
             cuda!(compat::cudaStreamGetCaptureInfo(
-                self.raw(),
+                stream,
                 &mut status,
-                ptr::null_mut(),
+                &mut id,
                 &mut graph,
                 &mut deps,
                 &mut data,
                 &mut count
             ))?;
-            if status != Status::cudaStreamCaptureStatusActive {
-                return Err(broken(status));
-            }
-            Ok(Position {
+            let position = (status == Status::cudaStreamCaptureStatusActive).then(|| Position {
                 graph: Handle(graph),
                 deps: copied(deps.cast(), count),
                 data: copied(data, count),
+            });
+            Ok(StreamState {
+                status,
+                id,
+                position,
             })
         })
     }
 
-    pub(super) fn move_to(&self, deps: &[RawNode], data: &[cudaGraphEdgeData]) -> Result<()> {
+    pub(super) fn move_to(&mut self, deps: &[RawNode], data: &[cudaGraphEdgeData]) -> Result<()> {
+        if self.private.is_some() {
+            deps.clone_into(&mut self.moved_to);
+        }
         let first = if deps.is_empty() {
             ptr::null_mut()
         } else {
@@ -119,16 +192,19 @@ impl Capturing {
         };
         let flags =
             sys::cudaStreamUpdateCaptureDependenciesFlags::cudaStreamSetCaptureDependencies.0 as _;
-        // SAFETY: the stream is live, and CUDA only reads the arrays.
-        self.line.device().run(|| unsafe {
-            cuda!(compat::cudaStreamUpdateCaptureDependencies(
-                self.raw(),
-                first,
-                data,
-                deps.len(),
-                flags
-            ))
-        })
+        for stream in [self.raw()].into_iter().chain(self.private_stream()) {
+            // SAFETY: the stream is live, and CUDA only reads the arrays.
+            self.line.device().run(|| unsafe {
+                cuda!(compat::cudaStreamUpdateCaptureDependencies(
+                    stream,
+                    first,
+                    data,
+                    deps.len(),
+                    flags
+                ))
+            })?;
+        }
+        Ok(())
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -137,7 +213,13 @@ impl Capturing {
 
     pub(crate) fn end(mut self) -> Result<Owned<CUgraph_st>> {
         self.check()?;
-        let graph = self.line.device().run(|| self.end_capture())?;
+        let graph = self.line.device().run(|| {
+            if let Some(private) = self.private_stream() {
+                // SAFETY: both streams are live.
+                unsafe { order_streams(private, self.raw()) }?;
+            }
+            self.end_capture()
+        })?;
         self.ended = true;
         Ok(graph)
     }
@@ -156,7 +238,7 @@ impl Drop for Capturing {
         if forked() {
             return;
         }
-        if !self.ended {
+        if !self.ended && (self.id.is_none() || !self.was_taken()) {
             // Ending a broken capture fails, but ends it; the second try then finds nothing to end.
             let _ = retry_release(|| {
                 self.line

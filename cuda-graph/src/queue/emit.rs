@@ -9,9 +9,10 @@ use smallvec::SmallVec;
 use super::Plan;
 use crate::device::Event;
 use crate::error::Result;
+use crate::foreign::{RawNode, node_type};
 use crate::kernel::{Builtin, LaunchConfig};
 use crate::memory::Held;
-use crate::op::{Action, Branching, Op, RawNode, add_node, node_type, set_attributes, with_params};
+use crate::op::{Action, Branching, Op, add_node, set_attributes, with_params};
 use crate::runtime::{Handle, Owned, cuda, out};
 
 /// What CUDA calls a plan's nodes and conditions.

@@ -6,13 +6,16 @@ use cuda_graph_sys::{self as sys, cudaStreamCaptureMode};
 use smallvec::SmallVec;
 
 use super::handle::Sink;
-use super::{Capturing, Plan, Queue, Recorder, Work};
+use super::live::add_empty_node;
+use super::{Capturing, Live, Plan, Queue, Recorder, Work};
 use crate::device::{Device, Mode, PerDevice, Place, Resource, Stream};
 use crate::error::{Result, bail};
+use crate::foreign::{Fact, NodeReader, RawGraph, ReadNode, report_likely_faults};
 use crate::memory::sealed::Shape;
 use crate::memory::{Arg, Memory, Operands, Pointers, Region};
 use crate::node_id::NodeId;
-use crate::op::{Action, Foreign, Op, RawGraph};
+use crate::op::{Action, Foreign, Op};
+use crate::runtime::Handle;
 use crate::track::Access;
 
 type Spans = SmallVec<[(usize, usize); 16]>;
@@ -25,6 +28,9 @@ type Call<'a> = &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Resul
 pub struct ForeignOptions {
     key: Option<u64>,
     unordered: bool,
+    may_be_empty: bool,
+    /// Another stream that the closure issues work on, and that safe code can reach.
+    pub(crate) shared_stream: Option<usize>,
 }
 
 impl ForeignOptions {
@@ -46,6 +52,13 @@ impl ForeignOptions {
         self.unordered = on;
         self
     }
+
+    /// Lets the closure capture nothing. Otherwise that is an error, unless every buffer that it writes
+    /// is empty, because it usually means that the work went to another stream.
+    pub fn may_be_empty(mut self, on: bool) -> Self {
+        self.may_be_empty = on;
+        self
+    }
 }
 
 impl Queue<'_> {
@@ -55,7 +68,8 @@ impl Queue<'_> {
     /// graph, what it issues is captured. The buffers are kept alive and ordered as a kernel's are,
     /// and foreign operations keep their order among themselves.
     /// [`keep_alive`](Self::keep_alive) retains anything else. If the closure fails or
-    /// captures nothing, the recording fails.
+    /// [captures nothing](ForeignOptions::may_be_empty), the recording fails.
+    /// [`Graph::audit`](crate::Graph::audit) shows what the captured work points at.
     ///
     /// # Safety
     /// The closure issues work only on the stream that it is given, or on streams that it forks from
@@ -95,7 +109,7 @@ impl Queue<'_> {
     /// As for [`foreign`](Self::foreign), and what the options say is true.
     pub unsafe fn foreign_with<B: Operands>(
         &mut self,
-        options: ForeignOptions,
+        mut options: ForeignOptions,
         buffers: B,
         work: impl FnOnce(sys::cudaStream_t, Pointers<B>) -> Result<()>,
     ) -> Result<NodeId> {
@@ -120,13 +134,14 @@ impl Queue<'_> {
                         "a condition handle cannot be given to foreign work"
                     );
                 }
+                options.may_be_empty |= writes_only_empty_buffers(args);
                 let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
                 if !options.unordered {
                     args.push(Arg::Indirect(Region::whole(lane(device)), Access::Write));
                 }
                 match &mut q.sink {
                     Sink::Stream(stream) => issue(stream, &args, &mut call).map(|()| NodeId::EAGER),
-                    Sink::List(recorder) => recorder.foreign(options.key, &args, &mut call),
+                    Sink::List(recorder) => recorder.foreign(&options, &args, &mut call),
                 }
             })
         })
@@ -172,15 +187,39 @@ fn issue(stream: &Stream, args: &[Arg<'_>], call: Call<'_>) -> Result<()> {
     })?
 }
 
-fn captured_nothing<T>() -> Result<T> {
-    bail!(
-        Capture,
-        "the foreign closure captured nothing; it must issue its work on the stream that it is given"
-    )
+/// As a call on an empty batch does, for which libraries issue nothing.
+fn writes_only_empty_buffers(args: &[Arg<'_>]) -> bool {
+    let written = (args.iter().filter_map(Arg::memory)).filter(|one| one.1 == Access::Write);
+    written.map(|(region, _)| region.span.len()).max() == Some(0)
+}
+
+impl ForeignOptions {
+    fn check_not_empty(&self, added_nodes: bool) -> Result<()> {
+        if !added_nodes && !self.may_be_empty {
+            bail!(
+                Capture,
+                "the foreign closure captured nothing; it must issue its work on the stream that it \
+                 is given. If it can have nothing to do, say so with ForeignOptions::may_be_empty"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// What was read from the nodes of the foreign call `id`, after any likely fault has been reported.
+fn facts_of_call(id: NodeId, nodes: Vec<ReadNode>) -> Result<Vec<(NodeId, Fact)>> {
+    let facts = nodes.into_iter().flat_map(|(_, facts)| facts);
+    let facts: Vec<_> = facts.map(|fact| (id, fact)).collect();
+    report_likely_faults(&facts).map(|()| facts)
 }
 
 impl Recorder {
-    fn foreign(&mut self, key: Option<u64>, args: &[Arg<'_>], call: Call<'_>) -> Result<NodeId> {
+    fn foreign(
+        &mut self,
+        options: &ForeignOptions,
+        args: &[Arg<'_>],
+        call: Call<'_>,
+    ) -> Result<NodeId> {
         let (index, op) = (
             self.count,
             Op {
@@ -197,14 +236,9 @@ impl Recorder {
         self.or_fail(|this| {
             if this.fits_previous(op) && (!has_scratch || this.would_plan_alike()) {
                 let spans = this.previous.as_deref().map(spans_in).unwrap_or_default();
-                let action = Action::Foreign(Some(this.as_child(index, key, op, &spans, call)?));
-                this.stage(
-                    Op {
-                        action: &action,
-                        args,
-                    },
-                    None,
-                );
+                let foreign = this.as_child(index, options, op, &spans, call)?;
+                let action = &Action::Foreign(Some(foreign));
+                this.stage(Op { action, args }, None);
                 return Ok(());
             }
             this.push(Work::new(op, None))?;
@@ -215,17 +249,10 @@ impl Recorder {
             let spans = spans_in(&this.plan);
             match this.live.as_mut().filter(|_| direct) {
                 Some(live) => {
-                    let before = live.position_for(&this.plan, index)?;
-                    live.capturing.move_to(&before.deps, &before.data)?;
-                    live.capturing.lend(|stream| call(stream, &spans))?;
-                    let after = live.capturing.position()?;
-                    if after.deps.iter().all(|node| before.deps.contains(node)) {
-                        return captured_nothing();
-                    }
-                    live.add_foreign(&this.plan, index, &after)
+                    live.capture_in_place(&mut this.plan, index, options, |raw| call(raw, &spans))
                 }
                 None => {
-                    let foreign = this.as_child(index, key, op, &spans, call)?;
+                    let foreign = this.as_child(index, options, op, &spans, call)?;
                     this.weight += foreign.graph.traits.nodes;
                     this.plan.nodes[index].work.action = Action::Foreign(Some(foreign));
                     Ok(())
@@ -239,11 +266,12 @@ impl Recorder {
     fn as_child(
         &mut self,
         index: usize,
-        key: Option<u64>,
+        options: &ForeignOptions,
         op: Op<'_>,
         spans: &[(usize, usize)],
         call: Call<'_>,
     ) -> Result<Arc<Foreign>> {
+        let key = options.key;
         if let Some(old) = self
             .previous
             .as_ref()
@@ -271,17 +299,52 @@ impl Recorder {
             side.ready()?,
             cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed,
         )?;
-        capturing.lend(|stream| call(stream, spans))?;
+        capturing.lend(device, |stream| call(stream, spans))?;
         let raw = capturing.end()?;
-        let graph = device.run_relaxed(|| RawGraph::survey(raw))?;
-        if graph.traits.nodes == 0 {
-            return captured_nothing();
-        }
+        // SAFETY: the graph is ours alone.
+        let (nodes, graph) = device.run_relaxed(|| unsafe {
+            let nodes = NodeReader::default().read(RawGraph::nodes_of(raw.raw())?)?;
+            options.check_not_empty(!nodes.is_empty())?;
+            if nodes.is_empty() {
+                add_empty_node(Handle(raw.raw()), &[])?;
+            }
+            Ok((nodes, RawGraph::survey(raw)?))
+        })?;
         self.check_child(&graph.traits)?;
+        let facts = facts_of_call(self.plan.id_of(index), nodes)?;
         Ok(Arc::new(Foreign {
             graph,
             key,
             spans: spans.into(),
+            facts: facts.into_iter().map(|(_, fact)| fact).collect(),
         }))
+    }
+}
+
+impl Live {
+    /// Lets foreign work add its nodes straight to the capture, as the planned node `index`.
+    fn capture_in_place(
+        &mut self,
+        plan: &mut Plan,
+        index: usize,
+        options: &ForeignOptions,
+        work: impl FnOnce(sys::cudaStream_t) -> Result<()>,
+    ) -> Result<()> {
+        let before = self.position_for(plan, index)?;
+        self.note_undeclared(&before.deps)?;
+        let shared = options.shared_stream.map(|raw| raw as sys::cudaStream_t);
+        if let Some(shared) = shared.filter(|&shared| shared != self.capturing.raw()) {
+            // An earlier call may have left it in the capture, and this one would join what it holds.
+            self.refuse_strays(shared, &before, "cudarc's stream")?;
+        }
+        self.capturing.move_to(&before.deps, &before.data)?;
+        self.capturing.lend(plan.device, work)?;
+        let after = self.capturing.position()?;
+        let added_nodes = after.deps.iter().any(|node| !before.deps.contains(node));
+        options.check_not_empty(added_nodes)?;
+        let nodes = self.read_back_from(&after.deps)?;
+        let added_nodes = !nodes.is_empty();
+        plan.facts.extend(facts_of_call(plan.id_of(index), nodes)?);
+        self.add_foreign(index, &after, added_nodes)
     }
 }

@@ -8,9 +8,10 @@ use smallvec::SmallVec;
 
 use crate::device::{Device, Event, Footprint, Resource};
 use crate::error::{Refusal, Result, bail};
+use crate::foreign::{Fact, OutsideAllocations, Traits};
 use crate::memory::{Arg, Memory, Region};
 use crate::node_id::NodeId;
-use crate::op::{Action, HostFn, Op, Traits};
+use crate::op::{Action, HostFn, Op};
 use crate::runtime::next_id;
 use crate::track::{Access, Span, Usage};
 
@@ -78,6 +79,9 @@ pub(crate) struct Plan {
     /// Whether recording its operations again would give its edges. Not so for a capture's, or
     /// after a patch by hand.
     pub(crate) is_recorded: bool,
+    /// What was read from the nodes that other code put straight into its capture, or that it was
+    /// adopted with. Recorded foreign work and children keep their own.
+    pub(crate) facts: Vec<(NodeId, Fact)>,
 }
 
 /// The parts of a graph that need to know which launch they belong to, to report a host panic.
@@ -156,6 +160,7 @@ impl Plan {
             kept: Vec::new(),
             declared: Vec::new(),
             is_recorded: false,
+            facts: Vec::new(),
         }
     }
 
@@ -257,6 +262,31 @@ impl Plan {
                     .for_each(|child| child.add_listeners(listeners)),
             }
         }
+    }
+
+    /// What is known of all the nodes that other code made. A child's facts go under the child's id.
+    pub(crate) fn all_facts(&self) -> Vec<(NodeId, Fact)> {
+        let mut all = self.facts.clone();
+        for (index, Node { work, .. }) in self.nodes.iter().enumerate() {
+            let id = self.id_of(index);
+            if let Action::Foreign(Some(foreign)) = &work.action {
+                all.extend(foreign.facts.iter().map(|&fact| (id, fact)));
+            } else if let Some(child) = &work.child {
+                all.extend(child.all_facts().into_iter().map(|(_, fact)| (id, fact)));
+            }
+        }
+        all
+    }
+
+    /// The memory that those nodes point at, and that nothing in the plan keeps alive.
+    pub(crate) fn outside_allocations(&self) -> OutsideAllocations {
+        let facts = self.all_facts();
+        if facts.is_empty() {
+            return OutsideAllocations::default();
+        }
+        let footprint = self.footprint();
+        let owned = (footprint.iter()).map(|(owned, _)| Span::new(owned.address, owned.capacity));
+        OutsideAllocations::of(&facts, owned)
     }
 
     /// Whether the raw graph can be built again from this alone.

@@ -11,9 +11,10 @@ use super::planner::Planner;
 use super::{Live, Node, Plan, Work};
 use crate::device::{Device, Priority, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
+use crate::foreign::Traits;
 use crate::memory::{Arena, Arg, Ledger, Memory, ScratchHandle};
 use crate::node_id::NodeId;
-use crate::op::{Action, Op, Traits};
+use crate::op::{Action, Op};
 use crate::runtime::lock;
 
 pub(crate) struct Recorder {
@@ -55,6 +56,19 @@ impl Next {
     #[inline]
     pub(super) fn clear(&mut self) {
         (self.has_after, self.has_label) = (false, false);
+    }
+}
+
+/// With cudarc, safe code can end a capture of the per-thread stream, keep the graph and launch it at
+/// any time. What our nodes in it point at must then never be freed.
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if let Some(Live { capturing, .. }) = &self.live
+            && capturing.private_stream().is_some()
+            && capturing.was_taken()
+        {
+            mem::forget((self.plan.clone(), self.planner.take()));
+        }
     }
 }
 

@@ -169,16 +169,34 @@ fn classify(code: Code) -> (ErrorKind, Option<&'static str>) {
             ErrorKind::Capture,
             "make the captured stream wait for every stream that waited for it",
         ),
-        Code::cudaErrorStreamCaptureUnsupported
-        | Code::cudaErrorStreamCaptureInvalidated
-        | Code::cudaErrorStreamCaptureMerge
-        | Code::cudaErrorStreamCaptureUnmatched
-        | Code::cudaErrorStreamCaptureIsolation
-        | Code::cudaErrorStreamCaptureImplicit
-        | Code::cudaErrorCapturedEvent
-        | Code::cudaErrorStreamCaptureWrongThread => (
+        Code::cudaErrorStreamCaptureUnsupported => (
             ErrorKind::Capture,
-            "captured code must not synchronize, call cudaMalloc or use the default stream",
+            "a capture cannot hold that call, so make it before or between launches. Captured code \
+             must not synchronize, call cudaMalloc, prefetch managed memory, make a batched copy or \
+             launch a graph",
+        ),
+        Code::cudaErrorStreamCaptureImplicit => (
+            ErrorKind::Capture,
+            "stream 0, the default stream, was used during a capture; give that work the captured stream",
+        ),
+        Code::cudaErrorStreamCaptureMerge => (
+            ErrorKind::Capture,
+            "a library's own stream stays in a capture from its first use there to the end, so it cannot \
+             also serve a conditional's body or a recording made meanwhile; let the library use the \
+             stream that the closure is given, or make the whole graph with Graph::record",
+        ),
+        Code::cudaErrorStreamCaptureIsolation | Code::cudaErrorCapturedEvent => (
+            ErrorKind::Capture,
+            "an event was recorded on one side of the capture and used on the other",
+        ),
+        Code::cudaErrorStreamCaptureInvalidated => (
+            ErrorKind::Capture,
+            "an earlier call broke the capture. Captured code must not synchronize, call cudaMalloc \
+             or use the default stream",
+        ),
+        Code::cudaErrorStreamCaptureUnmatched | Code::cudaErrorStreamCaptureWrongThread => (
+            ErrorKind::Capture,
+            "a capture must end on the stream and the thread that began it",
         ),
         Code::cudaErrorNotSupported => return (ErrorKind::Unsupported, None),
         _ => return (ErrorKind::Cuda, None),

@@ -2,14 +2,18 @@
 
 mod call;
 mod callback;
+mod driver;
 mod guard;
 mod handle;
 mod links;
 mod process;
+mod raw_stream;
 
 pub(crate) use call::{check, cuda, list, out, pending_error, retry_release};
 pub(crate) use callback::{catch, in_callback, run_callback};
+pub(crate) use driver::{check_driver, driver, driver_table};
 pub(crate) use guard::{CurrentDevice, Flag, Relaxed};
 pub(crate) use handle::{Handle, Owned, release_orphans};
 pub(crate) use links::{copying, unlinking};
-pub(crate) use process::{forked, lock, may_call, next_id, watch_forks};
+pub(crate) use process::{check_mode, forked, lock, may_call, next_id, watch_forks};
+pub(crate) use raw_stream::{new_stream, order_streams};

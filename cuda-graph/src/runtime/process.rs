@@ -1,7 +1,7 @@
 //! State of the whole process.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::in_callback;
 use crate::error::{Result, bail};
@@ -45,6 +45,13 @@ pub(crate) fn may_call() -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Whether `CUDA_GRAPH_CHECK=1` asks for likely faults to be errors.
+pub(crate) fn check_mode() -> bool {
+    static ON: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("CUDA_GRAPH_CHECK").is_some_and(|value| value == "1"));
+    *ON
 }
 
 /// A number that is never 0 and never given out twice.

@@ -1,9 +1,13 @@
 //! Work, memory and graphs that other code makes. Here that code is plain runtime calls.
 
 mod allocations;
+mod audit;
+mod check_mode;
+mod empty;
 mod failures;
 mod handles;
 mod keys;
 mod lifetimes;
 mod ordering;
 mod other;
+mod strays;

@@ -232,6 +232,17 @@ impl RawMemory {
         made(|raw| unsafe { call!(cudaMalloc(raw, BYTES)) }).map(|raw| Arc::new(Self(raw as usize)))
     }
 
+    /// New memory in which every element is `value`.
+    pub fn filled(value: u32) -> Result<Arc<Self>> {
+        let memory = Self::new()?;
+        // SAFETY: both sides hold `N` elements, and the wait ends the copy.
+        unsafe {
+            raw_copy(sys::cudaStreamPerThread, memory.ptr(), [value; N].as_ptr())?;
+            call!(cudaStreamSynchronize(sys::cudaStreamPerThread))?;
+        }
+        Ok(memory)
+    }
+
     pub fn ptr(&self) -> *mut u32 {
         self.0 as *mut u32
     }
@@ -260,4 +271,43 @@ pub fn survives<T>(device: &Device, watch: &Weak<T>) -> Result<bool> {
     device.synchronize()?;
     device.collect()?;
     Ok(watch.strong_count() > 0)
+}
+
+/// Foreign work that adds `weights` to `x`, as a model does whose weights the library knows nothing of.
+/// The graph must not be launched unchecked once they are gone.
+pub fn add_weights(
+    other: &Other,
+    q: &mut Queue<'_>,
+    x: &mut DeviceBuffer<u32>,
+    weights: *const u32,
+) -> Result<NodeId> {
+    // SAFETY: the kernel touches `x` and the weights, and the rig keeps its module.
+    unsafe { q.foreign((x,), |raw, (x,)| other.raw_mix(raw, x, weights, 1)) }
+}
+
+/// Foreign work that uploads `values`, which must outlive every launch.
+pub fn upload_pageable(
+    q: &mut Queue<'_>,
+    x: &mut DeviceBuffer<u32>,
+    values: &[u32; N],
+) -> Result<NodeId> {
+    // SAFETY: the copy writes only `x`.
+    unsafe { q.foreign((x,), |raw, (x,)| raw_copy(raw, x, values.as_ptr())) }
+}
+
+/// Foreign work that allocates `bytes`, and frees them or not. Gives its node and their address.
+pub fn allocate(q: &mut Queue<'_>, bytes: usize, frees: bool) -> Result<(NodeId, *mut c_void)> {
+    let mut address = ptr::null_mut();
+    // SAFETY: the calls touch only their own allocation.
+    let node = unsafe {
+        q.foreign((), |raw, ()| {
+            call!(cudaMallocAsync(&mut address, bytes, raw))?;
+            call!(cudaMemsetAsync(address, 0, bytes, raw))?;
+            if frees {
+                call!(cudaFreeAsync(address, raw))?;
+            }
+            Ok(())
+        })
+    }?;
+    Ok((node, address))
 }

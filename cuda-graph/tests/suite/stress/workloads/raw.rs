@@ -49,7 +49,8 @@ pub fn foreign(t: &Trial, rig: &Rig) -> Result<()> {
 
     let mut capture = |byte| t.step(|| stream.capture(|q| set(rig, q, &mut x, byte)));
     let (first, second) = (capture(2)?, capture(3)?);
-    let exec = t.step(|| first.instantiate())?;
+    assert_eq!(t.step(|| first.audit())?.findings, []);
+    let exec = t.step(|| first.instantiate_with(ExecOptions::new().check_allocations(true)))?;
     t.step(|| exec.launch(&stream))?;
     t.step(|| exec.update(&second))?;
     t.step(|| exec.launch(&stream))?;
@@ -59,7 +60,12 @@ pub fn foreign(t: &Trial, rig: &Rig) -> Result<()> {
     for byte in [4, 4, 5] {
         t.step(|| graphs.run(&0, &stream, |q| set(rig, q, &mut x, byte)))?;
     }
-    t.expect(&stream, &x, &[5])
+    t.expect(&stream, &x, &[5])?;
+
+    let mut shared = t.step(|| Stream::per_thread(&rig.device))?;
+    let graph = t.step(|| shared.capture(|q| set(rig, q, &mut x, 6)))?;
+    t.step(|| graph.instantiate()?.launch(&stream))?;
+    t.expect(&stream, &x, &[6])
 }
 
 pub fn allocations(t: &Trial, rig: &Rig) -> Result<()> {

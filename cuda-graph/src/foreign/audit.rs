@@ -1,0 +1,216 @@
+//! [`Audit`].
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::{Fact, OutsideAllocations, left_allocated};
+use crate::error::{Error, ErrorKind, Result};
+use crate::node_id::NodeId;
+use crate::runtime::check_mode;
+
+/// What can go wrong with the nodes that other code put in a graph, from
+/// [`Graph::audit`](crate::Graph::audit). It prints as a paragraph for each finding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Audit {
+    /// At most one of each kind, the gravest first. A graph with no foreign work has none.
+    pub findings: Vec<Finding>,
+}
+
+/// One kind of risk in a graph. It prints as its cause and its cure.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What the risk is.
+    pub kind: FindingKind,
+    /// How many copies, allocations or nodes it concerns.
+    pub count: usize,
+    /// The size of those copies or allocations.
+    pub bytes: usize,
+    /// Where they are, in order of id. A foreign call or a child stands for all its nodes, and an
+    /// allocation is listed under the first that points at it.
+    pub nodes: Vec<NodeId>,
+}
+
+/// The kinds of [`Finding`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FindingKind {
+    /// The graph points at memory that has been freed. A launch would read junk or corrupt other data.
+    FreedAllocation,
+    /// It copies from or to host memory that is not pinned, such as a `Vec`. Every launch uses the same
+    /// address again, whatever has become of that memory.
+    PageableCopy,
+    /// Other code put nodes into the capture outside every [`foreign`](crate::Queue::foreign) call, so
+    /// nothing that they use is ordered or kept alive.
+    UndeclaredNode,
+    /// A launch leaves memory allocated, which exactly one owner must free; see
+    /// [`ExecOptions::caller_frees`](crate::ExecOptions::caller_frees).
+    UnfreedAllocation,
+    /// It points at live memory that is not one of its declared buffers, as a model's weights are.
+    /// That is right for as long as the memory lives.
+    OutsideAllocation,
+    /// It runs other code's kernels, host functions or conditionals, which may use more memory than
+    /// their parameters name.
+    Unseen,
+}
+
+impl Audit {
+    pub(crate) fn of(facts: &[(NodeId, Fact)], outside: &OutsideAllocations) -> Result<Self> {
+        let [live, mut freed] = outside.split_by_liveness()?;
+        freed.extend(cases_of(FindingKind::FreedAllocation, facts));
+        let from_facts = |kind| Finding::in_facts(kind, facts);
+        let findings = [
+            Finding::of(FindingKind::FreedAllocation, freed),
+            from_facts(FindingKind::PageableCopy),
+            from_facts(FindingKind::UndeclaredNode),
+            from_facts(FindingKind::UnfreedAllocation),
+            Finding::of(FindingKind::OutsideAllocation, live),
+            from_facts(FindingKind::Unseen),
+        ];
+        Ok(Self {
+            findings: findings.into_iter().flatten().collect(),
+        })
+    }
+
+    /// The finding of this kind, if there is one.
+    pub fn find(&self, kind: FindingKind) -> Option<&Finding> {
+        self.findings.iter().find(|finding| finding.kind == kind)
+    }
+}
+
+/// A node and a size for each case of `kind` that the facts show without asking the driver.
+fn cases_of(kind: FindingKind, facts: &[(NodeId, Fact)]) -> Vec<(NodeId, usize)> {
+    if kind == FindingKind::UnfreedAllocation {
+        let left = left_allocated(facts).into_iter();
+        return left.map(|(node, span)| (node, span.len())).collect();
+    }
+    let case = |&(node, fact): &(NodeId, Fact)| match (kind, fact) {
+        (FindingKind::FreedAllocation, Fact::UsesUnallocated { bytes })
+        | (FindingKind::PageableCopy, Fact::CopiesPageable { bytes }) => Some((node, bytes)),
+        (FindingKind::UndeclaredNode, Fact::Undeclared) | (FindingKind::Unseen, Fact::RunsCode) => {
+            Some((node, 0))
+        }
+        _ => None,
+    };
+    facts.iter().filter_map(case).collect()
+}
+
+impl Finding {
+    /// Sums up cases, each a node and a size. `None` if there are none.
+    pub(super) fn of(kind: FindingKind, cases: Vec<(NodeId, usize)>) -> Option<Self> {
+        let mut nodes: Vec<_> = cases.iter().map(|&(node, _)| node).collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        (!cases.is_empty()).then(|| Self {
+            kind,
+            count: cases.len(),
+            bytes: cases.iter().map(|&(_, bytes)| bytes).sum(),
+            nodes,
+        })
+    }
+
+    pub(crate) fn in_facts(kind: FindingKind, facts: &[(NodeId, Fact)]) -> Option<Self> {
+        Self::of(kind, cases_of(kind, facts))
+    }
+
+    pub(crate) fn into_error(self) -> Error {
+        Error::new(ErrorKind::Audit, self.to_string()).with_node(self.nodes[0])
+    }
+}
+
+/// Looks at nodes that have just been read. In check mode a fault among them is an error. Otherwise
+/// the first of each kind in the process is logged, since the program may yet be right.
+pub(crate) fn report_likely_faults(facts: &[(NodeId, Fact)]) -> Result<()> {
+    static LOGGED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
+    let kinds = [FindingKind::FreedAllocation, FindingKind::PageableCopy];
+    for (kind, logged) in kinds.into_iter().zip(&LOGGED) {
+        match Finding::in_facts(kind, facts) {
+            Some(finding) if check_mode() => return Err(finding.into_error()),
+            Some(finding) if !logged.swap(true, Ordering::Relaxed) => log::warn!(
+                "{finding} This is logged once; Graph::audit and CUDA_GRAPH_CHECK=1 find every case."
+            ),
+            _ => {}
+        }
+    }
+    // Raw calls on a capturing stream are a documented way to work, so they are not worth a warning.
+    match Finding::in_facts(FindingKind::UndeclaredNode, facts) {
+        Some(finding) if check_mode() => Err(finding.into_error()),
+        _ => Ok(()),
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const ALLOCATIONS: [&str; 2] = ["allocation", "allocations"];
+        const NODES: [&str; 2] = ["node", "nodes"];
+        let (before, nouns, after, advice) = match self.kind {
+            FindingKind::FreedAllocation => (
+                "points at",
+                ["freed allocation", "freed allocations"],
+                "",
+                "A launch would read junk or corrupt other data. Keep that memory alive for as long \
+                 as the graph, for example with Queue::keep_alive, and capture again.",
+            ),
+            FindingKind::PageableCopy => (
+                "makes",
+                ["copy", "copies"],
+                " from or to pageable host memory",
+                "Every launch uses the same host address again, even after its Vec is freed. Copy \
+                 before the capture, or through a PinnedBuffer. For candle, use cuda-graph-candle, or \
+                 turn on CudaDevice::enable_cuda_graph_htod_cache and warm up once.",
+            ),
+            FindingKind::UndeclaredNode => (
+                "has",
+                NODES,
+                " that no call declared",
+                "Nothing that such a node uses is ordered or kept alive. Issue other code's work \
+                 inside Queue::foreign or Queue::cudarc.",
+            ),
+            FindingKind::UnfreedAllocation => (
+                "leaves",
+                ALLOCATIONS,
+                " behind after a launch",
+                "If a tensor or a slice from the capture owns that memory, auto_free frees it a second \
+                 time. Drop it inside the capture, or name its owner with ExecOptions::caller_frees.",
+            ),
+            FindingKind::OutsideAllocation => (
+                "points at",
+                ALLOCATIONS,
+                " that it does not own",
+                "That memory must outlive every launch. ExecOptions::check_allocations refuses a \
+                 launch after it is freed.",
+            ),
+            FindingKind::Unseen => (
+                "runs other code in",
+                NODES,
+                "",
+                "The audit cannot see addresses that are stored in device memory or in a module's \
+                 variables, what a host function or a conditional's body does, work that went to another \
+                 stream, a kernel's module being unloaded, a kernel's argument that was already freed \
+                 when it was read, or frees within a block that a framework such as PyTorch divides \
+                 for itself.",
+            ),
+        };
+        let noun = nouns[usize::from(self.count != 1)];
+        write!(f, "The graph {before} {} {noun}{after} (", self.count)?;
+        if self.bytes > 0 {
+            write!(f, "{} bytes, ", self.bytes)?;
+        }
+        if let Some(first) = self.nodes.first() {
+            write!(f, "first at {first}")?;
+        }
+        write!(f, "). {advice}")
+    }
+}
+
+impl fmt::Display for Audit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some((first, rest)) = self.findings.split_first() else {
+            return f.write_str("The audit found nothing that can go wrong.");
+        };
+        write!(f, "{first}")?;
+        rest.iter()
+            .try_for_each(|finding| write!(f, "\n\n{finding}"))
+    }
+}

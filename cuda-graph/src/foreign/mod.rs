@@ -1,0 +1,29 @@
+//! Looking into the nodes that other code made.
+//!
+//! The library knows everything about its own nodes, and nothing about those that cuBLAS, cudarc or C
+//! put into a capture. So it reads them back from CUDA, in three steps:
+//!
+//! 1. As soon as a foreign call returns, a [`NodeReader`] turns its nodes into [`Fact`]s: which
+//!    allocation each address lies in, what the nodes allocate and free, and so on. That cannot wait,
+//!    because CUDA forgets an allocation when it is freed.
+//! 2. The graph's plan keeps the facts, so they follow it into children, updates and managers.
+//! 3. An [`Audit`] sums them up for a person, and [`OutsideAllocations`] checks before a launch that
+//!    the memory is still there.
+//!
+//! A kernel's arguments have no types here. Every aligned 8-byte word that lies in a live allocation
+//! is taken for a pointer.
+
+mod allocation;
+mod audit;
+mod facts;
+mod kernel_node;
+mod raw_graph;
+mod reader;
+
+pub(crate) use allocation::{Allocation, OutsideAllocations};
+pub(crate) use audit::report_likely_faults;
+pub use audit::{Audit, Finding, FindingKind};
+pub(crate) use facts::{Fact, allocated_bytes, left_allocated};
+pub(crate) use kernel_node::kernel_name;
+pub(crate) use raw_graph::{RawGraph, RawNode, Traits, node_type};
+pub(crate) use reader::{NodeReader, ReadNode};
