@@ -3,6 +3,7 @@
 mod api;
 mod build_checks;
 mod bundle;
+mod candle;
 mod capi;
 mod driver;
 mod kernels;
@@ -89,6 +90,12 @@ enum Task {
         #[arg(long)]
         matrix: bool,
     },
+    /// Lint cuda-graph-candle and test it on the CPU
+    Candle {
+        /// Instead, build it for CUDA and put its programs and models in this folder
+        #[arg(long, value_name = "DIR")]
+        bundle: Option<PathBuf>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -107,5 +114,7 @@ fn main() -> Result<()> {
         Task::CTest => capi::test(),
         Task::Msrv => msrv::run(),
         Task::Bundle { dir, matrix } => bundle::run(&dir, matrix),
+        Task::Candle { bundle: None } => candle::check(),
+        Task::Candle { bundle: Some(dir) } => candle::bundle(&dir),
     }
 }

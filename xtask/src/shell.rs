@@ -1,9 +1,9 @@
 //! The workspace's folders, and running programs.
 
-use std::env;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -26,6 +26,14 @@ pub fn target_dir() -> PathBuf {
         .nth(2)
         .expect("xtask is run by cargo")
         .to_owned()
+}
+
+/// Writes a file that can be run.
+pub fn write_script(path: &Path, text: &str) -> Result<()> {
+    fs::write(path, text)?;
+    #[cfg(unix)]
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+    Ok(())
 }
 
 /// How a command ended.

@@ -1,6 +1,6 @@
 //! `cargo xtask bundle`: programs and a script, for a GPU machine that has no Rust.
 
-mod artifacts;
+pub mod artifacts;
 mod matrix;
 
 use std::fs;
@@ -11,13 +11,15 @@ use anyhow::{Context, Result, ensure};
 
 use crate::capi;
 use crate::setup::{Needs, Setup};
-use crate::shell::{Run, heading, workspace};
+use crate::shell::{Run, heading, workspace, write_script};
 
 const SCRIPT: &str = include_str!("run.sh");
 /// They are packed into `ARCHIVE`, which `run.sh` unpacks on first use.
-const PROGRAMS: [&str; 5] = ["tests", "examples", "bench", "c", "reference.py"];
+const PROGRAMS: [&str; 6] = ["tests", "examples", "bench", "c", "reference.py", MODELS];
+/// The programs run in this folder, if there is one.
+pub const MODELS: &str = "models";
 const ARCHIVE: &str = "programs.tar.gz";
-const SIZE_LIMIT: u64 = 40 << 20;
+const SIZE_LIMIT: u64 = 48 << 20;
 
 /// Packages and test programs that run compilers or cargo.
 const NEED_TOOLS: [&str; 3] = ["cuda-graph-sys", "xtask", "misuse"];
@@ -65,31 +67,35 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
     }
     heading("The C library");
     capi::bundle(&dir.join("c"), &setup)?;
-    Command::new("tar")
-        .args(["--remove-files", "-czf", ARCHIVE])
-        .args(PROGRAMS)
-        .current_dir(dir)
-        .run()?;
+    pack(dir)?;
     if with_matrix {
         matrix::write(dir)?;
     }
+    check_size(dir, SIZE_LIMIT)
+}
 
+/// Moves the programs into the archive.
+pub fn pack(dir: &Path) -> Result<()> {
+    Command::new("tar")
+        .args(["--remove-files", "-czf", ARCHIVE])
+        .args(PROGRAMS.iter().filter(|name| dir.join(name).exists()))
+        .current_dir(dir)
+        .run()
+}
+
+pub fn check_size(dir: &Path, limit: u64) -> Result<()> {
     let size = size(dir)?;
     heading(format!(
         "{} holds {:.1} MiB",
         dir.display(),
         size as f64 / f64::from(1 << 20)
     ));
-    ensure!(
-        size < SIZE_LIMIT,
-        "a bundle must stay under {} MiB",
-        SIZE_LIMIT >> 20
-    );
+    ensure!(size < limit, "a bundle must stay under {} MiB", limit >> 20);
     Ok(())
 }
 
 /// Leaves `dir` with the script and no earlier programs. Refuses a folder that is not a bundle.
-fn prepare(dir: &Path) -> Result<()> {
+pub fn prepare(dir: &Path) -> Result<()> {
     fs::create_dir_all(dir)?;
     let script = dir.join("run.sh");
     let is_bundle =
@@ -109,10 +115,7 @@ fn prepare(dir: &Path) -> Result<()> {
             fs::remove_file(path)?;
         }
     }
-    fs::write(&script, SCRIPT)?;
-    #[cfg(unix)]
-    fs::set_permissions(script, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
-    Ok(())
+    write_script(&script, SCRIPT)
 }
 
 fn size(path: &Path) -> Result<u64> {

@@ -75,6 +75,13 @@ if [ -f "$here/programs.tar.gz" ] && [ ! -d "$here/tests" ]; then
     tar -xzf "$here/programs.tar.gz" -C "$here" || exit
 fi
 
+# A bundle of cuda-graph-candle links cuBLAS, and finds each model in a folder of that model's name.
+if [ -d "$here/models" ]; then
+    cd "$here/models" || exit
+    export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${CUDA_PATH:-/usr/local/cuda}/lib64
+    all_tests+=(--skip downloaded_)
+fi
+
 task=${1:-test}
 [ $# -eq 0 ] || shift
 case $task in
@@ -103,7 +110,11 @@ case $task in
         run reference.py python3 "$here/reference.py" "$dump"
         ;;
     examples | bench)
-        for program in "$here/$task"/*; do run "${program##*/}" "$program" "$@"; done
+        for program in "$here/$task"/*; do
+            # Its model is too large to bundle.
+            [ "${program##*/}" = generate ] && made_up=(--seeded) || made_up=()
+            run "${program##*/}" "$program" "${made_up[@]}" "$@"
+        done
         ;;
     c)
         export LD_LIBRARY_PATH=$here/c${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}

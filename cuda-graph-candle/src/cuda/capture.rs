@@ -1,0 +1,117 @@
+//! Capturing one call, and working out why that failed.
+
+use std::sync::Arc;
+
+use candle_core::cuda::cudarc::driver::CudaStream;
+use candle_core::{Result, Tensor};
+use cuda_graph::{Device, ExecOptions, FindingKind, ForeignOptions, Graph, Stream};
+
+use super::replay::Replay;
+use super::{Signature, cuda_error, tensors};
+use crate::NotGraphable;
+use crate::graphed::{Function, lock};
+
+/// How a capture ended.
+pub(super) enum Captured {
+    /// None of the call's work has run yet.
+    Graph(Replay),
+    /// None of the call's work has run.
+    Refused(NotGraphable),
+    /// The function replaced a tensor that it keeps, so the work that was captured has been run: until
+    /// then the new tensor had no memory. It holds the outputs if that work was the whole call.
+    RanOnce(Option<Vec<Tensor>>),
+}
+
+/// Captures `function` from the fixed `inputs` to the fixed `outputs`. It runs on the worker.
+pub(super) fn capture(
+    function: &Function,
+    theirs: &Arc<CudaStream>,
+    inputs: Vec<Tensor>,
+    outputs: Vec<Tensor>,
+) -> Result<Captured> {
+    let device = Device::new(theirs.context().ordinal()).map_err(cuda_error)?;
+    let mut stream = Stream::new(&device).map_err(cuda_error)?;
+    // A failure is kept here rather than returned, so that the part before it still becomes a graph.
+    let (mut completed, mut dropped_older) = (Ok(()), false);
+    let mut call = || {
+        let results = lock(function)(&inputs.iter().collect::<Vec<_>>());
+        // Freeing older memory fails in a capture, and cudarc keeps that error for its next call.
+        dropped_older = theirs.context().check_err().is_err();
+        completed = results.and_then(|results| store(&outputs, &results));
+    };
+    let options = ForeignOptions::new().unordered(true).may_be_empty(true);
+    // SAFETY: the wrapper's contract covers the function's work. The runner keeps the fixed tensors, the
+    // upload cache and candle's kernels for as long as the graph, and orders all calls itself.
+    let graph = stream.capture(|q| unsafe {
+        q.cudarc_with(options, theirs, (), |_, ()| {
+            call();
+            Ok(())
+        })
+    });
+    let graph = match (graph, &completed) {
+        (Ok(graph), _) => graph,
+        (Err(_), Err(cause)) => return Ok(Captured::Refused(explain(cause))),
+        (Err(error), Ok(())) => {
+            return Ok(Captured::Refused(NotGraphable::Other(error.to_string())));
+        }
+    };
+    let audit = graph.audit().map_err(cuda_error)?;
+    if dropped_older || audit.find(FindingKind::UnfreedAllocation).is_some() {
+        run_once(&graph, &stream).map_err(cuda_error)?;
+        return Ok(Captured::RanOnce(completed.ok().map(|()| outputs)));
+    }
+    if let Err(cause) = completed {
+        return Ok(Captured::Refused(explain(&cause)));
+    }
+    if audit.find(FindingKind::PageableCopy).is_some() {
+        return Ok(Captured::Refused(NotGraphable::Uploads));
+    }
+    let exec = graph.instantiate_with(ExecOptions::new().check_allocations(true));
+    Ok(match exec {
+        Ok(exec) => Captured::Graph(Replay {
+            exec,
+            inputs,
+            outputs,
+            temporary_bytes: graph.memory().allocation_nodes,
+        }),
+        Err(error) => Captured::Refused(NotGraphable::Other(error.to_string())),
+    })
+}
+
+fn store(outputs: &[Tensor], results: &[Tensor]) -> Result<()> {
+    if Signature::of(results) != Signature::of(outputs) {
+        return Err(NotGraphable::Varies.into());
+    }
+    tensors::copy_into(outputs, results)
+}
+
+fn run_once(graph: &Graph, stream: &Stream) -> cuda_graph::Result<()> {
+    // The function's tensors own what the launch leaves allocated. The old tensors that it dropped are
+    // still there, since CUDA refused to free them.
+    let options = ExecOptions::new()
+        .caller_frees(true)
+        .check_allocations(false);
+    graph.instantiate_with(options)?.launch(stream)?;
+    stream.synchronize()
+}
+
+/// candle says only in words what it refuses in a capture.
+fn explain(error: &candle_core::Error) -> NotGraphable {
+    let text = error.to_string();
+    if let Some(reason) = NotGraphable::of(error) {
+        reason.clone()
+    } else if text.contains("host/device copies are not permitted") {
+        NotGraphable::Downloads
+    } else if text.contains("cannot upload uncached host data") {
+        NotGraphable::Uploads
+    } else if text.contains("missing cached host data") || text.contains("param cache miss") {
+        NotGraphable::Varies
+    } else if text.contains("CUDA_ERROR_STREAM_CAPTURE") {
+        NotGraphable::Other(format!(
+            "it, or another thread, did something that a capture cannot hold, such as waiting for the GPU; \
+             synchronize after the call ({text})"
+        ))
+    } else {
+        NotGraphable::Other(text)
+    }
+}

@@ -1,0 +1,260 @@
+//! [`Runner`].
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use candle_core::cuda::cudarc::driver::CudaStream;
+use candle_core::{Device, Error, Result, Tensor};
+use lru::LruCache;
+
+use super::capture::{Captured, capture};
+use super::growth::{self, Growth, Verdict};
+use super::replay::Replay;
+use super::turns::Turns;
+use super::worker::{Preparing, Worker, is_preparing};
+use super::{Signature, Stage, tensors};
+use crate::graphed::{Function, call_eagerly, lock};
+use crate::{NotGraphable, Options, Stats};
+
+/// How many sets of shapes that have no graph are remembered, for each graph that there is room for.
+const STAGES_PER_GRAPH: usize = 16;
+
+/// The graphs of one function on one CUDA device.
+pub(crate) struct Runner {
+    device: Device,
+    /// On candle's default device it means the calling thread's own stream.
+    stream: Arc<CudaStream>,
+    options: Options,
+    graphs: LruCache<Signature, Replay>,
+    stages: LruCache<Signature, Stage>,
+    worker: Worker,
+    turns: Turns,
+}
+
+impl Runner {
+    /// Gives `None` where there are to be no graphs.
+    pub(crate) fn new(device: &Device, options: Options) -> Result<Option<Self>> {
+        let eager = std::env::var_os("CUDA_GRAPH_EAGER").is_some_and(|value| value == "1");
+        let (Device::Cuda(cuda), false) = (device, eager) else {
+            return Ok(None);
+        };
+        let stream = cuda.cuda_stream();
+        let mut stages = LruCache::unbounded();
+        let remembered = NonZeroUsize::new(options.capacity.saturating_mul(STAGES_PER_GRAPH));
+        stages.resize(remembered.expect("the capacity is not zero"));
+        Ok(Some(Self {
+            device: device.clone(),
+            options,
+            graphs: LruCache::unbounded(),
+            stages,
+            worker: Worker::spawn(cuda)?,
+            turns: Turns::new(stream.clone())?,
+            stream,
+        }))
+    }
+
+    pub(crate) fn call(
+        &mut self,
+        function: &Function,
+        inputs: &[&Tensor],
+        stats: &mut Stats,
+    ) -> Result<Vec<Tensor>> {
+        if is_preparing() {
+            return call_eagerly(function, inputs, stats);
+        }
+        self.turns.stream()?;
+        let outputs = self.call_in_turn(function, inputs, stats);
+        let recorded = self.turns.end_call();
+        outputs.and_then(|outputs| recorded.map(|()| outputs))
+    }
+
+    fn call_in_turn(
+        &mut self,
+        function: &Function,
+        inputs: &[&Tensor],
+        stats: &mut Stats,
+    ) -> Result<Vec<Tensor>> {
+        if let Some(reason) = self.obstacle(inputs) {
+            return self.refuse(reason, function, inputs, stats);
+        }
+        let key = Signature::of(inputs.iter().copied());
+        if let Some(outputs) = self.replay(&key, inputs, stats)? {
+            return Ok(outputs);
+        }
+        // It is taken out, so that after an error or a panic these shapes start from the beginning.
+        let stage = self.stages.pop(&key);
+        let (outputs, next) = match stage.unwrap_or(Stage::Watch(Growth::default())) {
+            Stage::Watch(growth) => self.watch(growth, function, inputs, stats)?,
+            Stage::WarmUp => self.warm_up(function, inputs, stats)?,
+            Stage::Capture(outputs) => return self.capture(key, &outputs, function, inputs, stats),
+            Stage::Refuse(reason) => {
+                self.stages.put(key, Stage::Refuse(reason.clone()));
+                return self.refuse(reason, function, inputs, stats);
+            }
+        };
+        self.stages.put(key, next);
+        Ok(outputs)
+    }
+
+    /// What rules a graph out before the function has run.
+    fn obstacle(&self, inputs: &[&Tensor]) -> Option<NotGraphable> {
+        let context = self.stream.context();
+        if !self.are_here(inputs.iter().copied()) {
+            Some(NotGraphable::OtherDevice)
+        } else if context.is_managing_stream_synchronization() {
+            Some(NotGraphable::Other(
+                "cudarc's event tracking would break the capture; make the device with Device::new_cuda, \
+                 or call CudaDevice::disable_event_tracking"
+                    .into(),
+            ))
+        } else if !context.has_async_alloc() {
+            Some(NotGraphable::Other(
+                "this GPU cannot allocate inside a graph".into(),
+            ))
+        } else {
+            None
+        }
+    }
+
+    fn are_here<'a>(&self, mut tensors: impl Iterator<Item = &'a Tensor>) -> bool {
+        tensors.all(|tensor| tensor.device().same_device(&self.device))
+    }
+
+    fn refuse(
+        &self,
+        reason: NotGraphable,
+        function: &Function,
+        inputs: &[&Tensor],
+        stats: &mut Stats,
+    ) -> Result<Vec<Tensor>> {
+        stats.last_refusal = Some(reason.clone());
+        if !self.options.eager_fallback {
+            return Err(reason.into());
+        }
+        // An output may be a view of a tensor that the next call updates.
+        tensors::copies(&call_eagerly(function, inputs, stats)?)
+    }
+
+    /// Gives `None` if there is no graph under `key`, or no valid one.
+    fn replay(
+        &mut self,
+        key: &Signature,
+        inputs: &[&Tensor],
+        stats: &mut Stats,
+    ) -> Result<Option<Vec<Tensor>>> {
+        let Some(replay) = self.graphs.get(key) else {
+            return Ok(None);
+        };
+        let outputs = replay.call(self.turns.stream()?, inputs)?;
+        if outputs.is_some() {
+            stats.graph_calls += 1;
+        } else {
+            stats.invalidations += 1;
+            stats.bytes -= replay.bytes();
+            stats.graphs -= 1;
+            self.graphs.pop(key);
+        }
+        Ok(outputs)
+    }
+
+    fn watch(
+        &self,
+        mut growth: Growth,
+        function: &Function,
+        inputs: &[&Tensor],
+        stats: &mut Stats,
+    ) -> Result<(Vec<Tensor>, Stage)> {
+        let _preparing = Preparing::begin();
+        // The function gets the caller's own inputs, so this call is right even if it writes to them.
+        let before = tensors::copies(inputs.iter().copied())?;
+        let (outputs, kept) = growth::measure(self.stream.context(), || {
+            call_eagerly(function, inputs, stats)
+        })?;
+        let next = match growth.add(kept) {
+            _ if !self.are_here(outputs.iter()) => Stage::Refuse(NotGraphable::OtherDevice),
+            _ if !tensors::same_bits(inputs, &before)? => Stage::Refuse(NotGraphable::WritesInput),
+            Verdict::Steady => Stage::WarmUp,
+            Verdict::Grows(bytes) => Stage::Refuse(NotGraphable::Grows { bytes }),
+            Verdict::Unclear => Stage::Watch(growth),
+        };
+        Ok((outputs, next))
+    }
+
+    fn warm_up(
+        &self,
+        function: &Function,
+        inputs: &[&Tensor],
+        stats: &mut Stats,
+    ) -> Result<(Vec<Tensor>, Stage)> {
+        // candle caches the strides that its kernels take, so the layouts must be those of the capture.
+        let (function, inputs) = (function.clone(), tensors::copies(inputs.iter().copied())?);
+        stats.eager_calls += 1;
+        let outputs = (self.worker)
+            .run(move || tensors::copies(&lock(&function)(&inputs.iter().collect::<Vec<_>>())?))?;
+        let next = Stage::Capture(Signature::of(&outputs));
+        Ok((outputs, next))
+    }
+
+    fn capture(
+        &mut self,
+        key: Signature,
+        outputs: &Signature,
+        function: &Function,
+        inputs: &[&Tensor],
+        stats: &mut Stats,
+    ) -> Result<Vec<Tensor>> {
+        let fixed_inputs = tensors::copies(inputs.iter().copied())?;
+        let fixed_outputs = outputs.zeros(&self.device)?;
+        let (shared, stream) = (function.clone(), self.stream.clone());
+        match (self.worker).run(move || capture(&shared, &stream, fixed_inputs, fixed_outputs))? {
+            Captured::Graph(replay) => {
+                self.keep(key, replay, stats);
+                self.call_in_turn(function, inputs, stats)
+            }
+            Captured::Refused(reason) => {
+                // Another thread may have broken the capture, so a reason without a name is not final.
+                if self.options.eager_fallback || !matches!(reason, NotGraphable::Other(_)) {
+                    self.stages.put(key, Stage::Refuse(reason.clone()));
+                }
+                self.refuse(reason, function, inputs, stats)
+            }
+            Captured::RanOnce(outputs) => {
+                let reason = NotGraphable::ReplacesTensors;
+                self.stages.put(key, Stage::Refuse(reason.clone()));
+                stats.last_refusal = Some(reason.clone());
+                stats.graph_calls += 1;
+                outputs.ok_or_else(|| {
+                    Error::from(reason)
+                        .context("only part of this call has run, so reset what the function keeps")
+                })
+            }
+        }
+    }
+
+    fn keep(&mut self, key: Signature, replay: Replay, stats: &mut Stats) {
+        if self.graphs.len() == self.options.capacity
+            && let Some((_, evicted)) = self.graphs.pop_lru()
+        {
+            stats.evictions += 1;
+            stats.bytes -= evicted.bytes();
+        }
+        stats.captures += 1;
+        stats.bytes += replay.bytes();
+        self.graphs.put(key, replay);
+        stats.graphs = self.graphs.len();
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        // The model, the upload cache and the fixed tensors are freed next, on streams that know nothing
+        // of the last launch.
+        let _ = self.turns.wait_for_all_calls();
+        if !self.graphs.is_empty() {
+            self.graphs.clear();
+            // CUDA would otherwise keep their temporaries' memory from everything but other graphs.
+            let device = cuda_graph::Device::new(self.stream.context().ordinal());
+            let _ = device.and_then(|device| device.trim_allocation_nodes());
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! [`Graphed`].
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use candle_core::{Device, Module, Result, Tensor, bail};
+
+use crate::{Options, Outputs, Stats};
+
+/// The wrapped function with its types erased. It is shared with the thread that captures it.
+pub(crate) type Function = Arc<Mutex<dyn FnMut(&[&Tensor]) -> Result<Vec<Tensor>> + Send>>;
+
+/// A function of `N` tensors that runs as a CUDA graph.
+///
+/// It keeps a graph for each set of input shapes and types. The first two calls with a set run as plain
+/// candle does, to watch the function and to warm it up. The third makes the graph, and from then on a call
+/// copies the inputs in, launches the graph, and copies the outputs out. So each call's work runs exactly
+/// once, and every result is a tensor of its own, which later calls never change. Results carry no gradient.
+///
+/// Any thread may call it. Calls take turns, and their work runs on the GPU in that order.
+pub struct Graphed<const N: usize, O = Tensor> {
+    state: Mutex<State>,
+    outputs: PhantomData<fn() -> O>,
+}
+
+struct State {
+    /// `None` where there are no graphs. It comes first, so that the graphs go before the model does.
+    #[cfg(feature = "cuda")]
+    runner: Option<crate::cuda::Runner>,
+    function: Function,
+    stats: Stats,
+}
+
+impl<const N: usize, O: Outputs> Graphed<N, O> {
+    /// Wraps `function`, whose work is on `device`. Move the model into it, or an `Arc` of the model.
+    ///
+    /// # Safety
+    ///
+    /// A graph repeats the GPU work of one call without running the function, so:
+    ///
+    /// - That work is the same whenever the inputs have the same shapes and types. What varies is in an
+    ///   input, or in a tensor that is updated in place.
+    /// - Every tensor that it uses is an input, is made during the call, or stays alive until the work is done.
+    /// - If `device` is from `new_cuda_with_stream`, no other thread uses it during a call.
+    pub unsafe fn new(
+        device: &Device,
+        function: impl FnMut([&Tensor; N]) -> Result<O> + Send + 'static,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::with_options(device, Options::default(), function) }
+    }
+
+    /// [`new`](Self::new) with options.
+    ///
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new).
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub unsafe fn with_options(
+        device: &Device,
+        options: Options,
+        mut function: impl FnMut([&Tensor; N]) -> Result<O> + Send + 'static,
+    ) -> Result<Self> {
+        if options.capacity == 0 {
+            bail!("a wrapped function needs a capacity of at least one graph");
+        }
+        let erased = move |inputs: &[&Tensor]| {
+            function(std::array::from_fn(|index| inputs[index])).map(O::into_tensors)
+        };
+        let state = State {
+            #[cfg(feature = "cuda")]
+            runner: crate::cuda::Runner::new(device, options)?,
+            function: Arc::new(Mutex::new(erased)),
+            stats: Stats::default(),
+        };
+        Ok(Self {
+            state: Mutex::new(state),
+            outputs: PhantomData,
+        })
+    }
+
+    /// Gives what the function would. Like candle's own operations, it does not wait for the GPU, except
+    /// while it warms up and captures.
+    ///
+    /// # Errors
+    ///
+    /// The function's own, or a [`NotGraphable`](crate::NotGraphable), most of which come at the third call
+    /// with the same shapes. The call's work has then not run, unless the message says that part has.
+    pub fn call(&self, inputs: [&Tensor; N]) -> Result<O> {
+        let state = &mut *lock(&self.state);
+        #[cfg(feature = "cuda")]
+        if let Some(runner) = &mut state.runner {
+            let outputs = runner.call(&state.function, &inputs, &mut state.stats);
+            return outputs.map(O::from_tensors);
+        }
+        call_eagerly(&state.function, &inputs, &mut state.stats).map(O::from_tensors)
+    }
+
+    /// Its figures now.
+    pub fn stats(&self) -> Stats {
+        lock(&self.state).stats.clone()
+    }
+}
+
+pub(crate) fn call_eagerly(
+    function: &Function,
+    inputs: &[&Tensor],
+    stats: &mut Stats,
+) -> Result<Vec<Tensor>> {
+    stats.eager_calls += 1;
+    lock(function)(inputs)
+}
+
+/// A panic in the function leaves nothing of ours half changed, so poison is ignored.
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Module for Graphed<1> {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        self.call([input])
+    }
+}
+
+impl<const N: usize, O> fmt::Debug for Graphed<N, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graphed").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,42 @@
+//! Runs a [candle](candle_core) model as a CUDA graph, in one call.
+//!
+//! A small model spends most of its time starting hundreds of short kernels one by one. A CUDA graph
+//! remembers that sequence and starts it all at once. Wrap a function from tensors to tensors in
+//! [`Graphed`], and call it as before:
+//!
+//! ```
+//! use candle_core::{DType, Device, Module, Tensor};
+//! use cuda_graph_candle::Graphed;
+//!
+//! let device = Device::cuda_if_available(0)?;
+//! let layer = candle_nn::Linear::new(Tensor::ones((2, 3), DType::F32, &device)?, None);
+//! // SAFETY: the function issues only candle's operations, and its weights never change.
+//! let model = unsafe { Graphed::new(&device, move |[x]| layer.forward(x)?.relu()) }?;
+//! for value in [1f32, 2.0, 3.0, 4.0] {
+//!     let y = model.call([&Tensor::full(value, (1, 3), &device)?.contiguous()?])?;
+//!     assert_eq!(y.to_vec2::<f32>()?, [[3.0 * value; 2]]);
+//! }
+//! println!("{}", model.stats());
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! Graphs need this crate's feature `cuda`. Without it, or on any other device, the function is simply
+//! called. For a decoder, [`KvCache`] takes the place of a cache that grows.
+
+#[cfg(feature = "cuda")]
+mod cuda;
+mod graphed;
+mod kv_cache;
+mod not_graphable;
+mod options;
+mod outputs;
+
+pub use graphed::Graphed;
+pub use kv_cache::{KvCache, KvStep};
+pub use not_graphable::NotGraphable;
+pub use options::{Options, Stats};
+pub use outputs::Outputs;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/candle.md")]
+mod manual {}

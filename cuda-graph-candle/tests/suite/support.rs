@@ -1,0 +1,93 @@
+//! What the tests share.
+
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use cuda_graph_candle::{Graphed, Options, Outputs};
+
+/// Runs a test alone on the GPU, since the wrapper watches the whole device's memory. Then checks that
+/// candle still works.
+pub fn on_gpu(body: impl FnOnce(&Device) -> Result<()>) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let device = Device::new_cuda(0).unwrap();
+    body(&device).unwrap();
+    let x = vector(3.0, 4, &device).unwrap();
+    assert_eq!(values(&x.sqr().unwrap()).unwrap(), [9.0; 4]);
+}
+
+/// Defines each test for the CPU, and for the GPU.
+macro_rules! on_both {
+    ($(fn $name:ident($device:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            fn body($device: &candle_core::Device) -> anyhow::Result<()> $body
+
+            #[test]
+            fn cpu() {
+                body(&candle_core::Device::Cpu).unwrap();
+            }
+
+            #[test]
+            #[ignore = "needs a GPU and the feature `cuda`"]
+            fn gpu() {
+                crate::support::on_gpu(body);
+            }
+        }
+    )*};
+}
+
+macro_rules! gpu_tests {
+    ($(fn $name:ident($device:ident) $body:block)*) => {$(
+        #[test]
+        #[ignore = "needs a GPU and the feature `cuda`"]
+        fn $name() {
+            crate::support::on_gpu(|$device| $body);
+        }
+    )*};
+}
+pub(crate) use {gpu_tests, on_both};
+
+pub fn wrap<const N: usize, O: Outputs>(
+    device: &Device,
+    options: Options,
+    function: impl FnMut([&Tensor; N]) -> candle_core::Result<O> + Send + 'static,
+) -> Result<Graphed<N, O>> {
+    // SAFETY: each test's function meets the contract, or breaks it in a way that is caught before a replay.
+    Ok(unsafe { Graphed::with_options(device, options, function) }?)
+}
+
+pub fn vector(value: f32, len: usize, device: &Device) -> candle_core::Result<Tensor> {
+    Tensor::from_vec(vec![value; len], len, device)
+}
+
+pub fn values(tensor: &Tensor) -> candle_core::Result<Vec<f32>> {
+    tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
+}
+
+/// Its elements as bits, so that a comparison is exact. None may be a NaN, which would hide a fault.
+pub fn bits(tensor: &Tensor) -> Result<Vec<u32>> {
+    let values = values(tensor)?;
+    anyhow::ensure!(
+        values.iter().all(|value| value.is_finite()),
+        "not finite: {values:?}"
+    );
+    Ok(values.into_iter().map(f32::to_bits).collect())
+}
+
+/// Fills whatever memory has been freed with junk, on the host and on the device.
+pub fn churn(device: &Device) -> Result<()> {
+    let sizes = || (0..600).map(|index| 1 << (index % 18));
+    let on_host: Vec<Vec<u8>> = sizes().map(|bytes| vec![0xff; bytes]).collect();
+    let junk = sizes().map(|len| Tensor::ones(len, DType::F32, device)? * f64::NAN);
+    let on_device = junk.collect::<candle_core::Result<Vec<_>>>()?;
+    std::hint::black_box((on_host, on_device));
+    Ok(device.synchronize()?)
+}
+
+/// How many of `calls` with one set of shapes are launches of a graph.
+pub fn graph_calls(device: &Device, calls: u64) -> u64 {
+    if device.is_cuda() { calls - 2 } else { 0 }
+}

@@ -1,0 +1,116 @@
+//! `cargo xtask candle`: checks `cuda-graph-candle`, or builds it for a GPU and bundles it.
+//!
+//! That crate has a workspace and a target folder of its own, so no other task builds candle.
+
+mod stand_ins;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::bundle::{self, artifacts};
+use crate::setup::Setup;
+use crate::shell::{Run, heading, target_dir, workspace, write_script};
+use crate::wheels;
+
+/// Hopper. The kernels are PTX, so later GPUs run them too.
+const DEFAULT_COMPUTE_CAPABILITY: &str = "90";
+
+/// Lints both sets of features, and runs the tests that need no GPU. No kernel is compiled.
+pub fn check() -> Result<()> {
+    let build = Build::new()?;
+    heading("candle: rustfmt");
+    build.cargo("fmt --check").run()?;
+    heading("candle: the tests, on the CPU");
+    build.cargo("test --locked").run()?;
+    heading("candle: clippy, without and with CUDA");
+    build.cargo("clippy --locked -- -D warnings").run()?;
+    let without_kernels = |line| {
+        let mut cargo = build.cargo(line);
+        cargo
+            .env("SKIP_ALL_KERNELS", "1")
+            .env("RUSTDOCFLAGS", "-D warnings")
+            .run()
+    };
+    without_kernels("clippy --locked --features cuda --all-targets -- -D warnings")?;
+    heading("candle: rustdoc");
+    without_kernels("doc --locked --features cuda --no-deps")
+}
+
+/// Puts the tests, the examples, the benchmark and their models in `dir`.
+pub fn bundle(dir: &Path) -> Result<()> {
+    let (build, dir) = (Build::new()?, &std::path::absolute(dir)?);
+    bundle::prepare(dir).with_context(|| format!("cannot make a bundle in {}", dir.display()))?;
+    stand_ins::write(
+        &mut build.cargo("metadata --locked --features cuda --format-version 1"),
+        &build.libraries(),
+    )?;
+    heading("candle: building for CUDA, which takes many minutes the first time");
+    let release = "--locked --release --features cuda";
+    for (targets, kind, folder) in [
+        ("--test suite", "test", "tests"),
+        ("--example embed --example generate", "example", "examples"),
+        ("--bench candle", "bench", "bench"),
+    ] {
+        for program in artifacts::build(
+            &mut build.cargo(&format!("build {release} {targets}")),
+            kind,
+        )? {
+            program.strip_to(&dir.join(folder).join(&program.name))?;
+        }
+    }
+    heading("candle: the models");
+    // It makes no CUDA call, so the stand-ins are all that it needs to start.
+    (build.cargo(&format!("run {release} --example pack_models --")))
+        .arg(dir.join(bundle::MODELS))
+        .env("LD_LIBRARY_PATH", build.libraries())
+        .run()?;
+    bundle::pack(dir)?;
+    bundle::check_size(dir, 56 << 20)
+}
+
+struct Build {
+    setup: Setup,
+    target: PathBuf,
+}
+
+impl Build {
+    fn new() -> Result<Self> {
+        let build = Self {
+            setup: Setup::pinned(&wheels::CUDA_13_0_NVCC, None)?,
+            target: target_dir().join("candle"),
+        };
+        fs::create_dir_all(build.libraries())?;
+        write_script(&build.nvcc(), include_str!("nvcc.sh"))?;
+        Ok(build)
+    }
+
+    fn nvcc(&self) -> PathBuf {
+        self.target.join("tools/nvcc")
+    }
+
+    fn libraries(&self) -> PathBuf {
+        self.target.join("tools/lib")
+    }
+
+    fn cargo(&self, line: &str) -> Command {
+        let real_nvcc = self
+            .setup
+            .toolkit
+            .as_ref()
+            .and_then(|toolkit| toolkit.nvcc.as_ref());
+        let capability = env::var("CUDA_COMPUTE_CAP").unwrap_or(DEFAULT_COMPUTE_CAPABILITY.into());
+        let mut cargo = self.setup.cargo(line);
+        cargo
+            .current_dir(workspace().join("cuda-graph-candle"))
+            .env("CARGO_TARGET_DIR", &self.target)
+            .env("NVCC", self.nvcc())
+            .envs(real_nvcc.map(|nvcc| ("REAL_NVCC", nvcc)))
+            .env("CUDA_COMPUTE_CAP", capability)
+            .env("CUDARC_CUDA_VERSION", "13000")
+            .env("LIBRARY_PATH", self.libraries());
+        cargo
+    }
+}
