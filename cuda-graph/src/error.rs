@@ -8,7 +8,7 @@ use crate::node_id::NodeId;
 /// The result of a library call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-type Source = Box<dyn std::error::Error + Send + Sync>;
+type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What failed, why, and what to do about it.
 ///
@@ -16,12 +16,12 @@ type Source = Box<dyn std::error::Error + Send + Sync>;
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 #[doc(alias = "cudaError_t", alias = "cudaGetErrorString")]
-pub struct Error(Arc<Details>);
+pub struct Error(Arc<ErrorDetails>);
 
 #[derive(Clone, Debug)]
-struct Details {
+struct ErrorDetails {
     message: String,
-    other: Option<Arc<Source>>,
+    other: Option<Arc<BoxedError>>,
     kind: ErrorKind,
     call: Option<&'static str>,
     code: Option<u32>,
@@ -29,13 +29,13 @@ struct Details {
     refusal: Option<Refusal>,
 }
 
-impl fmt::Display for Details {
+impl fmt::Display for ErrorDetails {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Details {
+impl std::error::Error for ErrorDetails {
     /// The message already has the text of the caller's error, so the chain goes on after it.
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.other.as_ref()?.source()
@@ -167,7 +167,7 @@ impl Error {
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details {
+        Self(Arc::new(ErrorDetails {
             message: message.into(),
             other: None,
             kind,
@@ -189,7 +189,14 @@ impl Error {
         self
     }
 
-    pub(crate) fn with_refusal(mut self, refusal: Refusal) -> Self {
+    /// Makes an error of CUDA's into a refusal.
+    pub(crate) fn into_refusal(self, reason: Refusal) -> Self {
+        self.with_kind(ErrorKind::Refused)
+            .with_refusal(reason)
+            .context(reason)
+    }
+
+    fn with_refusal(mut self, refusal: Refusal) -> Self {
         self.details().refusal = Some(refusal);
         self
     }
@@ -223,7 +230,7 @@ impl Error {
         self
     }
 
-    fn details(&mut self) -> &mut Details {
+    fn details(&mut self) -> &mut ErrorDetails {
         Arc::make_mut(&mut self.0)
     }
 }

@@ -59,18 +59,26 @@
 //! | call other libraries | [`Queue::foreign`], [`Graph::audit`], [`BorrowedStream`], [`Graph::from_raw`], [`sys`] |
 //! | work with cudarc (feature `cudarc`) | `Queue::cudarc`, `DeviceBuffer::from_cudarc`, `Stream::borrow_cudarc` |
 
+#![expect(
+    clippy::module_inception,
+    reason = "a file is named after its type, as in device/device.rs"
+)]
+
 #[cfg(feature = "cudarc")]
 mod cudarc;
 mod device;
 mod error;
+mod exec;
 mod foreign;
 mod graph;
 mod kernel;
 pub mod limits;
 mod manager;
+mod measure;
 mod memory;
 mod node_id;
 mod op;
+mod plan;
 mod queue;
 mod runtime;
 mod track;
@@ -86,22 +94,24 @@ pub use crate::device::{
     Versions, availability, devices, is_available, versions,
 };
 pub use crate::error::{Error, ErrorKind, Refusal, Result};
+pub use crate::exec::{ExecOptions, GraphExec, Outcome};
 pub use crate::foreign::{Audit, Finding, FindingKind};
 pub use crate::graph::{
-    CaptureMode, CaptureSession, CaptureStream, Condition, ConditionHandle, ExecOptions, ExecStats,
-    Graph, GraphBuilder, GraphExec, GraphMemory, GraphOptions, NodeInfo, NodeKind, NodeTime,
-    Outcome, Profile, Timings, Topology, Trend,
+    CaptureMode, CaptureSession, CaptureStream, Condition, ConditionHandle, Graph, GraphBuilder,
+    GraphMemory, GraphOptions, NodeInfo, NodeKind, Topology,
 };
-pub use crate::kernel::{
-    ArgList, Dim3, Indirect, Kernel, KernelArg, KernelArgs, LaunchConfig, Module, Optional,
-    indirect, optional,
-};
+pub use crate::kernel::{Dim3, Kernel, LaunchConfig, Module};
 pub use crate::manager::{Buckets, GraphManager, KeyedCapture, ManagerOptions, ManagerStats};
+pub use crate::measure::{ExecStats, NodeTime, Profile, Timings, Trend};
 pub use crate::memory::{
-    Arena, DeviceBuffer, MemoryPool, Operand, Operands, PinnedBuffer, Pointers, PoolOptions,
-    PoolStats, ReadGuard, Slices, Source, Target, View, ViewMut, WriteGuard,
+    Arena, DeviceBuffer, MemoryPool, PinnedBuffer, PoolOptions, PoolStats, ReadGuard, Source,
+    Target, View, ViewMut, WriteGuard,
 };
 pub use crate::node_id::NodeId;
+pub use crate::op::{
+    ArgList, Indirect, KernelArg, KernelArgs, Operand, Operands, Optional, Pointers, Slices,
+    indirect, optional,
+};
 pub use crate::queue::{ForeignOptions, Queue, Strides};
 
 /// The types that most programs use.

@@ -5,10 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-const LAYERS: [&str; 11] = [
-    "runtime", "track", "device", "memory", "kernel", "foreign", "op", "queue", "graph", "manager",
-    "cudarc",
-];
+const LAYERS: [&str; 14] = ["runtime", "track", "device", "memory", "kernel", "foreign", "op", "plan", "queue", "graph", "measure", "exec", "manager", "cudarc"];
 
 pub fn check(src: &Path) -> Result<()> {
     let mut faults = Vec::new();

@@ -1,16 +1,14 @@
 //! Taking over cudarc's memory.
 
-use std::ffi::c_void;
 use std::mem;
 
 use ::cudarc::driver::CudaSlice;
 use bytemuck::Pod;
 
-use crate::device::{After, Device, Stream};
+use crate::device::Stream;
 use crate::error::Result;
-use crate::memory::DeviceBuffer;
+use crate::memory::{Allocator, DeviceBuffer, FreeOnDrop};
 use crate::queue::ForeignOptions;
-use crate::runtime::cuda;
 
 impl<T: Pod> DeviceBuffer<T> {
     /// Takes over a cudarc slice's memory, without copying it. Needs the feature `cudarc`.
@@ -33,12 +31,12 @@ impl<T: Pod> DeviceBuffer<T> {
         let device = stream.device();
         // Dropping the slice would free it on its stream, and so break a capture of that stream.
         let address = device.run(|| Ok(slice.leak()))? as usize;
-        let owner = Allocation {
-            device,
-            address,
-            bytes: len * size_of::<T>(),
-            pooled: theirs.context().has_async_alloc(),
+        let allocator = match theirs.context().has_async_alloc() {
+            true => Allocator::StreamOrdered,
+            false => Allocator::Device,
         };
+        // SAFETY: cudarc allocated it so, and has given it up.
+        let owner = unsafe { FreeOnDrop::new(device, allocator, address, len * size_of::<T>()) };
         // SAFETY: the owner frees the memory, and cudarc's earlier accesses are ordered below.
         let mut buffer = unsafe { Self::from_raw(&device, address as *mut T, len, owner) }?;
         let options = ForeignOptions::new().unordered(true);
@@ -54,44 +52,5 @@ impl<T: Pod> DeviceBuffer<T> {
             return Err(error);
         }
         Ok(buffer)
-    }
-}
-
-/// Memory that cudarc allocated. It is dropped once no work uses it.
-struct Allocation {
-    device: Device,
-    address: usize,
-    bytes: usize,
-    pooled: bool,
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        let (device, address) = (self.device, self.address);
-        if address == 0 {
-            return;
-        }
-        if !self.pooled {
-            return device.retire_blocking(After::Now, self.bytes, Unpooled(device, address));
-        }
-        // SAFETY: the memory is ours, and no work uses it.
-        device.release("a cudarc slice", || unsafe {
-            cuda!(cudaFreeAsync(
-                address as *mut c_void,
-                device.service()?.raw()
-            ))
-        });
-    }
-}
-
-/// Memory whose release waits for the whole device.
-struct Unpooled(Device, usize);
-
-impl Drop for Unpooled {
-    fn drop(&mut self) {
-        // SAFETY: the memory is ours, and no work uses it.
-        self.0.release("a cudarc slice", || unsafe {
-            cuda!(cudaFree(self.1 as *mut c_void))
-        });
     }
 }

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use ::cudarc::driver::{CudaSlice, CudaStream};
 use bytemuck::Pod;
 
-use crate::memory::sealed::Shape;
-use crate::memory::{Operands, for_tuples};
+use crate::op::{Operands, for_tuples, sealed::Shape};
 
 /// [`Operands`] that [`Queue::cudarc`](crate::Queue::cudarc) can lend, which all of them are. Generic
 /// code needs this bound.

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::lend::Lend;
 use super::{CudaSlices, CudarcOperands, CudarcStream, from_driver, stream};
 use crate::error::{Error, Result};
-use crate::memory::Arg;
 use crate::node_id::NodeId;
+use crate::op::regions;
 use crate::queue::{ForeignOptions, Queue};
 
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
@@ -84,25 +84,22 @@ impl Queue<'_> {
         buffers: B,
         work: impl FnOnce(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
     ) -> Result<NodeId> {
-        let bytes: SmallVec<[usize; 16]> = buffers.with_args(|args| {
-            let regions = args.iter().filter_map(Arg::memory);
-            regions.map(|(region, _)| region.span.len()).collect()
-        });
-        self.operation(|q| {
-            options.shared_stream = stream::check(q.device(), on)?.map(|raw| raw as usize);
-            // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.
-            unsafe {
-                q.foreign_with(options, buffers, |ours, pointers| {
-                    stream::run_on(on, ours, |stream| {
-                        let mut loans = B::Shape::lend(pointers, &mut bytes.into_iter(), stream);
-                        let result = work(stream, B::Shape::lent(&mut loans)).map_err(unbox);
-                        // cudarc's destructors leave their errors in the context. One is taken even
-                        // after a failure, so that it does not fail an unrelated call later.
-                        result.and(stream.context().check_err().map_err(from_driver))
-                    })
+        let bytes: SmallVec<[usize; 16]> =
+            buffers.with_args(|args| regions(args).map(|one| one.0.span.len()).collect());
+        let shared = self.operation(|destination| stream::check(destination.device(), on))?;
+        options.shared_stream = shared.map(|raw| raw as usize);
+        // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.
+        unsafe {
+            self.foreign_with(options, buffers, |ours, pointers| {
+                stream::run_on(on, ours, |stream| {
+                    let mut loans = B::Shape::lend(pointers, &mut bytes.into_iter(), stream);
+                    let result = work(stream, B::Shape::lent(&mut loans)).map_err(unbox);
+                    // cudarc's destructors leave their errors in the context. One is taken even
+                    // after a failure, so that it does not fail an unrelated call later.
+                    result.and(stream.context().check_err().map_err(from_driver))
                 })
-            }
-        })
+            })
+        }
     }
 }
 

@@ -23,11 +23,11 @@ pub struct Completion {
     points: Points,
     /// Whether it reports host panics itself.
     reports: bool,
-    signal: Result<Arc<Mutex<Signal>>>,
+    signal: Result<Arc<Mutex<CompletionSignal>>>,
 }
 
 #[derive(Default)]
-struct Signal {
+struct CompletionSignal {
     status: Option<cudaError_t>,
     waker: Option<Waker>,
 }
@@ -70,13 +70,15 @@ impl Completion {
     pub(crate) fn of(device: Device, points: Points) -> Self {
         let signal = device.run_relaxed(|| {
             if points.iter().all(Point::is_known_past) {
-                return Ok(Arc::new(Mutex::new(Signal {
+                return Ok(Arc::new(Mutex::new(CompletionSignal {
                     status: Some(cudaError_t::cudaSuccess),
                     waker: None,
                 })));
             }
             let side = new_stream(sys::cudaStreamNonBlocking)?;
-            points.iter().try_for_each(|point| point.hold_back(&side))?;
+            points
+                .iter()
+                .try_for_each(|point| point.make_stream_wait(&side))?;
             // SAFETY: the stream is live, and finishes its work even once destroyed.
             unsafe { signal_after(side.raw()) }
         });
@@ -91,14 +93,14 @@ impl Completion {
 
 /// # Safety
 /// `stream` is live.
-unsafe fn signal_after(stream: sys::cudaStream_t) -> Result<Arc<Mutex<Signal>>> {
+unsafe fn signal_after(stream: sys::cudaStream_t) -> Result<Arc<Mutex<CompletionSignal>>> {
     unsafe extern "C" fn fire(_: sys::cudaStream_t, status: cudaError_t, data: *mut c_void) {
         let _ = run_callback(|| {
             // SAFETY: CUDA calls this exactly once, with the reference that it was given below.
-            let signal = unsafe { Arc::from_raw(data.cast::<Mutex<Signal>>()) };
+            let signal = unsafe { Arc::from_raw(data.cast::<Mutex<CompletionSignal>>()) };
             let waker = std::mem::replace(
                 &mut *lock(&signal),
-                Signal {
+                CompletionSignal {
                     status: Some(status),
                     waker: None,
                 },
@@ -107,7 +109,7 @@ unsafe fn signal_after(stream: sys::cudaStream_t) -> Result<Arc<Mutex<Signal>>> 
             waker.into_iter().for_each(Waker::wake);
         });
     }
-    let signal = Arc::new(Mutex::new(Signal::default()));
+    let signal = Arc::new(Mutex::new(CompletionSignal::default()));
     let data = Arc::into_raw(signal.clone());
     // Unlike a host function, this kind of callback also runs after a fault.
     // SAFETY: the caller's promise; on failure the reference is still ours.

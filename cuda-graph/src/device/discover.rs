@@ -5,7 +5,8 @@ use std::fmt;
 use cuda_graph_sys as sys;
 use once_cell::sync::OnceCell;
 
-use super::handle::{Core, Device};
+use super::Device;
+use super::device::DeviceState;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{cuda, may_call, out, watch_forks};
 
@@ -22,13 +23,17 @@ pub fn is_available() -> bool {
 /// }
 /// ```
 pub fn availability() -> Result<()> {
-    cores().map(drop)
+    device_states().map(drop)
 }
 
 /// Every device, by ordinal. Empty where there is no driver, runtime or GPU.
 #[doc(alias = "cudaGetDeviceCount")]
 pub fn devices() -> Vec<Device> {
-    cores().unwrap_or_default().iter().map(Device).collect()
+    device_states()
+        .unwrap_or_default()
+        .iter()
+        .map(Device)
+        .collect()
 }
 
 /// The CUDA versions in play, each as `(major, minor)`.
@@ -86,7 +91,7 @@ impl<T> PerDevice<T> {
     #[inline]
     pub(crate) fn get(&self, device: Device, new: fn(Device) -> T) -> &T {
         let all = || {
-            CORES
+            DEVICES
                 .get()
                 .into_iter()
                 .flatten()
@@ -98,14 +103,14 @@ impl<T> PerDevice<T> {
 }
 
 /// A failure is not remembered, so that one that passes can be retried.
-static CORES: OnceCell<Vec<Core>> = OnceCell::new();
+static DEVICES: OnceCell<Vec<DeviceState>> = OnceCell::new();
 
-pub(super) fn cores() -> Result<&'static [Core]> {
+pub(super) fn device_states() -> Result<&'static [DeviceState]> {
     may_call()?;
-    Ok(CORES.get_or_try_init(discover)?)
+    Ok(DEVICES.get_or_try_init(discover)?)
 }
 
-fn discover() -> Result<Vec<Core>> {
+fn discover() -> Result<Vec<DeviceState>> {
     if let Some(error) = sys::load_error() {
         bail!(Unavailable, "{error}");
     }
@@ -119,7 +124,7 @@ fn discover() -> Result<Vec<Core>> {
         );
     }
     (0..count)
-        .map(|ordinal| Core::new(ordinal, count == 1))
+        .map(|ordinal| DeviceState::new(ordinal, count == 1))
         .collect()
 }
 

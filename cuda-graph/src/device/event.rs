@@ -29,9 +29,9 @@ use crate::runtime::{Owned, check, cuda, lock, out};
 /// ```
 #[derive(Clone)]
 #[doc(alias = "cudaEvent_t")]
-pub struct Event(Arc<Inner>);
+pub struct Event(Arc<EventInner>);
 
-struct Inner {
+struct EventInner {
     device: Device,
     raw: Owned<CUevent_st>,
     timed: bool,
@@ -60,7 +60,7 @@ impl Event {
                 sys::cudaEventDisableTiming
             },
         )?;
-        Ok(Self(Arc::new(Inner {
+        Ok(Self(Arc::new(EventInner {
             device,
             raw,
             timed,
@@ -156,7 +156,7 @@ impl Stream {
             .run(|| unsafe { cuda!(cudaStreamWaitEvent(line.raw(), event.as_raw(), 0)) })?;
         line.advance(false);
         let recorded = lock(&event.0.recorded).clone();
-        recorded.inspect(|point| line.note_followed(point, 0));
+        recorded.inspect(|point| line.note_awaited(point, 0));
         Ok(())
     }
 }

@@ -6,10 +6,10 @@
 use std::cell::Cell;
 use std::sync::{Arc, MutexGuard, PoisonError};
 
-use super::tracker::{Asker, Tracker};
-use super::{Device, Place, Points, Resource, Timeline};
+use super::tracker::{Requester, Tracker};
+use super::{Device, Points, Resource, Timeline};
 use crate::error::{Result, bail};
-use crate::runtime::{Flag, forked, lock};
+use crate::runtime::{ThreadFlag, forked, lock};
 use crate::track::{Access, Span};
 
 /// Even with no reason to, mark this often, so that old stamps come to be known as past.
@@ -26,18 +26,34 @@ pub(crate) fn in_foreign() -> bool {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Use<'a> {
-    pub(crate) resource: &'a Resource,
+pub(crate) struct ResourceUse<'a> {
+    pub(crate) resource: &'a Arc<Resource>,
     pub(crate) span: Span,
     pub(crate) access: Access,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Mode {
+pub(crate) enum EnqueueKind {
     /// One CUDA call.
     Single,
     /// User code, which may make any number.
     Foreign,
+}
+
+impl<'a> ResourceUse<'a> {
+    /// A write of all of `resource`.
+    pub(crate) fn writing(resource: &'a Arc<Resource>) -> Self {
+        Self {
+            resource,
+            span: Span::new(0, resource.bytes),
+            access: Access::Write,
+        }
+    }
+
+    /// What two uses that are the same have in common.
+    pub(crate) fn identity(self) -> (u32, Span, Access) {
+        (self.resource.slot, self.span, self.access)
+    }
 }
 
 impl Device {
@@ -47,19 +63,19 @@ impl Device {
     pub(crate) fn issue<T>(
         &self,
         line: &Arc<Timeline>,
-        uses: &[Use<'_>],
-        mode: Mode,
+        uses: &[ResourceUse<'_>],
+        mode: EnqueueKind,
         enqueue: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let mut tracker = lock(&self.0.tracker);
         let mut points = None;
-        let steady = |one: &Use<'_>| {
+        let steady = |one: &ResourceUse<'_>| {
             let slot = tracker.slot(one.resource.slot);
-            one.resource.place == Place::Device
+            one.resource.kind.is_on_device()
                 && !slot.is_held(one.access)
                 && slot.continues(line.id(), one.span, one.access)
         };
-        if mode == Mode::Foreign || !uses.iter().all(steady) {
+        if mode == EnqueueKind::Foreign || !uses.iter().all(steady) {
             tracker =
                 self.find_conflicts(tracker, line, uses, mode, points.insert(Points::new()))?;
         }
@@ -68,12 +84,11 @@ impl Device {
         for one in nonempty(uses) {
             let slot = tracker.slot(one.resource.slot);
             slot.hold(one.access);
-            mark |=
-                slot.wants_mark() || matches!(one.resource.place, Place::Pinned | Place::Snapshot);
+            mark |= slot.wants_mark() || one.resource.kind.is_on_host();
         }
         drop(tracker);
 
-        let mut holding = Holding {
+        let mut holding = HeldResources {
             device: *self,
             line,
             uses,
@@ -83,10 +98,10 @@ impl Device {
         if let Some(points) = points {
             // A fault is noted here, before the mark that follows fails too and takes the blame.
             line.device()
-                .note(points.iter().try_for_each(|point| line.follow(point)))?;
+                .note(points.iter().try_for_each(|point| line.wait_for(point)))?;
         }
         holding.ordered = true;
-        let _inside = (mode == Mode::Foreign).then(|| Flag::raise(&IN_FOREIGN));
+        let _inside = (mode == EnqueueKind::Foreign).then(|| ThreadFlag::raise(&IN_FOREIGN));
         line.device().note(enqueue())
     }
 
@@ -96,20 +111,20 @@ impl Device {
         &self,
         tracker: MutexGuard<'static, Tracker>,
         line: &Timeline,
-        uses: &[Use<'_>],
-        mode: Mode,
+        uses: &[ResourceUse<'_>],
+        mode: EnqueueKind,
         points: &mut Points,
     ) -> Result<MutexGuard<'static, Tracker>> {
         let mut tracker = self.wait_until_unheld(
             tracker,
-            nonempty(uses).map(|one| (one.resource, one.access)),
+            nonempty(uses).map(|one| (&**one.resource, one.access)),
         )?;
-        let asker = Asker {
+        let requester = Requester {
             line: line.id(),
-            exclusive: mode == Mode::Foreign,
+            exclusive: mode == EnqueueKind::Foreign,
             exec: None,
         };
-        for &Use {
+        for &ResourceUse {
             resource,
             span,
             access,
@@ -117,8 +132,8 @@ impl Device {
         {
             resource.check_guards(access)?;
             let slot = tracker.slot(resource.slot);
-            if asker.exclusive || !slot.continues(asker.line, span, access) {
-                slot.conflicts(resource.slot, span, access, asker, points);
+            if requester.exclusive || !slot.continues(requester.line, span, access) {
+                slot.conflicts(resource.slot, span, access, requester, points);
                 resource.note_user(line);
             }
         }
@@ -135,7 +150,7 @@ impl Device {
             resource.slot,
             Span::ALL,
             access,
-            Asker::HOST,
+            Requester::HOST,
             &mut points,
         );
         Ok(points)
@@ -179,21 +194,23 @@ impl Device {
 }
 
 #[inline]
-fn nonempty<'a, 'b>(uses: &'a [Use<'b>]) -> impl Iterator<Item = &'a Use<'b>> + Clone {
+fn nonempty<'a, 'b>(
+    uses: &'a [ResourceUse<'b>],
+) -> impl Iterator<Item = &'a ResourceUse<'b>> + Clone {
     uses.iter().filter(|one| !one.span.is_empty())
 }
 
 /// Stamps and lets go on drop, since work may have been enqueued before an error or a panic.
-struct Holding<'a> {
+struct HeldResources<'a> {
     device: Device,
     line: &'a Arc<Timeline>,
-    uses: &'a [Use<'a>],
+    uses: &'a [ResourceUse<'a>],
     mark: bool,
     /// Whether the stream waits for every conflict. Until then a stamp would wrongly stand for them.
     ordered: bool,
 }
 
-impl Drop for Holding<'_> {
+impl Drop for HeldResources<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if forked() {
@@ -204,7 +221,7 @@ impl Drop for Holding<'_> {
         let mut tracker = lock(&self.device.0.tracker);
         // Read under the lock, so that the stamp stands for any that other threads made meanwhile.
         let seq = self.line.issued();
-        for &Use {
+        for &ResourceUse {
             resource,
             span,
             access,

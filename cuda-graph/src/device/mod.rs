@@ -6,14 +6,14 @@
 
 mod borrowed;
 mod completion;
+mod device;
 mod discover;
 mod event;
-mod handle;
+mod exec_ordering;
 mod issue;
 mod panics;
+mod release;
 mod resource;
-mod retire;
-mod runs;
 mod stream;
 mod stream_pool;
 mod timeline;
@@ -21,14 +21,14 @@ mod tracker;
 
 pub use borrowed::BorrowedStream;
 pub use completion::Completion;
+pub use device::{Device, MemoryInfo};
 pub(crate) use discover::PerDevice;
 pub use discover::{Versions, availability, devices, is_available, versions};
 pub use event::Event;
-pub use handle::{Device, MemoryInfo};
-pub(crate) use issue::{Mode, Use, in_foreign};
-pub(crate) use resource::{Block, Home, Place, Resource};
-pub(crate) use retire::{After, Kept};
-pub(crate) use runs::{Footprint, Runs};
+pub(crate) use exec_ordering::{ExecOrdering, Footprint};
+pub(crate) use issue::{EnqueueKind, ResourceUse, in_foreign};
+pub(crate) use release::{ReleaseAfter, UserValue};
+pub(crate) use resource::{Block, BlockCache, MemoryKind, Resource};
 pub use stream::{Priority, Stream};
 pub use stream_pool::{StreamId, StreamPool};
 pub(crate) use timeline::{Point, Points, Timeline};

@@ -11,12 +11,12 @@ use crate::runtime::lock;
 const MOST_KEPT: usize = 256;
 
 #[derive(Default)]
-pub(super) struct Panics {
+pub(super) struct PanicLog {
     any: AtomicBool,
-    log: Mutex<VecDeque<Panic>>,
+    log: Mutex<VecDeque<PanicEntry>>,
 }
 
-struct Panic {
+struct PanicEntry {
     /// The timeline and number of the launch. None if other code launched the graph.
     at: Option<(u64, u64)>,
     error: Error,
@@ -37,7 +37,7 @@ impl Device {
             let reported = log.iter().position(|panic| panic.horizon.is_some());
             log.remove(reported.unwrap_or(MOST_KEPT - 1));
         }
-        log.push_back(Panic {
+        log.push_back(PanicEntry {
             at,
             error,
             horizon: None,
@@ -72,7 +72,7 @@ impl Device {
     }
 }
 
-impl Panics {
+impl PanicLog {
     /// A device-wide wait covers everything, and hears of each panic once.
     pub(super) fn report_to_device(&self, now: &[Point]) -> Result<()> {
         self.report(now, |panic| {
@@ -80,7 +80,7 @@ impl Panics {
         })
     }
 
-    fn report(&self, now: &[Point], mut covers: impl FnMut(&mut Panic) -> bool) -> Result<()> {
+    fn report(&self, now: &[Point], mut covers: impl FnMut(&mut PanicEntry) -> bool) -> Result<()> {
         let mut result = Ok(());
         for panic in lock(&self.log).iter_mut() {
             if covers(panic) {
@@ -101,7 +101,7 @@ fn covered_by(point: &Point, all: &[Point]) -> HashMap<u64, u64> {
     let mut covered = HashMap::from([(point.line.id(), point.seq)]);
     let mut todo = vec![&point.line];
     while let Some(line) = todo.pop() {
-        for (id, seq) in line.followed() {
+        for (id, seq) in line.awaited() {
             if !covered.contains_key(&id) {
                 todo.extend(
                     all.iter()

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Mutex};
 
-use super::{After, Device, Point, Timeline};
+use super::{Device, Point, ReleaseAfter, Timeline};
 use crate::error::{Result, bail};
 use crate::runtime::{forked, lock};
 use crate::track::Access;
@@ -14,7 +14,7 @@ use crate::track::Access;
 const MANY: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum MemoryKind {
     Device,
     /// Device memory that holds scratch.
     Arena,
@@ -26,26 +26,52 @@ pub(crate) enum Place {
     Token,
 }
 
+impl MemoryKind {
+    #[inline]
+    pub(crate) fn is_on_device(self) -> bool {
+        matches!(self, Self::Device | Self::Arena)
+    }
+
+    #[inline]
+    pub(crate) fn is_on_host(self) -> bool {
+        matches!(self, Self::Pinned | Self::Snapshot)
+    }
+
+    pub(crate) fn is_memory(self) -> bool {
+        self != Self::Token
+    }
+
+    /// Whether the program can see it as a slice, through a guard or in a host function.
+    pub(crate) fn is_host_accessible(self) -> bool {
+        self == Self::Pinned
+    }
+
+    /// Whether nothing ever writes it, so that it needs no ordering.
+    pub(crate) fn is_constant(self) -> bool {
+        self == Self::Snapshot
+    }
+}
+
 /// Memory between two owners, with the ordering state that the next inherits.
 ///
 /// It is the only share of a spent resource, so passing it on moves a pointer and allocates nothing.
 pub(crate) struct Block(Arc<Resource>);
 
 /// Where a block returns to. It may be called from a callback.
-pub(crate) trait Home: Send + Sync {
+pub(crate) trait BlockCache: Send + Sync {
     fn take_back(&'static self, block: Block, bytes: usize);
 }
 
-enum Origin {
+enum ResourceOrigin {
     /// A block that has had no owner yet.
     Fresh,
-    Home(&'static dyn Home),
+    Cache(&'static dyn BlockCache),
     Owner(Box<dyn Send + Sync>),
 }
 
 pub(crate) struct Resource {
     pub(crate) device: Device,
-    pub(crate) place: Place,
+    pub(crate) kind: MemoryKind,
     pub(crate) address: usize,
     pub(crate) bytes: usize,
     /// The size of its block.
@@ -57,10 +83,10 @@ pub(crate) struct Resource {
     guards: AtomicIsize,
     /// The one timeline that may still have work on it: 0 for none, or [`MANY`].
     user: AtomicU64,
-    /// Whether it is a [`Block`], and so has no home to go to.
+    /// Whether it is a [`Block`], and so has no cache to go to.
     spent: AtomicBool,
     named: AtomicBool,
-    origin: Origin,
+    origin: ResourceOrigin,
 }
 
 impl Block {
@@ -79,7 +105,7 @@ impl Block {
     fn fresh(device: Device, slot: u32, address: usize, capacity: usize, user: u64) -> Self {
         Self(Arc::new(Resource {
             device,
-            place: Place::Token,
+            kind: MemoryKind::Token,
             address,
             bytes: 0,
             capacity,
@@ -89,7 +115,7 @@ impl Block {
             user: AtomicU64::new(user),
             spent: AtomicBool::new(true),
             named: AtomicBool::new(false),
-            origin: Origin::Fresh,
+            origin: ResourceOrigin::Fresh,
         }))
     }
 
@@ -112,25 +138,25 @@ impl Block {
         free
     }
 
-    /// Gives it an owner, after whom it returns to `home`. A block never changes its home.
+    /// Gives it an owner, after whom it returns to `cache`. A block never changes its cache.
     #[inline]
     pub(crate) fn occupy(
         self,
-        place: Place,
+        kind: MemoryKind,
         bytes: usize,
-        home: &'static dyn Home,
+        cache: &'static dyn BlockCache,
     ) -> Arc<Resource> {
-        // A fresh block's place is that of no owner.
-        if (self.place, self.bytes) != (place, bytes) || self.named.load(Ordering::Relaxed) {
-            return self.refit(place, bytes, Origin::Home(home));
+        // A fresh block has no bytes, which no buffer here has, so it is always refitted.
+        if (self.kind, self.bytes) != (kind, bytes) || self.named.load(Ordering::Relaxed) {
+            return self.refit(kind, bytes, ResourceOrigin::Cache(cache));
         }
         self.spent.store(false, Ordering::Relaxed);
         self.0
     }
 
-    fn refit(mut self, place: Place, bytes: usize, origin: Origin) -> Arc<Resource> {
+    fn refit(mut self, kind: MemoryKind, bytes: usize, origin: ResourceOrigin) -> Arc<Resource> {
         let resource = Arc::get_mut(&mut self.0).expect("a block is the only share");
-        (resource.place, resource.bytes, resource.origin) = (place, bytes, origin);
+        (resource.kind, resource.bytes, resource.origin) = (kind, bytes, origin);
         (resource.name, resource.named, resource.spent) = Default::default();
         self.0
     }
@@ -149,39 +175,39 @@ impl Resource {
     /// Memory that `owner` keeps alive. The owner is dropped after the last use has finished.
     pub(crate) fn of_owner(
         device: Device,
-        place: Place,
+        kind: MemoryKind,
         address: usize,
         bytes: usize,
         owner: impl Send + 'static,
     ) -> Arc<Self> {
-        let origin = Origin::Owner(Box::new(Mutex::new(owner)));
-        Block::new(device, address, bytes, None).refit(place, bytes, origin)
+        let origin = ResourceOrigin::Owner(Box::new(Mutex::new(owner)));
+        Block::new(device, address, bytes, None).refit(kind, bytes, origin)
     }
 
     pub(crate) fn token(device: Device) -> Arc<Self> {
-        Self::of_owner(device, Place::Token, 0, 1, ())
+        Self::of_owner(device, MemoryKind::Token, 0, 1, ())
     }
 
-    /// Drops a share of device memory. The last one goes home as the block.
+    /// Drops a share of device memory. The last one returns to its cache as the block.
     #[inline]
     pub(crate) fn release(self: Arc<Self>) {
         // There are no weak references, so a count of one cannot rise.
         if Arc::strong_count(&self) == 1 {
             fence(Ordering::Acquire);
-            if let Some(home) = self.home() {
+            if let Some(cache) = self.cache() {
                 self.spent.store(true, Ordering::Relaxed);
                 let bytes = self.bytes;
-                home.take_back(Block(self), bytes);
+                cache.take_back(Block(self), bytes);
             }
         }
     }
 
     #[inline]
-    fn home(&self) -> Option<&'static dyn Home> {
-        let Origin::Home(home) = self.origin else {
+    fn cache(&self) -> Option<&'static dyn BlockCache> {
+        let ResourceOrigin::Cache(cache) = self.origin else {
             return None;
         };
-        (!forked() && !self.spent.load(Ordering::Relaxed)).then_some(home)
+        (!forked() && !self.spent.load(Ordering::Relaxed)).then_some(cache)
     }
 
     pub(crate) fn name(&self) -> Option<Box<str>> {
@@ -254,13 +280,15 @@ impl Resource {
 impl Drop for Resource {
     #[inline]
     fn drop(&mut self) {
-        if let Some(home) = self.home() {
+        if let Some(cache) = self.cache() {
             let user = *self.user.get_mut();
             let block = Block::fresh(self.device, self.slot, self.address, self.capacity, user);
-            home.take_back(block, self.bytes);
-        } else if let Origin::Owner(owner) = &mut self.origin {
-            self.device
-                .retire(After::Slot(self.slot), mem::replace(owner, Box::new(())));
+            cache.take_back(block, self.bytes);
+        } else if let ResourceOrigin::Owner(owner) = &mut self.origin {
+            self.device.retire(
+                ReleaseAfter::Slot(self.slot),
+                mem::replace(owner, Box::new(())),
+            );
         }
     }
 }

@@ -9,9 +9,9 @@ use std::thread::{self, ThreadId};
 use cuda_graph_sys::{self as sys, cudaStreamCaptureStatus};
 
 use super::event::is_done;
-use super::{After, Device, Point, Timeline};
+use super::{Device, Point, ReleaseAfter, Timeline};
 use crate::error::{Result, bail};
-use crate::runtime::{Owned, cuda, forked, in_callback, lock, out};
+use crate::runtime::{Owned, cuda, forked, in_callback, lock, out, retry_once};
 
 /// How urgently the GPU schedules a stream's or a node's kernels.
 ///
@@ -320,26 +320,26 @@ pub(super) unsafe fn describe(raw: sys::cudaStream_t) -> Result<(Device, i32)> {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let closing = Closing {
+        let closing = ClosingStream {
             line: self.line.clone(),
             capture: self.take_capture(),
         };
         if forked() || in_callback() {
-            self.device().retire(After::Now, closing);
+            self.device().retire(ReleaseAfter::Now, closing);
         }
     }
 }
 
-struct Closing {
+struct ClosingStream {
     line: Arc<Timeline>,
     capture: Option<Box<dyn Any + Send>>,
 }
 
-impl Drop for Closing {
+impl Drop for ClosingStream {
     fn drop(&mut self) {
         self.capture = None;
         // If both fail, the stream stays with its timeline, which can still mark it on demand.
-        let _ = self.line.close().or_else(|_| self.line.close());
+        let _ = retry_once(|| self.line.close());
     }
 }
 

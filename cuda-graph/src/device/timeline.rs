@@ -10,44 +10,44 @@ use smallvec::SmallVec;
 use super::Device;
 use super::event::{create_event, query_event};
 use crate::error::{Result, bail};
-use crate::runtime::{Handle, Owned, Relaxed, cuda, lock, next_id};
+use crate::runtime::{Owned, RawHandle, Relaxed, cuda, lock, next_id, retry_once};
 use crate::track::{Stamp, Stamps};
 
 /// At every multiple of this many marks, look for some that have passed.
 const MARKS_BETWEEN_POLLS: usize = 32;
 /// Past this many unfinished marks the oldest is reused, and its waiters take the next.
 const MOST_MARKS: usize = 4096;
-const MOST_FOLLOWED: usize = 64;
+const MOST_AWAITED: usize = 64;
 
-type Mark = Arc<Owned<CUevent_st>>;
+type SharedEvent = Arc<Owned<CUevent_st>>;
 pub(crate) type Points = SmallVec<[Point; 4]>;
 
 /// A stream's history. It outlives the stream for as long as anything refers to its work.
 pub(crate) struct Timeline {
     id: u64,
     device: Device,
-    raw: Handle<CUstream_st>,
+    raw: RawHandle<CUstream_st>,
     /// A borrowed stream cannot be reached later, so each operation is marked at once.
     borrowed: bool,
     /// An operation takes its number after it is enqueued, so an event recorded after reading
     /// this covers all operations up to what was read.
     issued: AtomicU64,
     done: AtomicU64,
-    marks: Mutex<Marks>,
+    marks: Mutex<TimelineEvents>,
 }
 
 #[derive(Default)]
-struct Marks {
-    state: State,
+struct TimelineEvents {
+    state: StreamPhase,
     stream: Option<Owned<CUstream_st>>,
     /// Each covers all operations up to its number. Ascending.
-    recorded: VecDeque<(u64, Mark)>,
-    spare: Vec<Mark>,
-    followed: Vec<Followed>,
+    recorded: VecDeque<(u64, SharedEvent)>,
+    spare: Vec<SharedEvent>,
+    awaited: Vec<AwaitedTimeline>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum State {
+enum StreamPhase {
     #[default]
     Open,
     /// Capturing. The last mark covers everything.
@@ -57,7 +57,7 @@ enum State {
 }
 
 /// How far along another timeline this one has waited.
-struct Followed {
+struct AwaitedTimeline {
     id: u64,
     surely: u64,
     /// Also counts the user's own events, which other code may have recorded again.
@@ -96,13 +96,13 @@ impl Timeline {
         let this = Arc::new(Self {
             id: next_id(),
             device,
-            raw: Handle(raw),
+            raw: RawHandle(raw),
             borrowed: stream.is_none(),
             issued: AtomicU64::new(0),
             done: AtomicU64::new(0),
-            marks: Mutex::new(Marks {
+            marks: Mutex::new(TimelineEvents {
                 stream,
-                ..Marks::default()
+                ..TimelineEvents::default()
             }),
         });
         device.register(this.clone());
@@ -160,12 +160,7 @@ impl Timeline {
         let seq = self.issued.fetch_add(1, Ordering::SeqCst) + 1;
         // The work is already enqueued, so failing is no option. An owned stream can still be
         // marked on demand; a borrowed one cannot, so its work must end now.
-        if self
-            .record(&mut marks)
-            .or_else(|_| self.record(&mut marks))
-            .is_err()
-            && self.borrowed
-        {
+        if retry_once(|| self.record(&mut marks)).is_err() && self.borrowed {
             drop(marks);
             if let Err(error) = self.synchronize() {
                 self.device.lose(error);
@@ -184,10 +179,10 @@ impl Timeline {
     }
 
     /// Makes later work on this stream wait for `point`.
-    pub(crate) fn follow(&self, point: &Point) -> Result<()> {
+    pub(crate) fn wait_for(&self, point: &Point) -> Result<()> {
         let covers =
-            |followed: &Followed| followed.id == point.line.id && followed.surely >= point.seq;
-        if point.line.id == self.id || lock(&self.marks).followed.iter().any(covers) {
+            |awaited: &AwaitedTimeline| awaited.id == point.line.id && awaited.surely >= point.seq;
+        if point.line.id == self.id || lock(&self.marks).awaited.iter().any(covers) {
             return Ok(());
         }
         let mut seq = point.seq;
@@ -196,21 +191,21 @@ impl Timeline {
             unsafe { cuda!(cudaStreamWaitEvent(self.raw(), mark.raw(), 0)) }?;
             seq = covered;
         }
-        self.note_followed(point, seq);
+        self.note_awaited(point, seq);
         Ok(())
     }
 
-    pub(super) fn note_followed(&self, point: &Point, surely: u64) {
-        let followed = &mut lock(&self.marks).followed;
-        if let Some(known) = followed.iter_mut().find(|known| known.id == point.line.id) {
+    pub(super) fn note_awaited(&self, point: &Point, surely: u64) {
+        let awaited = &mut lock(&self.marks).awaited;
+        if let Some(known) = awaited.iter_mut().find(|known| known.id == point.line.id) {
             known.surely = known.surely.max(surely);
             known.probably = known.probably.max(point.seq);
             return;
         }
-        if followed.len() == MOST_FOLLOWED {
-            followed.remove(0);
+        if awaited.len() == MOST_AWAITED {
+            awaited.remove(0);
         }
-        followed.push(Followed {
+        awaited.push(AwaitedTimeline {
             id: point.line.id,
             surely,
             probably: point.seq,
@@ -218,28 +213,28 @@ impl Timeline {
     }
 
     /// The other timelines that this one has waited for, and how far.
-    pub(super) fn followed(&self) -> Vec<(u64, u64)> {
+    pub(super) fn awaited(&self) -> Vec<(u64, u64)> {
         lock(&self.marks)
-            .followed
+            .awaited
             .iter()
-            .map(|followed| (followed.id, followed.probably))
+            .map(|awaited| (awaited.id, awaited.probably))
             .collect()
     }
 
     /// Covers all work so far with an event, since one recorded inside a capture is useless
     /// outside it. The stream is left alone until [`reopen`](Self::reopen).
     pub(crate) fn fence(&self) -> Result<()> {
-        self.cover_all(&mut lock(&self.marks), State::Fenced)
+        self.cover_all(&mut lock(&self.marks), StreamPhase::Fenced)
     }
 
     pub(crate) fn reopen(&self) {
-        lock(&self.marks).state = State::Open;
+        lock(&self.marks).state = StreamPhase::Open;
     }
 
     /// Fences for good, and hands over the stream if it is ours.
     pub(super) fn close(&self) -> Result<Option<Owned<CUstream_st>>> {
         let mut marks = lock(&self.marks);
-        self.cover_all(&mut marks, State::Closed)?;
+        self.cover_all(&mut marks, StreamPhase::Closed)?;
         Ok(marks.stream.take())
     }
 
@@ -249,10 +244,10 @@ impl Timeline {
         self.poll_mark(&marks, marks.recorded.len().saturating_sub(1));
         self.recycle(&mut marks);
         marks.spare.clear();
-        marks.state == State::Closed && marks.recorded.is_empty()
+        marks.state == StreamPhase::Closed && marks.recorded.is_empty()
     }
 
-    fn cover_all(&self, marks: &mut Marks, state: State) -> Result<()> {
+    fn cover_all(&self, marks: &mut TimelineEvents, state: StreamPhase) -> Result<()> {
         let covered = marks
             .recorded
             .back()
@@ -266,7 +261,7 @@ impl Timeline {
     }
 
     /// The earliest event that covers `seq`, and how far it covers. None if `seq` has passed.
-    fn mark_for(&self, seq: u64) -> Result<Option<(u64, Mark)>> {
+    fn mark_for(&self, seq: u64) -> Result<Option<(u64, SharedEvent)>> {
         let mut marks = lock(&self.marks);
         if self.done.load(Ordering::SeqCst) >= seq {
             return Ok(None);
@@ -275,7 +270,7 @@ impl Timeline {
         if at < marks.recorded.len() {
             return Ok(Some(marks.recorded[at].clone()));
         }
-        if self.borrowed || marks.state != State::Open {
+        if self.borrowed || marks.state != StreamPhase::Open {
             bail!(
                 Cuda,
                 "no event could be recorded after work on a stream that is now out of reach"
@@ -285,7 +280,7 @@ impl Timeline {
         Ok(marks.recorded.back().cloned())
     }
 
-    fn record(&self, marks: &mut Marks) -> Result<()> {
+    fn record(&self, marks: &mut TimelineEvents) -> Result<()> {
         let count = marks.recorded.len();
         if count > 0 && count.is_multiple_of(MARKS_BETWEEN_POLLS) {
             self.poll_mark(marks, count / 2);
@@ -303,7 +298,7 @@ impl Timeline {
         Ok(())
     }
 
-    fn poll_mark(&self, marks: &Marks, at: usize) {
+    fn poll_mark(&self, marks: &TimelineEvents, at: usize) {
         if let Some((seq, mark)) = marks.recorded.get(at)
             && matches!(query_event(self.device, mark), Ok(true))
         {
@@ -311,7 +306,7 @@ impl Timeline {
         }
     }
 
-    fn recycle(&self, marks: &mut Marks) {
+    fn recycle(&self, marks: &mut TimelineEvents) {
         let done = self.done.load(Ordering::SeqCst);
         while marks
             .recorded
@@ -370,7 +365,7 @@ impl Point {
     }
 
     /// Makes a stream that has no timeline wait for it.
-    pub(super) fn hold_back(&self, stream: &Owned<CUstream_st>) -> Result<()> {
+    pub(super) fn make_stream_wait(&self, stream: &Owned<CUstream_st>) -> Result<()> {
         let Some((_, mark)) = self.line.mark_for(self.seq)? else {
             return Ok(());
         };

@@ -3,8 +3,8 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::{Point, Points, Runs, Timeline};
-use crate::track::{Access, Crossing, Hazards, Span, Usage};
+use super::{ExecOrdering, Point, Points, Timeline};
+use crate::track::{Access, HandOvers, Hazards, Span, Usage};
 
 #[derive(Default)]
 pub(super) struct Tracker {
@@ -20,24 +20,24 @@ pub(super) struct Slot {
     prune_at: usize,
     /// The latest run of uses of one range on one stream, not yet in `hazards`. While it lasts,
     /// another such use costs a comparison.
-    streak: Option<Streak>,
+    repeated: Option<RepeatedUse>,
     /// The execs that read only, and those that write. Each stands for its latest launch, so that a
     /// launch need not visit its buffers.
-    execs: [Vec<Member>; 2],
+    execs: [Vec<ExecUse>; 2],
     /// Operations that have been ordered and are being enqueued, by access.
     holds: [u32; 2],
-    crossing: Crossing,
+    hand_overs: HandOvers,
 }
 
-struct Streak {
+struct RepeatedUse {
     line: Arc<Timeline>,
     span: Span,
     /// The numbers of the last read and the last write; 0 for none.
     last: [u64; 2],
 }
 
-struct Member {
-    runs: Arc<Runs>,
+struct ExecUse {
+    runs: Arc<ExecOrdering>,
     usage: Usage,
     /// The stream that the exec was last ordered on.
     line: u64,
@@ -70,8 +70,13 @@ impl Tracker {
     /// The unfinished work on a slot that has no owner, and so no exec.
     pub(super) fn outstanding(&mut self, index: u32) -> Points {
         let mut points = Points::new();
-        self.slot(index)
-            .conflicts(index, Span::ALL, Access::Write, Asker::HOST, &mut points);
+        self.slot(index).conflicts(
+            index,
+            Span::ALL,
+            Access::Write,
+            Requester::HOST,
+            &mut points,
+        );
         points.retain(|point| !point.is_known_past());
         points
     }
@@ -84,15 +89,15 @@ impl Tracker {
 
 /// Who wants to use a slot.
 #[derive(Clone, Copy)]
-pub(super) struct Asker<'a> {
+pub(super) struct Requester<'a> {
     /// Its stream's id; 0 for the host.
     pub(super) line: u64,
     /// It is several CUDA calls, between which even its own stream's execs must not launch.
     pub(super) exclusive: bool,
-    pub(super) exec: Option<&'a Runs>,
+    pub(super) exec: Option<&'a ExecOrdering>,
 }
 
-impl Asker<'_> {
+impl Requester<'_> {
     pub(super) const HOST: Self = Self {
         line: 0,
         exclusive: true,
@@ -120,10 +125,10 @@ impl Slot {
     /// Whether a use was already ordered by the streak that it would continue.
     #[inline]
     pub(super) fn continues(&self, line: u64, span: Span, access: Access) -> bool {
-        self.streak.as_ref().is_some_and(|streak| {
-            streak.line.id() == line
-                && streak.span == span
-                && (access == Access::Read || streak.last[Access::Write as usize] > 0)
+        self.repeated.as_ref().is_some_and(|repeated| {
+            repeated.line.id() == line
+                && repeated.span == span
+                && (access == Access::Read || repeated.last[Access::Write as usize] > 0)
         })
     }
 
@@ -133,63 +138,65 @@ impl Slot {
         index: u32,
         span: Span,
         access: Access,
-        asker: Asker<'_>,
+        requester: Requester<'_>,
         points: &mut Points,
     ) {
-        self.end_streak();
+        self.end_repeats();
         let mut crossed = false;
         self.hazards.conflicts(span, access, |point| {
-            if point.line.id() != asker.line {
+            if point.line.id() != requester.line {
                 crossed |= !point.is_known_past();
                 point.join(points);
             }
         });
         let rivals = &mut self.execs[usize::from(access == Access::Read)..];
         for member in rivals.iter_mut().flatten() {
-            let same_stream = member.line == asker.line;
-            let itself = asker
+            let same_stream = member.line == requester.line;
+            let itself = requester
                 .exec
                 .is_some_and(|exec| std::ptr::eq(exec, &*member.runs));
-            if itself || (same_stream && !asker.exclusive) || !member.usage.conflicts(span, access)
+            if itself
+                || (same_stream && !requester.exclusive)
+                || !member.usage.conflicts(span, access)
             {
                 continue;
             }
             let newly_dirty = !mem::replace(&mut member.dirty, true);
             if let Some(point) = member
                 .runs
-                .conflict(newly_dirty.then_some(index), asker.line)
+                .conflict(newly_dirty.then_some(index), requester.line)
             {
                 crossed |= !point.is_known_past();
                 point.join(points);
             }
         }
-        if crossed && asker.line != 0 {
-            self.crossing.crossed();
+        if crossed && requester.line != 0 {
+            self.hand_overs.crossed();
         }
     }
 
     /// Counts a use, and says whether it deserves an event of its own.
     #[inline]
     pub(super) fn wants_mark(&mut self) -> bool {
-        self.crossing.used()
+        self.hand_overs.used()
     }
 
     #[inline]
     pub(super) fn stamp(&mut self, line: &Arc<Timeline>, seq: u64, span: Span, access: Access) {
-        match &mut self.streak {
-            Some(streak) if streak.line.id() == line.id() && streak.span == span => {
-                streak.last[access as usize] = seq
+        match &mut self.repeated {
+            Some(repeated) if repeated.line.id() == line.id() && repeated.span == span => {
+                repeated.last[access as usize] = seq
             }
-            _ => self.begin_streak(line, seq, span, access),
+            _ => self.begin_repeats(line, seq, span, access),
         }
     }
 
     #[inline(never)]
-    fn begin_streak(&mut self, line: &Arc<Timeline>, seq: u64, span: Span, access: Access) {
-        self.end_streak();
+    fn begin_repeats(&mut self, line: &Arc<Timeline>, seq: u64, span: Span, access: Access) {
+        self.end_repeats();
         let mut last = [0; 2];
         last[access as usize] = seq;
-        self.streak = Some(Streak {
+        self.repeated = Some(RepeatedUse {
             line: line.clone(),
             span,
             last,
@@ -197,14 +204,14 @@ impl Slot {
     }
 
     /// Enters an exec that has just been ordered on `line`.
-    pub(super) fn enrol(&mut self, runs: &Arc<Runs>, usage: &Usage, line: u64) {
+    pub(super) fn add_exec(&mut self, runs: &Arc<ExecOrdering>, usage: &Usage, line: u64) {
         let members = &mut self.execs[usage.access() as usize];
         match members
             .iter_mut()
             .find(|member| Arc::ptr_eq(&member.runs, runs))
         {
             Some(member) => (member.line, member.dirty) = (line, false),
-            None => members.push(Member {
+            None => members.push(ExecUse {
                 runs: runs.clone(),
                 usage: usage.clone(),
                 line,
@@ -214,8 +221,8 @@ impl Slot {
     }
 
     /// Removes an exec, and keeps its `last` launch as an ordinary use.
-    pub(super) fn withdraw(&mut self, runs: &Arc<Runs>, last: Option<&Point>) {
-        self.end_streak();
+    pub(super) fn withdraw(&mut self, runs: &Arc<ExecOrdering>, last: Option<&Point>) {
+        self.end_repeats();
         for members in &mut self.execs {
             if let Some(at) = members
                 .iter()
@@ -229,12 +236,12 @@ impl Slot {
         }
     }
 
-    fn end_streak(&mut self) {
-        let Some(Streak {
+    fn end_repeats(&mut self) {
+        let Some(RepeatedUse {
             line,
             span,
             last: [read, write],
-        }) = self.streak.take()
+        }) = self.repeated.take()
         else {
             return;
         };

@@ -13,17 +13,17 @@
 //! A kernel's arguments have no types here. Every aligned 8-byte word that lies in a live allocation
 //! is taken for a pointer.
 
-mod allocation;
 mod audit;
 mod facts;
 mod kernel_node;
+mod outside;
 mod raw_graph;
 mod reader;
 
-pub(crate) use allocation::{Allocation, OutsideAllocations};
 pub(crate) use audit::report_likely_faults;
 pub use audit::{Audit, Finding, FindingKind};
 pub(crate) use facts::{Fact, allocated_bytes, left_allocated};
 pub(crate) use kernel_node::kernel_name;
-pub(crate) use raw_graph::{RawGraph, RawNode, Traits, node_type};
+pub(crate) use outside::OutsideAllocations;
+pub(crate) use raw_graph::{GraphSummary, RawGraph, RawNode, node_type};
 pub(crate) use reader::{NodeReader, ReadNode};

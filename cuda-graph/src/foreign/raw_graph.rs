@@ -7,21 +7,21 @@ use cuda_graph_sys::{self as sys, CUgraph_st, CUgraphNode_st, cudaGraphNodeType 
 use crate::error::{Error, Result, bail};
 use crate::kernel::{Attributes, Dim3};
 use crate::limits::{MAX_NESTING, MAX_NODES};
-use crate::runtime::{Handle, Owned, cuda, list, lock, out};
+use crate::runtime::{Owned, RawHandle, cuda, list, lock, out};
 
-pub(crate) type RawNode = Handle<CUgraphNode_st>;
+pub(crate) type RawNode = RawHandle<CUgraphNode_st>;
 
 pub(crate) struct RawGraph {
     raw: Owned<CUgraph_st>,
     /// CUDA's graph objects are not thread-safe, even to read. It holds whether the graph has been
     /// copied, after which the driver may have a link to it.
     copied: Mutex<bool>,
-    pub(crate) traits: Traits,
+    pub(crate) summary: GraphSummary,
 }
 
 /// What decides where a graph may be used. Children count.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub(crate) struct Traits {
+pub(crate) struct GraphSummary {
     pub(crate) nodes: usize,
     pub(crate) nesting: usize,
     pub(crate) allocates: bool,
@@ -34,24 +34,24 @@ pub(crate) struct Traits {
 }
 
 impl RawGraph {
-    pub(crate) fn new(raw: Owned<CUgraph_st>, traits: Traits) -> Arc<Self> {
+    pub(crate) fn new(raw: Owned<CUgraph_st>, summary: GraphSummary) -> Arc<Self> {
         Arc::new(Self {
             raw,
             copied: Mutex::new(false),
-            traits,
+            summary,
         })
     }
 
     /// Takes a graph that other code built.
     pub(crate) fn survey(raw: Owned<CUgraph_st>) -> Result<Arc<Self>> {
-        let mut traits = Traits::default();
+        let mut summary = GraphSummary::default();
         // SAFETY: the graph is ours, and its nodes live as long.
         unsafe {
             Self::nodes_of(raw.raw())?
                 .into_iter()
-                .try_for_each(|node| traits.add_raw(node, 0).map(drop))
+                .try_for_each(|node| summary.add_raw(node, 0).map(drop))
         }?;
-        Ok(Self::new(raw, traits))
+        Ok(Self::new(raw, summary))
     }
 
     pub(crate) fn with<T>(&self, calls: impl FnOnce(sys::cudaGraph_t) -> T) -> T {
@@ -83,7 +83,7 @@ impl RawGraph {
     pub(crate) unsafe fn nodes_of(graph: sys::cudaGraph_t) -> Result<Vec<RawNode>> {
         // SAFETY: the caller's promise; `list` provides room for `count` nodes.
         let nodes = list(|nodes, count| unsafe { cuda!(cudaGraphGetNodes(graph, nodes, count)) })?;
-        Ok(nodes.into_iter().map(Handle).collect())
+        Ok(nodes.into_iter().map(RawHandle).collect())
     }
 
     /// # Safety
@@ -106,8 +106,8 @@ impl RawGraph {
         })?;
         Ok(from
             .into_iter()
-            .map(Handle)
-            .zip(to.into_iter().map(Handle))
+            .map(RawHandle)
+            .zip(to.into_iter().map(RawHandle))
             .collect())
     }
 }
@@ -135,7 +135,7 @@ pub(crate) unsafe fn node_type(node: RawNode) -> Result<Type> {
     }
 }
 
-impl Traits {
+impl GraphSummary {
     /// CUDA cannot clone or nest such a graph, and allows it one exec at a time.
     pub(crate) fn is_unique(&self) -> bool {
         self.allocates || self.conditional

@@ -8,10 +8,10 @@ use cuda_graph_sys::{
 use rustc_hash::FxHashSet;
 
 use super::kernel_node::argument_words;
-use super::{Allocation, Fact};
-use super::{RawGraph, RawNode, node_type};
+use super::{Fact, RawGraph, RawNode, node_type};
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::{Handle, cuda, list, out};
+use crate::memory::Allocation;
+use crate::runtime::{RawHandle, cuda, list, out};
 use crate::track::{Access, Hazards, Span};
 
 /// No system maps memory below this, so smaller words are not worth a question to the driver.
@@ -202,5 +202,5 @@ unsafe fn dependencies_of(node: RawNode) -> Result<impl Iterator<Item = RawNode>
             ))
         }
     })?;
-    Ok(nodes.into_iter().map(Handle))
+    Ok(nodes.into_iter().map(RawHandle))
 }

@@ -1,18 +1,17 @@
 //! [`CaptureSession`].
 
 use std::any::Any;
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{fmt, mem};
 
 use cuda_graph_sys::{self as sys, cudaStreamCaptureMode as Raw};
 
-use super::handle::Source;
 use super::unknown_nodes::add_unknown_nodes;
-use super::{Graph, GraphOptions};
+use super::{BuiltGraph, Graph, GraphOptions};
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::queue::{Capturing, Live, Queue, Recorder};
+use crate::queue::{CaptureCursor, Queue, Recorder, RecorderMode, StreamCapture};
 use crate::runtime::forked;
 
 /// Whose unsafe-to-capture calls, such as `cudaMalloc`, a capture forbids. The library's own calls
@@ -21,12 +20,12 @@ use crate::runtime::forked;
 #[non_exhaustive]
 #[doc(alias = "cudaStreamCaptureMode")]
 pub enum CaptureMode {
-    /// Every thread's.
+    /// It forbids them on every thread.
     Global,
-    /// The capturing thread's.
+    /// It forbids them on the capturing thread.
     #[default]
     ThreadLocal,
-    /// Nobody's.
+    /// It forbids none of them.
     Relaxed,
 }
 
@@ -90,12 +89,13 @@ impl Stream {
             CaptureMode::Relaxed => Raw::cudaStreamCaptureModeRelaxed,
         };
         let mut recorder = Box::new(Recorder::new(self.device(), options.arena)?);
-        let mut capturing = Capturing::begin(self.ready()?, mode)?;
+        let mut capture = StreamCapture::begin(self.ready()?, mode)?;
         if self.is_open_to_safe_code() {
-            capturing.add_private_stream()?;
+            capture.add_private_stream()?;
         }
-        let raw = capturing.private_stream().unwrap_or(capturing.raw());
-        recorder.live = Some(Live::new(self.device(), capturing, self.priority_level()));
+        let raw = capture.private_stream().unwrap_or(capture.raw());
+        let cursor = CaptureCursor::new(self.device(), capture, self.priority_level());
+        recorder.mode = RecorderMode::Capture(Box::new(cursor));
         self.keep_capture(recorder);
         Ok(CaptureSession {
             stream: self,
@@ -123,10 +123,9 @@ impl CaptureSession<'_> {
     #[doc(alias = "cudaStreamIsCapturing")]
     pub fn is_capturing(&self) -> bool {
         !forked()
-            && step(recorder_in(&mut self.stream.lock_capture()), |live| {
-                live.position().map(drop)
-            })
-            .is_ok()
+            && recorder_in(&mut self.stream.lock_capture())
+                .with_cursor(|cursor, _| cursor.position())
+                .is_ok()
     }
 
     /// How long ago it began.
@@ -137,22 +136,19 @@ impl CaptureSession<'_> {
     /// Joins any forks, and ends the capture. The stream is usable again even if this fails.
     #[doc(alias = "cudaStreamEndCapture")]
     pub fn end(mut self) -> Result<Graph> {
-        step(self.recorder(), Live::join)?;
-        step(self.recorder(), |live| live.position().map(drop))?;
         let recorder = self.recorder();
+        recorder.with_cursor(|cursor, _| cursor.join().and_then(|()| cursor.position()))?;
         let mut plan = recorder.finish()?;
-        let Live {
-            capturing,
-            mut handles,
-            reading,
-            ..
-        } = recorder.live.take().expect("a session's recorder captures");
-        let raw = capturing.end()?;
+        let RecorderMode::Capture(cursor) = mem::replace(&mut recorder.mode, RecorderMode::RECORD)
+        else {
+            unreachable!("a session's recorder captures");
+        };
+        let (raw, mut handles) = (cursor.capture.end()?, cursor.handles);
         // SAFETY: the graph is ours alone, and the handles were made in it.
-        let traits =
-            unsafe { add_unknown_nodes(raw.raw(), &mut plan, &mut handles, Some(reading)) }?;
+        let summary =
+            unsafe { add_unknown_nodes(raw.raw(), &mut plan, &mut handles, Some(cursor.reading)) }?;
         Ok(Graph {
-            source: Source::new(raw, traits, handles),
+            built: BuiltGraph::new(raw, summary, handles),
             plan: Arc::new(plan),
         })
     }
@@ -170,11 +166,6 @@ fn recorder_in(state: &mut Option<Box<dyn Any + Send>>) -> &mut Recorder {
         .as_mut()
         .and_then(|state| state.downcast_mut())
         .expect("the stream keeps its session's recorder")
-}
-
-fn step(recorder: &mut Recorder, step: impl FnMut(&mut Live) -> Result<()>) -> Result<()> {
-    recorder.usable()?;
-    recorder.or_fail(|recorder| recorder.live.iter_mut().try_for_each(step))
 }
 
 impl Drop for CaptureSession<'_> {

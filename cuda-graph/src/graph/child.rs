@@ -4,7 +4,8 @@ use super::Graph;
 use crate::error::Result;
 use crate::node_id::NodeId;
 use crate::op::Action;
-use crate::queue::{Queue, Sink, Work};
+use crate::plan::NodeWork;
+use crate::queue::{Destination, Queue};
 
 impl Queue<'_> {
     /// Runs `graph` as one node, which uses every buffer that the graph does.
@@ -16,11 +17,13 @@ impl Queue<'_> {
     /// graph for this one launch; to repeat it, keep a [`GraphExec`](crate::GraphExec).
     #[doc(alias = "cudaGraphAddChildGraphNode")]
     pub fn child(&mut self, graph: &Graph) -> Result<NodeId> {
-        self.operation(|q| {
-            q.device().expect(graph.device(), "graph")?;
-            match &mut q.sink {
-                Sink::Stream(stream) => graph.instantiate()?.launch(stream).map(|()| NodeId::EAGER),
-                Sink::List(recorder) => {
+        self.operation(|destination| {
+            destination.device().expect(graph.device(), "graph")?;
+            match destination {
+                Destination::Stream(stream) => {
+                    graph.instantiate()?.launch(stream).map(|()| NodeId::EAGER)
+                }
+                Destination::Recorder(recorder) => {
                     let work = graph.as_child();
                     recorder.submit(work.op(), work.child.as_ref())
                 }
@@ -30,9 +33,9 @@ impl Queue<'_> {
 }
 
 impl Graph {
-    pub(super) fn as_child(&self) -> Work {
-        Work {
-            action: Action::Child(self.source.raw.clone()),
+    pub(crate) fn as_child(&self) -> NodeWork {
+        NodeWork {
+            action: Action::Child(self.built.raw.clone()),
             args: self.plan.as_args(),
             child: Some(self.plan.clone()),
         }

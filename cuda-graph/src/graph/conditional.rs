@@ -4,13 +4,13 @@ use std::fmt;
 
 use super::Graph;
 use crate::error::{Result, bail};
-use crate::kernel::{Builtin, LaunchConfig, sealed::KernelArg};
+use crate::kernel::{Builtin, LaunchConfig};
 use crate::memory::{
-    Arena, Arg, DeviceBuffer, Held, Memory, PinnedBuffer, Region, View, ViewMut, sealed,
+    Arena, DeviceBuffer, MemoryRef, PinnedBuffer, Region, SharedRef, View, ViewMut, sealed,
 };
 use crate::node_id::NodeId;
-use crate::op::{Action, Branching, Op};
-use crate::queue::{Queue, Recorder, Sink};
+use crate::op::{Action, Arg, ConditionalKind, Op, sealed::KernelArg};
+use crate::queue::{Destination, Queue, Recorder};
 use crate::track::{Access, Span};
 
 /// What a conditional tests: one `u32` or `i32` in a buffer or a view, or a [`ConditionHandle`].
@@ -69,9 +69,13 @@ impl Queue<'_> {
         body: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<NodeId> {
         let mut body = Some(body);
-        self.conditional(Branching::If, condition.into(), 1, None, &mut |q, _| {
-            body.take().map_or(Ok(()), |body| body(q).map(drop))
-        })
+        self.conditional(
+            ConditionalKind::If,
+            condition.into(),
+            1,
+            None,
+            &mut |q, _| body.take().map_or(Ok(()), |body| body(q).map(drop)),
+        )
     }
 
     /// Runs the body that `body` records for `true` if the condition is not zero, and otherwise the
@@ -81,9 +85,13 @@ impl Queue<'_> {
         condition: impl Into<Condition>,
         mut body: impl FnMut(&mut Queue<'_>, bool) -> Result<T>,
     ) -> Result<NodeId> {
-        self.conditional(Branching::If, condition.into(), 2, None, &mut |q, case| {
-            body(q, case == 0).map(drop)
-        })
+        self.conditional(
+            ConditionalKind::If,
+            condition.into(),
+            2,
+            None,
+            &mut |q, case| body(q, case == 0).map(drop),
+        )
     }
 
     /// Runs the body whose number is the condition's value, or none if there is no such body.
@@ -94,7 +102,7 @@ impl Queue<'_> {
         mut body: impl FnMut(&mut Queue<'_>, usize) -> Result<T>,
     ) -> Result<NodeId> {
         self.conditional(
-            Branching::Switch,
+            ConditionalKind::Switch,
             condition.into(),
             cases,
             None,
@@ -122,7 +130,7 @@ impl Queue<'_> {
     ) -> Result<NodeId> {
         let mut body = Some(body);
         self.conditional(
-            Branching::While,
+            ConditionalKind::While,
             condition.into(),
             1,
             max_turns,
@@ -153,79 +161,74 @@ impl Queue<'_> {
 
     fn conditional(
         &mut self,
-        branching: Branching,
+        kind: ConditionalKind,
         Condition(test): Condition,
         cases: usize,
         cap: Option<u32>,
-        body: Body<'_>,
+        body: BodyRecorder<'_>,
     ) -> Result<NodeId> {
-        self.operation(|q| {
-            let eager = q.is_eager();
-            let id = q.in_graph(|recorder| {
-                recorder.check(Op {
-                    action: &Action::Empty,
-                    args: &[Arg::Direct(test.clone(), Access::Read)],
+        let id = self.in_graph(|recorder| {
+            check_test(recorder, &test, cases, cap)?;
+            let named = recorder.named_dependencies();
+            recorder.or_fail(|recorder| {
+                let (handle, bodies) = recorder.without_annotations(|recorder| {
+                    record_bodies(recorder, kind, test, cases, cap, &named, body)
                 })?;
-                match test.memory {
-                    _ if cases == 0 => bail!(InvalidArgument, "a switch needs at least one case"),
-                    Memory::Condition { .. } if cap.is_some() => {
-                        bail!(
-                            InvalidArgument,
-                            "a loop whose kernels set the condition must count its own turns"
-                        )
-                    }
-                    Memory::Condition { index, .. }
-                        if recorder.conditions_taken[index as usize] =>
-                    {
-                        bail!(
-                            Unsupported,
-                            "CUDA allows one conditional for each condition handle"
-                        )
-                    }
-                    Memory::Condition { .. } => {}
-                    _ if test.span.len() != size_of::<u32>() => {
-                        bail!(
-                            InvalidArgument,
-                            "the condition has {} elements; pass a view of one",
-                            test.span.len() / size_of::<u32>()
-                        )
-                    }
-                    _ => {}
-                }
-                let named = recorder.named_dependencies();
-                recorder.or_fail(|recorder| {
-                    let (handle, bodies) = recorder.aside(|recorder| {
-                        record_bodies(recorder, branching, test, cases, cap, &named, body)
-                    })?;
-                    recorder.submit(
-                        Op {
-                            action: &Action::Conditional(branching, bodies),
-                            args: &[Arg::Direct(handle, Access::Read)],
-                        },
-                        None,
-                    )
-                })
-            })?;
-            Ok(if eager { NodeId::EAGER } else { id })
-        })
+                let args = [Arg::Direct(handle, Access::Read)];
+                recorder.submit(Op::new(&Action::Conditional(kind, bodies), &args), None)
+            })
+        })?;
+        Ok(if self.is_eager() { NodeId::EAGER } else { id })
     }
 
     /// Runs `work` on this queue's recorder, or else on one whose graph is launched at once.
     fn in_graph<T>(&mut self, work: impl FnOnce(&mut Recorder) -> Result<T>) -> Result<T> {
-        let stream = match &mut self.sink {
-            Sink::List(recorder) => return work(recorder),
-            Sink::Stream(stream) => stream,
-        };
-        let mut recorder = Recorder::new(stream.device(), self.scratch_pool.map(Arena::new))?;
-        let value = work(&mut recorder)?;
-        Graph::of(recorder.finish()?)?
-            .instantiate()?
-            .launch(stream)
-            .map(|()| value)
+        let pool = self.scratch_pool;
+        self.operation(|destination| match destination {
+            Destination::Recorder(recorder) => work(recorder),
+            Destination::Stream(stream) => {
+                let mut recorder = Recorder::new(stream.device(), pool.map(Arena::new))?;
+                let value = work(&mut recorder)?;
+                Graph::of(recorder.finish()?)?
+                    .instantiate()?
+                    .launch(stream)?;
+                Ok(value)
+            }
+        })
     }
 }
 
-type Body<'a> = &'a mut dyn FnMut(&mut Queue<'_>, usize) -> Result<()>;
+/// Refuses what a conditional with so many `cases` and this `cap` on its turns cannot test.
+fn check_test(
+    recorder: &Recorder,
+    test: &Region<'_>,
+    cases: usize,
+    cap: Option<u32>,
+) -> Result<()> {
+    let args = [Arg::Direct(test.clone(), Access::Read)];
+    recorder.check(Op::new(&Action::Empty, &args))?;
+    match test.memory {
+        _ if cases == 0 => bail!(InvalidArgument, "a switch needs at least one case"),
+        MemoryRef::Condition { .. } if cap.is_some() => bail!(
+            InvalidArgument,
+            "a loop whose kernels set the condition must count its own turns"
+        ),
+        MemoryRef::Condition { index, .. } if recorder.conditions_taken[index as usize] => bail!(
+            Unsupported,
+            "CUDA allows one conditional for each condition handle"
+        ),
+        MemoryRef::Condition { .. } => Ok(()),
+        _ if test.span.len() != size_of::<u32>() => bail!(
+            InvalidArgument,
+            "the condition has {} elements; pass a view of one",
+            test.span.len() / size_of::<u32>()
+        ),
+        _ => Ok(()),
+    }
+}
+
+/// Records the body with the given number.
+type BodyRecorder<'a> = &'a mut dyn FnMut(&mut Queue<'_>, usize) -> Result<()>;
 
 fn new_handle(recorder: &mut Recorder) -> Result<(usize, Region<'static>)> {
     let index = recorder.conditions_taken.len();
@@ -241,29 +244,30 @@ fn new_handle(recorder: &mut Recorder) -> Result<(usize, Region<'static>)> {
 /// Records the bodies, and for a test in memory the kernels that copy it to a handle.
 fn record_bodies(
     recorder: &mut Recorder,
-    branching: Branching,
+    kind: ConditionalKind,
     test: Region<'static>,
     cases: usize,
     cap: Option<u32>,
     named: &[NodeId],
-    body: Body<'_>,
+    body: BodyRecorder<'_>,
 ) -> Result<(Region<'static>, Box<[u32]>)> {
-    if branching == Branching::While {
-        // A loop may be given one when it is built, which can be under an exec's lock.
+    if kind == ConditionalKind::While {
+        // Building a loop may add an idle kernel to it. That can happen under an exec's lock, where no
+        // module may be loaded, so load it now.
         Builtin::Idle.on(recorder.plan.device)?;
     }
-    if let Memory::Condition { index, .. } = test.memory {
+    if let MemoryRef::Condition { index, .. } = test.memory {
         recorder.conditions_taken[index as usize] = true;
         return Ok((
             test,
-            recorder.bodies(cases, None, |recorder, case| {
+            recorder.record_bodies(cases, None, |recorder, case| {
                 body(&mut recorder.queue(), case)
             })?,
         ));
     }
     let (_, handle) = new_handle(recorder)?;
     let setter = Action::Kernel(
-        Held::Borrowed(&Builtin::SetCondition.on(recorder.plan.device)?.0),
+        SharedRef::Borrowed(&Builtin::SetCondition.on(recorder.plan.device)?.0),
         LaunchConfig::new(1, 1),
     );
     let turns = cap
@@ -286,24 +290,17 @@ fn record_bodies(
             Arg::value(&cap),
             Arg::value(&first),
         ];
-        q.submit(
-            Op {
-                action: &setter,
-                args: &args,
-            },
-            None,
-        )
-        .map(drop)
+        q.submit(Op::new(&setter, &args)).map(drop)
     };
     set(recorder.queue().after(named), 1)?;
-    let tested = match (branching, &test.memory) {
-        (Branching::While, &Memory::Scratch { index, .. }) => Some(index),
+    let tested = match (kind, &test.memory) {
+        (ConditionalKind::While, &MemoryRef::Scratch { index, .. }) => Some(index),
         _ => None,
     };
-    let bodies = recorder.bodies(cases, tested, |recorder, case| {
+    let bodies = recorder.record_bodies(cases, tested, |recorder, case| {
         body(&mut recorder.queue(), case)?;
-        if branching == Branching::While {
-            recorder.aside(|recorder| set(&mut recorder.queue(), 0))
+        if kind == ConditionalKind::While {
+            recorder.without_annotations(|recorder| set(&mut recorder.queue(), 0))
         } else {
             Ok(())
         }

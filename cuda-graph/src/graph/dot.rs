@@ -3,14 +3,12 @@
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use super::inspect::title;
-use super::{Graph, NodeInfo, NodeKind};
-use crate::device::Place;
+use super::{Graph, NodeInfo, NodeKind, title};
 use crate::error::Result;
 use crate::kernel::Builtin;
-use crate::memory::{Arg, Memory, Region};
-use crate::op::{Action, Branching};
-use crate::queue::Plan;
+use crate::memory::{MemoryRef, Region};
+use crate::op::{Action, Arg, ConditionalKind, regions};
+use crate::plan::Plan;
 use crate::track::Access;
 
 /// Longer lists of buffers, and longer names, are cut short.
@@ -26,7 +24,7 @@ impl Graph {
     #[doc(alias = "cudaGraphDebugDotPrint")]
     pub fn to_dot(&self) -> Result<String> {
         let topology = self.inspect()?;
-        let mut picture = Picture {
+        let mut picture = DotWriter {
             plan: &self.plan,
             nodes: topology.nodes(),
             numbers: HashMap::new(),
@@ -48,7 +46,7 @@ impl Graph {
     }
 }
 
-struct Picture<'a> {
+struct DotWriter<'a> {
     plan: &'a Plan,
     nodes: &'a [NodeInfo],
     /// By slot, a number for each buffer that has no name.
@@ -56,7 +54,7 @@ struct Picture<'a> {
     text: String,
 }
 
-impl<'a> Picture<'a> {
+impl<'a> DotWriter<'a> {
     fn node(&mut self, index: usize) {
         let (info, work) = (&self.nodes[index], &self.plan.nodes[index].work);
         let used = |at: usize| {
@@ -71,22 +69,19 @@ impl<'a> Picture<'a> {
         lines.push(match &work.action {
             _ if is_test => format!("test {}", self.names(used(1).into_iter())),
             Action::Kernel(_, config) => format!("{name} <<<{}, {}>>>", config.grid, config.block),
-            Action::Child(child) => format!("{name} of {} nodes", child.traits.nodes),
-            Action::Copy(_) if used(0).map(Region::place) == Some(Place::Snapshot) => {
+            Action::Child(child) => format!("{name} of {} nodes", child.summary.nodes),
+            Action::Copy(_) if used(0).is_some_and(|source| source.kind().is_constant()) => {
                 "upload".into()
             }
             Action::Copy(_) => format!("{name} {}", self.names(used(0).into_iter())),
             _ => name,
         });
-        let written = work
-            .args
-            .iter()
-            .filter_map(Arg::memory)
-            .filter(|(_, access)| *access == Access::Write && !is_test);
+        let written =
+            regions(&work.args).filter(|(_, access)| *access == Access::Write && !is_test);
         let written = self.names(
             written
                 .map(|(region, _)| region)
-                .filter(|region| region.place() != Place::Token),
+                .filter(|region| region.kind().is_memory()),
         );
         lines.extend((!written.is_empty()).then(|| format!("writes {written}")));
         let colour = match info.kind {
@@ -113,14 +108,14 @@ impl<'a> Picture<'a> {
         }
     }
 
-    fn body(&mut self, owner: usize, branching: Branching, case: usize, scope: u32) {
+    fn body(&mut self, owner: usize, branching: ConditionalKind, case: usize, scope: u32) {
         let members = &self.plan.scopes[scope as usize].members;
         let Some(first) = members.first() else { return };
         let name = match (branching, case) {
-            (Branching::If, 0) => "then".into(),
-            (Branching::If, _) => "else".into(),
-            (Branching::While, _) => "each turn".into(),
-            (Branching::Switch, case) => format!("case {case}"),
+            (ConditionalKind::If, 0) => "then".into(),
+            (ConditionalKind::If, _) => "else".into(),
+            (ConditionalKind::While, _) => "each turn".into(),
+            (ConditionalKind::Switch, case) => format!("case {case}"),
         };
         let _ = writeln!(
             self.text,
@@ -156,14 +151,10 @@ impl<'a> Picture<'a> {
 
     /// What a node uses, with what its bodies do.
     fn uses(&self, index: usize) -> Vec<(&'a Region<'static>, Access)> {
-        let work = &self.plan.nodes[index].work;
-        let mut uses: Vec<_> = work.args.iter().filter_map(Arg::memory).collect();
-        if let Action::Conditional(_, bodies) = &work.action {
-            let members = bodies
-                .iter()
-                .flat_map(|&scope| &self.plan.scopes[scope as usize].members);
-            uses.extend(members.flat_map(|&member| self.uses(member as usize)));
-        }
+        let node = &self.plan.nodes[index];
+        let mut uses: Vec<_> = regions(&node.work.args).collect();
+        let members = self.plan.members_of(node);
+        uses.extend(members.flat_map(|&member| self.uses(member as usize)));
         uses
     }
 
@@ -180,16 +171,16 @@ impl<'a> Picture<'a> {
 
     fn name(&mut self, region: &Region<'_>) -> String {
         match &region.memory {
-            Memory::Scratch { index, .. } => self
+            MemoryRef::Scratch { index, .. } => self
                 .plan
                 .layout
                 .names
                 .get(index)
                 .map_or_else(|| format!("scratch {index}"), |name| name.to_string()),
-            Memory::Condition { .. } => "condition".into(),
-            Memory::Real(resource) => resource.name().map(Into::into).unwrap_or_else(|| {
+            MemoryRef::Condition { .. } => "condition".into(),
+            MemoryRef::Real(resource) => resource.name().map(Into::into).unwrap_or_else(|| {
                 let next = self.numbers.len();
-                let kind = if resource.place == Place::Token {
+                let kind = if !resource.kind.is_memory() {
                     "closure"
                 } else {
                     "buffer"

@@ -5,12 +5,12 @@ use std::fmt;
 
 use cuda_graph_sys::{self as sys, cudaGraphNodeType as Type};
 
-use super::{ExecOptions, Graph};
+use super::Graph;
 use crate::error::{Error, ErrorKind, Result};
 use crate::foreign::{RawGraph, RawNode, kernel_name, node_type};
 use crate::node_id::NodeId;
-use crate::op::{Action, Branching};
-use crate::queue::Node;
+use crate::op::{Action, ConditionalKind};
+use crate::plan::Node;
 use crate::runtime::{cuda, out};
 
 /// What a node does.
@@ -113,18 +113,12 @@ impl Graph {
     /// Its nodes and edges. Fails, naming a node on it, if an adopted graph has a cycle.
     pub fn inspect(&self) -> Result<Topology> {
         let plan = &self.plan;
-        let mut bodies = HashMap::new();
-        for (index, node) in plan.nodes.iter().enumerate() {
-            if let Action::Conditional(_, scopes) = &node.work.action {
-                bodies.extend(
-                    scopes
-                        .iter()
-                        .enumerate()
-                        .map(|(case, &scope)| (scope, (plan.id_of(index), case))),
-                );
-            }
-        }
-        let handles = &self.source.handles.nodes;
+        let body_of = |scope: u32| {
+            let owner = plan.scopes[scope as usize].owner as usize;
+            let case = plan.nodes[owner].bodies().binary_search(&scope).ok()?;
+            Some((plan.id_of(owner), case))
+        };
+        let handles = &self.built.handles.nodes;
         // SAFETY: the graph is live and locked, and the handles are its nodes.
         let (deps, mut nodes) = self.with_raw(|raw| unsafe {
             let describe = |(index, node): (usize, &Node)| {
@@ -139,7 +133,7 @@ impl Graph {
                         }
                         _ => None,
                     },
-                    body_of: bodies.get(&node.scope).copied(),
+                    body_of: body_of(node.scope),
                     dependencies: Vec::new(),
                 })
             };
@@ -153,22 +147,14 @@ impl Graph {
             ))
         })?;
         let mut levels = Vec::new();
-        for ((info, node), (level, deps)) in nodes.iter_mut().zip(&plan.nodes).zip(
-            levels_of(&deps)
-                .map_err(|at| cycle().at(plan.id_of(at)))?
-                .into_iter()
-                .zip(deps),
-        ) {
-            info.dependencies = deps
-                .into_iter()
-                .chain(
-                    node.deps
-                        .iter()
-                        .filter(|_| node.scope != 0)
-                        .map(|&dep| dep as usize),
-                )
-                .map(|dep| plan.id_of(dep))
-                .collect();
+        let distances = levels_of(&deps).map_err(|at| cycle().at(plan.id_of(at)))?;
+        for (index, (info, node)) in nodes.iter_mut().zip(&plan.nodes).enumerate() {
+            // CUDA was asked only for the edges outside bodies.
+            info.dependencies = match node.scope {
+                0 => deps[index].iter().map(|&dep| plan.id_of(dep)).collect(),
+                _ => node.deps().map(|dep| plan.id_of(dep as usize)).collect(),
+            };
+            let level = distances[index];
             if node.scope == 0 {
                 levels.resize(levels.len().max(level + 1), 0);
                 levels[level] += 1;
@@ -177,23 +163,8 @@ impl Graph {
         Ok(Topology { nodes, levels })
     }
 
-    /// Checks that it can be instantiated, and otherwise names the node at fault.
-    pub fn validate(&self) -> Result<()> {
-        self.check_acyclic()?;
-        let has_its_exec = self.source.raw.traits.is_unique()
-            && self
-                .source
-                .instantiated
-                .load(std::sync::atomic::Ordering::Acquire);
-        if has_its_exec {
-            Ok(())
-        } else {
-            self.instance(&ExecOptions::default()).map(drop)
-        }
-    }
-
-    pub(super) fn check_acyclic(&self) -> Result<()> {
-        let handles = &self.source.handles.nodes;
+    pub(crate) fn check_acyclic(&self) -> Result<()> {
+        let handles = &self.built.handles.nodes;
         // SAFETY: as in `inspect`.
         match self.with_raw(|raw| unsafe { find_cycle(raw, handles) })? {
             Some(index) => Err(cycle().at(self.plan.id_of(index))),
@@ -202,7 +173,7 @@ impl Graph {
     }
 
     fn with_raw<T>(&self, calls: impl FnOnce(sys::cudaGraph_t) -> Result<T>) -> Result<T> {
-        self.device().run_relaxed(|| self.source.raw.with(calls))
+        self.device().run_relaxed(|| self.built.raw.with(calls))
     }
 }
 
@@ -285,7 +256,7 @@ fn levels_of(deps: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
 }
 
 impl NodeKind {
-    pub(super) fn of(action: &Action<'_>) -> Self {
+    pub(crate) fn of(action: &Action<'_>) -> Self {
         match action {
             Action::Kernel(..) => Self::Kernel,
             Action::Copy(_) => Self::Copy,
@@ -316,12 +287,12 @@ impl NodeKind {
 }
 
 /// What a person would call the action.
-pub(super) fn title(action: &Action<'_>) -> String {
+pub(crate) fn title(action: &Action<'_>) -> String {
     match action {
         Action::Kernel(function, _) => function.name.to_string(),
-        Action::Conditional(Branching::If, _) => "if".into(),
-        Action::Conditional(Branching::While, _) => "while".into(),
-        Action::Conditional(Branching::Switch, _) => "switch".into(),
+        Action::Conditional(ConditionalKind::If, _) => "if".into(),
+        Action::Conditional(ConditionalKind::While, _) => "while".into(),
+        Action::Conditional(ConditionalKind::Switch, _) => "switch".into(),
         action => NodeKind::of(action).to_string(),
     }
 }

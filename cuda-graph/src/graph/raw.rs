@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphMemAttributeType};
 
-use super::Graph;
-use super::handle::Source;
 use super::unknown_nodes::add_unknown_nodes;
-use crate::device::{Device, Kept};
+use super::{BuiltGraph, Graph};
+use crate::device::{Device, UserValue};
 use crate::error::{ErrorKind, Result, bail};
-use crate::memory::Operands;
-use crate::op::{Action, Op};
-use crate::queue::{Handles, Plan, emit};
-use crate::runtime::{Owned, copying, cuda, out, retry_release, run_callback};
+use crate::op::{Action, Op, Operands};
+use crate::plan::{NodeHandles, Plan, emit};
+use crate::runtime::{Owned, copying, cuda, out, retry_once, run_callback};
 
 impl Graph {
     /// Adopts a raw graph, which is destroyed on drop. After an error it is still the caller's.
@@ -30,21 +28,18 @@ impl Graph {
         buffers: impl Operands,
     ) -> Result<Self> {
         check_not_null(raw)?;
-        let (mut plan, mut handles) = (Plan::new(*device), Handles::default());
+        let (mut plan, mut handles) = (Plan::new(*device), NodeHandles::default());
         plan.declared = buffers.with_args(|args| {
             Op::check_real(args)?;
-            Op {
-                action: &Action::Empty,
-                args,
-            }
-            .check(*device)
-            .map(|()| args.iter().map(|arg| arg.to_static()).collect())
+            Op::new(&Action::Empty, args)
+                .check(*device)
+                .map(|()| args.iter().map(|arg| arg.to_static()).collect())
         })?;
         // SAFETY: the caller's promise.
-        let traits = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles, None) }?;
+        let summary = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles, None) }?;
         Ok(Self {
             // SAFETY: as above.
-            source: Source::new(unsafe { Owned::adopt(raw) }, traits, handles),
+            built: BuiltGraph::new(unsafe { Owned::adopt(raw) }, summary, handles),
             plan: Arc::new(plan),
         })
     }
@@ -70,7 +65,7 @@ impl Graph {
     /// The raw handle, which stays ours. Do not change or destroy it, or use it while another thread
     /// uses or drops this graph or an exec or parent of it: CUDA's graphs are not thread-safe.
     pub fn as_raw(&self) -> sys::cudaGraph_t {
-        self.source.raw.as_raw()
+        self.built.raw.as_raw()
     }
 
     /// Gives up the graph, which the caller destroys. If it is shared, has been instantiated or embedded,
@@ -84,19 +79,19 @@ impl Graph {
     /// children in the driver. Do not destroy it while another thread uses one of those.
     #[doc(alias = "cudaUserObjectCreate", alias = "cudaGraphRetainUserObject")]
     pub fn into_raw(self) -> Result<sys::cudaGraph_t> {
-        let Self { source, plan } = self;
+        let Self { built, plan } = self;
         plan.device.usable()?;
-        source.lingering.finish(plan.device)?;
+        built.dropped_exec.wait_and_destroy(plan.device)?;
         let shared =
-            Arc::try_unwrap(source).map_or_else(|source| source.raw.clone(), |source| source.raw);
+            Arc::try_unwrap(built).map_or_else(|built| built.raw.clone(), |built| built.raw);
         let has_children = (plan.nodes.iter()).any(|node| node.work.action.graph().is_some());
-        let only = match (has_children || shared.was_copied()) && !shared.traits.is_unique() {
+        let only = match (has_children || shared.was_copied()) && !shared.summary.is_unique() {
             true => Err(shared),
             false => Arc::try_unwrap(shared),
         };
         let raw = match only {
             Ok(only) => only.into_owned(),
-            Err(shared) if shared.traits.is_unique() && plan.is_complete() => emit(&plan, &[])?.0,
+            Err(shared) if shared.summary.is_unique() && plan.is_complete() => emit(&plan, &[])?.0,
             // SAFETY: the graph is live and locked.
             Err(shared) => shared.with(|raw| unsafe { clone(plan.device, raw) })?,
         };
@@ -136,12 +131,13 @@ unsafe fn clone(device: Device, raw: sys::cudaGraph_t) -> Result<Owned<CUgraph_s
 fn attach(graph: &Owned<CUgraph_st>, plan: Arc<Plan>) -> Result<()> {
     unsafe extern "C" fn release(data: *mut c_void) {
         // SAFETY: CUDA calls this once, with the box that it was given below.
-        let _ = run_callback(|| drop(unsafe { Box::from_raw(data.cast::<Kept<Arc<Plan>>>()) }));
+        let _ =
+            run_callback(|| drop(unsafe { Box::from_raw(data.cast::<UserValue<Arc<Plan>>>()) }));
     }
     let device = plan.device;
     // SAFETY: the box belongs to the user object once that exists, and the object to the graph.
     device.run_relaxed(|| unsafe {
-        let data = Box::into_raw(Box::new(Kept::new(device, plan)));
+        let data = Box::into_raw(Box::new(UserValue::new(device, plan)));
         let no_sync = sys::cudaUserObjectFlags::cudaUserObjectNoDestructorSync.0 as _;
         let object = out(|object| {
             cuda!(cudaUserObjectCreate(
@@ -155,7 +151,7 @@ fn attach(graph: &Owned<CUgraph_st>, plan: Arc<Plan>) -> Result<()> {
         .inspect_err(|_| drop(Box::from_raw(data)))?;
         let take_ours = sys::cudaUserObjectRetainFlags::cudaGraphUserObjectMove.0 as _;
         cuda!(cudaGraphRetainUserObject(graph.raw(), object, 1, take_ours)).inspect_err(|_| {
-            let _ = retry_release(|| cuda!(cudaUserObjectRelease(object, 1)));
+            let _ = retry_once(|| cuda!(cudaUserObjectRelease(object, 1)));
         })
     })
 }

@@ -6,11 +6,12 @@ use cuda_graph_sys as sys;
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
-use crate::foreign::{Fact, RawGraph, Traits, report_likely_faults};
+use crate::foreign::{Fact, GraphSummary, RawGraph, report_likely_faults};
 use crate::op::Action;
-use crate::queue::{CaptureReading, Handles, Node, Plan, Work};
+use crate::plan::{Node, NodeHandles, NodeWork, Plan};
+use crate::queue::CaptureReading;
 
-/// Adds to `plan` the nodes of `raw` that other code made, and returns the traits of the whole.
+/// Adds to `plan` the nodes of `raw` that other code made, and returns a summary of the whole graph.
 ///
 /// `capture` is what its capture has read so far. There is none for an adopted graph, all of whose nodes
 /// the caller of `from_raw` has vouched for.
@@ -20,10 +21,10 @@ use crate::queue::{CaptureReading, Handles, Node, Plan, Work};
 pub(super) unsafe fn add_unknown_nodes(
     raw: sys::cudaGraph_t,
     plan: &mut Plan,
-    handles: &mut Handles,
+    handles: &mut NodeHandles,
     capture: Option<CaptureReading>,
-) -> Result<Traits> {
-    let (device, mut traits) = (plan.device, plan.traits());
+) -> Result<GraphSummary> {
+    let (device, mut summary) = (plan.device, plan.summary());
     let vouched_for = capture.is_none();
     let CaptureReading {
         mut reader,
@@ -34,7 +35,7 @@ pub(super) unsafe fn add_unknown_nodes(
     device.run_relaxed(|| unsafe {
         for (node, &handle) in plan.nodes.iter().zip(&handles.nodes) {
             if matches!(node.work.action, Action::Foreign(None)) {
-                traits.add_raw(handle, 0)?;
+                summary.add_raw(handle, 0)?;
             }
         }
         let all = RawGraph::nodes_of(raw)?;
@@ -45,12 +46,12 @@ pub(super) unsafe fn add_unknown_nodes(
         for &handle in &all {
             if let Entry::Vacant(index) = indices.entry(handle.0) {
                 index.insert(plan.nodes.len());
-                let action = Action::Opaque(traits.add_raw(handle, 0)?.0 as _);
-                let work = Work {
+                let action = Action::Opaque(summary.add_raw(handle, 0)?.0 as _);
+                let work = NodeWork {
                     action,
-                    ..Work::empty()
+                    ..NodeWork::empty()
                 };
-                plan.nodes.push(Node::new(work, 0));
+                plan.push(Node::new(work, 0));
                 handles.nodes.push(handle);
             }
         }
@@ -65,5 +66,5 @@ pub(super) unsafe fn add_unknown_nodes(
         let id = plan.id_of(indices[&node.0]);
         plan.facts.extend(facts.into_iter().map(|fact| (id, fact)));
     }
-    report_likely_faults(&plan.facts[known..]).map(|()| traits)
+    report_likely_faults(&plan.facts[known..]).map(|()| summary)
 }

@@ -99,7 +99,13 @@ pub(crate) struct Attributes {
 impl Attributes {
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {
-        self.cluster.is_none() && self.priority.is_none() && !self.cooperative && !self.programmatic
+        let Self {
+            cluster,
+            priority,
+            cooperative,
+            programmatic,
+        } = self;
+        cluster.is_none() && priority.is_none() && !cooperative && !programmatic
     }
 }
 

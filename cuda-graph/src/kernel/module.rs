@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use cuda_graph_sys::{self as sys, CUlib_st, cudaError_t, cudaJitOption};
 
 use super::{Kernel, image};
-use crate::device::{After, Device};
+use crate::device::{Device, ReleaseAfter};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::limits::MAX_MODULE_BYTES;
 use crate::runtime::{Owned, cuda, lock, out};
@@ -32,16 +32,16 @@ const LOG_BYTES: usize = 16 << 10;
 /// ```
 #[derive(Clone)]
 #[doc(alias = "cudaLibrary_t")]
-pub struct Module(Arc<Shared>);
+pub struct Module(Arc<ModuleInner>);
 
-struct Shared {
+struct ModuleInner {
     device: Device,
     /// None only while dropping.
-    library: Option<Library>,
+    library: Option<LoadedLibrary>,
 }
 
 /// CUDA may compile lazily, so what it was handed lives as long as the handle.
-struct Library {
+struct LoadedLibrary {
     raw: Owned<CUlib_st>,
     image: Vec<u64>,
     options: Mutex<Box<JitOptions>>,
@@ -110,12 +110,12 @@ impl Module {
             })
         });
         let raw = loaded.map_err(|error| options.explain(error))?;
-        let library = Library {
+        let library = LoadedLibrary {
             raw,
             image,
             options: Mutex::new(options),
         };
-        let module = Self(Arc::new(Shared {
+        let module = Self(Arc::new(ModuleInner {
             device: *device,
             library: Some(library),
         }));
@@ -176,7 +176,7 @@ impl Module {
         self.library().raw.raw()
     }
 
-    fn library(&self) -> &Library {
+    fn library(&self) -> &LoadedLibrary {
         self.0.library.as_ref().expect("present until dropped")
     }
 
@@ -194,7 +194,7 @@ impl Module {
     }
 }
 
-impl Drop for Shared {
+impl Drop for ModuleInner {
     fn drop(&mut self) {
         let bytes = self
             .library
@@ -202,7 +202,7 @@ impl Drop for Shared {
             .map_or(0, |library| size_of_val(&*library.image));
         // Unloading waits for the whole device anyway, so launches need not track their module.
         self.device
-            .retire_blocking(After::Everything, bytes, self.library.take());
+            .retire_blocking(ReleaseAfter::Everything, bytes, self.library.take());
     }
 }
 

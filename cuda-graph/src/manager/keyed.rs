@@ -8,7 +8,8 @@ use std::ops::Deref;
 use super::GraphManager;
 use crate::device::Stream;
 use crate::error::{Result, bail};
-use crate::graph::{CaptureSession, CaptureStream, Graph, GraphExec, Outcome};
+use crate::exec::{GraphExec, Outcome};
+use crate::graph::{CaptureSession, CaptureStream, Graph};
 use crate::queue::Queue;
 
 /// A [`CaptureSession`] whose graph goes into a manager when it ends.

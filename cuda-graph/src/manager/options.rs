@@ -1,6 +1,7 @@
 //! [`ManagerOptions`].
 
-use crate::graph::{CaptureMode, ExecOptions};
+use crate::exec::ExecOptions;
+use crate::graph::CaptureMode;
 use crate::memory::Arena;
 
 /// How a [`GraphManager`](crate::GraphManager) behaves.

@@ -6,7 +6,8 @@ use std::hash::{BuildHasher, Hash};
 use super::GraphManager;
 use crate::device::Stream;
 use crate::error::{Error, Result};
-use crate::graph::{Graph, GraphExec, Outcome};
+use crate::exec::{GraphExec, Outcome};
+use crate::graph::Graph;
 use crate::queue::{Queue, Recorder};
 
 impl<K: Hash + Eq> GraphManager<K> {
@@ -68,7 +69,7 @@ impl<K: Hash + Eq> GraphManager<K> {
             || Recorder::new(self.device, Some(self.arena.clone())).map(Box::new),
             Ok,
         )?;
-        recorder.follow(exec.as_ref().map(GraphExec::plan).transpose()?);
+        recorder.compare_with(exec.as_ref().map(GraphExec::plan).transpose()?);
         let value = work(&mut recorder.queue())?;
         recorder.check_nothing_escaped()?;
         let outcome = match exec {

@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use super::GraphManager;
 use crate::error::Result;
-use crate::graph::{ExecStats, GraphExec, GraphMemory, Timings};
+use crate::exec::GraphExec;
+use crate::graph::GraphMemory;
+use crate::measure::{ExecStats, Timings};
 use crate::memory::PoolStats;
 
 /// The manager's own counts, and those of the execs that have left it.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Totals {
+pub(super) struct ManagerTotals {
     pub(super) builds: u64,
     pub(super) evictions: u64,
     pub(super) eager_runs: u64,
@@ -24,7 +26,7 @@ pub(super) struct Totals {
     gpu_time: Duration,
 }
 
-impl Totals {
+impl ManagerTotals {
     fn add(&mut self, [before, now]: [&ExecStats; 2]) {
         let gpu_time = |stats: &ExecStats| stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
         self.launches += now.launches - before.launches;
@@ -104,7 +106,7 @@ impl<K: Hash + Eq> GraphManager<K> {
                 .map(|(_, stats)| stats.memory.allocation_nodes)
                 .sum(),
         );
-        let Totals {
+        let ManagerTotals {
             builds,
             evictions,
             eager_runs,

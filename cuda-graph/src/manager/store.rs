@@ -11,10 +11,11 @@ use std::sync::{Mutex, MutexGuard};
 use lru::LruCache;
 
 use super::ManagerOptions;
-use super::stats::Totals;
+use super::stats::ManagerTotals;
 use crate::device::Device;
 use crate::error::{Result, bail};
-use crate::graph::{ExecOptions, Graph, GraphExec, GraphOptions};
+use crate::exec::{ExecOptions, GraphExec};
+use crate::graph::{Graph, GraphOptions};
 use crate::memory::{Arena, MemoryPool, PoolOptions};
 use crate::queue::Recorder;
 use crate::runtime::{forked, lock};
@@ -51,10 +52,10 @@ pub struct GraphManager<K = String> {
     pub(super) eager_runs: u32,
     capacity: usize,
     eager: AtomicBool,
-    store: Mutex<Store<K>>,
+    store: Mutex<ManagerStore<K>>,
 }
 
-pub(super) struct Store<K> {
+pub(super) struct ManagerStore<K> {
     pub(super) graphs: LruCache<K, GraphExec>,
     /// By hash, how often each recent key without a graph has run.
     pub(super) sightings: LruCache<u64, u32>,
@@ -65,7 +66,7 @@ pub(super) struct Store<K> {
         reason = "a recorder is large, and moves in and out on every run"
     )]
     pub(super) recorders: Vec<Box<Recorder>>,
-    pub(super) totals: Totals,
+    pub(super) totals: ManagerTotals,
     pools: BTreeMap<String, MemoryPool>,
 }
 
@@ -89,12 +90,12 @@ impl<K: Hash + Eq> GraphManager<K> {
             Some(arena) => device.expect(arena.device(), "arena").map(|()| arena)?,
             None => Arena::new(device.pool()?),
         };
-        let mut store = Store {
+        let mut store = ManagerStore {
             graphs: LruCache::unbounded(),
             sightings: LruCache::unbounded(),
             hasher: std::hash::RandomState::new(),
             recorders: Vec::new(),
-            totals: Totals::default(),
+            totals: ManagerTotals::default(),
             pools: BTreeMap::new(),
         };
         store.sightings.resize(sightings);
@@ -232,12 +233,12 @@ impl<K: Hash + Eq> GraphManager<K> {
 
     /// Nothing that the store owns may be dropped under this lock, since that can run users' destructors.
     #[inline]
-    pub(super) fn store(&self) -> Result<MutexGuard<'_, Store<K>>> {
+    pub(super) fn store(&self) -> Result<MutexGuard<'_, ManagerStore<K>>> {
         self.device.usable().map(|()| lock(&self.store))
     }
 
     /// For what works even on a lost device. A forked child sees an empty manager.
-    pub(super) fn peek<T: Default>(&self, look: impl FnOnce(&mut Store<K>) -> T) -> T {
+    pub(super) fn peek<T: Default>(&self, look: impl FnOnce(&mut ManagerStore<K>) -> T) -> T {
         if forked() {
             T::default()
         } else {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::MemoryPool;
-use crate::device::{Device, Place, Resource};
+use crate::device::{Device, MemoryKind, Resource};
 use crate::error::Result;
 use crate::runtime::{forked, lock};
 
@@ -63,7 +63,7 @@ impl Arena {
     pub(crate) fn grow(&self, bytes: usize) -> Result<Arc<Resource>> {
         let block = self
             .pool()
-            .allocate(self.device().service()?, bytes, Place::Arena)?;
+            .allocate(self.device().service()?, bytes, MemoryKind::Arena)?;
         block.set_name("scratch arena");
         lock(&self.0.1).push(block.clone());
         Ok(block)

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::view::{length_methods, view_methods};
-use super::{Memory, Region, ScratchHandle, byte_len, sealed};
-use crate::device::{Device, Place, Resource};
+use super::{
+    MemoryRef, Region, ScratchHandle, byte_len, sealed, view::length_methods, view::view_methods,
+};
+use crate::device::{Device, MemoryKind, Resource};
 use crate::error::{Result, bail};
 use crate::track::Span;
 
@@ -31,16 +32,16 @@ use crate::track::Span;
 /// ```
 #[doc(alias = "cudaFree", alias = "cudaFreeAsync")]
 pub struct DeviceBuffer<T> {
-    storage: Storage,
+    storage: BufferStorage,
     element: PhantomData<T>,
 }
 
-enum Storage {
+enum BufferStorage {
     Real(ManuallyDrop<Arc<Resource>>),
     Scratch(ScratchHandle),
 }
 
-impl Drop for Storage {
+impl Drop for BufferStorage {
     #[inline]
     fn drop(&mut self) {
         if let Self::Real(resource) = self {
@@ -77,7 +78,7 @@ impl<T: Pod> DeviceBuffer<T> {
         }
         Ok(Self::of(Resource::of_owner(
             *device,
-            Place::Device,
+            MemoryKind::Device,
             ptr as usize,
             bytes,
             owner,
@@ -89,7 +90,7 @@ impl<T> DeviceBuffer<T> {
     #[inline]
     pub(crate) fn of(resource: Arc<Resource>) -> Self {
         Self {
-            storage: Storage::Real(ManuallyDrop::new(resource)),
+            storage: BufferStorage::Real(ManuallyDrop::new(resource)),
             element: PhantomData,
         }
     }
@@ -97,7 +98,7 @@ impl<T> DeviceBuffer<T> {
     #[inline]
     pub(crate) fn of_scratch(handle: ScratchHandle) -> Self {
         Self {
-            storage: Storage::Scratch(handle),
+            storage: BufferStorage::Scratch(handle),
             element: PhantomData,
         }
     }
@@ -108,16 +109,16 @@ impl<T> DeviceBuffer<T> {
     /// Its device.
     pub fn device(&self) -> Device {
         match &self.storage {
-            Storage::Real(resource) => resource.device,
-            Storage::Scratch(handle) => handle.ledger.device,
+            BufferStorage::Real(resource) => resource.device,
+            BufferStorage::Scratch(handle) => handle.log.device,
         }
     }
 
     /// Names it for pictures and error messages.
     pub fn named(self, name: &str) -> Self {
         match &self.storage {
-            Storage::Real(resource) => resource.set_name(name),
-            Storage::Scratch(handle) => handle.set_name(name),
+            BufferStorage::Real(resource) => resource.set_name(name),
+            BufferStorage::Scratch(handle) => handle.set_name(name),
         }
         self
     }
@@ -135,10 +136,10 @@ impl<T> sealed::Memory for DeviceBuffer<T> {
     #[inline]
     fn region(&self) -> Region<'_> {
         match &self.storage {
-            Storage::Real(resource) => Region::whole(resource),
-            Storage::Scratch(handle) => Region {
-                memory: Memory::Scratch {
-                    ledger: handle.ledger.id,
+            BufferStorage::Real(resource) => Region::whole(resource),
+            BufferStorage::Scratch(handle) => Region {
+                memory: MemoryRef::Scratch {
+                    log: handle.log.id,
                     index: handle.index,
                 },
                 span: Span::new(0, handle.bytes),

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuda_graph_sys::{self as sys, CUmemPoolHandle_st, cudaMemPoolAttr};
 
-use crate::device::{After, Block, Device, Point, Timeline};
+use super::{Allocator, FreeOnDrop};
+use crate::device::{Block, Device, Point, Timeline};
 use crate::error::Result;
 use crate::runtime::{Owned, cuda, out};
 
@@ -80,17 +81,15 @@ impl DriverPool {
 
     /// Frees a block once its work has finished.
     pub(super) fn free(self: &Arc<Self>, block: Block) {
-        let free = Free {
-            pool: self.clone(),
-            address: block.address,
-            capacity: block.capacity,
+        let allocator = match self.raw {
+            Some(_) => Allocator::StreamOrdered,
+            None => Allocator::Device,
         };
-        match self.raw {
-            Some(_) => self.device.retire(After::Slot(block.slot), free),
-            None => self
-                .device
-                .retire_blocking(After::Slot(block.slot), block.capacity, free),
-        }
+        FreeOnDrop::retire(&block, allocator, Some(self.clone()));
+    }
+
+    pub(super) fn note_freed(&self, bytes: usize) {
+        self.held.fetch_sub(bytes, Ordering::Relaxed);
     }
 
     /// Gives back to the device what has been freed.
@@ -121,29 +120,5 @@ impl DriverPool {
         self.device
             .run_relaxed(|| out(read))
             .map(|bytes| bytes as usize)
-    }
-}
-
-struct Free {
-    pool: Arc<DriverPool>,
-    address: usize,
-    capacity: usize,
-}
-
-impl Drop for Free {
-    fn drop(&mut self) {
-        let (device, address) = (self.pool.device, self.address as *mut c_void);
-        device.release("device memory", || match self.pool.raw {
-            Some(_) => {
-                let line = device.service()?;
-                // SAFETY: the block is ours and idle, and the service stream lives for ever.
-                unsafe { cuda!(cudaFreeAsync(address, line.raw())) }?;
-                line.advance(false);
-                Ok(())
-            }
-            // SAFETY: the block is ours and idle.
-            None => unsafe { cuda!(cudaFree(address)) },
-        });
-        self.pool.held.fetch_sub(self.capacity, Ordering::Relaxed);
     }
 }

@@ -8,15 +8,15 @@ use crate::device::Resource;
 use crate::track::Access;
 
 /// Keeps conflicting device work from being issued, from before the wait for earlier work until drop.
-pub(super) struct Claim<'a>(pub(super) &'a Resource, pub(super) Access);
+pub(super) struct GuardClaim<'a>(pub(super) &'a Resource, pub(super) Access);
 
-impl Drop for Claim<'_> {
+impl Drop for GuardClaim<'_> {
     fn drop(&mut self) {
         self.0.drop_guard(self.1);
     }
 }
 
-impl Claim<'_> {
+impl GuardClaim<'_> {
     fn slice<T>(&self) -> *mut [T] {
         let start = if self.0.bytes == 0 {
             std::ptr::dangling_mut()
@@ -29,11 +29,14 @@ impl Claim<'_> {
 
 /// A [`PinnedBuffer`](crate::PinnedBuffer) as a slice. While it lives, issuing work that writes
 /// the buffer is an error.
-pub struct ReadGuard<'a, T>(pub(super) Claim<'a>, pub(super) PhantomData<&'a [T]>);
+pub struct ReadGuard<'a, T>(pub(super) GuardClaim<'a>, pub(super) PhantomData<&'a [T]>);
 
 /// A [`PinnedBuffer`](crate::PinnedBuffer) as a mutable slice. While it lives, issuing work that
 /// uses the buffer is an error.
-pub struct WriteGuard<'a, T>(pub(super) Claim<'a>, pub(super) PhantomData<&'a mut [T]>);
+pub struct WriteGuard<'a, T>(
+    pub(super) GuardClaim<'a>,
+    pub(super) PhantomData<&'a mut [T]>,
+);
 
 macro_rules! guards {
     ($($guard:ident)*) => {$(

@@ -6,10 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 
-use super::guard::Claim;
-use super::view::{length_methods, view_methods};
-use super::{ReadGuard, Region, WriteGuard, byte_len, pinned_cache, sealed};
-use crate::device::{Completion, Device, Place, Point, Points, Resource};
+use super::guard::GuardClaim;
+use super::{
+    ReadGuard, Region, WriteGuard, allocate_pinned, byte_len, sealed, view::length_methods,
+    view::view_methods,
+};
+use crate::device::{Completion, Device, MemoryKind, Point, Points, Resource};
 use crate::error::Result;
 use crate::runtime::lock;
 use crate::track::Access;
@@ -41,7 +43,7 @@ pub struct PinnedBuffer<T> {
 impl<T: Pod> PinnedBuffer<T> {
     /// `len` zeroed elements, for work on `device`.
     pub fn new(device: &Device, len: usize) -> Result<Self> {
-        let resource = pinned_cache::allocate(*device, Place::Pinned, byte_len::<T>(len)?)?;
+        let resource = allocate_pinned(*device, MemoryKind::Pinned, byte_len::<T>(len)?)?;
         if len > 0 {
             // SAFETY: the block is large enough, idle, and ours alone.
             unsafe { std::ptr::write_bytes(resource.address as *mut u8, 0, resource.bytes) };
@@ -100,20 +102,20 @@ impl<T: Pod> PinnedBuffer<T> {
             .map(|claim| WriteGuard(claim, PhantomData))
     }
 
-    fn claim(&self, access: Access) -> Result<(Claim<'_>, Points)> {
+    fn claim(&self, access: Access) -> Result<(GuardClaim<'_>, Points)> {
         self.device().usable()?;
         let points = self.device().add_guard(&self.resource, access)?;
-        Ok((Claim(&self.resource, access), points))
+        Ok((GuardClaim(&self.resource, access), points))
     }
 
-    fn wait_for(&self, access: Access) -> Result<Claim<'_>> {
+    fn wait_for(&self, access: Access) -> Result<GuardClaim<'_>> {
         let (claim, points) = self.claim(access)?;
         self.device()
             .run(|| points.iter().try_for_each(Point::wait))?;
         self.report(points).map(|()| claim)
     }
 
-    fn poll_for(&self, access: Access) -> Result<Option<Claim<'_>>> {
+    fn poll_for(&self, access: Access) -> Result<Option<GuardClaim<'_>>> {
         let (claim, points) = self.claim(access)?;
         if !self.device().run(|| Point::poll_all(&points))? {
             return Ok(None);
@@ -121,7 +123,7 @@ impl<T: Pod> PinnedBuffer<T> {
         self.report(points).map(|()| Some(claim))
     }
 
-    async fn await_for(&self, access: Access) -> Result<Claim<'_>> {
+    async fn await_for(&self, access: Access) -> Result<GuardClaim<'_>> {
         let (claim, points) = self.claim(access)?;
         Completion::of(self.device(), points.clone()).await?;
         self.report(points).map(|()| claim)

@@ -6,43 +6,48 @@ use std::sync::{Arc, Mutex};
 use cuda_graph_sys as sys;
 
 use super::free_list::{FreeList, capacity_for};
-use crate::device::{After, Block, Device, Home, PerDevice, Place, Resource};
+use super::{Allocator, FreeOnDrop};
+use crate::device::{Block, BlockCache, Device, MemoryKind, PerDevice, Resource};
 use crate::error::{ErrorKind, Result};
 use crate::runtime::{cuda, lock, out};
 
 const MOST_CACHED: usize = 256 << 20;
 const POLLS: usize = 4;
 
-struct Cache {
+struct PinnedCache {
     device: Device,
     free: Mutex<FreeList>,
 }
 
-fn cache(device: Device) -> &'static Cache {
-    static CACHES: PerDevice<Cache> = PerDevice::new();
-    CACHES.get(device, |device| Cache {
+fn cache(device: Device) -> &'static PinnedCache {
+    static CACHES: PerDevice<PinnedCache> = PerDevice::new();
+    CACHES.get(device, |device| PinnedCache {
         device,
         free: Mutex::default(),
     })
 }
 
 /// Pinned memory with unspecified contents, which no device work uses.
-pub(crate) fn allocate(device: Device, place: Place, bytes: usize) -> Result<Arc<Resource>> {
+pub(crate) fn allocate_pinned(
+    device: Device,
+    kind: MemoryKind,
+    bytes: usize,
+) -> Result<Arc<Resource>> {
     device.usable()?;
     if bytes == 0 {
-        return Ok(Resource::of_owner(device, place, 0, 0, ()));
+        return Ok(Resource::of_owner(device, kind, 0, 0, ()));
     }
     let cache = cache(device);
     let block = match cache.idle_block(bytes) {
         Some(block) => block,
         None => cache.new_block(bytes)?,
     };
-    Ok(block.occupy(place, bytes, cache))
+    Ok(block.occupy(kind, bytes, cache))
 }
 
 /// A pinned copy of `data` that never changes.
 pub(crate) fn snapshot(device: Device, data: &[u8]) -> Result<Arc<Resource>> {
-    let resource = allocate(device, Place::Snapshot, data.len())?;
+    let resource = allocate_pinned(device, MemoryKind::Snapshot, data.len())?;
     if !data.is_empty() {
         // SAFETY: the block is large enough, idle, and ours alone.
         unsafe {
@@ -56,7 +61,7 @@ pub(super) fn flush(device: Device) {
     cache(device).shrink_to(0);
 }
 
-impl Cache {
+impl PinnedCache {
     fn idle_block(&self, bytes: usize) -> Option<Block> {
         (0..POLLS).find_map(|_| {
             let mut block = lock(&self.free).take_oldest(bytes)?;
@@ -97,37 +102,18 @@ impl Cache {
 
     fn shrink_to(&self, bytes: usize) {
         let evicted = lock(&self.free).shrink_to(bytes);
-        evicted
-            .into_iter()
-            .for_each(|block| self.free_later(&block));
-    }
-
-    fn free_later(&self, block: &Block) {
-        self.device.retire_blocking(
-            After::Slot(block.slot),
-            block.capacity,
-            Free(self.device, block.address),
-        );
+        for block in evicted {
+            FreeOnDrop::retire(&block, Allocator::Host, None);
+        }
     }
 }
 
-impl Home for Cache {
+impl BlockCache for PinnedCache {
     fn take_back(&'static self, block: Block, _: usize) {
         if block.capacity > MOST_CACHED {
-            return self.free_later(&block);
+            return FreeOnDrop::retire(&block, Allocator::Host, None);
         }
         lock(&self.free).put(block);
         self.shrink_to(MOST_CACHED);
-    }
-}
-
-struct Free(Device, usize);
-
-impl Drop for Free {
-    fn drop(&mut self) {
-        // SAFETY: the block is ours and idle.
-        self.0.release("pinned memory", || unsafe {
-            cuda!(cudaFreeHost(self.1 as *mut c_void))
-        });
     }
 }

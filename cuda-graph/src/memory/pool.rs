@@ -9,9 +9,9 @@ use once_cell::sync::OnceCell;
 
 use super::driver_pool::DriverPool;
 use super::free_list::capacity_for;
-use super::shelf::{Shelf, State};
+use super::pool_inventory::{InventoryState, PoolInventory};
 use super::{DeviceBuffer, PoolOptions, PoolStats, byte_len, pinned_cache};
-use crate::device::{Block, Device, PerDevice, Place, Resource, Stream, Timeline};
+use crate::device::{Block, Device, MemoryKind, PerDevice, Resource, Stream, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::check_mode;
 
@@ -38,14 +38,14 @@ const POLLS: usize = 2;
 /// ```
 #[derive(Clone)]
 #[doc(alias = "cudaMemPool_t")]
-pub struct MemoryPool(Arc<Pool>);
+pub struct MemoryPool(Arc<PoolInner>);
 
-struct Pool {
+struct PoolInner {
     device: Device,
     driver: Arc<DriverPool>,
     limit: usize,
     caches: bool,
-    shelf: &'static Shelf,
+    inventory: &'static PoolInventory,
 }
 
 impl MemoryPool {
@@ -67,9 +67,9 @@ impl MemoryPool {
         } else {
             0
         };
-        Ok(Self(Arc::new(Pool {
+        Ok(Self(Arc::new(PoolInner {
             device: *device,
-            shelf: Shelf::open(driver.clone(), most_cached),
+            inventory: PoolInventory::open(driver.clone(), most_cached),
             driver,
             limit: options.limit,
             caches: most_cached > 0,
@@ -91,7 +91,7 @@ impl MemoryPool {
     )]
     pub fn alloc<T: Pod>(&self, stream: &Stream, len: usize) -> Result<DeviceBuffer<T>> {
         self.0.device.expect(stream.device(), "stream")?;
-        self.allocate(stream.ready()?, byte_len::<T>(len)?, Place::Device)
+        self.allocate(stream.ready()?, byte_len::<T>(len)?, MemoryKind::Device)
             .map(DeviceBuffer::of)
     }
 
@@ -100,8 +100,8 @@ impl MemoryPool {
     pub fn stats(&self) -> Result<PoolStats> {
         self.0.device.usable()?;
         let reserved = self.0.driver.reserved()?;
-        let state = self.0.shelf.lock();
-        let State {
+        let state = self.0.inventory.lock();
+        let InventoryState {
             in_use,
             peak,
             hits,
@@ -125,7 +125,7 @@ impl MemoryPool {
     pub fn trim(&self) -> Result<()> {
         trim(
             self.0.device,
-            &[(self.0.shelf, self.0.driver.clone())],
+            &[(self.0.inventory, self.0.driver.clone())],
             false,
         )
     }
@@ -140,14 +140,20 @@ impl MemoryPool {
         &self,
         line: &Arc<Timeline>,
         bytes: usize,
-        place: Place,
+        kind: MemoryKind,
     ) -> Result<Arc<Resource>> {
         let pool = &self.0;
         if bytes == 0 {
-            return Ok(Resource::of_owner(pool.device, Place::Device, 0, 0, ()));
+            return Ok(Resource::of_owner(
+                pool.device,
+                MemoryKind::Device,
+                0,
+                0,
+                (),
+            ));
         }
         let cached = {
-            let mut state = pool.shelf.lock();
+            let mut state = pool.inventory.lock();
             let room = bytes <= pool.limit - state.in_use;
             let block = if room {
                 state
@@ -165,13 +171,13 @@ impl MemoryPool {
         let block = match cached {
             Some(block) => block,
             // An arena's block lives long, so rounding it up would gain nothing.
-            None => pool.allocate_slowly(line, bytes, place == Place::Arena)?,
+            None => pool.allocate_slowly(line, bytes, kind == MemoryKind::Arena)?,
         };
-        Ok(block.occupy(place, bytes, pool.shelf))
+        Ok(block.occupy(kind, bytes, pool.inventory))
     }
 }
 
-impl Pool {
+impl PoolInner {
     #[cold]
     fn allocate_slowly(&self, line: &Arc<Timeline>, bytes: usize, exact: bool) -> Result<Block> {
         self.claim(bytes)?;
@@ -181,7 +187,7 @@ impl Pool {
                 .new_block(line, bytes, exact)
                 .map(|block| (block, false)),
         };
-        let mut state = self.shelf.lock();
+        let mut state = self.inventory.lock();
         match found {
             Ok((block, hit)) => {
                 state.occupy(&block, hit);
@@ -198,7 +204,7 @@ impl Pool {
     /// Counts `bytes` as in use, if the limit allows.
     fn claim(&self, bytes: usize) -> Result<()> {
         let try_claim = || {
-            let mut state = self.shelf.lock();
+            let mut state = self.inventory.lock();
             let room = bytes <= self.limit - state.in_use;
             state.in_use += if room { bytes } else { 0 };
             room
@@ -209,7 +215,7 @@ impl Pool {
         {
             return Ok(());
         }
-        let in_use = self.shelf.lock().in_use;
+        let in_use = self.inventory.lock().in_use;
         bail!(
             OutOfMemory,
             "{bytes} bytes were asked for, but {in_use} are in use and {} are free of the pool's limit of {}",
@@ -220,11 +226,11 @@ impl Pool {
 
     fn idle_block(&self, line: &Timeline, bytes: usize) -> Option<Block> {
         (0..POLLS).find_map(|_| {
-            let mut block = self.shelf.lock().free.take_oldest(bytes)?;
+            let mut block = self.inventory.lock().free.take_oldest(bytes)?;
             if block.is_free_for(Some(line)) {
                 return Some(block);
             }
-            self.shelf.lock().free.put(block);
+            self.inventory.lock().free.put(block);
             None
         })
     }
@@ -235,14 +241,14 @@ impl Pool {
         } else {
             capacity_for(bytes)
         };
-        let occupied = self.shelf.lock().occupied;
-        self.shelf
+        let occupied = self.inventory.lock().occupied;
+        self.inventory
             .shrink_to(self.limit.saturating_sub(occupied.saturating_add(capacity)));
         let mut result = self.driver.allocate(line, capacity);
         for wait in [false, true] {
             let exhausted = matches!(&result, Err(error) if error.kind() == ErrorKind::OutOfMemory);
             if exhausted && bytes <= self.device.properties().totalGlobalMem {
-                trim(self.device, &Shelf::all_on(self.device), wait)?;
+                trim(self.device, &PoolInventory::all_on(self.device), wait)?;
                 result = self.driver.allocate(line, bytes);
             }
         }
@@ -253,7 +259,7 @@ impl Pool {
         if error.kind() != ErrorKind::OutOfMemory {
             return error;
         }
-        let in_use = self.shelf.lock().in_use;
+        let in_use = self.inventory.lock().in_use;
         let free = self
             .device
             .memory()
@@ -262,18 +268,24 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for PoolInner {
     fn drop(&mut self) {
         if !crate::runtime::forked() {
-            self.shelf.close();
+            self.inventory.close();
         }
     }
 }
 
-fn trim(device: Device, pools: &[(&'static Shelf, Arc<DriverPool>)], wait: bool) -> Result<()> {
+fn trim(
+    device: Device,
+    pools: &[(&'static PoolInventory, Arc<DriverPool>)],
+    wait: bool,
+) -> Result<()> {
     // The first collection returns buffers to the free lists, and the second frees their blocks.
     device.release_all(wait)?;
-    pools.iter().for_each(|(shelf, _)| shelf.shrink_to(0));
+    pools
+        .iter()
+        .for_each(|(inventory, _)| inventory.shrink_to(0));
     device.release_all(wait)?;
     pools.iter().try_for_each(|(_, driver)| driver.trim())
 }
@@ -293,9 +305,9 @@ impl Device {
     /// The bytes that buffers and arenas hold, over all the library's pools on this device.
     pub fn allocated(&self) -> Result<usize> {
         self.usable()?;
-        Ok(Shelf::all_on(*self)
+        Ok(PoolInventory::all_on(*self)
             .iter()
-            .map(|(shelf, _)| shelf.lock().in_use)
+            .map(|(inventory, _)| inventory.lock().in_use)
             .sum())
     }
 
@@ -303,7 +315,7 @@ impl Device {
     pub fn trim(&self) -> Result<()> {
         self.collect()?;
         pinned_cache::flush(*self);
-        trim(*self, &Shelf::all_on(*self), false)
+        trim(*self, &PoolInventory::all_on(*self), false)
     }
 }
 

@@ -1,14 +1,13 @@
 //! What an operation is.
 
-use std::mem::discriminant;
 use std::sync::Arc;
 
-use super::HostCall;
-use crate::device::{Device, Event, Place};
-use crate::error::{Refusal, Result, bail};
+use super::{Arg, HostCall};
+use crate::device::{Device, Event};
+use crate::error::{Result, bail};
 use crate::foreign::{Fact, RawGraph};
-use crate::kernel::{Function, Kernel, LaunchConfig};
-use crate::memory::{Arg, Held, Region};
+use crate::kernel::{Kernel, KernelInfo, LaunchConfig};
+use crate::memory::{Region, SharedRef};
 
 /// An action and its arguments, which name all the memory that it uses.
 #[derive(Clone, Copy)]
@@ -19,28 +18,28 @@ pub(crate) struct Op<'a> {
 
 #[derive(Clone)]
 pub(crate) enum Action<'a> {
-    Kernel(Held<'a, Function>, LaunchConfig),
+    Kernel(SharedRef<'a, KernelInfo>, LaunchConfig),
     /// Arguments: source, target.
-    Copy(Option<Rows>),
+    Copy(Option<CopyRows>),
     /// Arguments: target, then the pattern as a value or in a snapshot. With no kernel, it is
     /// one of CUDA's own fills.
     Fill(Option<&'static Kernel>),
     Host(Arc<HostCall>),
     Child(Arc<RawGraph>),
     /// None if the work went straight into a capture.
-    Foreign(Option<Arc<Foreign>>),
+    Foreign(Option<Arc<ForeignGraph>>),
     Empty,
     Record(Event),
     Wait(Event),
     /// Argument: the handle. The bodies are scopes of the recording.
-    Conditional(Branching, Box<[u32]>),
+    Conditional(ConditionalKind, Box<[u32]>),
     /// A node that other code made, by its `cudaGraphNodeType`.
     Opaque(u32),
 }
 
 /// A strided copy, in bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Rows {
+pub(crate) struct CopyRows {
     pub(crate) width: usize,
     pub(crate) height: usize,
     pub(crate) source_pitch: usize,
@@ -48,14 +47,14 @@ pub(crate) struct Rows {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Branching {
+pub(crate) enum ConditionalKind {
     If,
     While,
     Switch,
 }
 
 /// Foreign work, captured as a child graph.
-pub(crate) struct Foreign {
+pub(crate) struct ForeignGraph {
     pub(crate) graph: Arc<RawGraph>,
     pub(crate) key: Option<u64>,
     /// The addresses and lengths that it was given.
@@ -82,7 +81,7 @@ impl Action<'_> {
 
     /// Whether it is this very launch, arguments aside.
     #[inline(always)]
-    pub(crate) fn launches(&self, function: &Arc<Function>, config: &LaunchConfig) -> bool {
+    pub(crate) fn launches(&self, function: &Arc<KernelInfo>, config: &LaunchConfig) -> bool {
         let Self::Kernel(own, shape) = self else {
             return false;
         };
@@ -118,7 +117,7 @@ impl Action<'_> {
 
     /// Its node, and those of the graph that it embeds.
     pub(crate) fn nodes(&self) -> usize {
-        1 + self.graph().map_or(0, |child| child.traits.nodes)
+        1 + self.graph().map_or(0, |child| child.summary.nodes)
     }
 
     /// Whether it owns something that only an exec's launches can say is no longer in use. Buffers
@@ -132,6 +131,11 @@ impl Action<'_> {
 }
 
 impl<'a> Op<'a> {
+    #[inline(always)]
+    pub(crate) fn new(action: &'a Action<'a>, args: &'a [Arg<'a>]) -> Self {
+        Self { action, args }
+    }
+
     /// The memory of a copy's or a fill's argument.
     pub(crate) fn region(&self, index: usize) -> &'a Region<'a> {
         self.args[index]
@@ -148,12 +152,6 @@ impl<'a> Op<'a> {
         }
     }
 
-    pub(crate) fn same(&self, other: Op<'_>) -> bool {
-        self.action.same(other.action)
-            && self.args.len() == other.args.len()
-            && self.args.iter().zip(other.args).all(|(a, b)| a.same(b))
-    }
-
     /// Refuses another device's things, and a launch that does not fit its kernel.
     #[inline]
     pub(crate) fn check(&self, device: Device) -> Result<()> {
@@ -163,7 +161,7 @@ impl<'a> Op<'a> {
         match self.action {
             Action::Kernel(function, config) => {
                 device.expect(function.device, "kernel")?;
-                function.check(config, self.args)
+                function.check(config, self.args.iter().filter_map(Arg::size))
             }
             Action::Copy(_) => self.check_copy(),
             Action::Record(event) => device.expect(event.device(), "event"),
@@ -184,39 +182,5 @@ impl<'a> Op<'a> {
             );
         }
         Ok(())
-    }
-
-    /// Why a node of this operation cannot be patched into `new`.
-    pub(crate) fn unpatchable(&self, new: Op<'_>) -> Option<Refusal> {
-        let on_device = |op: &Op<'_>, index| op.region(index).place() == Place::Device;
-        let same_place = |index| on_device(self, index) == on_device(&new, index);
-        let unless = |fits: bool, refusal| (!fits).then_some(refusal);
-        let both_or_neither = self.does_nothing() == new.does_nothing();
-        match (self.action, new.action) {
-            (Action::Kernel(f, a), Action::Kernel(g, b)) => {
-                unless(f.attributes(a) == g.attributes(b), Refusal::Attributes)
-            }
-            (Action::Copy(a), Action::Copy(b)) => unless(
-                a == b && both_or_neither && same_place(0) && same_place(1),
-                Refusal::Parameters,
-            ),
-            (Action::Fill(a), Action::Fill(b)) => unless(
-                a.is_some() == b.is_some() && both_or_neither,
-                Refusal::Parameters,
-            ),
-            (Action::Child(_), Action::Child(_)) | (Action::Foreign(_), Action::Foreign(_)) => {
-                let (a, b) = (self.action.graph()?, new.action.graph()?);
-                unless(a.traits.nodes == b.traits.nodes, Refusal::Topology)
-                    .or(unless(a.traits == b.traits, Refusal::Attributes))
-            }
-            (Action::Conditional(..), Action::Conditional(..)) => {
-                unless(self.same(new), Refusal::Topology)
-            }
-            (Action::Opaque(a), Action::Opaque(b)) => unless(a == b, Refusal::NodeKind),
-            (a, b) => unless(
-                discriminant::<Action<'_>>(a) == discriminant(b),
-                Refusal::NodeKind,
-            ),
-        }
     }
 }

@@ -4,13 +4,13 @@ use std::ffi::c_void;
 
 use cuda_graph_sys::{self as sys, cudaGraphNodeParams as Params, cudaGraphNodeType as Type};
 
-use super::call::{launch_attributes, with_fill_launch, with_pointers};
-use super::{Action, Branching, HostCall, Op, Rows};
+use super::kernel_call::{launch_attributes, with_fill_launch, with_pointers};
+use super::{Action, Arg, ConditionalKind, CopyRows, HostCall, Op};
 use crate::error::{Error, Refusal, Result};
 use crate::foreign::RawNode;
-use crate::kernel::{Function, LaunchConfig};
-use crate::memory::{Arg, Region};
-use crate::runtime::{Handle, cuda, out, unlinking};
+use crate::kernel::{KernelInfo, LaunchConfig};
+use crate::memory::Region;
+use crate::runtime::{RawHandle, cuda, out, unlinking};
 
 /// Lends `call` the parameters, for adding a node or for setting one.
 pub(crate) fn with_params<T>(
@@ -46,12 +46,12 @@ pub(crate) fn with_params<T>(
         (Action::Copy(rows), _) => {
             let len = op.region(0).span.len();
             // A pitch of 0 is how CUDA spells a flat copy, which has no limit on its width.
-            let Rows {
+            let CopyRows {
                 width,
                 height,
                 source_pitch,
                 target_pitch,
-            } = rows.unwrap_or(Rows {
+            } = rows.unwrap_or(CopyRows {
                 width: len,
                 height: 1,
                 source_pitch: 0,
@@ -92,9 +92,11 @@ pub(crate) fn with_params<T>(
             let mut node = sys::cudaConditionalNodeParams::default();
             (node.handle, node.size) = (pointer(0) as _, bodies.len() as u32);
             node.type_ = match branching {
-                Branching::If => sys::cudaGraphConditionalNodeType::cudaGraphCondTypeIf,
-                Branching::While => sys::cudaGraphConditionalNodeType::cudaGraphCondTypeWhile,
-                Branching::Switch => sys::cudaGraphConditionalNodeType::cudaGraphCondTypeSwitch,
+                ConditionalKind::If => sys::cudaGraphConditionalNodeType::cudaGraphCondTypeIf,
+                ConditionalKind::While => sys::cudaGraphConditionalNodeType::cudaGraphCondTypeWhile,
+                ConditionalKind::Switch => {
+                    sys::cudaGraphConditionalNodeType::cudaGraphCondTypeSwitch
+                }
             };
             body.conditional = node;
             Type::cudaGraphNodeTypeConditional
@@ -117,7 +119,7 @@ pub(crate) fn with_params<T>(
     call(&mut params)
 }
 
-fn kernel(function: &Function, config: &LaunchConfig, args: *mut *mut c_void) -> Params {
+fn kernel(function: &KernelInfo, config: &LaunchConfig, args: *mut *mut c_void) -> Params {
     let mut node = sys::cudaKernelNodeParamsV2::default();
     sys::compat::set_kernel_node_func(&mut node, function.raw.0);
     (node.gridDim, node.blockDim) = (config.grid.raw(), config.block.raw());
@@ -149,7 +151,7 @@ pub(crate) unsafe fn add_node(
     } else {
         data.as_ptr()
     };
-    // SAFETY: the caller's promise; a `Handle` has the layout of its pointer.
+    // SAFETY: the caller's promise; a `RawHandle` has the layout of its pointer.
     out(|node| unsafe {
         cuda!(compat::cudaGraphAddNode(
             node,
@@ -160,7 +162,7 @@ pub(crate) unsafe fn add_node(
             params
         ))
     })
-    .map(Handle)
+    .map(RawHandle)
 }
 
 /// # Safety

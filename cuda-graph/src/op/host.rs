@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
-use crate::device::{Device, Kept, Resource, Timeline};
-use crate::memory::Arg;
+use super::Arg;
+use crate::device::{Device, Resource, Timeline, UserValue};
 use crate::runtime::{lock, run_callback};
 
 type Closure = Box<dyn FnMut(&[(usize, usize)]) + Send>;
@@ -14,14 +14,14 @@ pub(crate) struct HostFn {
     device: Device,
     /// Every graph that holds the closure writes this, so its runs come in program order.
     pub(crate) token: Arc<Resource>,
-    closure: Mutex<Kept<Closure>>,
+    closure: Mutex<UserValue<Closure>>,
     /// The timeline and number of each launch that has yet to run it, to blame a panic on.
     expected: Mutex<VecDeque<(u64, u64)>>,
 }
 
 impl HostFn {
     pub(crate) fn new(device: Device, closure: Closure) -> Arc<Self> {
-        let closure = Mutex::new(Kept::new(device, closure));
+        let closure = Mutex::new(UserValue::new(device, closure));
         Arc::new(Self {
             device,
             token: Resource::token(device),

@@ -2,14 +2,16 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 
 use cuda_graph_sys as sys;
 
-use super::call::launch_attributes;
-use crate::device::{Mode, Stream, Use};
+use super::kernel_call::launch_attributes;
+use super::{Action, Arg, Op, sealed::KernelArgs};
+use crate::device::{EnqueueKind, ResourceUse, Stream};
 use crate::error::Result;
-use crate::kernel::{Function, KernelArgs, LaunchConfig};
-use crate::memory::Arg;
+use crate::kernel::{KernelInfo, LaunchConfig};
+use crate::memory::SharedRef;
 use crate::runtime::cuda;
 
 /// Checks and issues the usual launch in one pass over its arguments, since a program makes thousands
@@ -20,16 +22,16 @@ use crate::runtime::cuda;
 /// # Safety
 /// As for `Queue::launch`.
 #[inline]
-pub(crate) unsafe fn launch_plainly(
+pub(crate) unsafe fn launch_quickly(
     stream: &Stream,
-    function: &Function,
+    function: &Arc<KernelInfo>,
     config: &LaunchConfig,
     args: &impl KernelArgs,
 ) -> Option<Result<()>> {
     const MOST_ARGS: usize = 16;
     let line = stream.ready_as_it_is()?;
     let (device, sizes) = (line.device(), &*function.parameters);
-    if function.device != device || !function.plainly_takes(config) {
+    if function.device != device || !function.accepts_quickly(config) {
         return None;
     }
     args.with_kernel_args(|args| {
@@ -38,7 +40,7 @@ pub(crate) unsafe fn launch_plainly(
         }
         let mut addresses = [MaybeUninit::<usize>::uninit(); MOST_ARGS];
         let mut pointers = [MaybeUninit::<*const u8>::uninit(); MOST_ARGS];
-        let (mut uses, mut used) = ([MaybeUninit::<Use<'_>>::uninit(); MOST_ARGS], 0);
+        let (mut uses, mut used) = ([MaybeUninit::<ResourceUse<'_>>::uninit(); MOST_ARGS], 0);
         for (index, address) in addresses[..args.len()].iter_mut().enumerate() {
             pointers[index].write(match &args[index] {
                 Arg::Value(bytes) if bytes.len() == sizes[index] => bytes.as_ptr(),
@@ -50,9 +52,16 @@ pub(crate) unsafe fn launch_plainly(
                     used += 1;
                     std::ptr::from_ref(address.write(one.resource.address + one.span.start)).cast()
                 }
-                _ => return None,
+                Arg::Value(_) | Arg::Direct(..) | Arg::Indirect(..) => return None,
             });
         }
+        // A check that is added to the general way and forgotten here fails every debug build's tests.
+        debug_assert!({
+            let action = Action::Kernel(SharedRef::Borrowed(function), *config);
+            Op::check_real(args)
+                .and(Op::new(&action, args).check(device))
+                .is_ok()
+        });
         // SAFETY: the first `used` have been written.
         let uses = unsafe { std::slice::from_raw_parts(uses.as_ptr().cast(), used) };
         // SAFETY: the stream is ready, `issue` holds the memory, and there is a pointer to a value of the
@@ -60,14 +69,14 @@ pub(crate) unsafe fn launch_plainly(
         let enqueue = || unsafe {
             launch_without_attributes(function, config, pointers.as_mut_ptr().cast(), line.raw())
         };
-        Some(device.run_even_if_lost(|| device.issue(line, uses, Mode::Single, enqueue)))
+        Some(device.run_even_if_lost(|| device.issue(line, uses, EnqueueKind::Single, enqueue)))
     })
 }
 
 /// # Safety
 /// The stream is live, and `args` and the launch are right for the kernel.
 pub(super) unsafe fn launch(
-    function: &Function,
+    function: &KernelInfo,
     config: &LaunchConfig,
     args: *mut *mut c_void,
     stream: sys::cudaStream_t,
@@ -84,7 +93,7 @@ pub(super) unsafe fn launch(
 /// As for [`launch`].
 #[inline(always)]
 unsafe fn launch_without_attributes(
-    function: &Function,
+    function: &KernelInfo,
     config: &LaunchConfig,
     args: *mut *mut c_void,
     stream: sys::cudaStream_t,
@@ -110,7 +119,7 @@ unsafe fn launch_without_attributes(
 /// # Safety
 /// As for [`launch`].
 unsafe fn launch_with_attributes(
-    function: &Function,
+    function: &KernelInfo,
     config: &LaunchConfig,
     args: *mut *mut c_void,
     stream: sys::cudaStream_t,

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use cuda_graph_sys::cudaMemcpyKind;
 use smallvec::SmallVec;
 
-use super::call::{with_fill_launch, with_pointers};
+use super::kernel_call::{with_fill_launch, with_pointers};
 use super::launch::launch;
-use super::{Action, HostCall, Op};
-use crate::device::{After, Mode, Place, Stream, Timeline};
+use super::{Action, Arg, HostCall, Op, regions};
+use crate::device::{EnqueueKind, ReleaseAfter, Stream, Timeline};
 use crate::error::{Result, bail};
-use crate::memory::{Arg, Region};
+use crate::memory::Region;
 use crate::runtime::{Relaxed, cuda};
 
 impl Op<'_> {
@@ -27,15 +27,15 @@ impl Op<'_> {
             _ => {}
         }
         // A copy between two host buffers blocks, which a capture elsewhere may forbid.
-        let on_host = |index| self.region(index).place() != Place::Device;
+        let on_host = |index| !self.region(index).kind().is_on_device();
         let blocks = matches!(self.action, Action::Copy(_)) && on_host(0) && on_host(1);
         let _relaxed = blocks.then(Relaxed::enter).transpose()?;
         let uses: SmallVec<[_; 32]> = self.args.iter().filter_map(Arg::as_use).collect();
         // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
-        let result = device
-            .run(|| device.issue(line, &uses, Mode::Single, || unsafe { self.enqueue(line) }));
+        let enqueue = || unsafe { self.enqueue(line) };
+        let result = device.run(|| device.issue(line, &uses, EnqueueKind::Single, enqueue));
         if let Action::Host(call) = self.action {
-            device.retire(After::latest(line), call.clone());
+            device.retire(ReleaseAfter::latest(line), call.clone());
         }
         result
     }
@@ -43,11 +43,7 @@ impl Op<'_> {
     /// Refuses what only has a meaning inside a recording.
     #[inline]
     pub(crate) fn check_real(args: &[Arg<'_>]) -> Result<()> {
-        if args
-            .iter()
-            .filter_map(Arg::memory)
-            .any(|(region, _)| region.resource().is_none())
-        {
+        if regions(args).any(|(region, _)| region.resource().is_none()) {
             bail!(
                 InvalidArgument,
                 "scratch or a condition handle is used outside the recording that made it"

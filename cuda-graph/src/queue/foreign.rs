@@ -5,22 +5,20 @@ use std::sync::Arc;
 use cuda_graph_sys::{self as sys, cudaStreamCaptureMode};
 use smallvec::SmallVec;
 
-use super::handle::Sink;
-use super::live::add_empty_node;
-use super::{Capturing, Live, Plan, Queue, Recorder, Work};
-use crate::device::{Device, Mode, PerDevice, Place, Resource, Stream};
+use super::{CaptureCursor, Destination, Queue, Recorder, StreamCapture};
+use crate::device::{Device, EnqueueKind, PerDevice, Resource, ResourceUse, Stream};
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, NodeReader, RawGraph, ReadNode, report_likely_faults};
-use crate::memory::sealed::Shape;
-use crate::memory::{Arg, Memory, Operands, Pointers, Region};
+use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
-use crate::op::{Action, Foreign, Op};
-use crate::runtime::Handle;
+use crate::op::{Action, Arg, ForeignGraph, Op, Operands, Pointers, regions, sealed::Shape};
+use crate::plan::{NodeWork, OpDiff, Plan, add_plain_node};
 use crate::track::Access;
 
-type Spans = SmallVec<[(usize, usize); 16]>;
+/// An address and a length in bytes for each operand.
+type OperandSpans = SmallVec<[(usize, usize); 16]>;
 /// The caller's closure, to be called at most once.
-type Call<'a> = &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Result<()>;
+type ForeignCall<'a> = &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Result<()>;
 
 /// How [foreign work](Queue::foreign_with) is ordered and compared.
 #[derive(Clone, Debug, Default)]
@@ -113,8 +111,8 @@ impl Queue<'_> {
         buffers: B,
         work: impl FnOnce(sys::cudaStream_t, Pointers<B>) -> Result<()>,
     ) -> Result<NodeId> {
-        self.operation(|q| {
-            let device = q.device();
+        self.operation(|destination| {
+            let device = destination.device();
             device.usable()?;
             let mut work = Some(work);
             let mut call = |stream, spans: &[(usize, usize)]| {
@@ -124,11 +122,7 @@ impl Queue<'_> {
                     .map_or(Ok(()), |work| device.run(|| Ok(work(stream, pointers)))?)
             };
             buffers.with_args(|args| {
-                if args
-                    .iter()
-                    .filter_map(Arg::memory)
-                    .any(|(region, _)| region.place() == Place::Token)
-                {
+                if regions(args).any(|(region, _)| !region.kind().is_memory()) {
                     bail!(
                         InvalidArgument,
                         "a condition handle cannot be given to foreign work"
@@ -137,11 +131,16 @@ impl Queue<'_> {
                 options.may_be_empty |= writes_only_empty_buffers(args);
                 let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
                 if !options.unordered {
-                    args.push(Arg::Indirect(Region::whole(lane(device)), Access::Write));
+                    args.push(Arg::Indirect(
+                        Region::whole(order_token(device)),
+                        Access::Write,
+                    ));
                 }
-                match &mut q.sink {
-                    Sink::Stream(stream) => issue(stream, &args, &mut call).map(|()| NodeId::EAGER),
-                    Sink::List(recorder) => recorder.foreign(&options, &args, &mut call),
+                match destination {
+                    Destination::Stream(stream) => {
+                        issue(stream, &args, &mut call).map(|()| NodeId::EAGER)
+                    }
+                    Destination::Recorder(recorder) => recorder.foreign(&options, &args, &mut call),
                 }
             })
         })
@@ -149,47 +148,32 @@ impl Queue<'_> {
 }
 
 /// The token that all ordered foreign work on a device writes.
-fn lane(device: Device) -> &'static Arc<Resource> {
-    static LANES: PerDevice<Arc<Resource>> = PerDevice::new();
-    LANES.get(device, |device| {
-        let lane = Resource::token(device);
-        lane.set_name("foreign order");
-        lane
+fn order_token(device: Device) -> &'static Arc<Resource> {
+    static TOKENS: PerDevice<Arc<Resource>> = PerDevice::new();
+    TOKENS.get(device, |device| {
+        let order_token = Resource::token(device);
+        order_token.set_name("foreign order");
+        order_token
     })
 }
 
-fn spans(args: &[Arg<'_>], address: impl Fn(&Region<'_>) -> usize) -> Spans {
-    args.iter()
-        .filter_map(Arg::memory)
-        .map(|(region, _)| (address(region), region.span.len()))
-        .collect()
-}
-
-fn issue(stream: &Stream, args: &[Arg<'_>], call: Call<'_>) -> Result<()> {
+fn issue(stream: &Stream, args: &[Arg<'_>], call: ForeignCall<'_>) -> Result<()> {
     let (line, device) = (stream.ready()?, stream.device());
     Op::check_real(args)?;
-    Op {
-        action: &Action::Foreign(None),
-        args,
-    }
-    .check(device)?;
-    let spans = spans(args, |region| region.address().unwrap_or(0));
+    Op::new(&Action::Foreign(None), args).check(device)?;
+    let uses: SmallVec<[_; 8]> = args.iter().filter_map(Arg::as_use).collect();
+    let span = |one: &ResourceUse<'_>| (one.resource.address + one.span.start, one.span.len());
+    let spans: OperandSpans = uses.iter().map(span).collect();
     device.run(|| {
-        device.issue(
-            line,
-            &args
-                .iter()
-                .filter_map(Arg::as_use)
-                .collect::<SmallVec<[_; 8]>>(),
-            Mode::Foreign,
-            || Ok(call(line.raw(), &spans)),
-        )
+        device.issue(line, &uses, EnqueueKind::Foreign, || {
+            Ok(call(line.raw(), &spans))
+        })
     })?
 }
 
 /// As a call on an empty batch does, for which libraries issue nothing.
 fn writes_only_empty_buffers(args: &[Arg<'_>]) -> bool {
-    let written = (args.iter().filter_map(Arg::memory)).filter(|one| one.1 == Access::Write);
+    let written = (regions(args)).filter(|one| one.1 == Access::Write);
     written.map(|(region, _)| region.span.len()).max() == Some(0)
 }
 
@@ -218,46 +202,41 @@ impl Recorder {
         &mut self,
         options: &ForeignOptions,
         args: &[Arg<'_>],
-        call: Call<'_>,
+        call: ForeignCall<'_>,
     ) -> Result<NodeId> {
-        let (index, op) = (
-            self.count,
-            Op {
-                action: &Action::Foreign(None),
-                args,
-            },
-        );
+        let (index, op) = (self.count, Op::new(&Action::Foreign(None), args));
         self.check(op)?;
-        let has_scratch = args
-            .iter()
-            .filter_map(Arg::memory)
-            .any(|(region, _)| matches!(region.memory, Memory::Scratch { .. }));
-        let spans_in = |plan: &Plan| spans(args, |region| plan.address(region, &[]));
+        let has_scratch =
+            regions(args).any(|(region, _)| matches!(region.memory, MemoryRef::Scratch { .. }));
         self.or_fail(|this| {
-            if this.fits_previous(op) && (!has_scratch || this.would_plan_alike()) {
-                let spans = this.previous.as_deref().map(spans_in).unwrap_or_default();
-                let foreign = this.as_child(index, options, op, &spans, call)?;
-                let action = &Action::Foreign(Some(foreign));
-                this.stage(Op { action, args }, None);
-                return Ok(());
+            // While it matches the last recording, its scratch has the addresses that it had there.
+            let mut captured = None;
+            if let (Some(OpDiff::Values), Some(previous)) = (this.diff(op), this.mode.previous())
+                && (!has_scratch || this.would_plan_alike(&previous.layout))
+            {
+                let spans: OperandSpans = previous.spans(args).collect();
+                let graph = this.as_child(index, options, op, &spans, call)?;
+                if this.take_as_expected(Op::new(&Action::Foreign(Some(graph.clone())), args), None)
+                {
+                    return Ok(());
+                }
+                captured = Some(graph);
             }
-            this.push(Work::new(op, None))?;
-            let direct = this.live.is_some() && this.bodies.is_empty();
-            if has_scratch || direct {
+            this.push(NodeWork::new(op, None))?;
+            if has_scratch || this.is_in_capture() {
                 this.plan_so_far()?;
             }
-            let spans = spans_in(&this.plan);
-            match this.live.as_mut().filter(|_| direct) {
-                Some(live) => {
-                    live.capture_in_place(&mut this.plan, index, options, |raw| call(raw, &spans))
-                }
-                None => {
-                    let foreign = this.as_child(index, options, op, &spans, call)?;
-                    this.weight += foreign.graph.traits.nodes;
-                    this.plan.nodes[index].work.action = Action::Foreign(Some(foreign));
-                    Ok(())
-                }
+            let spans: OperandSpans = this.plan.spans(args).collect();
+            if this.is_in_capture() {
+                return this.with_cursor(|cursor, plan| {
+                    cursor.capture_in_place(plan, index, options, |raw| call(raw, &spans))
+                });
             }
+            let foreign =
+                captured.map_or_else(|| this.as_child(index, options, op, &spans, call), Ok)?;
+            this.total_nodes += foreign.graph.summary.nodes;
+            this.plan.nodes[index].work.action = Action::Foreign(Some(foreign));
+            Ok(())
         })?;
         Ok(self.plan.id_of(index))
     }
@@ -269,50 +248,42 @@ impl Recorder {
         options: &ForeignOptions,
         op: Op<'_>,
         spans: &[(usize, usize)],
-        call: Call<'_>,
-    ) -> Result<Arc<Foreign>> {
+        call: ForeignCall<'_>,
+    ) -> Result<Arc<ForeignGraph>> {
         let key = options.key;
-        if let Some(old) = self
-            .previous
-            .as_ref()
-            .and_then(|previous| previous.nodes.get(index))
+        if let Some(old) = self.mode.previous().and_then(|plan| plan.nodes.get(index))
             && let Action::Foreign(Some(foreign)) = &old.work.action
             && key.is_some()
             && (foreign.key, &*foreign.spans) == (key, spans)
-            && old
-                .work
-                .args
-                .iter()
-                .zip(op.args)
-                .all(|(old, new)| old.same_use(new))
+            && OpDiff::of(old.work.op(), op) == OpDiff::Values
         {
-            self.check_child(&foreign.graph.traits)?;
+            self.check_child(&foreign.graph.summary)?;
             return Ok(foreign.clone());
         }
         let device = self.plan.device;
-        let side = match &self.side {
+        let side = match &self.side_stream {
             Some(side) => side,
-            None => self.side.insert(Stream::new(&device)?),
+            None => self.side_stream.insert(Stream::new(&device)?),
         };
         // Relaxed, because libraries often allocate on their first call.
-        let capturing = Capturing::begin(
+        let capture = StreamCapture::begin(
             side.ready()?,
             cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed,
         )?;
-        capturing.lend(device, |stream| call(stream, spans))?;
-        let raw = capturing.end()?;
+        capture.lend(device, |stream| call(stream, spans))?;
+        let raw = capture.end()?;
         // SAFETY: the graph is ours alone.
         let (nodes, graph) = device.run_relaxed(|| unsafe {
             let nodes = NodeReader::default().read(RawGraph::nodes_of(raw.raw())?)?;
             options.check_not_empty(!nodes.is_empty())?;
             if nodes.is_empty() {
-                add_empty_node(Handle(raw.raw()), &[])?;
+                add_plain_node(raw.raw(), &Action::Empty, &[])?;
             }
             Ok((nodes, RawGraph::survey(raw)?))
         })?;
-        self.check_child(&graph.traits)?;
+        self.check_child(&graph.summary)?;
         let facts = facts_of_call(self.plan.id_of(index), nodes)?;
-        Ok(Arc::new(Foreign {
+        Ok(Arc::new(ForeignGraph {
             graph,
             key,
             spans: spans.into(),
@@ -321,7 +292,7 @@ impl Recorder {
     }
 }
 
-impl Live {
+impl CaptureCursor {
     /// Lets foreign work add its nodes straight to the capture, as the planned node `index`.
     fn capture_in_place(
         &mut self,
@@ -333,13 +304,13 @@ impl Live {
         let before = self.position_for(plan, index)?;
         self.note_undeclared(&before.deps)?;
         let shared = options.shared_stream.map(|raw| raw as sys::cudaStream_t);
-        if let Some(shared) = shared.filter(|&shared| shared != self.capturing.raw()) {
+        if let Some(shared) = shared.filter(|&shared| shared != self.capture.raw()) {
             // An earlier call may have left it in the capture, and this one would join what it holds.
             self.refuse_strays(shared, &before, "cudarc's stream")?;
         }
-        self.capturing.move_to(&before.deps, &before.data)?;
-        self.capturing.lend(plan.device, work)?;
-        let after = self.capturing.position()?;
+        self.capture.move_to(&before.deps, &before.data)?;
+        self.capture.lend(plan.device, work)?;
+        let after = self.capture.position()?;
         let added_nodes = after.deps.iter().any(|node| !before.deps.contains(node));
         options.check_not_empty(added_nodes)?;
         let nodes = self.read_back_from(&after.deps)?;

@@ -2,14 +2,12 @@
 
 use cuda_graph_sys::{self as sys, CUstream_st, cudaError_t, cudaStreamCaptureMode};
 
-use super::Capturing;
+use super::StreamCapture;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::{
-    Owned, check_mode, cuda, new_stream, pending_error, retry_release, unlinking,
-};
+use crate::runtime::{Owned, check_mode, cuda, new_stream, pending_error, retry_once, unlinking};
 
-impl Capturing {
+impl StreamCapture {
     /// Lets other code issue work, and fails if some of that work is known to be missing.
     pub(super) fn lend(
         &self,
@@ -92,7 +90,7 @@ impl DefaultStreamTrap {
 impl Drop for DefaultStreamTrap {
     fn drop(&mut self) {
         // SAFETY: the stream is ours, and the output takes a new graph.
-        let _ = retry_release(|| unsafe {
+        let _ = retry_once(|| unsafe {
             Owned::create(|graph| unlinking(|| cuda!(cudaStreamEndCapture(self.0.raw(), graph))))
                 .map(drop)
         });

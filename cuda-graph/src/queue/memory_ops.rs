@@ -2,14 +2,13 @@
 
 use bytemuck::Pod;
 
-use super::Queue;
-use super::handle::Sink;
-use crate::device::{Device, Place};
+use super::{Destination, Queue};
+use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::kernel::Builtin;
-use crate::memory::{Arg, Region, Source, Target, snapshot};
+use crate::memory::{Region, Source, Target, snapshot};
 use crate::node_id::NodeId;
-use crate::op::{Action, NEAR_PATTERN, Op, Rows};
+use crate::op::{Action, Arg, CopyRows, NEAR_PATTERN, Op};
 use crate::track::{Access, Span};
 
 /// An eager upload of more than this goes straight from the caller's slice, and so blocks.
@@ -119,7 +118,7 @@ pub(crate) fn with_fill<T: Pod, R>(
     } else {
         size_of::<T>() <= 4 && size_of::<T>() == align_of::<T>()
     };
-    let native = native && target.place() == Place::Device;
+    let native = native && target.kind().is_on_device();
     let action = Action::Fill(if native {
         None
     } else {
@@ -131,10 +130,10 @@ pub(crate) fn with_fill<T: Pod, R>(
     let pattern = far.as_ref().map_or(Arg::value(&value), |far| {
         Arg::Direct(Region::whole(far), Access::Read)
     });
-    f(Op {
-        action: &action,
-        args: &[Arg::Direct(target, Access::Write), pattern],
-    })
+    f(Op::new(
+        &action,
+        &[Arg::Direct(target, Access::Write), pattern],
+    ))
 }
 
 impl Queue<'_> {
@@ -148,8 +147,10 @@ impl Queue<'_> {
         source: &impl Source<T>,
         target: &mut impl Target<T>,
     ) -> Result<NodeId> {
-        self.operation(|q| {
-            with_copy::<T, _>(source.region(), target.region(), |op| q.submit(op, None))
+        self.operation(|destination| {
+            with_copy::<T, _>(source.region(), target.region(), |op| {
+                destination.submit(op)
+            })
         })
     }
 
@@ -172,21 +173,21 @@ impl Queue<'_> {
         target: &mut impl Target<T>,
         strides: Strides,
     ) -> Result<NodeId> {
-        self.operation(|q| {
+        self.operation(|destination| {
             let source = strides.bound::<T>(source.region(), strides.source, "source")?;
             let target = strides.bound::<T>(target.region(), strides.target, "target")?;
             let Strides { width, height, .. } = strides;
             if width == 0 || height <= 1 || (strides.source == width && strides.target == width) {
-                return with_copy::<T, _>(source, target, |op| q.submit(op, None));
+                return with_copy::<T, _>(source, target, |op| destination.submit(op));
             }
             let size = size_of::<T>();
-            let rows = Rows {
+            let rows = CopyRows {
                 width: width * size,
                 height,
                 source_pitch: strides.source * size,
                 target_pitch: strides.target * size,
             };
-            let most = q.device().properties().memPitch;
+            let most = destination.device().properties().memPitch;
             if rows.source_pitch.max(rows.target_pitch) > most {
                 bail!(
                     InvalidArgument,
@@ -197,13 +198,7 @@ impl Queue<'_> {
                 Arg::Direct(source, Access::Read),
                 Arg::Direct(target, Access::Write),
             ];
-            q.submit(
-                Op {
-                    action: &Action::Copy(Some(rows)),
-                    args: &args,
-                },
-                None,
-            )
+            destination.submit(Op::new(&Action::Copy(Some(rows)), &args))
         })
     }
 
@@ -211,10 +206,14 @@ impl Queue<'_> {
     #[inline]
     #[doc(alias = "cudaMemsetAsync", alias = "cudaGraphAddMemsetNode")]
     pub fn fill<T: Pod>(&mut self, target: &mut impl Target<T>, value: T) -> Result<NodeId> {
-        self.operation(|q| {
-            with_fill(q.device(), q.is_eager(), target.region(), value, |op| {
-                q.submit(op, None)
-            })
+        self.operation(|destination| {
+            with_fill(
+                destination.device(),
+                destination.is_eager(),
+                target.region(),
+                value,
+                |op| destination.submit(op),
+            )
         })
     }
 
@@ -223,14 +222,18 @@ impl Queue<'_> {
     ///
     /// On an eager queue, more than 1 MiB, or a pinned target, blocks until it has arrived.
     pub fn upload<T: Pod>(&mut self, data: &[T], target: &mut impl Target<T>) -> Result<NodeId> {
-        self.operation(|q| {
+        self.operation(|destination| {
             let (data, target) = (bytemuck::cast_slice(data), target.region());
             check_lengths::<T>(data.len(), target.span.len())?;
-            if let (Sink::Stream(stream), true) = (&q.sink, data.len() > MOST_STAGED) {
+            if let Destination::Stream(stream) = destination
+                && data.len() > MOST_STAGED
+            {
                 return stream.upload_directly(data, target).map(|()| NodeId::EAGER);
             }
-            let snapshot = snapshot(q.device(), data)?;
-            with_copy::<T, _>(Region::whole(&snapshot), target, |op| q.submit(op, None))
+            let snapshot = snapshot(destination.device(), data)?;
+            with_copy::<T, _>(Region::whole(&snapshot), target, |op| {
+                destination.submit(op)
+            })
         })
     }
 }

@@ -1,58 +1,100 @@
-//! The list that a recording or a capture fills.
+//! [`Recorder`], which turns a queue's operations into a plan.
 
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use super::follow::Changes;
-use super::placement::Placement;
-use super::plan::{Scope, Scratch};
-use super::planner::Planner;
-use super::{Live, Node, Plan, Work};
-use crate::device::{Device, Priority, Stream};
+use super::CaptureCursor;
+use crate::device::{Device, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::foreign::Traits;
-use crate::memory::{Arena, Arg, Ledger, Memory, ScratchHandle};
+use crate::foreign::GraphSummary;
+use crate::memory::{Arena, MemoryRef, ScratchHandle, ScratchLog};
 use crate::node_id::NodeId;
-use crate::op::{Action, Op};
+use crate::op::Op;
+use crate::plan::{Checkpoint, Node, NodeChanges, NodeWork, Plan, Planner, Scope, ScratchRequest};
 use crate::runtime::lock;
 
 pub(crate) struct Recorder {
     /// Declared first, so that an abandoned capture ends before what it points at is released.
-    pub(crate) live: Option<Live>,
-    /// Has no nodes while `following`.
+    pub(crate) mode: RecorderMode,
     pub(crate) plan: Plan,
-    pub(super) ledger: Arc<Ledger>,
-    pub(super) arena: Option<Arena>,
+    pub(super) log: Arc<ScratchLog>,
+    arena: Option<Arena>,
+    /// Made when it is first needed, which while comparing is never.
     pub(super) planner: Option<Box<Planner>>,
-    /// Operations so far, and nodes with those of children.
+    /// How many operations it has taken, and how many nodes those are with their children's.
     pub(super) count: usize,
-    pub(super) weight: usize,
-    /// The bodies being recorded, innermost last.
+    pub(super) total_nodes: usize,
+    /// The scopes of the bodies being recorded, innermost last.
     pub(super) bodies: Vec<u32>,
     /// For each condition, whether a conditional has taken it.
     pub(crate) conditions_taken: Vec<bool>,
-    pub(super) next: Next,
-    /// The first failure that left the list unusable.
+    pub(super) next: Annotations,
+    /// The first failure that left the plan unusable.
     pub(super) failed: Option<Error>,
-    /// The last recording under the same key, and whether this one has matched it so far.
-    pub(super) previous: Option<Arc<Plan>>,
-    pub(super) following: bool,
-    pub(super) changes: Changes,
-    /// The stream on which foreign work is captured.
-    pub(super) side: Option<Stream>,
+    /// While comparing, the operations that differ.
+    pub(super) changes: NodeChanges,
+    /// The stream on which foreign work is captured as a graph of its own.
+    pub(super) side_stream: Option<Stream>,
 }
 
-/// What `after` and `label` said of the next operation. The buffers are reused.
+/// What a recorder does with each operation.
+pub(crate) enum RecorderMode {
+    /// Appends it to the plan. `previous` is a recording that this one began by matching, and whose
+    /// scratch blocks and keyed foreign work it reuses.
+    Record { previous: Option<Arc<Plan>> },
+    /// Appends it, plans it at once, and adds its node to the graph that a stream is capturing.
+    Capture(Box<CaptureCursor>),
+    /// Compares it with the one in its place in this earlier recording; see `compare.rs`. The plan has
+    /// no nodes meanwhile.
+    Compare(Arc<Plan>),
+}
+
+impl RecorderMode {
+    pub(crate) const RECORD: Self = Self::Record { previous: None };
+
+    pub(super) fn previous(&self) -> Option<&Arc<Plan>> {
+        match self {
+            Self::Record { previous } => previous.as_ref(),
+            Self::Compare(previous) => Some(previous),
+            Self::Capture(_) => None,
+        }
+    }
+}
+
+/// What `after` and `label` said of the next operation. The buffers are kept, so that saying the same
+/// again allocates nothing.
 #[derive(Default)]
-pub(super) struct Next {
-    pub(super) has_after: bool,
-    pub(super) after: Vec<NodeId>,
-    pub(super) has_label: bool,
-    pub(super) label: String,
+pub(super) struct Annotations {
+    has_after: bool,
+    after: Vec<NodeId>,
+    has_label: bool,
+    label: String,
 }
 
-impl Next {
+impl Annotations {
+    #[inline]
+    pub(super) fn after(&self) -> Option<&[NodeId]> {
+        self.has_after.then_some(&self.after)
+    }
+
+    #[inline]
+    pub(super) fn label(&self) -> Option<&str> {
+        self.has_label.then_some(&self.label)
+    }
+
+    pub(super) fn add_after(&mut self, nodes: &[NodeId]) {
+        if !mem::replace(&mut self.has_after, true) {
+            self.after.clear();
+        }
+        self.after.extend_from_slice(nodes);
+    }
+
+    pub(super) fn set_label(&mut self, label: &str) {
+        self.has_label = true;
+        label.clone_into(&mut self.label);
+    }
+
     #[inline]
     pub(super) fn clear(&mut self) {
         (self.has_after, self.has_label) = (false, false);
@@ -63,9 +105,9 @@ impl Next {
 /// any time. What our nodes in it point at must then never be freed.
 impl Drop for Recorder {
     fn drop(&mut self) {
-        if let Some(Live { capturing, .. }) = &self.live
-            && capturing.private_stream().is_some()
-            && capturing.was_taken()
+        if let RecorderMode::Capture(cursor) = &self.mode
+            && cursor.capture.private_stream().is_some()
+            && cursor.capture.was_taken()
         {
             mem::forget((self.plan.clone(), self.planner.take()));
         }
@@ -75,25 +117,23 @@ impl Drop for Recorder {
 impl Recorder {
     pub(crate) fn new(device: Device, arena: Option<Arena>) -> Result<Self> {
         device.usable()?;
-        arena
-            .iter()
-            .try_for_each(|arena| device.expect(arena.device(), "arena"))?;
+        if let Some(arena) = &arena {
+            device.expect(arena.device(), "arena")?;
+        }
         Ok(Self {
-            live: None,
+            mode: RecorderMode::RECORD,
             plan: Plan::new(device),
-            ledger: Ledger::new(device),
+            log: ScratchLog::new(device),
             arena,
             planner: None,
             count: 0,
-            weight: 0,
+            total_nodes: 0,
             bodies: Vec::new(),
             conditions_taken: Vec::new(),
-            next: Next::default(),
+            next: Annotations::default(),
             failed: None,
-            previous: None,
-            following: false,
-            changes: Changes::default(),
-            side: None,
+            changes: NodeChanges::default(),
+            side_stream: None,
         })
     }
 
@@ -118,127 +158,48 @@ impl Recorder {
 
     fn submit_new(&mut self, op: Op<'_>, child: Option<&Arc<Plan>>) -> Result<NodeId> {
         let id = self.plan.id_of(self.count);
-        self.check(op).inspect_err(|_| self.next.clear())?;
-        if self.fits_previous(op) {
-            self.stage(op, child);
-        } else {
-            self.push(Work::new(op, child))?;
-            if self.live.is_some() && self.bodies.is_empty() {
-                self.or_fail(|this| {
-                    this.plan_so_far()?;
-                    this.live
-                        .iter_mut()
-                        .try_for_each(|live| live.add(&this.plan, id.index()))
-                })?;
+        self.check(op)?;
+        if !self.take_as_expected(op, child) {
+            self.push(NodeWork::new(op, child))?;
+            if self.is_in_capture() {
+                self.or_fail(Self::plan_so_far)?;
+                self.with_cursor(|cursor, plan| cursor.add(plan, id.index()))?;
             }
         }
         Ok(id)
     }
 
-    /// Everything that can refuse an operation and leave the recording as it was.
-    pub(crate) fn check(&self, op: Op<'_>) -> Result<()> {
+    /// Whether operations now go straight into a capture. Those of a body wait for its conditional.
+    pub(super) fn is_in_capture(&self) -> bool {
+        matches!(self.mode, RecorderMode::Capture(_)) && self.bodies.is_empty()
+    }
+
+    /// Takes a step in the capture, which its caller knows there to be. If that fails, the recording does.
+    pub(crate) fn with_cursor<T>(
+        &mut self,
+        step: impl FnOnce(&mut CaptureCursor, &mut Plan) -> Result<T>,
+    ) -> Result<T> {
         self.usable()?;
-        op.check(self.plan.device)?;
-        for (region, _) in op.args.iter().filter_map(Arg::memory) {
-            match region.memory {
-                Memory::Scratch { ledger, .. } | Memory::Condition { ledger, .. }
-                    if ledger != self.ledger.id =>
-                {
-                    bail!(
-                        InvalidArgument,
-                        "scratch or a condition handle is used outside the recording that made it"
-                    )
-                }
-                Memory::Scratch { index, .. } => {
-                    let home = self.plan.scratch[index as usize].scope;
-                    if home != 0 && !self.bodies.contains(&home) {
-                        bail!(
-                            InvalidArgument,
-                            "scratch made in a conditional's body is used outside that body"
-                        );
-                    }
-                }
-                _ => {}
-            }
-        }
-        for &id in self.next.after.iter().filter(|_| self.next.has_after) {
-            let nodes = self
-                .previous
-                .as_ref()
-                .filter(|_| self.following)
-                .map_or(&self.plan.nodes, |plan| &plan.nodes);
-            if nodes[self.plan.index_of(id, self.count)?].scope != self.scope() {
-                bail!(
-                    InvalidArgument,
-                    "an edge from {id} would enter or leave a conditional's body"
-                );
-            }
-        }
-        match op.action {
-            Action::Host(_) => self.check_outside_body("a host function")?,
-            Action::Record(_) | Action::Wait(_) => self.check_outside_body("an event")?,
-            action => action
-                .graph()
-                .into_iter()
-                .try_for_each(|child| self.check_child(&child.traits))?,
-        }
-        Traits::check_limits(self.weight + 1, 0)
-    }
-
-    pub(super) fn check_child(&self, child: &Traits) -> Result<()> {
-        if child.conditional {
-            bail!(
-                Unsupported,
-                "CUDA forbids conditional nodes in a child graph; record them into the parent instead"
-            );
-        }
-        if child.allocates {
-            bail!(
-                Unsupported,
-                "CUDA forbids allocation nodes in a child graph, which recorded foreign work also is; allocate beforehand \
-                 (for cuBLAS, call cublasSetWorkspace after cublasSetStream), or use a CaptureSession"
-            );
-        }
-        if child.leaves_device {
-            self.check_outside_body("a graph with host or event nodes")?;
-        }
-        Traits::check_limits(
-            self.weight + 1 + child.nodes,
-            self.bodies.len() + 1 + child.nesting,
-        )
-    }
-
-    fn check_outside_body(&self, what: &str) -> Result<()> {
-        if !self.bodies.is_empty() {
-            bail!(Unsupported, "CUDA forbids {what} in a conditional's body");
-        }
-        Ok(())
+        self.or_fail(|this| match &mut this.mode {
+            RecorderMode::Capture(cursor) => step(cursor, &mut this.plan),
+            _ => unreachable!("the recorder does not capture"),
+        })
     }
 
     /// Appends a checked node.
-    pub(super) fn push(&mut self, work: Work) -> Result<()> {
-        self.diverge()?;
+    pub(super) fn push(&mut self, work: NodeWork) -> Result<()> {
+        self.stop_comparing()?;
         let mut node = Node::new(work, self.scope());
         node.after = self
             .next
-            .has_after
-            .then(|| self.next.after.iter().map(|id| id.index).collect());
-        node.label = self.next.has_label.then(|| self.next.label.as_str().into());
-        if let Some(live) = &self.live {
-            if node.scope == 0 {
-                node.deps = live.tail.clone();
-            }
-            if let (Action::Kernel(_, config), 1..) =
-                (&mut node.work.action, live.priority.unsigned_abs())
-            {
-                config
-                    .attributes
-                    .priority
-                    .get_or_insert(Priority::Level(live.priority));
-            }
+            .after()
+            .map(|ids| ids.iter().map(|id| id.index).collect());
+        node.label = self.next.label().map(Into::into);
+        if let RecorderMode::Capture(cursor) = &self.mode {
+            cursor.apply_stream_order(&mut node);
         }
         self.count_node(node.work.action.nodes());
-        self.plan.nodes.push(node);
+        self.plan.push(node);
         Ok(())
     }
 
@@ -247,7 +208,7 @@ impl Recorder {
     pub(super) fn count_node(&mut self, nodes: usize) -> NodeId {
         let id = self.plan.id_of(self.count);
         self.count += 1;
-        self.weight += nodes;
+        self.total_nodes += nodes;
         self.next.clear();
         id
     }
@@ -268,80 +229,69 @@ impl Recorder {
 
     /// Plans every node so far, because addresses or edges are needed before the recording ends.
     pub(super) fn plan_so_far(&mut self) -> Result<()> {
-        let layout = &mut self.plan.layout;
-        layout
-            .drops
-            .extend_from_slice(&lock(&self.ledger.dropped)[layout.drops.len()..]);
-        let pass = (self.count, layout.drops.len());
-        self.plan_pass(pass)
+        let drops = &mut self.plan.layout.drops;
+        drops.extend_from_slice(&lock(&self.log.dropped)[drops.len()..]);
+        let end = Checkpoint {
+            nodes: self.count,
+            drops: drops.len(),
+        };
+        self.with_planner(|planner, plan| planner.run_to(plan, end))
     }
 
-    pub(super) fn plan_pass(&mut self, (nodes, drops): (usize, usize)) -> Result<()> {
-        let dropped = mem::take(&mut self.plan.layout.drops);
-        let result = self.advance(nodes, Some(&dropped[..drops]));
-        self.plan.layout.drops = dropped;
-        self.plan.layout.passes.push((nodes, drops));
-        result
-    }
-
-    fn advance(&mut self, end: usize, dropped: Option<&[u32]>) -> Result<()> {
+    pub(super) fn with_planner(
+        &mut self,
+        run: impl FnOnce(&mut Planner, &mut Plan) -> Result<()>,
+    ) -> Result<()> {
         let planner = self.planner.get_or_insert_with(|| {
-            let first = self
-                .previous
-                .iter()
-                .flat_map(|plan| plan.layout.blocks.clone())
-                .collect();
+            let blocks = self.mode.previous().map(|plan| plan.layout.blocks.clone());
+            let in_capture = matches!(self.mode, RecorderMode::Capture(_));
             Box::new(Planner::new(
-                Placement::new(self.plan.device, self.arena.clone(), first),
-                self.live.is_some(),
+                self.arena.clone(),
+                blocks.unwrap_or_default(),
+                in_capture,
             ))
         });
-        planner.advance(&mut self.plan, end, dropped)
+        run(planner, &mut self.plan)
     }
 
     pub(crate) fn scratch(&mut self, bytes: usize) -> Result<ScratchHandle> {
         self.usable()?;
-        let (index, scratch) = (
-            self.plan.scratch.len(),
-            Scratch {
-                bytes,
-                scope: self.scope(),
-            },
-        );
-        Traits::check_limits(index / 16, 0)?;
-        if self
-            .previous
-            .as_ref()
-            .is_some_and(|previous| previous.scratch.get(index) != Some(&scratch))
+        let index = self.plan.scratch.len();
+        // A recording may have 16 temporaries for each node that it may have.
+        GraphSummary::check_limits(index / 16, 0)?;
+        let scope = self.scope();
+        let request = ScratchRequest { bytes, scope };
+        if let RecorderMode::Compare(previous) = &self.mode
+            && previous.scratch.get(index) != Some(&request)
         {
-            self.diverge()?;
+            self.stop_comparing()?;
         }
-        self.plan.scratch.push(scratch);
+        self.plan.scratch.push(request);
         Ok(ScratchHandle {
-            ledger: self.ledger.clone(),
+            log: self.log.clone(),
             index: index as u32,
             bytes,
         })
     }
 
-    pub(crate) fn condition(&mut self) -> Result<Memory<'static>> {
+    pub(crate) fn condition(&mut self) -> Result<MemoryRef<'static>> {
         self.usable()?;
         self.conditions_taken.push(false);
         self.plan.conditions += 1;
-        Ok(Memory::Condition {
-            ledger: self.ledger.id,
+        Ok(MemoryRef::Condition {
+            log: self.log.id,
             index: self.plan.conditions - 1,
         })
     }
 
     /// Records `count` bodies, and returns their scopes. `after` and `label` wait for their conditional.
-    pub(crate) fn bodies(
+    pub(crate) fn record_bodies(
         &mut self,
         count: usize,
         tested: Option<u32>,
         mut body: impl FnMut(&mut Self, usize) -> Result<()>,
     ) -> Result<Box<[u32]>> {
-        Traits::check_limits(count, self.bodies.len() + 1)?;
+        GraphSummary::check_limits(count, self.bodies.len() + 1)?;
         let record = |case| {
             let scope = self.plan.scopes.len() as u32;
             self.plan.scopes.push(Scope {
@@ -358,7 +308,10 @@ impl Recorder {
     }
 
     /// Runs `step` with `after` and `label` put aside for the operation that follows it.
-    pub(crate) fn aside<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub(crate) fn without_annotations<T>(
+        &mut self,
+        step: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         let next = mem::take(&mut self.next);
         let result = step(self);
         self.next = next;
@@ -367,16 +320,12 @@ impl Recorder {
 
     /// The nodes named for the next operation.
     pub(crate) fn named_dependencies(&self) -> Vec<NodeId> {
-        if self.next.has_after {
-            self.next.after.clone()
-        } else {
-            Vec::new()
-        }
+        self.next.after().unwrap_or_default().to_vec()
     }
 
     /// Refuses scratch that has escaped the closure that recorded.
     pub(crate) fn check_nothing_escaped(&self) -> Result<()> {
-        if Arc::strong_count(&self.ledger) > 1 {
+        if Arc::strong_count(&self.log) > 1 {
             bail!(
                 InvalidArgument,
                 "a scratch buffer outlives its recording; copy what must last into a buffer of its own"
@@ -388,15 +337,11 @@ impl Recorder {
     /// Plans what is left, and hands over the plan.
     pub(crate) fn finish(&mut self) -> Result<Plan> {
         self.usable()?;
-        self.diverge()?;
-        self.advance(self.count, None)?;
-        self.plan.layout.blocks = self
-            .planner
-            .take()
-            .map(|planner| planner.placement.into_used_blocks())
-            .unwrap_or_default();
-        self.plan.layout.names = self.ledger.names();
-        self.plan.is_recorded = self.live.is_none();
+        self.stop_comparing()?;
+        self.with_planner(Planner::finish)?;
+        self.planner = None;
+        self.plan.layout.names = self.log.names();
+        self.plan.is_recorded = !matches!(self.mode, RecorderMode::Capture(_));
         let fresh = Plan::new(self.plan.device);
         Ok(mem::replace(&mut self.plan, fresh))
     }

@@ -6,11 +6,11 @@ use bytemuck::Pod;
 use cuda_graph_sys::cudaMemcpyKind;
 
 use super::memory_ops::check_lengths;
-use crate::device::{Mode, Place, Stream};
+use crate::device::{EnqueueKind, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::memory::{Arg, DeviceBuffer, MemoryPool, Region, Source, Target};
-use crate::op::Op;
-use crate::runtime::cuda;
+use crate::memory::{DeviceBuffer, MemoryPool, Region, Source, Target};
+use crate::op::{Arg, Op};
+use crate::runtime::{cuda, retry_once};
 use crate::track::Access;
 
 impl MemoryPool {
@@ -107,13 +107,10 @@ impl Stream {
                     line.raw()
                 ))
             };
-            device.issue(line, &[one], Mode::Single, copy)?;
+            device.issue(line, &[one], EnqueueKind::Single, copy)?;
             // The slice may itself be pinned, and then the copy is still running. So this must not
             // return early, unless the device has stopped for good.
-            let seq = line
-                .synchronize()
-                .or_else(|_| line.synchronize())
-                .map_err(|error| device.lose(error))?;
+            let seq = retry_once(|| line.synchronize()).map_err(|error| device.lose(error))?;
             self.report_panics(seq)
         })
     }
@@ -143,7 +140,7 @@ impl Stream {
         if self.device() != a {
             self.device().expect(b, "buffer")?;
         }
-        if from.resource.place != Place::Device || to.resource.place != Place::Device {
+        if !from.resource.kind.is_on_device() || !to.resource.kind.is_on_device() {
             bail!(
                 InvalidArgument,
                 "a copy between devices needs device memory on both sides"
@@ -173,7 +170,7 @@ impl Stream {
             second
                 .resource
                 .device
-                .issue(line, &[second], Mode::Single, copy)
+                .issue(line, &[second], EnqueueKind::Single, copy)
         };
         if from.span.is_empty() {
             return Ok(());
@@ -182,7 +179,7 @@ impl Stream {
             first
                 .resource
                 .device
-                .issue(line, &[first], Mode::Single, inner)
+                .issue(line, &[first], EnqueueKind::Single, inner)
         })
     }
 }

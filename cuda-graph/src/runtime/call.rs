@@ -49,15 +49,13 @@ pub(crate) fn list<T: Default + Clone>(
     Ok(items)
 }
 
-/// Gives a release a second try, since nobody can be told to. A failed call has released nothing.
-pub(crate) fn retry_release(call: impl Fn() -> Result<()>) -> Result<()> {
-    call().or_else(|error| {
-        if error.kind() == ErrorKind::DeviceLost {
-            Err(error)
-        } else {
-            call()
-        }
-    })
+/// Gives a call a second try, where nobody could be told of its failure or do better. A failed call has
+/// changed nothing, and a lost device stays lost.
+pub(crate) fn retry_once<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    match call() {
+        Err(error) if error.kind() != ErrorKind::DeviceLost => call(),
+        result => result,
+    }
 }
 
 /// Takes the error that other code's last call left on this thread.

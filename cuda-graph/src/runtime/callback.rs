@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::Flag;
+use super::ThreadFlag;
 
 thread_local! {
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
@@ -18,7 +18,7 @@ pub(crate) fn in_callback() -> bool {
 
 /// Runs the body of a C callback, and returns the message if it panics.
 pub(crate) fn run_callback(body: impl FnOnce()) -> Result<(), String> {
-    let _inside = Flag::raise(&IN_CALLBACK);
+    let _inside = ThreadFlag::raise(&IN_CALLBACK);
     catch(body)
 }
 

@@ -6,7 +6,7 @@ use std::thread::LocalKey;
 
 use cuda_graph_sys::cudaStreamCaptureMode;
 
-use super::{cuda, out};
+use super::{cuda, out, retry_once};
 use crate::error::Result;
 
 /// Lets this thread allocate, free, query and wait without ruining anybody's capture.
@@ -20,13 +20,13 @@ impl Relaxed {
 
     /// For releases, which have nobody to report a passing failure to.
     pub(crate) fn insist() -> Result<Self> {
-        Self::enter().or_else(|_| Self::enter())
+        retry_once(Self::enter)
     }
 }
 
 impl Drop for Relaxed {
     fn drop(&mut self) {
-        let _ = exchange(self.0).or_else(|_| exchange(self.0));
+        let _ = retry_once(|| exchange(self.0));
     }
 }
 
@@ -62,19 +62,19 @@ impl CurrentDevice {
 impl Drop for CurrentDevice {
     fn drop(&mut self) {
         if let Some(previous) = self.0 {
-            let _ = Self::set(previous).or_else(|_| Self::set(previous));
+            let _ = retry_once(|| Self::set(previous));
         }
     }
 }
 
 /// Raises a thread-local flag. Such flags have no destructor, so they work at thread exit too.
-pub(crate) struct Flag {
+pub(crate) struct ThreadFlag {
     key: &'static LocalKey<Cell<bool>>,
     was: bool,
     thread: PhantomData<*const ()>,
 }
 
-impl Flag {
+impl ThreadFlag {
     #[inline]
     pub(crate) fn raise(key: &'static LocalKey<Cell<bool>>) -> Self {
         Self {
@@ -89,7 +89,7 @@ impl Flag {
     }
 }
 
-impl Drop for Flag {
+impl Drop for ThreadFlag {
     #[inline]
     fn drop(&mut self) {
         self.key.set(self.was);

@@ -1,15 +1,15 @@
 //! Who must wait for whom. Plain logic, with no CUDA in it.
 
-mod crossing;
+mod free_ranges;
+mod hand_overs;
 mod hazards;
-mod holes;
 mod intervals;
-mod reach;
+mod reachability;
 mod usage;
 
-pub(crate) use crossing::Crossing;
+pub(crate) use free_ranges::{FreeRanges, Segment, SegmentRange};
+pub(crate) use hand_overs::HandOvers;
 pub(crate) use hazards::Hazards;
-pub(crate) use holes::{Holes, Segment, Spot};
 pub(crate) use intervals::{Stamp, Stamps};
-pub(crate) use reach::Reach;
+pub(crate) use reachability::Reachability;
 pub(crate) use usage::{Access, Span, Usage};

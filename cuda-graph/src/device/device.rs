@@ -1,0 +1,298 @@
+//! [`Device`], and the state that everything on one device shares.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
+
+use cuda_graph_sys as sys;
+use once_cell::sync::OnceCell;
+
+use super::discover::device_states;
+use super::panics::PanicLog;
+use super::release::ReleaseQueue;
+use super::tracker::Tracker;
+use super::{Points, Timeline};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::runtime::{CurrentDevice, Relaxed, cuda, lock, may_call, out};
+
+/// One GPU. Everything made from it stays bound to it, and works from any thread.
+///
+/// ```
+/// # cuda_graph_sim::init();
+/// let device = cuda_graph::Device::new(0)?;
+/// println!("{}: {} bytes free", device.name(), device.memory()?.free);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Device(pub(super) &'static DeviceState);
+
+/// A device's memory in bytes, counting every process that uses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// All of it.
+    pub total: usize,
+    /// What nobody has allocated or reserved.
+    pub free: usize,
+}
+
+pub(super) struct DeviceState {
+    ordinal: i32,
+    /// With one device there is no current device to switch.
+    alone: bool,
+    name: String,
+    properties: sys::cudaDeviceProp,
+    lost: OnceLock<Error>,
+    service: OnceCell<Arc<Timeline>>,
+    timelines: Mutex<Vec<Arc<Timeline>>>,
+    pub(super) tracker: Mutex<Tracker>,
+    /// Signalled when an operation lets go of its buffers.
+    pub(super) issued: Condvar,
+    pub(super) retired: ReleaseQueue,
+    pub(super) panics: PanicLog,
+}
+
+impl DeviceState {
+    pub(super) fn new(ordinal: i32, alone: bool) -> Result<Self> {
+        // SAFETY: the output is a valid place.
+        let properties: sys::cudaDeviceProp = out(|properties| unsafe {
+            cuda!(compat::cudaGetDeviceProperties(properties, ordinal))
+        })?;
+        let name: Vec<u8> = properties
+            .name
+            .iter()
+            .map(|&c| c.to_ne_bytes()[0])
+            .take_while(|&c| c != 0)
+            .collect();
+        Ok(Self {
+            ordinal,
+            alone,
+            name: String::from_utf8_lossy(&name).into_owned(),
+            properties,
+            lost: OnceLock::new(),
+            service: OnceCell::new(),
+            timelines: Mutex::default(),
+            tracker: Mutex::default(),
+            issued: Condvar::new(),
+            retired: ReleaseQueue::default(),
+            panics: PanicLog::default(),
+        })
+    }
+}
+
+impl Device {
+    /// The device with this ordinal.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        let device_states = device_states()?;
+        match device_states.get(ordinal) {
+            Some(core) => Ok(Self(core)),
+            None => bail!(
+                InvalidArgument,
+                "there is no device {ordinal}: this machine has {}",
+                device_states.len()
+            ),
+        }
+    }
+
+    /// This thread's current device, which is what other CUDA code on the thread uses.
+    #[doc(alias = "cudaGetDevice")]
+    pub fn current() -> Result<Self> {
+        device_states()?;
+        Self::new(CurrentDevice::get()? as usize)
+    }
+
+    /// Makes this the thread's current device. The library itself never needs it.
+    ///
+    /// With several GPUs, call it on each thread that keeps to one of them: restoring a thread's
+    /// device 0 after a call would create a context there.
+    #[doc(alias = "cudaSetDevice")]
+    pub fn make_current(&self) -> Result<()> {
+        self.usable()?;
+        self.note(CurrentDevice::set(self.0.ordinal))
+    }
+
+    /// The number that CUDA knows it by.
+    pub fn ordinal(&self) -> usize {
+        self.0.ordinal as usize
+    }
+
+    /// The product name.
+    #[doc(alias = "cudaGetDeviceProperties")]
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The compute capability, as `(major, minor)`.
+    pub fn compute_capability(&self) -> (u32, u32) {
+        (
+            self.0.properties.major as u32,
+            self.0.properties.minor as u32,
+        )
+    }
+
+    /// The number of streaming multiprocessors.
+    pub fn multiprocessors(&self) -> u32 {
+        self.0.properties.multiProcessorCount as u32
+    }
+
+    /// Total and free memory.
+    #[doc(alias = "cudaMemGetInfo")]
+    pub fn memory(&self) -> Result<MemoryInfo> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the outputs are valid places.
+        self.run_relaxed(|| unsafe { cuda!(cudaMemGetInfo(&mut free, &mut total)) })?;
+        Ok(MemoryInfo { total, free })
+    }
+
+    /// Waits for all work issued through this library on this device.
+    ///
+    /// Unlike `cudaDeviceSynchronize` it breaks nobody's capture, and does not wait for other code's
+    /// streams.
+    #[doc(alias = "cudaDeviceSynchronize")]
+    pub fn synchronize(&self) -> Result<()> {
+        self.usable()?;
+        let points = self.latest_points();
+        self.run_relaxed(|| points.iter().try_for_each(super::Point::wait))?;
+        self.0.panics.report_to_device(&points)
+    }
+
+    #[inline]
+    pub(crate) fn properties(&self) -> &'static sys::cudaDeviceProp {
+        &self.0.properties
+    }
+
+    pub(crate) fn raw(&self) -> i32 {
+        self.0.ordinal
+    }
+
+    #[inline]
+    pub(crate) fn is_lost(&self) -> bool {
+        self.0.lost.get().is_some()
+    }
+
+    #[inline]
+    pub(crate) fn usable(&self) -> Result<()> {
+        may_call()?;
+        self.0.lost.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Makes CUDA calls that no capture forbids.
+    #[inline]
+    pub(crate) fn run<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.usable()?;
+        self.run_even_if_lost(calls)
+    }
+
+    #[inline]
+    pub(crate) fn run_even_if_lost<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _current = if self.0.alone {
+            None
+        } else {
+            Some(self.note(CurrentDevice::enter(self.0.ordinal))?)
+        };
+        self.note(calls())
+    }
+
+    /// Makes any CUDA calls.
+    pub(crate) fn run_relaxed<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.run(|| {
+            let _relaxed = Relaxed::enter()?;
+            calls()
+        })
+    }
+
+    /// Remembers the first fault, which every later call then returns.
+    #[inline]
+    pub(crate) fn note<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| {
+            if error.kind() == ErrorKind::DeviceLost {
+                self.lose(error)
+            } else {
+                error
+            }
+        })
+    }
+
+    #[cold]
+    pub(crate) fn lose(&self, error: Error) -> Error {
+        let describe = || {
+            error
+                .with_kind(ErrorKind::DeviceLost)
+                .context(format_args!("device {} lost", self.0.ordinal))
+        };
+        self.0.lost.get_or_init(describe).clone()
+    }
+
+    /// Refuses something of `owner`'s.
+    #[inline]
+    pub(crate) fn expect(&self, owner: Device, what: &str) -> Result<()> {
+        if owner != *self {
+            bail!(
+                WrongDevice,
+                "the {what} belongs to device {}, but is used on device {}",
+                owner.ordinal(),
+                self.ordinal()
+            );
+        }
+        Ok(())
+    }
+
+    /// The library's own stream, for allocations and frees that have no other.
+    pub(crate) fn service(&self) -> Result<&'static Arc<Timeline>> {
+        self.0
+            .service
+            .get_or_try_init(|| Timeline::create(*self, 0))
+    }
+
+    pub(super) fn register(&self, timeline: Arc<Timeline>) {
+        if lock(&self.0.timelines).len() % 64 == 63 {
+            self.forget_finished_timelines();
+        }
+        lock(&self.0.timelines).push(timeline);
+    }
+
+    /// Lets go of dropped streams whose work is done, and of events that have passed.
+    pub(super) fn forget_finished_timelines(&self) {
+        let mut finished = lock(&self.0.timelines).clone();
+        finished.retain(|timeline| timeline.tidy());
+        finished.sort_unstable_by_key(|timeline| timeline.id());
+        lock(&self.0.timelines).retain(|timeline| {
+            finished
+                .binary_search_by_key(&timeline.id(), |other| other.id())
+                .is_err()
+        });
+    }
+
+    /// The end of all work so far, on every stream.
+    pub(super) fn latest_points(&self) -> Points {
+        lock(&self.0.timelines)
+            .iter()
+            .map(Timeline::latest)
+            .collect()
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.ordinal.hash(state);
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}, {:?})", self.0.ordinal, self.0.name)
+    }
+}
+
+// Its locks ignore poison, and no user code runs while their data is half changed.
+impl std::panic::UnwindSafe for Device {}
+impl std::panic::RefUnwindSafe for Device {}

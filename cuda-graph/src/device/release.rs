@@ -1,0 +1,260 @@
+//! Deferred release: things wait here until the GPU is done with them.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::{Arc, Mutex};
+
+use super::{Device, Point, Points, Timeline};
+use crate::error::Result;
+use crate::runtime::{
+    Relaxed, ThreadFlag, catch, forked, in_callback, lock, release_orphans, retry_once,
+};
+
+/// Releases that block are made at the next module load or pinned allocation once this many, or
+/// this many bytes, are waiting.
+const MOST_BLOCKING: (usize, usize) = (64, 256 << 20);
+
+thread_local! {
+    static DEFERRING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// When something may be dropped.
+pub(crate) enum ReleaseAfter {
+    Now,
+    Points(Points),
+    /// The uses of this slot, which is given up.
+    Slot(u32),
+    /// All work issued on the device so far.
+    Everything,
+}
+
+impl ReleaseAfter {
+    /// The work issued on `line` so far.
+    pub(crate) fn latest(line: &Arc<Timeline>) -> Self {
+        Self::Points([line.latest()].into_iter().collect())
+    }
+}
+
+struct PendingRelease {
+    after: ReleaseAfter,
+    /// Some, with the bytes held, if dropping it waits for the whole device.
+    blocking: Option<usize>,
+    _value: Box<dyn Send>,
+}
+
+#[derive(Default)]
+pub(super) struct ReleaseQueue {
+    lists: Mutex<ReleaseLists>,
+}
+
+#[derive(Default)]
+struct ReleaseLists {
+    new: VecDeque<PendingRelease>,
+    waiting: VecDeque<PendingRelease>,
+    blocking: VecDeque<PendingRelease>,
+    blocking_bytes: usize,
+}
+
+/// While it lives, what this thread retires is only queued. For code that holds a lock.
+pub(crate) struct ReleaseDeferral(Device, Option<ThreadFlag>);
+
+impl Drop for ReleaseDeferral {
+    #[inline]
+    fn drop(&mut self) {
+        if self.1.take().is_some_and(|flag| flag.is_outermost()) {
+            self.0.release_in_passing();
+        }
+    }
+}
+
+/// A user's value. Its destructor runs as a release does: under no lock, in no callback, unable
+/// to break a capture, and with its panic caught.
+pub(crate) struct UserValue<T: Send + 'static>(Device, Option<T>);
+
+impl<T: Send + 'static> UserValue<T> {
+    pub(crate) fn new(device: Device, value: T) -> Self {
+        Self(device, Some(value))
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> &T {
+        self.1.as_ref().expect("present until dropped")
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.1.as_mut().expect("present until dropped")
+    }
+}
+
+impl<T: Send + 'static> Drop for UserValue<T> {
+    fn drop(&mut self) {
+        self.0.retire(ReleaseAfter::Now, self.1.take());
+    }
+}
+
+impl Device {
+    /// Drops `value` when that is safe. Callable anywhere but under the tracker's lock.
+    pub(crate) fn retire(&self, after: ReleaseAfter, value: impl Send + 'static) {
+        self.enqueue(PendingRelease {
+            after,
+            blocking: None,
+            _value: Box::new(value),
+        });
+    }
+
+    /// The same for a value whose destructor waits for the whole device.
+    pub(crate) fn retire_blocking(
+        &self,
+        after: ReleaseAfter,
+        bytes: usize,
+        value: impl Send + 'static,
+    ) {
+        self.enqueue(PendingRelease {
+            after,
+            blocking: Some(bytes),
+            _value: Box::new(value),
+        });
+    }
+
+    #[inline]
+    pub(crate) fn defer_releases(&self) -> ReleaseDeferral {
+        ReleaseDeferral(*self, Some(ThreadFlag::raise(&DEFERRING)))
+    }
+
+    /// Releases everything that was dropped and that the GPU has finished with.
+    ///
+    /// Most releases happen in passing. Those of modules and pinned memory make CUDA wait for the
+    /// whole device, so they wait for this call, for a trim, for memory to run out, or, once 64 of
+    /// them or 256 MiB are waiting, for the next module load or pinned allocation.
+    pub fn collect(&self) -> Result<()> {
+        self.release_all(false)
+    }
+
+    /// Makes a call that releases `what`, from the destructor of something retired.
+    pub(crate) fn release(&self, what: &str, call: impl Fn() -> Result<()>) {
+        if let Err(error) = retry_once(|| self.run(&call))
+            && !self.is_lost()
+        {
+            log::warn!("{what} was not released: {error}");
+        }
+    }
+
+    pub(crate) fn collect_if_due(&self) -> Result<()> {
+        let lists = lock(&self.0.retired.lists);
+        let due =
+            lists.blocking.len() >= MOST_BLOCKING.0 || lists.blocking_bytes >= MOST_BLOCKING.1;
+        drop(lists);
+        if due { self.collect() } else { Ok(()) }
+    }
+
+    /// Collects, and if `wait` also what the GPU has yet to finish with.
+    pub(crate) fn release_all(&self, wait: bool) -> Result<()> {
+        self.run_relaxed(|| {
+            let _deferring = ThreadFlag::raise(&DEFERRING);
+            // A release may retire more, as an exec does its buffers.
+            loop {
+                self.release_new();
+                let mut lists = lock(&self.0.retired.lists);
+                let mut items = mem::take(&mut lists.waiting);
+                items.append(&mut lists.blocking);
+                lists.blocking_bytes = 0;
+                drop(lists);
+                let mut result = Ok(false);
+                for item in items {
+                    let passed = item.has_passed(wait);
+                    self.release_or_requeue(item, matches!(passed, Ok(true)));
+                    result = result.and_then(|any| Ok(any | passed?));
+                }
+                if !result? {
+                    break;
+                }
+            }
+            release_orphans();
+            self.forget_finished_timelines();
+            Ok(())
+        })
+    }
+
+    fn enqueue(&self, item: PendingRelease) {
+        if forked() {
+            return mem::forget(item);
+        }
+        lock(&self.0.retired.lists).new.push_back(item);
+        if !DEFERRING.get() {
+            self.release_in_passing();
+        }
+    }
+
+    /// Does a bounded amount of work for each item retired, and never waits for the GPU.
+    fn release_in_passing(&self) {
+        if forked() || in_callback() || lock(&self.0.retired.lists).new.is_empty() {
+            return;
+        }
+        let _deferring = ThreadFlag::raise(&DEFERRING);
+        let Ok(_relaxed) = Relaxed::insist() else {
+            return;
+        };
+        let mut misses = 0;
+        while misses < 2 {
+            self.release_new();
+            let Some(item) = lock(&self.0.retired.lists).waiting.pop_front() else {
+                break;
+            };
+            let passed = matches!(item.has_passed(false), Ok(true));
+            misses += usize::from(!passed);
+            self.release_or_requeue(item, passed);
+        }
+        release_orphans();
+    }
+
+    fn release_new(&self) {
+        loop {
+            let Some(mut item) = lock(&self.0.retired.lists).new.pop_front() else {
+                break;
+            };
+            item.after = match item.after {
+                ReleaseAfter::Slot(slot) => {
+                    ReleaseAfter::Points(lock(&self.0.tracker).remove_slot(slot))
+                }
+                ReleaseAfter::Everything => ReleaseAfter::Points(self.latest_points()),
+                settled => settled,
+            };
+            // Polling also marks the stream now, before later work could delay the release.
+            let passed = matches!(item.has_passed(false), Ok(true)) && item.blocking.is_none();
+            self.release_or_requeue(item, passed);
+        }
+    }
+
+    fn release_or_requeue(&self, item: PendingRelease, release: bool) {
+        if release {
+            if let Err(message) = catch(|| drop(item)) {
+                log::error!("a destructor panicked during a release: {message}");
+            }
+        } else if self.is_lost() {
+            // Nothing will ever prove it unused.
+            mem::forget(item);
+        } else {
+            let mut lists = lock(&self.0.retired.lists);
+            lists.blocking_bytes += item.blocking.unwrap_or(0);
+            if item.blocking.is_some() {
+                &mut lists.blocking
+            } else {
+                &mut lists.waiting
+            }
+            .push_back(item);
+        }
+    }
+}
+
+impl PendingRelease {
+    fn has_passed(&self, wait: bool) -> Result<bool> {
+        let ReleaseAfter::Points(points) = &self.after else {
+            return Ok(true);
+        };
+        if wait {
+            points.iter().try_for_each(Point::wait)?;
+        }
+        Point::poll_all(points)
+    }
+}

@@ -1,0 +1,93 @@
+//! The one routine that changes an exec, for its setters, for updates and for the manager.
+
+use std::sync::Arc;
+
+use super::description::Edit;
+use super::exec::ExecState;
+use super::instance::Instance;
+use crate::error::Result;
+use crate::graph::BuiltGraph;
+
+/// How CUDA's exec comes to do what an edit says.
+pub(super) enum Via {
+    /// Its nodes are set one by one. If CUDA refuses, it is rebuilt where that is possible.
+    SetNodes,
+    /// A new instance is built from the plan, which is complete.
+    Rebuild,
+    /// This instance takes its place.
+    Instance(Box<Instance>),
+    /// CUDA's own update has already made it equal to this graph.
+    Updated(Arc<BuiltGraph>),
+}
+
+impl ExecState {
+    /// Makes `edit`, and says whether that took a new instance. Launches so far go on undisturbed, and
+    /// after an error the exec does what it did before.
+    #[inline(always)]
+    pub(super) fn apply(&mut self, mut edit: Edit<'_>, via: Via) -> Result<bool> {
+        self.description.swap(&mut edit);
+        let instance = match via {
+            Via::SetNodes => self.set_nodes(&edit),
+            Via::Rebuild => self.rebuild().map(Some),
+            Via::Instance(instance) => Ok(Some(instance)),
+            Via::Updated(built) => {
+                self.instance.note_updated(built);
+                self.counters.count_patch();
+                Ok(None)
+            }
+        };
+        let instance = instance.inspect_err(|_| self.description.swap(&mut edit))?;
+        // From here on nothing fails, and `edit` holds what was replaced.
+        let rebuilt = instance.is_some();
+        if let Some(instance) = instance {
+            let old_plan = match &edit {
+                Edit::Everything(old, _) => old.plan(),
+                _ => self.description.plan(),
+            };
+            self.instance.retire(old_plan, &self.uses);
+            self.instance = *instance;
+            self.counters.count_rebuild();
+        }
+        self.uses.account_for(&self.description, edit);
+        Ok(rebuilt)
+    }
+
+    /// Returns a new instance if the nodes could not be set.
+    #[inline(always)]
+    fn set_nodes(&mut self, edit: &Edit<'_>) -> Result<Option<Box<Instance>>> {
+        if edit.nodes().next().is_none() {
+            return Ok(None);
+        }
+        let (plan, disabled) = (self.description.plan(), self.description.disabled());
+        match self.instance.set_nodes(plan, disabled, edit.nodes()) {
+            Ok(()) => self.counters.count_patch(),
+            Err(error) if plan.is_complete() => return self.rebuild().map(Some).or(Err(error)),
+            Err(error) => return Err(error),
+        }
+        Ok(None)
+    }
+
+    fn rebuild(&self) -> Result<Box<Instance>> {
+        Instance::build(self.plan(), self.description.disabled(), &self.options).map(Box::new)
+    }
+
+    /// Mends what a failed patch has left in the instance.
+    #[cold]
+    pub(super) fn restore_stale_nodes(&mut self) -> Result<()> {
+        let (plan, disabled) = (self.description.plan(), self.description.disabled());
+        match self.instance.restore(plan, disabled) {
+            Err(_) if plan.is_complete() => self.apply(Edit::Nothing, Via::Rebuild).map(drop),
+            result => result,
+        }
+    }
+
+    /// Makes sure that the instance's nodes can be set, which after CUDA's own update they cannot.
+    #[inline]
+    pub(super) fn make_nodes_settable(&mut self) -> Result<()> {
+        if let Some(built) = self.instance.updated_to() {
+            let instance = Instance::new(built, self.plan(), &self.options)?;
+            self.apply(Edit::Nothing, Via::Instance(instance.into()))?;
+        }
+        Ok(())
+    }
+}

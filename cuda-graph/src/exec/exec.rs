@@ -1,0 +1,270 @@
+//! [`GraphExec`], and launching it.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+
+use cuda_graph_sys::{self as sys, cudaError_t};
+
+use super::ExecOptions;
+use super::description::ExecDescription;
+use super::instance::Instance;
+use super::uses::ExecUses;
+use crate::device::{Device, Resource, Stream, Timeline, UserValue, in_foreign};
+use crate::error::{Error, Result, bail};
+use crate::foreign::allocated_bytes;
+use crate::graph::{Graph, GraphMemory};
+use crate::measure::{ExecCounters, ExecStats};
+use crate::plan::Plan;
+use crate::runtime::{Relaxed, cuda, lock};
+
+/// A graph that is ready to launch.
+///
+/// It keeps alive what it uses, and its launches take their place in program order with all other
+/// work on its buffers. Clones are the same exec, and any thread may launch or patch it. Launches of
+/// one exec never overlap; instantiate the graph twice for that.
+#[derive(Clone)]
+#[doc(alias = "cudaGraphExec_t", alias = "cudaGraphExecDestroy")]
+pub struct GraphExec(Arc<ExecInner>);
+
+struct ExecInner {
+    device: Device,
+    launches: AtomicU64,
+    /// Dropping the state takes the device's lock, which a callback must not.
+    state: UserValue<Mutex<ExecState>>,
+}
+
+/// What an exec's lock guards. `ExecState::apply` keeps the first three in step with each other.
+pub(super) struct ExecState {
+    pub(super) instance: Instance,
+    pub(super) description: ExecDescription,
+    pub(super) uses: ExecUses,
+    pub(super) counters: ExecCounters,
+    pub(super) options: ExecOptions,
+}
+
+impl Graph {
+    /// Makes an exec, which does not need the graph to stay.
+    ///
+    /// A graph with conditional or allocation nodes has one exec at a time, so this waits for a
+    /// dropped one that is still running.
+    #[doc(alias = "cudaGraphInstantiate")]
+    pub fn instantiate(&self) -> Result<GraphExec> {
+        self.instantiate_with(ExecOptions::default())
+    }
+
+    /// [`instantiate`](Self::instantiate) with options.
+    #[doc(
+        alias = "cudaGraphInstantiateWithFlags",
+        alias = "cudaGraphInstantiateWithParams"
+    )]
+    pub fn instantiate_with(&self, options: ExecOptions) -> Result<GraphExec> {
+        // First, since instantiating pushes the plan out of the processor's caches.
+        let uses = ExecUses::new(&self.plan, options.checks_allocations());
+        let state = ExecState {
+            instance: self.instance(&options)?,
+            description: ExecDescription::new(self.plan.clone()),
+            uses,
+            counters: ExecCounters::new(options.timed),
+            options,
+        };
+        let device = self.device();
+        Ok(GraphExec(Arc::new(ExecInner {
+            device,
+            launches: AtomicU64::new(0),
+            state: UserValue::new(device, Mutex::new(state)),
+        })))
+    }
+
+    /// Checks that it can be instantiated, and otherwise names the node at fault.
+    pub fn validate(&self) -> Result<()> {
+        self.check_acyclic()?;
+        if self.built.raw.summary.is_unique() && self.built.instantiated.load(Ordering::Acquire) {
+            // It has its one exec, so it could be instantiated.
+            return Ok(());
+        }
+        self.instance(&ExecOptions::default()).map(drop)
+    }
+
+    pub(super) fn instance(&self, options: &ExecOptions) -> Result<Instance> {
+        match Instance::new(&self.built, &self.plan, options) {
+            // CUDA says no more than this of a cycle.
+            Err(error) if error.is(cudaError_t::cudaErrorInvalidValue) => {
+                self.check_acyclic().and(Err(error))
+            }
+            result => result,
+        }
+    }
+}
+
+impl GraphExec {
+    /// Launches it on `stream`, after earlier work that it shares data with.
+    ///
+    /// Repeated on one stream, this is one `cudaGraphLaunch`, with no allocation and no work for
+    /// each buffer. If it uses pinned buffers, or other streams keep waiting for it, it also records
+    /// an event, and makes one if all that the stream has are still pending.
+    #[inline]
+    #[doc(alias = "cudaGraphLaunch")]
+    pub fn launch(&self, stream: &Stream) -> Result<()> {
+        let line = self.timeline_of(stream)?;
+        let mut state = self.lock()?;
+        if state.instance.is_stale() {
+            // Mending it may release things, which must wait until the lock is given up.
+            drop(state);
+            return self.change(|state| self.launch_locked(state, line));
+        }
+        self.launch_locked(&mut state, line)
+    }
+
+    /// Does the set-up that would otherwise slow the first launch, without running anything.
+    #[doc(alias = "cudaGraphUpload")]
+    pub fn upload(&self, stream: &Stream) -> Result<()> {
+        let line = self.timeline_of(stream)?;
+        let state = self.lock()?;
+        // SAFETY: both handles are live.
+        let upload = || unsafe { cuda!(cudaGraphUpload(state.instance.raw(), line.raw())) };
+        self.0.device.run_relaxed(upload)?;
+        line.advance(false);
+        Ok(())
+    }
+
+    /// How often it has been launched, through any clone.
+    pub fn launch_count(&self) -> u64 {
+        self.0.launches.load(Ordering::Relaxed)
+    }
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// The raw handle, which stays ours and is valid until the next patch or update. The library
+    /// does not see launches made through it.
+    pub fn as_raw(&self) -> Result<sys::cudaGraphExec_t> {
+        Ok(self.lock()?.instance.raw())
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    #[inline]
+    pub(super) fn timeline_of<'a>(&self, stream: &'a Stream) -> Result<&'a Arc<Timeline>> {
+        self.0.device.expect(stream.device(), "stream")?;
+        stream.ready()
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> Result<MutexGuard<'_, ExecState>> {
+        self.0.device.usable()?;
+        let state = self.0.state.get();
+        match state.try_lock() {
+            Ok(state) => Ok(state),
+            Err(TryLockError::Poisoned(state)) => Ok(PoisonError::into_inner(state)),
+            // Its holder may be waiting for this very closure to end.
+            Err(_) if in_foreign() => bail!(
+                Busy,
+                "a foreign closure used an exec that another thread is using"
+            ),
+            Err(_) => Ok(lock(state)),
+        }
+    }
+
+    /// Changes the exec. What that replaces is released once the lock is given up.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut ExecState) -> Result<T>) -> Result<T> {
+        let _later = self.0.device.defer_releases();
+        change(&mut *self.lock()?)
+    }
+
+    #[inline]
+    pub(super) fn launch_locked(&self, state: &mut ExecState, line: &Arc<Timeline>) -> Result<()> {
+        if state.instance.is_stale() {
+            state.restore_stale_nodes()?;
+        }
+        state
+            .uses
+            .check_outside_allocations(state.description.plan())?;
+        // A first launch may allocate inside the driver.
+        let first = !state.instance.was_launched();
+        let _relaxed = line.device().note(first.then(Relaxed::enter).transpose())?;
+        let launched = state
+            .uses
+            .launch(state.instance.raw(), line, state.counters.timer());
+        launched.map_err(|error| state.explain(error))?;
+        state.instance.note_launched();
+        self.count_launch(state);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn count_launch(&self, state: &mut ExecState) {
+        self.0
+            .launches
+            .store(state.counters.count_launch(), Ordering::Relaxed);
+    }
+
+    /// Its figures now. It waits for no launch.
+    pub fn stats(&self) -> Result<ExecStats> {
+        self.stats_and_resources(|_| {})
+    }
+
+    pub(crate) fn stats_and_resources(
+        &self,
+        visit: impl FnMut(&Arc<Resource>),
+    ) -> Result<ExecStats> {
+        Ok(self.lock()?.stats(visit))
+    }
+
+    /// Its figures at the last such call, and now.
+    pub(crate) fn hand_over_stats(&self) -> Result<[ExecStats; 2]> {
+        let mut state = self.lock()?;
+        let now = state.stats(|_| {});
+        Ok([state.counters.hand_over(now.clone()), now])
+    }
+}
+
+impl ExecState {
+    #[inline]
+    pub(super) fn plan(&self) -> &Arc<Plan> {
+        self.description.plan()
+    }
+
+    fn stats(&mut self, mut visit: impl FnMut(&Arc<Resource>)) -> ExecStats {
+        let resources = self.uses.footprint().iter().map(|(resource, _)| {
+            visit(resource);
+            &**resource
+        });
+        let memory = GraphMemory::of(resources, allocated_bytes(&self.plan().facts));
+        self.counters.stats(memory)
+    }
+
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        let leaves_memory = self.instance.built().raw.summary.allocates && !self.options.auto_free;
+        if leaves_memory
+            && self.instance.was_launched()
+            && error.is(cudaError_t::cudaErrorInvalidValue)
+        {
+            return error.advise(
+                "the last launch left memory allocated; instantiate with ExecOptions::auto_free",
+            );
+        }
+        error
+    }
+}
+
+impl Drop for ExecState {
+    fn drop(&mut self) {
+        self.uses.withdraw();
+        self.instance.retire(self.description.plan(), &self.uses);
+    }
+}
+
+impl fmt::Debug for GraphExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphExec")
+            .field("device", &self.0.device)
+            .field("launches", &self.launch_count())
+            .finish()
+    }
+}

@@ -1,0 +1,263 @@
+//! One `cudaGraphExec_t`.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use cuda_graph_sys::{self as sys, cudaGraphInstantiateFlags as Flags};
+
+use super::ExecOptions;
+use super::disable::{DisabledNodes, blanked};
+use super::uses::ExecUses;
+use crate::error::{Error, Refusal, Result, bail};
+use crate::foreign::{Finding, FindingKind, left_allocated};
+use crate::graph::{BuiltGraph, RawExec};
+use crate::memory::{Allocator, FreeOnDrop};
+use crate::op::with_params;
+use crate::plan::{NodeWork, Plan};
+use crate::runtime::{Owned, check_mode, copying, cuda};
+
+/// An exec as CUDA knows it. A `GraphExec` gets a new one whenever it is rebuilt.
+pub(super) struct Instance {
+    raw: RawExec,
+    /// Dropped after `raw`, so that the graph can be instantiated again only once that is gone, or has
+    /// been handed to the graph's `DroppedExec`.
+    claim: InstanceClaim,
+    /// What each launch leaves allocated, if that is ours to free.
+    unfreed: Vec<usize>,
+    launched: bool,
+    /// The graph that CUDA's own update has made it equal to. CUDA does not say which of its nodes became
+    /// which, so none can be set until that graph has been instantiated in its place.
+    updated_to: Option<Arc<BuiltGraph>>,
+    /// The nodes that a failed patch may have left with other parameters than the plan's.
+    stale: BTreeSet<usize>,
+}
+
+/// The graph that an instance was made from, marked as having its exec.
+struct InstanceClaim(Arc<BuiltGraph>);
+
+impl Drop for InstanceClaim {
+    fn drop(&mut self) {
+        self.0.instantiated.store(false, Ordering::Release);
+    }
+}
+
+impl Instance {
+    /// `built` is the graph of `plan`, which keeps alive what it points at.
+    pub(super) fn new(built: &Arc<BuiltGraph>, plan: &Plan, options: &ExecOptions) -> Result<Self> {
+        let summary = &built.raw.summary;
+        if check_mode()
+            && options.caller_frees.is_none()
+            && let Some(finding) = Finding::in_facts(FindingKind::UnfreedAllocation, &plan.facts)
+        {
+            return Err(finding.into_error());
+        }
+        if options.checks_allocations() {
+            plan.device.run(|| plan.outside_allocations().check())?;
+        }
+        if summary.is_unique() && built.instantiated.swap(true, Ordering::AcqRel) {
+            let nodes = if summary.conditional {
+                "conditional"
+            } else {
+                "allocation"
+            };
+            bail!(
+                Unsupported,
+                "CUDA allows a graph with {nodes} nodes one exec at a time; drop the other, share it, or record again"
+            );
+        }
+        let claim = InstanceClaim(built.clone());
+        built.dropped_exec.wait_and_destroy(plan.device)?;
+        let mut params = sys::cudaGraphInstantiateParams::default();
+        if options.auto_free {
+            params.flags |= Flags::cudaGraphInstantiateFlagAutoFreeOnLaunch.0 as u64;
+        }
+        if options.node_priorities.unwrap_or(summary.prioritized) {
+            params.flags |= Flags::cudaGraphInstantiateFlagUseNodePriority.0 as u64;
+        }
+        // SAFETY: the graph is live and locked, and the output takes a new exec.
+        let create = |graph| unsafe {
+            Owned::create(|raw| {
+                copying(|| cuda!(cudaGraphInstantiateWithParams(raw, graph, &mut params)))
+            })
+        };
+        let created = plan.device.run_relaxed(|| built.raw.copy_with(create));
+        let raw = created.map_err(|error| built.blame(error, params.errNode_out, plan))?;
+        let mut unfreed = Vec::new();
+        if options.auto_free && options.caller_frees != Some(true) {
+            unfreed.extend(
+                left_allocated(&plan.facts)
+                    .iter()
+                    .map(|(_, span)| span.start),
+            );
+        }
+        Ok(Self {
+            raw: Arc::new(raw),
+            claim,
+            unfreed,
+            launched: false,
+            updated_to: None,
+            stale: BTreeSet::new(),
+        })
+    }
+
+    /// An instance of a complete plan, with its disabled nodes turned off.
+    #[cold]
+    pub(super) fn build(
+        plan: &Plan,
+        disabled: &DisabledNodes,
+        options: &ExecOptions,
+    ) -> Result<Self> {
+        // The disabled nodes that take no stand-in, and so are left out of the next try.
+        let mut left_out = Vec::new();
+        loop {
+            let blanked = (!left_out.is_empty()).then(|| blanked(plan, &left_out));
+            let plan = blanked.as_ref().unwrap_or(plan);
+            let instance = Self::new(&BuiltGraph::of(plan)?, plan, options)?;
+            let known = left_out.len();
+            for &index in disabled.keys() {
+                match plan
+                    .device
+                    .run_relaxed(|| instance.set(plan, index, disabled))
+                {
+                    Err(error) if error.refusal().is_some() => left_out.push(index),
+                    result => result?,
+                }
+            }
+            if left_out.len() == known {
+                return Ok(instance);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> sys::cudaGraphExec_t {
+        self.raw.raw()
+    }
+
+    /// The graph that it was made from.
+    pub(super) fn built(&self) -> &Arc<BuiltGraph> {
+        &self.claim.0
+    }
+
+    pub(super) fn updated_to(&self) -> Option<&Arc<BuiltGraph>> {
+        self.updated_to.as_ref()
+    }
+
+    pub(super) fn note_updated(&mut self, built: Arc<BuiltGraph>) {
+        self.updated_to = Some(built);
+        self.stale.clear();
+    }
+
+    #[inline]
+    pub(super) fn was_launched(&self) -> bool {
+        self.launched
+    }
+
+    #[inline]
+    pub(super) fn note_launched(&mut self) {
+        self.launched = true;
+    }
+
+    #[inline]
+    pub(super) fn is_stale(&self) -> bool {
+        !self.stale.is_empty()
+    }
+
+    /// Gives `nodes` their parameters in `plan`. After a failure, those that it touched are stale.
+    #[inline]
+    pub(super) fn set_nodes(
+        &mut self,
+        plan: &Plan,
+        disabled: &DisabledNodes,
+        nodes: impl Iterator<Item = usize> + Clone,
+    ) -> Result<()> {
+        plan.device.run_relaxed(|| {
+            for (done, index) in nodes.clone().enumerate() {
+                if let Err(error) = self.set(plan, index, disabled) {
+                    // A node that CUDA refuses is as it was, and might refuse its old values too.
+                    let touched = done + usize::from(error.refusal().is_none());
+                    self.stale.extend(nodes.take(touched));
+                    return Err(error);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Sets the stale nodes again.
+    pub(super) fn restore(&mut self, plan: &Plan, disabled: &DisabledNodes) -> Result<()> {
+        self.set_nodes(
+            plan,
+            disabled,
+            Vec::from_iter(self.stale.clone()).into_iter(),
+        )?;
+        self.stale.clear();
+        Ok(())
+    }
+
+    /// Gives node `index` its parameters in `plan`, or its stand-in's.
+    fn set(&self, plan: &Plan, index: usize, disabled: &DisabledNodes) -> Result<()> {
+        let (BuiltGraph { raw, handles, .. }, op) = (&**self.built(), plan.nodes[index].work.op());
+        if op.does_nothing() {
+            return Ok(());
+        }
+        let strided = || {
+            Error::refused(Refusal::Parameters, "CUDA cannot change a strided copy")
+                .at(plan.id_of(index))
+        };
+        let stand_in = disabled
+            .get(&index)
+            .map(|stand_in| stand_in.work(op).ok_or_else(strided))
+            .transpose()?;
+        let op = stand_in.as_ref().map_or(op, NodeWork::op);
+        let node = handles.nodes[index].0;
+        // SAFETY: the node is of the graph that is locked here, and the exec keeps what `params` points at.
+        let set =
+            |params: &mut _| unsafe { cuda!(cudaGraphExecNodeSetParams(self.raw(), node, params)) };
+        raw.with(|_| with_params(op, &|region| plan.address(region, &handles.conditions), set))
+            .map_err(|error| {
+                if !error.is(sys::cudaError_t::cudaErrorInvalidValue) {
+                    return error.at(plan.id_of(index));
+                }
+                let reason = op
+                    .action
+                    .graph()
+                    .map_or(Refusal::Parameters, |_| Refusal::Topology);
+                error.into_refusal(reason).at(plan.id_of(index))
+            })
+    }
+
+    /// Keeps what its launches need until they have finished, just before it is dropped. CUDA lets a
+    /// running exec be destroyed, but driver 580 then sometimes crashes or hangs.
+    pub(super) fn retire(&mut self, plan: &Arc<Plan>, uses: &ExecUses) {
+        let Some(last) = uses.last_launch().filter(|_| self.launched) else {
+            return;
+        };
+        // SAFETY: the last launch leaves it allocated, and the options say that the exec frees it.
+        let own =
+            |address| unsafe { FreeOnDrop::new(plan.device, Allocator::GraphNode, address, 0) };
+        let unfreed = self.unfreed.drain(..).map(own).collect();
+        // The plan is dropped after the exec: the destructor of a NCCL communicator in it waits for that.
+        let (built, plan) = (self.built(), plan.outlives_launch().then(|| plan.clone()));
+        if built.raw.summary.is_unique() {
+            let unfreed = (unfreed, built.raw.clone());
+            uses.retire((
+                built.dropped_exec.keep(self.raw.clone(), unfreed, last),
+                plan,
+            ));
+        } else {
+            uses.retire((self.raw.clone(), unfreed, plan));
+        }
+    }
+}
+
+impl BuiltGraph {
+    /// Names the node that CUDA points at, if it is one of this graph's own.
+    pub(super) fn blame(&self, error: Error, node: sys::cudaGraphNode_t, plan: &Plan) -> Error {
+        match self.handles.nodes.iter().position(|one| one.0 == node) {
+            Some(index) => error.at(plan.id_of(index)),
+            None => error,
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Patching one node of an exec, by its id.
+
+use bytemuck::Pod;
+
+use super::GraphExec;
+use super::change::Via;
+use super::description::Edit;
+use super::exec::ExecState;
+use crate::device::ResourceUse;
+use crate::error::{Error, Refusal, Result, bail};
+use crate::graph::Graph;
+use crate::kernel::LaunchConfig;
+use crate::memory::{Source, Target};
+use crate::node_id::NodeId;
+use crate::op::{Action, Arg, KernelArg, KernelArgs, Op, ValueBytes};
+use crate::plan::{NodeChange, NodeWork, OpDiff, PlanDiff};
+use crate::queue::{with_copy, with_fill};
+
+/// A patch affects later launches only, and releases what it replaces once earlier ones are done.
+/// One that is refused changes nothing. New operands must be of the same kind of memory, and must
+/// not share data with a node that the graph's edges leave unordered.
+///
+/// ```
+/// # use cuda_graph::{prelude::*, GraphOptions};
+/// # cuda_graph_sim::init();
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let mut values = stream.alloc::<u32>(2)?;
+/// let (graph, fill) = Graph::record_with(&device, GraphOptions::new(), |q| q.fill(&mut values, 1))?;
+/// let exec = graph.instantiate()?;
+/// exec.set_fill(fill, &mut values, 2)?;
+/// exec.launch(&stream)?;
+/// assert_eq!(stream.download(&values)?, [2, 2]);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+impl GraphExec {
+    /// Replaces all of a kernel's arguments.
+    ///
+    /// # Safety
+    /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
+    #[doc(
+        alias = "cudaGraphExecKernelNodeSetParams",
+        alias = "cudaGraphExecNodeSetParams"
+    )]
+    pub unsafe fn set_args(&self, node: NodeId, args: impl KernelArgs) -> Result<()> {
+        args.with_kernel_args(|args| {
+            Op::check_real(args)?;
+            self.set(node, |old| {
+                Ok(NodeWork::new(Op::new(&kernel(old)?.action, args), None))
+            })
+        })
+    }
+
+    /// Replaces the argument at `index` among those that the kernel was given.
+    ///
+    /// # Safety
+    /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
+    pub unsafe fn set_arg(&self, node: NodeId, index: usize, arg: impl KernelArg) -> Result<()> {
+        self.change(|state| state.set_arg(node, index, &arg.kernel_arg()))
+    }
+
+    /// Replaces a kernel's grid, block and shared memory. Its other options must stay as they are.
+    ///
+    /// # Safety
+    /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
+    pub unsafe fn set_config(&self, node: NodeId, mut config: LaunchConfig) -> Result<()> {
+        self.set(node, |old| {
+            let mut work = kernel(old)?.clone();
+            if let Action::Kernel(_, current) = &mut work.action {
+                // A capture may have given it the stream's.
+                config.attributes.priority =
+                    config.attributes.priority.or(current.attributes.priority);
+                *current = config;
+            }
+            Ok(work)
+        })
+    }
+
+    /// Replaces the operands of a copy or an upload.
+    #[doc(alias = "cudaGraphExecMemcpyNodeSetParams1D")]
+    pub fn set_copy<T: Pod>(
+        &self,
+        node: NodeId,
+        source: &impl Source<T>,
+        target: &mut impl Target<T>,
+    ) -> Result<()> {
+        with_copy::<T, _>(source.region(), target.region(), |op| self.set_op(node, op))
+    }
+
+    /// Replaces the target and the value of a fill.
+    #[doc(alias = "cudaGraphExecMemsetNodeSetParams")]
+    pub fn set_fill<T: Pod>(
+        &self,
+        node: NodeId,
+        target: &mut impl Target<T>,
+        value: T,
+    ) -> Result<()> {
+        with_fill(self.device(), false, target.region(), value, |op| {
+            self.set_op(node, op)
+        })
+    }
+
+    /// Replaces a child with a graph of the same shape.
+    #[doc(alias = "cudaGraphExecChildGraphNodeSetParams")]
+    pub fn set_child(&self, node: NodeId, graph: &Graph) -> Result<()> {
+        self.device().expect(graph.device(), "graph")?;
+        self.set(node, |_| Ok(graph.as_child()))
+    }
+
+    fn set_op(&self, node: NodeId, op: Op<'_>) -> Result<()> {
+        Op::check_real(op.args)?;
+        self.set(node, |_| Ok(NodeWork::new(op, None)))
+    }
+
+    fn set(&self, node: NodeId, new: impl FnOnce(&NodeWork) -> Result<NodeWork>) -> Result<()> {
+        self.change(|state| state.set(node, new))
+    }
+}
+
+fn kernel(work: &NodeWork) -> Result<&NodeWork> {
+    match work.action {
+        Action::Kernel(..) => Ok(work),
+        _ => Err(Error::refused(
+            Refusal::NodeKind,
+            "it is not one of the library's kernel nodes",
+        )),
+    }
+}
+
+impl ExecState {
+    /// The index of a node, which the instance can then be asked to change.
+    pub(super) fn locate(&mut self, node: NodeId) -> Result<usize> {
+        let index = self.description.index_of(node)?;
+        self.make_nodes_settable().map(|()| index)
+    }
+
+    fn set_arg(&mut self, id: NodeId, at: usize, arg: &Arg<'_>) -> Result<()> {
+        let node = self.locate(id)?;
+        let NodeWork { action, args, .. } = &self.plan().nodes[node].work;
+        match (action, args.get(at), arg) {
+            (Action::Kernel(..), Some(Arg::Value(old)), Arg::Value(new))
+                if old.len() == new.len() =>
+            {
+                let value = Arg::Value(ValueBytes::copy_of(new));
+                self.apply(Edit::Value { node, at, value }, Via::SetNodes)
+                    .map(drop)
+            }
+            _ => self.replace_arg(id, at, arg),
+        }
+    }
+
+    #[inline(never)]
+    fn replace_arg(&mut self, node: NodeId, at: usize, arg: &Arg<'_>) -> Result<()> {
+        Op::check_real(std::slice::from_ref(arg))?;
+        self.set(node, |old| {
+            let mut work = kernel(old)?.clone();
+            match work.args.get_mut(at) {
+                Some(place) => place.assign(arg),
+                None => bail!(
+                    InvalidArgument,
+                    "there is no argument {at}: the kernel was given {}",
+                    old.args.len()
+                ),
+            }
+            Ok(work)
+        })
+    }
+
+    fn set(&mut self, node: NodeId, new: impl FnOnce(&NodeWork) -> Result<NodeWork>) -> Result<()> {
+        let index = self.locate(node)?;
+        let work = new(&self.plan().nodes[index].work)
+            .and_then(|work| self.check_patch(index, &work).map(|()| work));
+        let work = work.map_err(|error| error.at(node))?;
+        self.patch_by_hand(&mut [NodeChange { index, work }])
+    }
+
+    /// Refuses `work` for node `index` unless CUDA can set it, and the node's edges suffice for it.
+    fn check_patch(&mut self, index: usize, work: &NodeWork) -> Result<()> {
+        let old = &self.plan().nodes[index].work;
+        work.op().check(self.plan().device)?;
+        let in_child = || PlanDiff::of(old.child.as_ref()?, work.child.as_ref()?).refusal();
+        if let Some(reason) = OpDiff::of(old.op(), work.op()).refusal().or_else(in_child) {
+            return Err(Error::refused(
+                reason,
+                "record again and use update_or_rebuild",
+            ));
+        }
+        self.check_edges(index, work)
+    }
+
+    fn check_edges(&mut self, index: usize, work: &NodeWork) -> Result<()> {
+        let plan = self.description.plan();
+        let mut old = plan.nodes[index].work.uses().map(ResourceUse::identity);
+        let mut rivals = Vec::new();
+        let uses = work.uses().map(ResourceUse::identity);
+        for (slot, span, access) in uses.filter(|&new| old.next() != Some(new)) {
+            if plan.layout.blocks.iter().any(|block| block.slot == slot) {
+                let advice =
+                    "the child's scratch overlaps its parent's; give it an arena of its own";
+                return Err(Error::refused(Refusal::MissingEdge, advice));
+            }
+            let conflicts = |other: ResourceUse<'_>| {
+                other.resource.slot == slot
+                    && other.span.overlaps(span)
+                    && other.access.conflicts(access)
+            };
+            let is_rival = |&&node: &&u32| {
+                node as usize != index && plan.nodes[node as usize].work.uses().any(conflicts)
+            };
+            rivals.extend(self.uses.users(plan, slot).iter().filter(is_rival));
+        }
+        match plan.first_unordered(index as u32, rivals) {
+            Some(rival) => Err(Error::refused(
+                Refusal::MissingEdge,
+                format_args!(
+                    "it would share data with {}, and no path orders the two; record again and use update_or_rebuild",
+                    plan.id_of(rival as usize)
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn patch_by_hand(&mut self, changes: &mut [NodeChange]) -> Result<()> {
+        if !changes.is_empty() {
+            self.apply(Edit::Work(changes), Via::SetNodes)?;
+            self.description.note_patched_by_hand();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,296 @@
+//! Making an exec do what another graph, or another recording, does.
+
+use std::sync::Arc;
+
+use cuda_graph_sys::{self as sys, cudaError_t, cudaGraphExecUpdateResult as Reason};
+
+use super::GraphExec;
+use super::change::Via;
+use super::description::Edit;
+use super::disable::DisabledNodes;
+use super::exec::ExecState;
+use super::instance::Instance;
+use crate::device::Stream;
+use crate::error::{Error, Refusal, Result, bail};
+use crate::graph::Graph;
+use crate::node_id::NodeId;
+use crate::plan::{Plan, PlanDiff};
+use crate::queue::Recorder;
+use crate::runtime::{cuda, unlinking};
+
+/// What it took to bring an exec up to date.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// There was no exec yet.
+    Built,
+    /// Nothing had changed.
+    Unchanged,
+    /// It was changed in place.
+    #[non_exhaustive]
+    Patched {
+        /// How many nodes were set.
+        nodes: usize,
+    },
+    /// It was instantiated anew.
+    #[non_exhaustive]
+    Rebuilt {
+        /// Why it could not be patched.
+        reason: Refusal,
+        /// The first node at fault, in the new graph.
+        node: Option<NodeId>,
+    },
+    /// A manager ran the work without a graph.
+    Eager,
+}
+
+impl GraphExec {
+    /// Makes later launches do what `graph` does, which must have the same shape.
+    ///
+    /// The result is that of instantiating `graph`, so disabled nodes are on again, and `graph`'s
+    /// node ids address the exec. If the shape differs, [`Error::refusal`] and [`Error::node`] say
+    /// how, and the exec works as before.
+    ///
+    /// ```
+    /// # use cuda_graph::{prelude::*, Refusal};
+    /// # cuda_graph_sim::init();
+    /// # let mut stream = Stream::new(&Device::new(0)?)?;
+    /// let mut values = stream.alloc::<u32>(1)?;
+    /// let exec = stream.capture(|q| q.fill(&mut values, 1))?.instantiate()?;
+    /// exec.update(&stream.capture(|q| q.fill(&mut values, 2))?)?;
+    /// let refused = exec.update(&stream.capture(|_| Ok(()))?).unwrap_err();
+    /// assert_eq!(refused.refusal(), Some(Refusal::Topology));
+    /// exec.launch(&stream)?;
+    /// assert_eq!(stream.download(&values)?, [2]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    #[doc(alias = "cudaGraphExecUpdate")]
+    pub fn update(&self, graph: &Graph) -> Result<()> {
+        self.device().expect(graph.device(), "graph")?;
+        self.change(|state| state.update(graph)).map(drop)
+    }
+
+    /// [Updates](Self::update) it if it can, and otherwise instantiates `graph` in its place.
+    pub fn update_or_rebuild(&self, graph: &Graph) -> Result<Outcome> {
+        self.device().expect(graph.device(), "graph")?;
+        self.change(|state| match state.update(graph) {
+            Err(error) => match error.refusal() {
+                Some(reason) => state.reinstantiate(graph, reason, error.node()),
+                None => Err(error),
+            },
+            updated => updated,
+        })
+    }
+
+    pub(crate) fn plan(&self) -> Result<Arc<Plan>> {
+        Ok(self.lock()?.plan().clone())
+    }
+
+    /// Brings it up to date with a recording that was compared with its plan, and launches it before any
+    /// other thread can change it.
+    pub(crate) fn run(&self, recorder: &mut Recorder, stream: &Stream) -> Result<Outcome> {
+        let line = self.timeline_of(stream)?;
+        recorder.usable()?;
+        let matched = self.change(|state| {
+            let as_planned =
+                state.description.disabled().is_empty() && state.instance.updated_to().is_none();
+            let Some((changes, kept)) =
+                as_planned.then(|| recorder.matched(state.plan())).flatten()
+            else {
+                return Ok(None);
+            };
+            let nodes = changes.len();
+            let rebuilt = nodes > 0 && state.apply(Edit::Work(changes), Via::SetNodes)?;
+            if !(kept.is_empty() && state.plan().kept.is_empty()) {
+                state.apply(Edit::Kept(kept), Via::SetNodes)?;
+            }
+            self.launch_locked(state, line)?;
+            Ok(Some(patched(nodes, rebuilt)))
+        })?;
+        if let Some(outcome) = matched {
+            return Ok(outcome);
+        }
+        let plan = Arc::new(recorder.finish()?);
+        self.change(|state| {
+            let outcome = match PlanDiff::of(state.plan(), &plan) {
+                PlanDiff::Refused(reason, node) => state.replace(plan, Via::Rebuild, reason, node),
+                diff if state.can_set_nodes_to(&plan) => state.patch_to(plan, diff),
+                _ => state.replace(plan, Via::Rebuild, Refusal::Unsupported, None),
+            }?;
+            self.launch_locked(state, line).map(|()| outcome)
+        })
+    }
+}
+
+fn patched(nodes: usize, rebuilt: bool) -> Outcome {
+    match nodes {
+        _ if rebuilt => Outcome::Rebuilt {
+            reason: Refusal::Parameters,
+            node: None,
+        },
+        0 => Outcome::Unchanged,
+        nodes => Outcome::Patched { nodes },
+    }
+}
+
+impl ExecState {
+    fn update(&mut self, graph: &Graph) -> Result<Outcome> {
+        let plan = graph.plan.clone();
+        if Arc::ptr_eq(self.plan(), &plan) {
+            return match self.description.disabled().is_empty() {
+                true => Ok(Outcome::Unchanged),
+                false => self.patch_to(plan, PlanDiff::Same),
+            };
+        }
+        let (reason, node) = match PlanDiff::of(self.plan(), &plan) {
+            PlanDiff::Refused(reason, node) => (Some(reason), node),
+            // Setting only the nodes that differ costs less than CUDA's update, which visits them all.
+            diff if self.can_set_nodes_to(&plan) => return self.patch_to(plan, diff),
+            _ => (None, None),
+        };
+        let at_fault = |error: Error| node.into_iter().fold(error, Error::at);
+        let old = self.instance.updated_to().unwrap_or(self.instance.built());
+        let (old, new) = (&old.raw.summary, &graph.built.raw.summary);
+        if old.is_unique() || new.is_unique() {
+            // Handles and allocations belong to their own graph, so only a new instance is sure to be right.
+            return match reason {
+                None | Some(Refusal::Attributes) => {
+                    self.reinstantiate(graph, reason.unwrap_or(Refusal::Unsupported), node)
+                }
+                Some(reason) => Err(at_fault(Error::refused(reason, ADVICE))),
+            };
+        }
+        // With other launch attributes CUDA may report success and keep the old ones. So that takes a new
+        // instance, and CUDA's update only says whether the shape is the same.
+        let same_attributes =
+            old.attributes == new.attributes && old.prioritized == new.prioritized;
+        let fresh = (!same_attributes)
+            .then(|| graph.instance(&self.options))
+            .transpose()?;
+        if let Err(error) = self.update_through_cuda(graph)
+            && (same_attributes || error.refusal() != Some(Refusal::Attributes))
+        {
+            let is_our_reason = error.node().is_none() && error.refusal() == reason;
+            return Err(if is_our_reason {
+                at_fault(error)
+            } else {
+                error
+            });
+        }
+        if let Some(fresh) = fresh {
+            return self.replace(plan, Via::Instance(fresh.into()), Refusal::Attributes, node);
+        }
+        let edit = Edit::Everything(
+            self.description.successor(plan, reason.is_none()),
+            Vec::new(),
+        );
+        self.apply(edit, Via::Updated(graph.built.clone()))?;
+        Ok(Outcome::Patched { nodes: graph.len() })
+    }
+
+    /// Has CUDA make the instance do what `graph` does. The caller then brings the description in line.
+    fn update_through_cuda(&mut self, graph: &Graph) -> Result<()> {
+        match self.update_raw(&self.instance, graph) {
+            // A rebuild may have put an empty node in a disabled one's place, so try one that has them all.
+            Err(error)
+                if error.refusal() == Some(Refusal::NodeKind)
+                    && !self.description.disabled().is_empty()
+                    && self.plan().is_complete() =>
+            {
+                let whole = Instance::build(self.plan(), &DisabledNodes::new(), &self.options)?;
+                self.update_raw(&whole, graph)?;
+                self.apply(Edit::Nothing, Via::Instance(whole.into()))
+                    .map(drop)
+            }
+            result => result,
+        }
+    }
+
+    fn update_raw(&self, instance: &Instance, graph: &Graph) -> Result<()> {
+        let mut info = sys::cudaGraphExecUpdateResultInfo::default();
+        // SAFETY: both handles are live and locked, and the caller keeps the graph's plan on success.
+        let mut update =
+            |raw| unsafe { cuda!(cudaGraphExecUpdate(instance.raw(), raw, &mut info)) };
+        graph
+            .device()
+            .run_relaxed(|| graph.built.raw.copy_with(|raw| unlinking(|| update(raw))))
+            .map_err(|error| {
+                if !error.is(cudaError_t::cudaErrorGraphExecUpdateFailure) {
+                    return error;
+                }
+                let reason = match info.result {
+                    Reason::cudaGraphExecUpdateErrorTopologyChanged => Refusal::Topology,
+                    Reason::cudaGraphExecUpdateErrorNodeTypeChanged => Refusal::NodeKind,
+                    Reason::cudaGraphExecUpdateErrorFunctionChanged
+                    | Reason::cudaGraphExecUpdateErrorUnsupportedFunctionChange => {
+                        Refusal::Function
+                    }
+                    Reason::cudaGraphExecUpdateErrorParametersChanged => Refusal::Parameters,
+                    Reason::cudaGraphExecUpdateErrorAttributesChanged => Refusal::Attributes,
+                    Reason::cudaGraphExecUpdateErrorNotSupported => Refusal::Unsupported,
+                    other => Refusal::Unknown(other.0 as _),
+                };
+                let error = error.into_refusal(reason).advise(ADVICE);
+                graph.built.blame(error, info.errorNode, &graph.plan)
+            })
+    }
+
+    /// Whether the library knows every node of the instance and of `plan`, and which is which.
+    fn can_set_nodes_to(&self, plan: &Plan) -> bool {
+        self.instance.updated_to().is_none() && self.plan().is_complete() && plan.is_complete()
+    }
+
+    /// Sets the nodes in which `plan` differs, and those that were off.
+    fn patch_to(&mut self, plan: Arc<Plan>, diff: PlanDiff) -> Result<Outcome> {
+        let mut nodes = match diff {
+            PlanDiff::Patches(nodes) => nodes,
+            _ => Vec::new(),
+        };
+        nodes.extend(self.description.disabled().keys());
+        nodes.sort_unstable();
+        nodes.dedup();
+        let count = nodes.len();
+        let edit = Edit::Everything(self.description.successor(plan, true), nodes);
+        Ok(patched(count, self.apply(edit, Via::SetNodes)?))
+    }
+
+    fn reinstantiate(
+        &mut self,
+        graph: &Graph,
+        reason: Refusal,
+        node: Option<NodeId>,
+    ) -> Result<Outcome> {
+        let is_unique = graph.built.raw.summary.is_unique();
+        let via = if is_unique && graph.plan.is_complete() {
+            // Building from the plan leaves the graph free to have its one exec.
+            Via::Rebuild
+        } else if is_unique && Arc::ptr_eq(self.instance.built(), &graph.built) {
+            bail!(
+                Unsupported,
+                "CUDA cannot instantiate this exec's own graph a second time; patch it back, or drop it and instantiate again"
+            );
+        } else {
+            Via::Instance(graph.instance(&self.options)?.into())
+        };
+        self.replace(graph.plan.clone(), via, reason, node)
+    }
+
+    /// Takes `plan` with a new instance, because a patch was refused for `reason` at `node`.
+    fn replace(
+        &mut self,
+        plan: Arc<Plan>,
+        via: Via,
+        reason: Refusal,
+        node: Option<NodeId>,
+    ) -> Result<Outcome> {
+        let refusal = PlanDiff::of(self.plan(), &plan).refusal();
+        let same_shape = matches!(refusal, None | Some(Refusal::Attributes));
+        self.apply(
+            Edit::Everything(self.description.successor(plan, same_shape), Vec::new()),
+            via,
+        )?;
+        Ok(Outcome::Rebuilt { reason, node })
+    }
+}
+
+const ADVICE: &str = "the exec is unchanged, and update_or_rebuild takes a graph of any shape";

@@ -1,0 +1,80 @@
+//! Keeping a dropped exec until its last launch has finished, where its graph can find it.
+//!
+//! CUDA allows a graph with conditional or allocation nodes only one exec at a time. Other execs simply go
+//! on the device's release queue, but the next `instantiate` of such a graph must be able to wait for the
+//! old exec and destroy it.
+
+use std::sync::{Arc, Mutex};
+
+use cuda_graph_sys::CUgraphExec_st;
+
+use crate::device::{Device, Point};
+use crate::error::Result;
+use crate::foreign::RawGraph;
+use crate::memory::FreeOnDrop;
+use crate::runtime::{Owned, lock};
+
+pub(crate) type RawExec = Arc<Owned<CUgraphExec_st>>;
+
+/// What an exec's last launch left allocated, and the graph to which those addresses belong.
+pub(crate) type UnfreedAllocations = (Vec<FreeOnDrop>, Arc<RawGraph>);
+
+/// A graph's place for its dropped exec.
+#[derive(Clone, Default)]
+pub(crate) struct DroppedExec(Arc<Mutex<DroppedExecState>>);
+
+#[derive(Default)]
+struct DroppedExecState {
+    /// The exec and its allocations, with the end of its last launch.
+    exec: Option<(RawExec, UnfreedAllocations, Point)>,
+    /// Whether the library's stream frees addresses that the next exec allocates again.
+    frees: bool,
+}
+
+/// Destroys the exec when it is dropped, if the last launch is known to have finished.
+struct DestroyOnDrop(DroppedExec);
+
+impl DroppedExec {
+    /// Keeps `exec`. The result goes on the release queue, to be dropped after `last`.
+    pub(crate) fn keep(
+        &self,
+        exec: RawExec,
+        unfreed: UnfreedAllocations,
+        last: Point,
+    ) -> impl Send + use<> {
+        let mut state = lock(&self.0);
+        state.frees |= !unfreed.0.is_empty();
+        state.exec = Some((exec, unfreed, last));
+        DestroyOnDrop(self.clone())
+    }
+
+    pub(crate) fn wait_and_destroy(&self, device: Device) -> Result<()> {
+        let state = lock(&self.0);
+        let last = state.exec.as_ref().map(|(.., last)| last.clone());
+        let frees = state.frees;
+        drop(state);
+        if last.is_none() && !frees {
+            return Ok(());
+        }
+        device.run_relaxed(|| {
+            last.as_ref().map_or(Ok(()), Point::wait)?;
+            self.destroy_if_finished();
+            if frees {
+                device.service()?.synchronize()?;
+            }
+            Ok(())
+        })
+    }
+
+    fn destroy_if_finished(&self) {
+        // Destroyed under the lock, so that whoever finds nothing here can instantiate.
+        let mut state = lock(&self.0);
+        drop(state.exec.take_if(|(.., last)| last.is_known_past()));
+    }
+}
+
+impl Drop for DestroyOnDrop {
+    fn drop(&mut self) {
+        self.0.destroy_if_finished();
+    }
+}

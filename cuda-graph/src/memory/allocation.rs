@@ -1,0 +1,51 @@
+//! Allocations as the driver knows them, whoever made them.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cuda_graph_sys::driver::CUpointer_attribute as Attribute;
+
+use crate::error::Result;
+use crate::runtime::driver;
+
+/// One call of `cudaMalloc` or of a relative, for device, pinned or managed memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Allocation {
+    /// Unlike an address, it is never given to another allocation.
+    pub(crate) id: u64,
+    start: usize,
+    pub(crate) bytes: usize,
+}
+
+impl Allocation {
+    /// The allocation that holds `address` now. It is gone as soon as its free has been called, even
+    /// if that has yet to run.
+    pub(crate) fn at(address: usize) -> Result<Option<Self>> {
+        let (mut id, mut start, mut bytes) = (0u64, 0usize, 0usize);
+        let mut attributes = [
+            Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        ];
+        let mut outputs: [*mut c_void; 3] = [
+            ptr::from_mut(&mut id).cast(),
+            ptr::from_mut(&mut start).cast(),
+            ptr::from_mut(&mut bytes).cast(),
+        ];
+        // SAFETY: each output has its attribute's type. The call accepts any address.
+        unsafe {
+            driver!(cuPointerGetAttributes(
+                3,
+                attributes.as_mut_ptr(),
+                outputs.as_mut_ptr(),
+                address as _
+            ))
+        }?;
+        Ok((id != 0).then_some(Self { id, start, bytes }))
+    }
+
+    /// Whether it has not been freed. Another allocation at the same address does not count.
+    pub(crate) fn is_live(self) -> Result<bool> {
+        Ok(Self::at(self.start)?.is_some_and(|now| now.id == self.id))
+    }
+}

@@ -1,0 +1,115 @@
+//! [`FreeOnDrop`], the one place where memory goes back to CUDA.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::Allocation;
+use super::driver_pool::DriverPool;
+use crate::device::{Block, Device, ReleaseAfter};
+use crate::error::Result;
+use crate::runtime::cuda;
+
+/// Who made an allocation, which decides the call that frees it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Allocator {
+    /// `cudaMallocAsync`, or a memory pool.
+    StreamOrdered,
+    /// An allocation node of other code's, which may have freed it as well.
+    GraphNode,
+    /// `cudaMalloc`.
+    Device,
+    /// `cudaHostAlloc`.
+    Host,
+}
+
+/// Owns an allocation. Whoever holds this drops it only when no work uses the memory any more.
+pub(crate) struct FreeOnDrop {
+    device: Device,
+    allocator: Allocator,
+    address: usize,
+    bytes: usize,
+    /// The pool that counts these bytes, and that must outlive them.
+    pool: Option<Arc<DriverPool>>,
+    /// Whether the call that frees it waits for the whole device, and it is not yet queued as such.
+    must_defer: bool,
+}
+
+impl FreeOnDrop {
+    /// # Safety
+    /// `address` is null, or the start of an allocation from `allocator` that nothing else will free.
+    pub(crate) unsafe fn new(
+        device: Device,
+        allocator: Allocator,
+        address: usize,
+        bytes: usize,
+    ) -> Self {
+        let must_defer = matches!(allocator, Allocator::Device | Allocator::Host);
+        Self {
+            device,
+            allocator,
+            address,
+            bytes,
+            pool: None,
+            must_defer,
+        }
+    }
+
+    /// Frees a block that came from `allocator`, once the work on it has finished.
+    pub(super) fn retire(block: &Block, allocator: Allocator, pool: Option<Arc<DriverPool>>) {
+        // SAFETY: a block is the only share of its memory, and the caller gives it up.
+        let mut this = unsafe { Self::new(block.device, allocator, block.address, block.capacity) };
+        this.pool = pool;
+        this.drop_after(ReleaseAfter::Slot(block.slot));
+    }
+
+    fn drop_after(mut self, after: ReleaseAfter) {
+        let device = self.device;
+        match std::mem::take(&mut self.must_defer) {
+            true => device.retire_blocking(after, self.bytes, self),
+            false => device.retire(after, self),
+        }
+    }
+
+    fn free(&self) -> Result<()> {
+        let address = self.address as *mut c_void;
+        // SAFETY: the memory is ours and idle, and the service stream lives for ever.
+        unsafe {
+            match self.allocator {
+                Allocator::Device => cuda!(cudaFree(address)),
+                Allocator::Host => cuda!(cudaFreeHost(address)),
+                Allocator::GraphNode if Allocation::at(self.address)?.is_none() => {
+                    log::warn!(
+                        "other code freed memory that auto_free also frees; \
+                         name its owner with ExecOptions::caller_frees"
+                    );
+                    Ok(())
+                }
+                Allocator::StreamOrdered | Allocator::GraphNode => {
+                    let line = self.device.service()?;
+                    cuda!(cudaFreeAsync(address, line.raw()))?;
+                    line.advance(false);
+                    Ok(())
+                }
+            }
+        }
+    }
+}
+
+impl Drop for FreeOnDrop {
+    fn drop(&mut self) {
+        if self.address == 0 {
+            return;
+        }
+        if self.must_defer {
+            return Self {
+                pool: self.pool.take(),
+                ..*self
+            }
+            .drop_after(ReleaseAfter::Now);
+        }
+        self.device.release("memory", || self.free());
+        if let Some(pool) = &self.pool {
+            pool.note_freed(self.bytes);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! What can be passed to a kernel.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+
+use bytemuck::{NoUninit, Pod};
+
+use super::{Arg, Operand, Operands, ValueBytes, for_tuples, sealed};
+use crate::memory::{DeviceBuffer, PinnedBuffer, View, ViewMut};
+
+/// One argument of a kernel.
+///
+/// | Rust | CUDA C |
+/// |---|---|
+/// | `&buffer`, `&view` | `const T*` |
+/// | `&mut buffer`, `&mut view` | `T*` |
+/// | a number, or any [`bytemuck::NoUninit`] struct or array | the same, by value |
+/// | [`&ConditionHandle`](crate::ConditionHandle) | `cudaGraphConditionalHandle` |
+/// | [`optional`]`(Some(&buffer))`, `optional(None)` | `const T*`, which may be null |
+/// | [`indirect`]`(&buffer)` | no parameter |
+#[expect(private_bounds, reason = "it is sealed")]
+pub trait KernelArg: sealed::KernelArg {}
+
+/// All the arguments of a kernel: a tuple of up to 16 [`KernelArg`]s, or an [`&ArgList`](ArgList).
+#[expect(private_bounds, reason = "it is sealed")]
+pub trait KernelArgs: sealed::KernelArgs {}
+
+impl<T: sealed::KernelArg> KernelArg for T {}
+impl<T: sealed::KernelArgs> KernelArgs for T {}
+
+impl<T: NoUninit> sealed::KernelArg for T {
+    #[inline]
+    fn kernel_arg(&self) -> Arg<'_> {
+        Arg::value(self)
+    }
+}
+
+macro_rules! buffers {
+    ($($operand:ty),*) => {$(
+        impl<T: Pod> sealed::KernelArg for $operand {
+            #[inline]
+            fn kernel_arg(&self) -> Arg<'_> {
+                sealed::Operand::arg(self)
+            }
+        }
+    )*};
+}
+
+buffers!(
+    &DeviceBuffer<T>,
+    &PinnedBuffer<T>,
+    &View<'_, T>,
+    &ViewMut<'_, T>,
+    View<'_, T>
+);
+buffers!(
+    &mut DeviceBuffer<T>,
+    &mut PinnedBuffer<T>,
+    &mut ViewMut<'_, T>,
+    ViewMut<'_, T>
+);
+
+/// A buffer that a kernel uses without being passed it; see [`indirect`].
+#[derive(Debug)]
+pub struct Indirect<B>(B);
+
+/// Declares a buffer that a kernel reaches through an address in a struct or in other memory.
+///
+/// It fills no parameter, but the buffer is kept alive and ordered like any other.
+pub fn indirect<B: Operand>(buffer: B) -> Indirect<B> {
+    Indirect(buffer)
+}
+
+impl<B: Operand> sealed::KernelArg for Indirect<B> {
+    #[inline]
+    fn kernel_arg(&self) -> Arg<'_> {
+        self.0.arg().into_indirect()
+    }
+}
+
+/// A buffer or a null pointer; see [`optional`].
+#[derive(Debug)]
+pub struct Optional<B>(Option<B>);
+
+/// Passes a buffer, or a null pointer for `None`.
+pub fn optional<B: Operand>(buffer: Option<B>) -> Optional<B> {
+    Optional(buffer)
+}
+
+impl<B: Operand> sealed::KernelArg for Optional<B> {
+    #[inline]
+    fn kernel_arg(&self) -> Arg<'_> {
+        self.0.as_ref().map_or(Arg::value(&0usize), B::arg)
+    }
+}
+
+macro_rules! tuple {
+    ($($name:ident)*) => {
+        impl<$($name: KernelArg),*> sealed::KernelArgs for ($($name,)*) {
+            #[inline(always)]
+            #[allow(non_snake_case)]
+            fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+                let ($($name,)*) = self;
+                // They only borrow, so there is nothing to drop.
+                f(&*ManuallyDrop::new([$($name.kernel_arg()),*]))
+            }
+
+            #[inline(always)]
+            #[allow(dead_code, unused_mut, unused_variables)]
+            fn all_positions(&self, mut test: impl FnMut(usize) -> bool) -> bool {
+                enum Position { $($name),* }
+                $(test(Position::$name as usize) &&)* true
+            }
+        }
+    };
+}
+
+for_tuples!(tuple);
+
+/// Kernel arguments whose number or types are known only at run time.
+///
+/// ```
+/// # use cuda_graph::{prelude::*, ArgList};
+/// # cuda_graph_sim::init();
+/// # let stream = Stream::new(&Device::new(0)?)?;
+/// let mut values = stream.zeroed::<f32>(64)?;
+/// let mut args = ArgList::new();
+/// args.push(&mut values).push(2.0f32).push_bytes(&64u32.to_ne_bytes());
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[derive(Default)]
+pub struct ArgList<'a> {
+    /// Those past `len` own nothing but memory for later values.
+    args: Vec<Arg<'static>>,
+    len: usize,
+    borrows: PhantomData<&'a mut ()>,
+}
+
+impl<'a> ArgList<'a> {
+    /// An empty list.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an argument. A buffer stays borrowed for as long as the list.
+    pub fn push(&mut self, arg: impl KernelArg + 'a) -> &mut Self {
+        self.push_arg(&arg.kernel_arg())
+    }
+
+    /// Adds a by-value argument as its bytes.
+    pub fn push_bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.push_arg(&Arg::Value(ValueBytes::Borrowed(bytes)))
+    }
+
+    /// Empties it and ends its borrows, keeping its memory for the next launch.
+    pub fn recycle<'b>(mut self) -> ArgList<'b> {
+        self.args.iter_mut().for_each(Arg::let_go);
+        ArgList {
+            args: self.args,
+            len: 0,
+            borrows: PhantomData,
+        }
+    }
+
+    fn push_arg(&mut self, arg: &Arg<'_>) -> &mut Self {
+        match self.args.get_mut(self.len) {
+            Some(spare) => spare.assign(arg),
+            None => self.args.push(arg.to_static()),
+        }
+        self.len += 1;
+        self
+    }
+}
+
+impl sealed::KernelArgs for &ArgList<'_> {
+    fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+        f(&self.args[..self.len])
+    }
+
+    fn all_positions(&self, test: impl FnMut(usize) -> bool) -> bool {
+        (0..self.len).all(test)
+    }
+}
+
+impl sealed::Operands for &ArgList<'_> {
+    fn with_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+        f(&self.args[..self.len])
+    }
+}
+
+/// Declares any number of buffers, for a closure that is then handed none of them.
+impl Operands for &ArgList<'_> {
+    type Shape = ();
+}
+
+impl fmt::Debug for ArgList<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ArgList").field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,114 @@
+//! The parts of a kernel call that streams and nodes share.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use cuda_graph_sys::{self as sys, cudaLaunchAttributeID as Id};
+use smallvec::SmallVec;
+
+use super::{Arg, Op};
+use crate::device::Device;
+use crate::error::Result;
+use crate::kernel::{Attributes, Kernel, LaunchConfig};
+use crate::memory::Region;
+
+/// The longest pattern that the fill kernel takes by value.
+pub(crate) const NEAR_PATTERN: usize = 64;
+
+/// Launches with up to this many arguments need no heap.
+const INLINE_ARGS: usize = 128;
+
+/// Lends `call` the array of pointers to argument values that CUDA wants.
+#[inline]
+pub(super) fn with_pointers<T>(
+    args: &[Arg<'_>],
+    address: &impl Fn(&Region<'_>) -> usize,
+    call: impl FnOnce(*mut *mut c_void) -> T,
+) -> T {
+    /// A pointer to an argument, or the address that a buffer's pointer leads to.
+    type Word = *const c_void;
+    let mut inline = [MaybeUninit::<Word>::uninit(); 2 * INLINE_ARGS];
+    let mut spilled;
+    let words = match inline.get_mut(..2 * args.len()) {
+        Some(words) => words,
+        None => {
+            spilled = vec![MaybeUninit::uninit(); 2 * args.len()];
+            &mut spilled[..]
+        }
+    };
+    let (pointers, addresses) = words.split_at_mut(args.len());
+    let mut next = pointers.iter_mut();
+    for (arg, place) in args.iter().zip(addresses) {
+        let pointer = match arg {
+            Arg::Value(bytes) => bytes.as_ptr().cast(),
+            Arg::Direct(region, _) => {
+                std::ptr::from_ref(place.write(address(region) as Word)).cast()
+            }
+            Arg::Indirect(..) => continue,
+        };
+        next.next().map(|word| word.write(pointer));
+    }
+    call(pointers.as_mut_ptr().cast())
+}
+
+/// Lends `call` the launch that carries out a fill.
+pub(super) fn with_fill_launch<T>(
+    op: Op<'_>,
+    kernel: &Kernel,
+    address: &impl Fn(&Region<'_>) -> usize,
+    call: impl FnOnce(&LaunchConfig, *mut *mut c_void) -> T,
+) -> T {
+    let target = op.region(0);
+    let mut near = [0u8; NEAR_PATTERN];
+    let (far, period) = match &op.args[1] {
+        Arg::Value(pattern) => {
+            near[..pattern.len()].copy_from_slice(pattern);
+            (0, pattern.len())
+        }
+        _ => (address(op.region(1)), op.region(1).span.len()),
+    };
+    let words = [address(target), target.span.len(), far, period];
+    let args = [
+        Arg::value(&words[0]),
+        Arg::value(&words[1]),
+        Arg::value(&words[2]),
+        Arg::value(&words[3]),
+        Arg::value(&near),
+    ];
+    let most_threads = kernel.device().multiprocessors() as usize * 2048;
+    let config = LaunchConfig::for_elements(target.span.len().div_ceil(16).min(most_threads));
+    with_pointers(&args, address, |pointers| call(&config, pointers))
+}
+
+/// All but programmatic launch, which a graph states on its edges.
+pub(super) fn launch_attributes(
+    attributes: &Attributes,
+    device: Device,
+) -> Result<SmallVec<[sys::cudaLaunchAttribute; 4]>> {
+    let mut list = SmallVec::new();
+    let mut add = |id, set: &dyn Fn(&mut sys::cudaLaunchAttributeValue)| {
+        let mut attribute = sys::cudaLaunchAttribute {
+            id,
+            ..Default::default()
+        };
+        set(&mut attribute.val);
+        list.push(attribute);
+    };
+    if attributes.cooperative {
+        add(Id::cudaLaunchAttributeCooperative, &|value| {
+            value.cooperative = 1
+        });
+    }
+    if let Some([x, y, z]) = attributes.cluster.map(|cluster| cluster.0) {
+        add(Id::cudaLaunchAttributeClusterDimension, &|value| {
+            (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (x, y, z)
+        });
+    }
+    if let Some(priority) = attributes.priority {
+        let level = priority.level(device)?;
+        add(Id::cudaLaunchAttributePriority, &|value| {
+            value.priority = level
+        });
+    }
+    Ok(list)
+}

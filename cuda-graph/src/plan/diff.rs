@@ -1,0 +1,146 @@
+//! The one comparison: whether an exec that does one thing can be patched to do another.
+
+use std::mem::discriminant;
+
+use super::Plan;
+use crate::error::Refusal;
+use crate::memory::{MemoryRef, Region};
+use crate::node_id::NodeId;
+use crate::op::{Action, Op, regions};
+
+/// How a new operation differs from the one that a node has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum OpDiff {
+    Same,
+    /// The same, except that it uploads the same bytes from another snapshot. The node may stay as it is,
+    /// for as long as the old snapshot is kept.
+    SameUpload,
+    /// A patch can make the change. It uses memory in the same way, so the node's edges stay right.
+    Values,
+    /// A patch can make the change, if the node's edges suffice for the other memory that it uses.
+    Memory,
+    Refused(Refusal),
+}
+
+/// How a new plan differs from the one that an exec has.
+#[derive(Debug, PartialEq)]
+pub(crate) enum PlanDiff {
+    Same,
+    /// The edges are the same, and these nodes must be set.
+    Patches(Vec<usize>),
+    /// No patch will do: the reason, and the first node at fault in the new plan.
+    Refused(Refusal, Option<NodeId>),
+}
+
+impl OpDiff {
+    pub(crate) fn of(old: Op<'_>, new: Op<'_>) -> Self {
+        let mut diff = if old.action.same(new.action) {
+            Self::Same
+        } else {
+            Self::Values
+        };
+        if old.args.len() != new.args.len() {
+            diff = Self::Memory;
+        }
+        for (old, new) in old
+            .args
+            .iter()
+            .zip(new.args)
+            .filter(|(old, new)| !old.same(new))
+        {
+            diff = match (diff, old.snapshot().zip(new.snapshot())) {
+                (Self::Memory, _) => break,
+                (Self::Same | Self::SameUpload, Some((old, new))) if old == new => Self::SameUpload,
+                // A snapshot has no writer, so the edges are the same for any of them.
+                (_, snapshots) if snapshots.is_some() || old.same_use(new) => Self::Values,
+                _ => Self::Memory,
+            };
+        }
+        match diff {
+            Self::Same => diff,
+            _ => refusal(old, new).map_or(diff, Self::Refused),
+        }
+    }
+
+    pub(crate) fn refusal(self) -> Option<Refusal> {
+        match self {
+            Self::Refused(reason) => Some(reason),
+            _ => None,
+        }
+    }
+}
+
+/// Why CUDA cannot set a node of `old` to `new`, which differs from it.
+fn refusal(old: Op<'_>, new: Op<'_>) -> Option<Refusal> {
+    let unless = |fits: bool, reason| (!fits).then_some(reason);
+    // A copy or a fill of nothing is an empty node.
+    let same_node_type = || old.does_nothing() == new.does_nothing();
+    let same_side =
+        |at| old.region(at).kind().is_on_device() == new.region(at).kind().is_on_device();
+    match (old.action, new.action) {
+        (Action::Kernel(f, a), Action::Kernel(g, b)) => {
+            unless(f.attributes(a) == g.attributes(b), Refusal::Attributes)
+        }
+        (Action::Copy(a), Action::Copy(b)) => unless(
+            a == b && same_node_type() && same_side(0) && same_side(1),
+            Refusal::Parameters,
+        ),
+        (Action::Fill(a), Action::Fill(b)) => unless(
+            a.is_some() == b.is_some() && same_node_type(),
+            Refusal::Parameters,
+        ),
+        (Action::Child(_), Action::Child(_)) | (Action::Foreign(_), Action::Foreign(_)) => {
+            let (a, b) = (&old.action.graph()?.summary, &new.action.graph()?.summary);
+            unless(a.nodes == b.nodes, Refusal::Topology).or(unless(a == b, Refusal::Attributes))
+        }
+        (Action::Conditional(..), Action::Conditional(..)) => Some(Refusal::Topology),
+        (Action::Opaque(a), Action::Opaque(b)) => unless(a == b, Refusal::NodeKind),
+        (a, b) => unless(
+            discriminant::<Action<'_>>(a) == discriminant(b),
+            Refusal::NodeKind,
+        ),
+    }
+}
+
+impl PlanDiff {
+    pub(crate) fn of(old: &Plan, new: &Plan) -> Self {
+        let refused = |reason, index: Option<usize>| {
+            let resized = old.nodes.len() != new.nodes.len();
+            Self::Refused(
+                if resized { Refusal::Topology } else { reason },
+                index.map(|index| new.id_of(index)),
+            )
+        };
+        let moved = |(region, _): (&Region<'_>, _)| {
+            matches!(region.memory, MemoryRef::Scratch { .. })
+                && old.address(region, &[]) != new.address(region, &[])
+        };
+        let mut patches = Vec::new();
+        for (index, (before, after)) in old.nodes.iter().zip(&new.nodes).enumerate() {
+            // The kinds of the edges follow from the launch attributes, which `OpDiff` compares.
+            let same_edges = before.scope == after.scope && before.deps().eq(after.deps());
+            match OpDiff::of(before.work.op(), after.work.op()) {
+                OpDiff::Refused(reason) => return refused(reason, Some(index)),
+                _ if !same_edges => return refused(Refusal::Topology, Some(index)),
+                OpDiff::Same if !regions(&after.work.args).any(moved) => {}
+                _ => patches.push(index),
+            }
+        }
+        if old.nodes.len() != new.nodes.len() {
+            let first_added = (new.nodes.len() > old.nodes.len()).then_some(old.nodes.len());
+            return refused(Refusal::Topology, first_added);
+        }
+        if patches.is_empty() {
+            Self::Same
+        } else {
+            Self::Patches(patches)
+        }
+    }
+
+    pub(crate) fn refusal(&self) -> Option<Refusal> {
+        match self {
+            Self::Refused(reason, _) => Some(*reason),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Turning planned nodes into CUDA's.
+
+use std::collections::HashSet;
+use std::ptr;
+
+use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphEdgeData, cudaGraphNodeType};
+use smallvec::SmallVec;
+
+use super::{EdgeKind, Plan};
+use crate::device::Event;
+use crate::error::Result;
+use crate::foreign::{RawNode, node_type};
+use crate::kernel::{Builtin, LaunchConfig};
+use crate::memory::SharedRef;
+use crate::op::{Action, ConditionalKind, Op, add_node, set_attributes, with_params};
+use crate::runtime::{Owned, RawHandle, cuda, out};
+
+/// What CUDA calls a plan's nodes and conditions.
+#[derive(Default)]
+pub(crate) struct NodeHandles {
+    pub(crate) nodes: Vec<RawNode>,
+    pub(crate) conditions: Vec<u64>,
+}
+
+/// Events to record just before and just after a node.
+pub(crate) type EventPair = [Event; 2];
+
+/// Builds the raw graph of a complete plan. `probes` is empty, or has an entry for each node.
+pub(crate) fn emit(
+    plan: &Plan,
+    probes: &[Option<EventPair>],
+) -> Result<(Owned<CUgraph_st>, NodeHandles)> {
+    // SAFETY: the graph is new and ours alone, and each node is added after its dependencies.
+    plan.device.run_relaxed(|| unsafe {
+        let graph = Owned::create(|raw| cuda!(cudaGraphCreate(raw, 0)))?;
+        let mut handles = NodeHandles::default();
+        handles.prepare(plan, graph.raw())?;
+        // For each node, the one that its followers wait for: itself, or the event after it.
+        let (mut ends, mut deps) = (handles.nodes.clone(), Vec::new());
+        let record = |event: &Event, deps: &[RawNode]| {
+            add_plain_node(graph.raw(), &Action::Record(event.clone()), deps)
+        };
+        for (index, node) in plan
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|(_, node)| node.scope == 0)
+        {
+            deps.clear();
+            deps.extend(node.deps().map(|dep| ends[dep as usize]));
+            ends[index] = match probes.get(index) {
+                Some(Some([start, end])) => {
+                    let timed =
+                        handles.add(plan, graph.raw(), index, &[record(start, &deps)?], &[])?;
+                    record(end, &[timed])?
+                }
+                _ => handles.add_with_edges(plan, graph.raw(), index, &deps)?,
+            };
+        }
+        Ok((graph, handles))
+    })
+}
+
+impl NodeHandles {
+    /// Makes room for the plan's nodes so far, and creates its conditions.
+    ///
+    /// # Safety
+    /// `root` is live, and no other thread uses it.
+    pub(crate) unsafe fn prepare(&mut self, plan: &Plan, root: sys::cudaGraph_t) -> Result<()> {
+        self.nodes
+            .resize(plan.nodes.len(), RawHandle(ptr::null_mut()));
+        let flags = sys::cudaGraphConditionalHandleFlags::cudaGraphCondAssignDefault.0 as _;
+        while self.conditions.len() < plan.conditions as usize {
+            // SAFETY: the caller's promise; the output is a valid place.
+            self.conditions.push(out(|handle| unsafe {
+                cuda!(cudaGraphConditionalHandleCreate(handle, root, 0, flags))
+            })?);
+        }
+        Ok(())
+    }
+
+    /// Adds one planned node with the kinds of its own edges, whose sources are `deps`.
+    ///
+    /// # Safety
+    /// As for [`add`](Self::add).
+    unsafe fn add_with_edges(
+        &mut self,
+        plan: &Plan,
+        graph: sys::cudaGraph_t,
+        index: usize,
+        deps: &[RawNode],
+    ) -> Result<RawNode> {
+        let kinds = plan.nodes[index].edges.iter().map(|edge| edge.kind);
+        // SAFETY: the caller's promise.
+        unsafe { self.add(plan, graph, index, deps, &edge_data(deps, kinds)?) }
+    }
+
+    /// Adds one planned node, with its bodies.
+    ///
+    /// # Safety
+    /// `graph` is live and no other thread uses it, `deps` are its nodes, and `data` is empty or as
+    /// long as `deps`.
+    pub(crate) unsafe fn add(
+        &mut self,
+        plan: &Plan,
+        graph: sys::cudaGraph_t,
+        index: usize,
+        deps: &[RawNode],
+        data: &[cudaGraphEdgeData],
+    ) -> Result<RawNode> {
+        let op = plan.nodes[index].work.op();
+        let mut bodies = ptr::null_mut();
+        // SAFETY: the caller's promise. The plan keeps alive what the parameters point at, and CUDA
+        // owns the array of bodies, which has one graph for each.
+        unsafe {
+            let add = |params: &mut sys::cudaGraphNodeParams| {
+                let node = add_node(graph, deps, data, params)?;
+                if matches!(op.action, Action::Conditional(..)) {
+                    bodies = params.__bindgen_anon_1.conditional.phGraph_out;
+                }
+                set_attributes(node, op.action).map(|()| node)
+            };
+            self.nodes[index] =
+                with_params(op, &|region| plan.address(region, &self.conditions), add)
+                    .map_err(|error| error.at(plan.id_of(index)))?;
+            for (case, &scope) in plan.nodes[index].bodies().iter().enumerate() {
+                let body = *bodies.add(case);
+                for &member in &plan.scopes[scope as usize].members {
+                    let deps = plan.nodes[member as usize].deps();
+                    let deps: SmallVec<[RawNode; 8]> =
+                        deps.map(|dep| self.nodes[dep as usize]).collect();
+                    self.add_with_edges(plan, body, member as usize, &deps)?;
+                }
+                if matches!(op.action, Action::Conditional(ConditionalKind::While, _)) {
+                    self.add_idle_kernel(plan, scope, body)?;
+                }
+            }
+        }
+        Ok(self.nodes[index])
+    }
+
+    /// On driver 580, a loop in which one node both begins and ends a turn faults the device when
+    /// another conditional runs beside it. So an idle kernel follows any such node.
+    ///
+    /// # Safety
+    /// `body` is the graph of `scope`, with all its nodes, and no other thread uses it.
+    unsafe fn add_idle_kernel(
+        &self,
+        plan: &Plan,
+        scope: u32,
+        body: sys::cudaGraph_t,
+    ) -> Result<()> {
+        let members = &plan.scopes[scope as usize].members;
+        let node = |index: u32| &plan.nodes[index as usize];
+        // The driver leaves out empty nodes, and a child may hold nothing else.
+        let has_work = |index| {
+            let op = node(index).work.op();
+            matches!(
+                op.action,
+                Action::Kernel(..) | Action::Copy(_) | Action::Fill(_)
+            ) && !op.does_nothing()
+        };
+        let followed: HashSet<u32> = members
+            .iter()
+            .filter(|&&index| has_work(index))
+            .flat_map(|&index| node(index).deps())
+            .collect();
+        let lone: Vec<RawNode> = members
+            .iter()
+            .filter(|&&index| !node(index).work.op().does_nothing())
+            .filter(|&&index| !followed.contains(&index) && !node(index).deps().any(has_work))
+            .map(|&index| self.nodes[index as usize])
+            .collect();
+        if lone.is_empty() {
+            return Ok(());
+        }
+        let idle = Action::Kernel(
+            SharedRef::Borrowed(&Builtin::Idle.on(plan.device)?.0),
+            LaunchConfig::new(1, 1),
+        );
+        // SAFETY: the caller's promise; the kernel takes no arguments, and stays loaded.
+        unsafe { add_plain_node(body, &idle, &lone) }.map(drop)
+    }
+}
+
+/// Adds a node that has no arguments, and is no part of a plan.
+///
+/// # Safety
+/// `graph` is live, no other thread uses it, `deps` are its nodes, and it keeps alive what `action` names.
+pub(crate) unsafe fn add_plain_node(
+    graph: sys::cudaGraph_t,
+    action: &Action<'_>,
+    deps: &[RawNode],
+) -> Result<RawNode> {
+    // SAFETY: the caller's promise.
+    with_params(Op::new(action, &[]), &|_| 0, |params| unsafe {
+        add_node(graph, deps, &[], params)
+    })
+}
+
+/// CUDA's description of edges from `deps` that have these `kinds`. It is empty if all are full edges.
+///
+/// # Safety
+/// The nodes are live, and no other thread uses their graph.
+pub(crate) unsafe fn edge_data(
+    deps: &[RawNode],
+    kinds: impl Iterator<Item = EdgeKind>,
+) -> Result<Vec<cudaGraphEdgeData>> {
+    let mut data = Vec::new();
+    for (at, (&dep, kind)) in deps.iter().zip(kinds).enumerate() {
+        if kind == EdgeKind::Programmatic
+            // SAFETY: the caller's promise.
+            && unsafe { node_type(dep) }? == cudaGraphNodeType::cudaGraphNodeTypeKernel
+        {
+            data.resize(deps.len(), cudaGraphEdgeData::default());
+            data[at].from_port = sys::cudaGraphKernelNodePortProgrammatic as u8;
+            data[at].type_ =
+                sys::cudaGraphDependencyType::cudaGraphDependencyTypeProgrammatic.0 as u8;
+        }
+    }
+    Ok(data)
+}

@@ -1,0 +1,46 @@
+//! A graph as plain data, and the functions that work on it.
+//!
+//! A [`Plan`] lists a graph's nodes in the order of issue, and owns everything that they point at. A
+//! recorder appends the nodes, and the [`Planner`] then runs its passes over them:
+//!
+//! 1. `edges.rs` gives each node the edges that its data needs.
+//! 2. `scratch.rs` gives each temporary an address, reusing memory where those edges make that safe.
+//! 3. `verify.rs`, in debug builds, checks the result.
+//!
+//! A capture, and foreign work that uses scratch, need edges and addresses before the recording ends. So
+//! the passes can be run on the nodes so far, and later go on from there. They never revise an answer.
+//!
+//! `diff.rs` compares two operations or two plans, `uses.rs` sums up what a plan uses, and `emit.rs` builds
+//! CUDA's graph from one. Only `emit.rs` calls CUDA, and memory comes through [`ScratchMemory`], so the
+//! rest is tested without it.
+//!
+//! # Invariants
+//!
+//! 1. An edge comes from an earlier node of the same scope, so there are no cycles.
+//! 2. If two nodes use the same bytes and one of them writes, a path leads from the first to the second.
+//! 3. Two temporaries share bytes only if one's last use comes before the other's first.
+//! 4. Foreign work has captured the addresses that its operands now have.
+//!
+//! [`ScratchMemory`]: addresses::ScratchMemory
+
+mod addresses;
+mod changes;
+mod diff;
+mod edges;
+mod emit;
+mod paths;
+mod plan;
+mod planner;
+mod scratch;
+mod uses;
+mod verify;
+
+pub(crate) use changes::{NodeChange, NodeChanges};
+pub(crate) use diff::{OpDiff, PlanDiff};
+pub(crate) use emit::{EventPair, NodeHandles, add_plain_node, edge_data, emit};
+pub(crate) use plan::{
+    Checkpoint, EdgeKind, EdgeOrigin, KeptValue, Node, NodeWork, Plan, Scope, ScratchLayout,
+    ScratchRequest,
+};
+pub(crate) use planner::Planner;
+pub(crate) use uses::LaunchListeners;

@@ -1,0 +1,297 @@
+//! [`Plan`]: a graph's operations and edges, and everything that they keep alive.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::device::{Device, Resource};
+use crate::error::{Result, bail};
+use crate::foreign::{Fact, GraphSummary};
+use crate::memory::{MemoryRef, Region};
+use crate::node_id::NodeId;
+use crate::op::{Action, Arg, Op, regions};
+use crate::runtime::next_id;
+
+/// What a node does, which a patch replaces.
+#[derive(Clone)]
+pub(crate) struct NodeWork {
+    pub(crate) action: Action<'static>,
+    pub(crate) args: Vec<Arg<'static>>,
+    /// The plan of a child graph.
+    pub(crate) child: Option<Arc<Plan>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub(crate) work: NodeWork,
+    /// The index of the scope that it lies in: 0, or a conditional's body.
+    pub(crate) scope: u32,
+    /// The nodes that the user named with `Queue::after`.
+    pub(crate) after: Option<Box<[u32]>>,
+    pub(crate) label: Option<Box<str>>,
+    /// Sorted by their sources. Until it is planned, only those that a capture's stream order adds.
+    pub(crate) edges: SmallVec<[Edge; 2]>,
+}
+
+/// An edge into a node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Edge {
+    pub(crate) from: u32,
+    pub(crate) origin: EdgeOrigin,
+    pub(crate) kind: EdgeKind,
+}
+
+/// Why an edge is there. If several reasons hold, it has the first.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum EdgeOrigin {
+    /// The user asked for it, so it stays even if other edges imply it.
+    Named,
+    /// The two nodes share data.
+    Inferred,
+    /// The library keeps the two in the order of issue, as it does in a capture and around an event.
+    Added,
+}
+
+/// How long an edge's target waits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum EdgeKind {
+    /// Until the source has finished.
+    Full,
+    /// Until the source lets it start, if that is a kernel. The target then waits in its own code.
+    Programmatic,
+}
+
+/// The graph itself, or a conditional's body. No edge leads from one scope to another.
+#[derive(Clone, Default)]
+pub(crate) struct Scope {
+    /// For a body, its conditional and its nodes.
+    pub(crate) owner: u32,
+    pub(crate) members: Vec<u32>,
+    /// Scratch that a loop tests after this body, which may have dropped it by then.
+    pub(crate) tested: Option<u32>,
+}
+
+/// A temporary that `Queue::scratch` gave out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ScratchRequest {
+    pub(crate) bytes: usize,
+    pub(crate) scope: u32,
+}
+
+/// Where scratch lies, and enough history to arrive at the same addresses again.
+#[derive(Clone, Default)]
+pub(crate) struct ScratchLayout {
+    /// One for each request; 0 if it needs no memory.
+    pub(crate) addresses: Vec<usize>,
+    pub(crate) names: HashMap<u32, Box<str>>,
+    pub(crate) blocks: Vec<Arc<Resource>>,
+    /// Each time that the planner ran before the recording had ended.
+    pub(crate) checkpoints: Vec<Checkpoint>,
+    /// The requests whose buffers had been dropped by the last of those times, in order.
+    pub(crate) drops: Vec<u32>,
+}
+
+/// How many nodes a recording had, and how many drops of scratch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Checkpoint {
+    pub(crate) nodes: usize,
+    pub(crate) drops: usize,
+}
+
+/// A value that `Queue::keep_alive` was given.
+pub(crate) type KeptValue = Arc<dyn Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub(crate) id: u64,
+    pub(crate) device: Device,
+    /// In the order of issue. A conditional comes after the nodes of its bodies.
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) scopes: Vec<Scope>,
+    pub(crate) scratch: Vec<ScratchRequest>,
+    pub(crate) conditions: u32,
+    pub(crate) layout: ScratchLayout,
+    pub(crate) kept: Vec<KeptValue>,
+    /// The uses of an adopted graph, which no node of ours accounts for.
+    pub(crate) declared: Vec<Arg<'static>>,
+    /// Whether recording its operations again would give its edges. Not so for a capture's, or
+    /// after a patch by hand.
+    pub(crate) is_recorded: bool,
+    /// What was read from the nodes that other code put straight into its capture, or that it was
+    /// adopted with. Recorded foreign work and children keep their own.
+    pub(crate) facts: Vec<(NodeId, Fact)>,
+}
+
+impl NodeWork {
+    pub(crate) fn new(op: Op<'_>, child: Option<&Arc<Plan>>) -> Self {
+        Self {
+            action: op.action.to_static(),
+            args: op.args.iter().map(Arg::to_static).collect(),
+            child: child.cloned(),
+        }
+    }
+
+    pub(crate) fn empty() -> Self {
+        Self {
+            action: Action::Empty,
+            args: Vec::new(),
+            child: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn op(&self) -> Op<'_> {
+        Op::new(&self.action, &self.args)
+    }
+
+    /// The kind of the edges that lead into it.
+    pub(crate) fn edge_kind(&self) -> EdgeKind {
+        match &self.action {
+            Action::Kernel(_, config) if config.attributes.programmatic => EdgeKind::Programmatic,
+            _ => EdgeKind::Full,
+        }
+    }
+}
+
+impl Node {
+    pub(crate) fn new(work: NodeWork, scope: u32) -> Self {
+        Self {
+            work,
+            scope,
+            after: None,
+            label: None,
+            edges: SmallVec::new(),
+        }
+    }
+
+    /// The nodes that it directly follows.
+    pub(crate) fn deps(&self) -> impl Iterator<Item = u32> + Clone {
+        self.edges.iter().map(|edge| edge.from)
+    }
+
+    /// Appends edges from `sources`, of the kind that its work wants.
+    pub(crate) fn add_edges(&mut self, origin: EdgeOrigin, sources: impl IntoIterator<Item = u32>) {
+        let kind = self.work.edge_kind();
+        self.edges
+            .extend(sources.into_iter().map(|from| Edge { from, origin, kind }));
+    }
+
+    /// The scopes of its bodies, if it is a conditional.
+    pub(crate) fn bodies(&self) -> &[u32] {
+        match &self.work.action {
+            Action::Conditional(_, bodies) => bodies,
+            _ => &[],
+        }
+    }
+}
+
+impl Plan {
+    pub(crate) fn new(device: Device) -> Self {
+        Self {
+            id: next_id(),
+            device,
+            nodes: Vec::new(),
+            scopes: vec![Scope::default()],
+            scratch: Vec::new(),
+            conditions: 0,
+            layout: ScratchLayout::default(),
+            kept: Vec::new(),
+            declared: Vec::new(),
+            is_recorded: false,
+            facts: Vec::new(),
+        }
+    }
+
+    /// Appends a node, and enters it in its scope.
+    pub(crate) fn push(&mut self, node: Node) {
+        let index = self.nodes.len() as u32;
+        if node.scope != 0 {
+            self.scopes[node.scope as usize].members.push(index);
+        }
+        for &body in node.bodies() {
+            self.scopes[body as usize].owner = index;
+        }
+        self.nodes.push(node);
+    }
+
+    #[inline]
+    pub(crate) fn id_of(&self, index: usize) -> NodeId {
+        NodeId {
+            graph: self.id,
+            index: index as u32,
+        }
+    }
+
+    /// The index of one of the first `count` nodes.
+    pub(crate) fn index_of(&self, id: NodeId, count: usize) -> Result<usize> {
+        if id.graph != self.id || id.index() >= count {
+            bail!(InvalidArgument, "{id} belongs to another graph");
+        }
+        Ok(id.index())
+    }
+
+    /// The address of planned memory, or the value of a condition's handle.
+    #[inline]
+    pub(crate) fn address(&self, region: &Region<'_>, conditions: &[u64]) -> usize {
+        match &region.memory {
+            MemoryRef::Real(resource) => resource.address + region.span.start,
+            MemoryRef::Scratch { index, .. } => {
+                self.layout.addresses[*index as usize] + region.span.start
+            }
+            MemoryRef::Condition { index, .. } => conditions[*index as usize] as usize,
+        }
+    }
+
+    /// The address and the length of each region among `args`, as foreign work is given them.
+    pub(crate) fn spans<'a>(&'a self, args: &'a [Arg<'_>]) -> impl Iterator<Item = (usize, usize)> {
+        regions(args).map(|(region, _)| (self.address(region, &[]), region.span.len()))
+    }
+
+    /// Whether the raw graph can be built again from this alone.
+    pub(crate) fn is_complete(&self) -> bool {
+        !self
+            .nodes
+            .iter()
+            .any(|node| matches!(node.work.action, Action::Opaque(_) | Action::Foreign(None)))
+    }
+
+    /// Whether dropping it must wait for the launches that use it.
+    pub(crate) fn outlives_launch(&self) -> bool {
+        !self.kept.is_empty()
+            || self
+                .nodes
+                .iter()
+                .any(|node| node.work.action.outlives_launch())
+    }
+
+    /// Sums up the nodes that the library made.
+    pub(crate) fn summary(&self) -> GraphSummary {
+        // A body's scope is made after the scope that its conditional lies in.
+        let mut depths = vec![0];
+        for body in &self.scopes[1..] {
+            depths.push(depths[self.nodes[body.owner as usize].scope as usize] + 1);
+        }
+        let mut summary = GraphSummary::default();
+        for node in &self.nodes {
+            match &node.work.action {
+                Action::Opaque(_) | Action::Foreign(None) => continue,
+                Action::Kernel(function, config) => summary.add_kernel(function.attributes(config)),
+                Action::Host(_) | Action::Record(_) | Action::Wait(_) => {
+                    summary.leaves_device = true
+                }
+                Action::Conditional(..) => summary.conditional = true,
+                Action::Child(_)
+                | Action::Foreign(_)
+                | Action::Copy(_)
+                | Action::Fill(_)
+                | Action::Empty => {}
+            }
+            if let Some(child) = node.work.action.graph() {
+                summary.add_child(&child.summary, depths[node.scope as usize]);
+            }
+            summary.nodes += 1;
+        }
+        summary
+    }
+}

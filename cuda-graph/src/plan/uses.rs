@@ -1,0 +1,145 @@
+//! What a node uses, and what a whole plan does.
+
+use std::sync::Arc;
+
+use super::{Node, NodeWork, Plan};
+use crate::device::{Event, Footprint, ResourceUse};
+use crate::foreign::{Fact, OutsideAllocations};
+use crate::memory::{MemoryRef, Region, SharedRef};
+use crate::node_id::NodeId;
+use crate::op::{Action, Arg, HostFn, regions};
+use crate::track::{Access, Span, Usage};
+
+/// The identity of some memory, whether or not it has an address yet.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum MemoryKey {
+    Slot(u32),
+    Scratch(u32),
+    Condition(u32),
+}
+
+pub(super) type KeyedUse = (MemoryKey, Span, Access);
+
+/// The parts of a graph that need to know which launch they belong to, to report a host panic.
+#[derive(Default)]
+pub(crate) struct LaunchListeners {
+    /// Once for each run in a launch.
+    pub(crate) hosts: Vec<Arc<HostFn>>,
+    pub(crate) events: Vec<Event>,
+}
+
+impl NodeWork {
+    /// Its uses of real resources, a closure's token included.
+    pub(crate) fn uses(&self) -> impl Iterator<Item = ResourceUse<'_>> + Clone {
+        let token = match &self.action {
+            Action::Host(call) => Some(ResourceUse::writing(&call.function.token)),
+            _ => None,
+        };
+        self.args.iter().filter_map(Arg::as_use).chain(token)
+    }
+}
+
+impl Plan {
+    /// Appends what node `index` uses. A conditional uses all that its bodies do, except the scratch that
+    /// was made inside them.
+    pub(super) fn add_uses(&self, index: u32, uses: &mut Vec<KeyedUse>) {
+        let node = &self.nodes[index as usize];
+        uses.extend(regions(&node.work.args).map(|(region, access)| {
+            let key = match &region.memory {
+                MemoryRef::Real(resource) => MemoryKey::Slot(resource.slot),
+                MemoryRef::Scratch { index, .. } => MemoryKey::Scratch(*index),
+                MemoryRef::Condition { index, .. } => MemoryKey::Condition(*index),
+            };
+            (key, region.span, access)
+        }));
+        if node.bodies().is_empty() {
+            return;
+        }
+        let mut inner = Vec::new();
+        for &member in self.members_of(node) {
+            self.add_uses(member, &mut inner);
+        }
+        // Scopes are numbered as they are opened, so those inside this node come last.
+        let is_inside = |scratch: u32| self.scratch[scratch as usize].scope >= node.bodies()[0];
+        inner.retain(|one| !matches!(one.0, MemoryKey::Scratch(scratch) if is_inside(scratch)));
+        inner.sort_by_key(|&(key, ..)| key);
+        for group in inner.chunk_by(|a, b| a.0 == b.0) {
+            let usage = Usage::of(group.iter().map(|&(_, span, access)| (span, access)));
+            uses.extend(
+                usage
+                    .iter()
+                    .map(|(span, access)| (group[0].0, span, access)),
+            );
+        }
+    }
+
+    /// The nodes that lie directly in the bodies of `node`.
+    pub(crate) fn members_of<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a u32> {
+        (node.bodies().iter()).flat_map(|&body| &self.scopes[body as usize].members)
+    }
+
+    pub(crate) fn footprint(&self) -> Footprint {
+        let own = self.nodes.iter().flat_map(|node| node.work.uses());
+        let declared = self.declared.iter().filter_map(Arg::as_use);
+        let blocks = self.layout.blocks.iter().map(ResourceUse::writing);
+        Footprint::of(own.chain(declared).chain(blocks))
+    }
+
+    /// Its footprint as the arguments of a child node, in an order that depends on nothing else.
+    pub(crate) fn as_args(&self) -> Vec<Arg<'static>> {
+        let footprint = self.footprint();
+        let mut entries: Vec<_> = footprint.iter().collect();
+        entries.sort_unstable_by_key(|(resource, _)| resource.slot);
+        let mut args = Vec::new();
+        for (resource, usage) in entries {
+            for (span, access) in usage.iter() {
+                let memory = MemoryRef::Real(SharedRef::Owned(resource.clone()));
+                args.push(Arg::Indirect(Region { memory, span }, access));
+            }
+        }
+        args
+    }
+
+    /// What must hear of each launch, children's included.
+    pub(crate) fn listeners(&self) -> LaunchListeners {
+        let mut listeners = LaunchListeners::default();
+        self.add_listeners(&mut listeners);
+        listeners
+    }
+
+    fn add_listeners(&self, listeners: &mut LaunchListeners) {
+        for Node { work, .. } in &self.nodes {
+            match (&work.action, &work.child) {
+                (Action::Host(call), _) => listeners.hosts.push(call.function.clone()),
+                (Action::Record(event), _) => listeners.events.push(event.clone()),
+                (_, Some(child)) => child.add_listeners(listeners),
+                _ => {}
+            }
+        }
+    }
+
+    /// What is known of all the nodes that other code made. A child's facts go under the child's id.
+    pub(crate) fn all_facts(&self) -> Vec<(NodeId, Fact)> {
+        let mut all = self.facts.clone();
+        for (index, Node { work, .. }) in self.nodes.iter().enumerate() {
+            let id = self.id_of(index);
+            if let Action::Foreign(Some(foreign)) = &work.action {
+                all.extend(foreign.facts.iter().map(|&fact| (id, fact)));
+            } else if let Some(child) = &work.child {
+                all.extend(child.all_facts().into_iter().map(|(_, fact)| (id, fact)));
+            }
+        }
+        all
+    }
+
+    /// The memory that those nodes point at, and that nothing in the plan keeps alive.
+    pub(crate) fn outside_allocations(&self) -> OutsideAllocations {
+        let facts = self.all_facts();
+        if facts.is_empty() {
+            return OutsideAllocations::default();
+        }
+        let footprint = self.footprint();
+        let owned = (footprint.iter()).map(|(owned, _)| Span::new(owned.address, owned.capacity));
+        OutsideAllocations::of(&facts, owned)
+    }
+}

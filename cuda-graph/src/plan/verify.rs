@@ -1,0 +1,172 @@
+//! Checking a finished plan against the invariants that memory safety rests on.
+//!
+//! It looks only at the plan's edges and addresses, and at nothing that the passes worked out on the way.
+
+use rustc_hash::FxHashMap;
+
+use super::uses::{KeyedUse, MemoryKey};
+use super::{EdgeOrigin, Node, Plan};
+use crate::memory::{ALIGNMENT, MemoryRef};
+use crate::op::{Action, regions};
+use crate::track::{Access, Hazards, Reachability, Span};
+
+/// Stands for all scratch at once, where spans are addresses.
+const BY_ADDRESS: MemoryKey = MemoryKey::Scratch(u32::MAX);
+
+/// A broken invariant. The numbers are indices of nodes, or of temporaries.
+#[derive(Debug, PartialEq)]
+pub(super) enum Violation {
+    /// An edge does not come from an earlier node of its scope, or one that the user named is missing.
+    BadEdge { node: u32 },
+    /// Two nodes conflict over some bytes, and no path orders them.
+    Unordered { earlier: u32, later: u32 },
+    /// A temporary is misaligned, or lies outside the plan's own blocks.
+    Misplaced { scratch: u32 },
+    /// Two temporaries share bytes while both are in use.
+    Overlap { first: u32, second: u32 },
+    /// A child keeps its scratch in a block that its parent uses too.
+    SharedBlock { node: u32 },
+    /// Foreign work has captured other addresses than its operands now have.
+    Moved { node: u32 },
+}
+
+pub(super) fn verify(plan: &Plan) -> Result<(), Violation> {
+    for (node, index) in plan.nodes.iter().zip(0..) {
+        check_node(plan, node, index)?;
+    }
+    check_order(plan)?;
+    check_lifetimes(plan)
+}
+
+fn check_node(plan: &Plan, node: &Node, index: u32) -> Result<(), Violation> {
+    let is_earlier = |from: u32| from < index && plan.nodes[from as usize].scope == node.scope;
+    let is_named = |from: &u32| {
+        let found = node.edges.binary_search_by_key(from, |edge| edge.from);
+        found.is_ok_and(|at| node.edges[at].origin == EdgeOrigin::Named)
+    };
+    if !node.deps().all(is_earlier) || !node.after.iter().flatten().all(is_named) {
+        return Err(Violation::BadEdge { node: index });
+    }
+    let is_own_block = |slot| plan.layout.blocks.iter().any(|block| block.slot == slot);
+    if node.work.child.is_some() && node.work.uses().any(|one| is_own_block(one.resource.slot)) {
+        return Err(Violation::SharedBlock { node: index });
+    }
+    if let Action::Foreign(Some(foreign)) = &node.work.action
+        && !plan
+            .spans(&node.work.args)
+            .eq(foreign.spans.iter().copied())
+    {
+        return Err(Violation::Moved { node: index });
+    }
+    Ok(())
+}
+
+/// Every hazard is ordered. Scratch counts by its address, so this covers the reuse of memory too.
+fn check_order(plan: &Plan) -> Result<(), Violation> {
+    let mut hazards = FxHashMap::<(u32, MemoryKey), Hazards<u32>>::default();
+    let mut reachability = Reachability::default();
+    for (node, later) in plan.nodes.iter().zip(0..) {
+        let mut uses = Vec::new();
+        add_uses_by_address(plan, node, &mut uses);
+        let mut required: Vec<u32> = node.deps().collect();
+        for &(key, span, access) in &uses {
+            let hazards = hazards.entry((node.scope, key)).or_default();
+            hazards.conflicts(span, access, |&earlier| required.push(earlier));
+        }
+        for (key, span, access) in uses {
+            hazards
+                .entry((node.scope, key))
+                .or_default()
+                .record(span, access, &later);
+        }
+        // This strikes out nearly all that the edges imply, and a search settles the rest.
+        reachability.push(&mut required);
+        required.retain(|from| {
+            node.edges
+                .binary_search_by_key(from, |edge| edge.from)
+                .is_err()
+        });
+        if let Some(earlier) = plan.first_unordered(later, required) {
+            return Err(Violation::Unordered { earlier, later });
+        }
+    }
+    Ok(())
+}
+
+/// Unlike `Plan::add_uses`, it keeps the scratch that is made inside bodies, whose memory others reuse.
+fn add_uses_by_address(plan: &Plan, node: &Node, uses: &mut Vec<KeyedUse>) {
+    for (region, access) in regions(&node.work.args) {
+        uses.push(match &region.memory {
+            MemoryRef::Real(resource) => (MemoryKey::Slot(resource.slot), region.span, access),
+            MemoryRef::Condition { index, .. } => {
+                (MemoryKey::Condition(*index), region.span, access)
+            }
+            MemoryRef::Scratch { .. } => (
+                BY_ADDRESS,
+                Span::new(plan.address(region, &[]), region.span.len()),
+                access,
+            ),
+        });
+    }
+    for &member in plan.members_of(node) {
+        add_uses_by_address(plan, &plan.nodes[member as usize], uses);
+    }
+}
+
+/// Temporaries lie in the plan's blocks, and those that share bytes are used one after the other.
+fn check_lifetimes(plan: &Plan) -> Result<(), Violation> {
+    let mut lifetimes: Vec<_> = lifetimes(plan).into_iter().collect();
+    lifetimes.sort_unstable_by_key(|&(scratch, (first, _))| (first, scratch));
+    let mut owners = Hazards::<u32>::default();
+    for (&(scratch, (start, _)), position) in lifetimes.iter().zip(0..) {
+        let span = Span::new(
+            plan.layout.addresses[scratch as usize],
+            plan.scratch[scratch as usize].bytes,
+        );
+        let mut blocks = plan.layout.blocks.iter();
+        let is_inside = blocks
+            .any(|block| block.address <= span.start && span.end <= block.address + block.bytes);
+        if !span.is_empty() && (!is_inside || !span.start.is_multiple_of(ALIGNMENT)) {
+            return Err(Violation::Misplaced { scratch });
+        }
+        let mut earlier = Vec::new();
+        owners.conflicts(span, Access::Write, |&owner| {
+            earlier.push(lifetimes[owner as usize])
+        });
+        if let Some((first, _)) = earlier.into_iter().find(|&(_, (_, end))| end >= start) {
+            return Err(Violation::Overlap {
+                first,
+                second: scratch,
+            });
+        }
+        owners.record(span, Access::Write, &position);
+    }
+    Ok(())
+}
+
+/// By temporary, the first and the last node during which it holds data. One that a body uses, and that
+/// was made outside it, holds data from the start of the body until its conditional has ended.
+fn lifetimes(plan: &Plan) -> FxHashMap<u32, (u32, u32)> {
+    // For each node, the first node that it contains, or itself.
+    let mut starts: Vec<u32> = Vec::new();
+    for (node, index) in plan.nodes.iter().zip(0..) {
+        let first = plan.members_of(node).next();
+        starts.push(first.map_or(index, |&member| starts[member as usize]));
+    }
+    let mut lifetimes = FxHashMap::default();
+    for (node, index) in plan.nodes.iter().zip(0..) {
+        for (region, _) in regions(&node.work.args) {
+            let MemoryRef::Scratch { index: scratch, .. } = region.memory else {
+                continue;
+            };
+            let home = plan.scratch[scratch as usize].scope;
+            let is_at_home = |&outer: &u32| plan.nodes[outer as usize].scope == home;
+            let user = plan.outward(index).find(is_at_home).unwrap_or(index);
+            lifetimes
+                .entry(scratch)
+                .or_insert((starts[user as usize], user))
+                .1 = user;
+        }
+    }
+    lifetimes
+}

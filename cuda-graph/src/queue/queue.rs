@@ -1,0 +1,356 @@
+//! [`Queue`].
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Pod;
+
+use super::Recorder;
+use crate::device::{Device, Event, ReleaseAfter, Stream, Timeline, UserValue};
+use crate::error::{Result, bail};
+use crate::kernel::{Kernel, LaunchConfig};
+use crate::memory::{DeviceBuffer, MemoryPool, SharedRef, byte_len};
+use crate::node_id::NodeId;
+use crate::op::{
+    Action, Arg, HostCall, HostFn, KernelArgs, Op, Operands, Slices, launch_quickly, regions,
+    sealed::Shape,
+};
+
+/// Where work is sent: to a stream now, into a capture, or into a recording.
+///
+/// Write a step once against `&mut Queue<'_>`, and it runs in every mode with the same result. An
+/// operation that is refused has done nothing, and the queue stays usable.
+///
+/// ```
+/// # use cuda_graph::prelude::*;
+/// # cuda_graph_sim::init();
+/// fn step(q: &mut Queue<'_>, out: &mut DeviceBuffer<u32>) -> cuda_graph::Result<()> {
+///     let mut ones = q.scratch(out.len())?;
+///     q.fill(&mut ones, 1)?;
+///     q.copy(&ones, out)?;
+///     Ok(())
+/// }
+///
+/// let device = Device::new(0)?;
+/// let mut stream = Stream::new(&device)?;
+/// let mut out = stream.alloc(4)?;
+/// step(&mut stream.queue(), &mut out)?;
+/// let _captured = stream.capture(|q| step(q, &mut out))?;
+/// let _recorded = Graph::record(&device, |q| step(q, &mut out))?;
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+pub struct Queue<'a> {
+    /// Private, so that an operation can reach it only through [`Queue::operation`].
+    destination: Destination<'a>,
+    kept: Option<KeptForStream>,
+    /// Where an eager queue takes its scratch, if not from the device's pool.
+    pub(crate) scratch_pool: Option<&'a MemoryPool>,
+    /// A capture belongs to its thread.
+    thread: PhantomData<*const ()>,
+}
+
+pub(crate) enum Destination<'a> {
+    Stream(&'a Stream),
+    Recorder(&'a mut Recorder),
+}
+
+impl Destination<'_> {
+    #[inline]
+    pub(crate) fn device(&self) -> Device {
+        match self {
+            Self::Stream(stream) => stream.device(),
+            Self::Recorder(recorder) => recorder.plan.device,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_eager(&self) -> bool {
+        matches!(self, Self::Stream(_))
+    }
+
+    #[inline]
+    pub(crate) fn submit(&mut self, op: Op<'_>) -> Result<NodeId> {
+        match self {
+            Self::Stream(stream) => op.issue(stream).map(|()| NodeId::EAGER),
+            Self::Recorder(recorder) => recorder.submit(op, None),
+        }
+    }
+}
+
+/// What an eager queue keeps alive until the work that it issued is done.
+struct KeptForStream(Arc<Timeline>, Vec<Box<dyn Send>>);
+
+impl Drop for KeptForStream {
+    fn drop(&mut self) {
+        self.0
+            .device()
+            .retire(ReleaseAfter::latest(&self.0), std::mem::take(&mut self.1));
+    }
+}
+
+impl Stream {
+    /// A queue that issues each operation on this stream at once.
+    #[inline]
+    pub fn queue(&self) -> Queue<'_> {
+        Queue {
+            destination: Destination::Stream(self),
+            kept: None,
+            scratch_pool: None,
+            thread: PhantomData,
+        }
+    }
+}
+
+impl Recorder {
+    #[inline]
+    pub(crate) fn queue(&mut self) -> Queue<'_> {
+        Queue {
+            destination: Destination::Recorder(self),
+            kept: None,
+            scratch_pool: None,
+            thread: PhantomData,
+        }
+    }
+}
+
+impl Queue<'_> {
+    /// Its device.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.destination.device()
+    }
+
+    /// Whether operations run now, rather than becoming nodes.
+    pub fn is_eager(&self) -> bool {
+        self.destination.is_eager()
+    }
+
+    /// Launches a kernel. The number and sizes of `args` are checked against its parameters.
+    ///
+    /// # Safety
+    /// On this and every replay, whatever its buffers then hold, the kernel takes arguments of these
+    /// types, touches no memory outside the buffers and views in `args`, and writes only those
+    /// passed as `&mut`.
+    #[inline]
+    #[doc(
+        alias = "cudaLaunchKernel",
+        alias = "cudaLaunchKernelExC",
+        alias = "cudaGraphAddKernelNode"
+    )]
+    pub unsafe fn launch(
+        &mut self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: impl KernelArgs,
+    ) -> Result<NodeId> {
+        let done = match &mut self.destination {
+            Destination::Stream(stream) => {
+                // SAFETY: the caller's promise.
+                unsafe { launch_quickly(stream, &kernel.0, &config, &args) }
+                    .map(|result| result.map(|()| NodeId::EAGER))
+            }
+            Destination::Recorder(recorder) => {
+                recorder.repeat_launch(&kernel.0, &config, &args).map(Ok)
+            }
+        };
+        done.unwrap_or_else(|| {
+            args.with_kernel_args(|args| self.submit_launch(kernel, config, args))
+        })
+    }
+
+    /// The general way, kept apart so that the short ones are all that callers inline.
+    #[inline(never)]
+    fn submit_launch(
+        &mut self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: &[Arg<'_>],
+    ) -> Result<NodeId> {
+        let action = &Action::Kernel(SharedRef::Borrowed(&kernel.0), config);
+        self.submit(Op { action, args })
+    }
+
+    /// A temporary buffer with unspecified contents.
+    ///
+    /// In a graph it lies in the graph's [`Arena`](crate::Arena), and reuses the memory of earlier
+    /// scratch wherever a path already orders the two. It can be used only in the recording, or the
+    /// conditional's body, that made it. An eager queue takes it from [`Device::pool`], or in a
+    /// manager's run from the arena's pool, and does not check where it is used.
+    #[inline]
+    pub fn scratch<T: Pod>(&mut self, len: usize) -> Result<DeviceBuffer<T>> {
+        match &mut self.destination {
+            Destination::Stream(stream) => match self.scratch_pool {
+                Some(pool) => pool.alloc(stream, len),
+                None => stream.alloc(len),
+            },
+            Destination::Recorder(recorder) => recorder
+                .scratch(byte_len::<T>(len)?)
+                .map(DeviceBuffer::of_scratch),
+        }
+    }
+
+    /// Runs `function` on the host, on each launch, with `buffers` as slices. They must be pinned.
+    ///
+    /// Inside it, library calls fail and drops are queued. All host functions may share one thread,
+    /// so it must not wait for other GPU work, or for a thread that is issuing any. A panic is
+    /// caught, and reported by the waits that cover it.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let terms = PinnedBuffer::from_slice(&device, &[1u32, 2, 3])?;
+    /// let mut sum = PinnedBuffer::<u32>::new(&device, 1)?;
+    /// stream.queue().host((&terms, &mut sum), |(terms, sum)| sum[0] = terms.iter().sum())?;
+    /// assert_eq!(sum.read()?[0], 6);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    #[doc(alias = "cudaLaunchHostFunc", alias = "cudaGraphAddHostNode")]
+    pub fn host<B: Operands>(
+        &mut self,
+        buffers: B,
+        function: impl for<'s> FnMut(Slices<'s, B>) + Send + 'static,
+    ) -> Result<NodeId> {
+        fn erase<S: Shape>(
+            device: Device,
+            mut function: impl for<'s> FnMut(S::Slices<'s>) + Send + 'static,
+        ) -> Arc<HostFn> {
+            // SAFETY: the spans are those of the pinned operands, and the node is ordered with every
+            // other use of them. Their borrows kept the written ones apart from the rest.
+            HostFn::new(
+                device,
+                Box::new(move |spans| function(unsafe { S::slices(&mut spans.iter().copied()) })),
+            )
+        }
+        self.operation(|destination| {
+            destination.device().usable()?;
+            buffers.with_args(|args| {
+                if let Some(index) =
+                    regions(args).position(|(region, _)| !region.kind().is_host_accessible())
+                {
+                    bail!(
+                        InvalidArgument,
+                        "operand {index} of the host function is device memory; \
+                         copy it to a PinnedBuffer first"
+                    );
+                }
+                let call = HostCall::new(erase::<B::Shape>(destination.device(), function), args);
+                destination.submit(Op::new(&Action::Host(call), args))
+            })
+        })
+    }
+
+    /// A node that does nothing, to gather the edges named with [`after`](Self::after).
+    #[doc(alias = "cudaGraphAddEmptyNode")]
+    pub fn empty(&mut self) -> Result<NodeId> {
+        self.submit(Op::new(&Action::Empty, &[]))
+    }
+
+    /// Records `event`, on each launch.
+    ///
+    /// In a recording, an event node follows every earlier node and precedes every later one,
+    /// unless it is given its own edges with [`after`](Self::after).
+    #[doc(alias = "cudaGraphAddEventRecordNode")]
+    pub fn record_event(&mut self, event: &Event) -> Result<NodeId> {
+        self.submit(Op::new(&Action::Record(event.clone()), &[]))
+    }
+
+    /// Waits for `event`, on each launch. It is placed as [`record_event`](Self::record_event) is.
+    #[doc(alias = "cudaGraphAddEventWaitNode")]
+    pub fn wait_event(&mut self, event: &Event) -> Result<NodeId> {
+        self.submit(Op::new(&Action::Wait(event.clone()), &[]))
+    }
+
+    /// Makes the next operation follow `nodes`, as well as those that it shares data with. An eager
+    /// queue is in order already.
+    #[doc(alias = "cudaGraphAddDependencies")]
+    pub fn after(&mut self, nodes: &[NodeId]) -> &mut Self {
+        if let Destination::Recorder(recorder) = &mut self.destination {
+            recorder.next.add_after(nodes);
+        }
+        self
+    }
+
+    /// Names the next operation's node, for pictures and profiles.
+    pub fn label(&mut self, label: &str) -> &mut Self {
+        if let Destination::Recorder(recorder) = &mut self.destination {
+            recorder.next.set_label(label);
+        }
+        self
+    }
+
+    /// In a capture, makes `branch` a side branch: later work does not wait for it until
+    /// [`join`](Self::join), unless it shares data with it. The end of the capture joins what is left.
+    ///
+    /// Other queues just run the closure, since a recording finds its branches by itself.
+    pub fn fork<T>(&mut self, branch: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<T> {
+        let Some(recorder) = self.capture() else {
+            return branch(self);
+        };
+        let start = recorder.with_cursor(|cursor, _| cursor.begin_fork())?;
+        let value = recorder.or_fail(|recorder| branch(&mut recorder.queue()))?;
+        recorder.with_cursor(|cursor, _| cursor.end_fork(start))?;
+        Ok(value)
+    }
+
+    /// Makes later work wait for the branches that this queue has [forked](Self::fork).
+    pub fn join(&mut self) -> Result<()> {
+        match self.capture() {
+            Some(recorder) => recorder.with_cursor(|cursor, _| cursor.join()),
+            None => Ok(()),
+        }
+    }
+
+    /// Keeps `value` until the graph, its execs and their launches are gone. On an eager queue, until
+    /// the queue is dropped and the work issued by then is done.
+    pub fn keep_alive(&mut self, value: impl Send + 'static) {
+        let value = UserValue::new(self.device(), value);
+        match &mut self.destination {
+            Destination::Stream(stream) => {
+                let line = stream.timeline();
+                self.kept
+                    .get_or_insert_with(|| KeptForStream(line.clone(), Vec::new()))
+                    .1
+                    .push(Box::new(value));
+            }
+            Destination::Recorder(recorder) => recorder.plan.kept.push(Arc::new(Mutex::new(value))),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn submit(&mut self, op: Op<'_>) -> Result<NodeId> {
+        self.operation(|destination| destination.submit(op))
+    }
+
+    /// Runs one operation. If it is refused, its `after` and `label` do not pass to the next.
+    #[inline]
+    pub(crate) fn operation<T>(
+        &mut self,
+        issue: impl FnOnce(&mut Destination<'_>) -> Result<T>,
+    ) -> Result<T> {
+        issue(&mut self.destination).inspect_err(|_| {
+            if let Destination::Recorder(recorder) = &mut self.destination {
+                recorder.next.clear();
+            }
+        })
+    }
+
+    /// The recorder, if operations now go straight into a capture.
+    fn capture(&mut self) -> Option<&mut Recorder> {
+        match &mut self.destination {
+            Destination::Recorder(recorder) if recorder.is_in_capture() => Some(recorder),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Debug for Queue<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue")
+            .field("device", &self.device())
+            .field("eager", &self.is_eager())
+            .finish()
+    }
+}
