@@ -47,10 +47,7 @@ impl Stream {
     pub fn completion(&self) -> Completion {
         let mut points = Points::new();
         let signal = self.ready().and_then(|line| {
-            points.push(Point {
-                line: line.clone(),
-                seq: line.advance(false),
-            });
+            points.push(line.point(line.advance(false)));
             // SAFETY: the stream is live.
             self.device()
                 .run_relaxed(|| unsafe { signal_after(line.raw()) })

@@ -58,13 +58,13 @@ impl DeviceState {
         let properties: sys::cudaDeviceProp = out(|properties| unsafe {
             cuda!(compat::cudaGetDeviceProperties(properties, ordinal))
         })?;
-        let name: Vec<u8> = properties
-            .name
-            .iter()
-            .map(|&c| c.to_ne_bytes()[0])
-            .take_while(|&c| c != 0)
-            .collect();
-        Ok(Self {
+        Ok(Self::with_properties(ordinal, alone, properties))
+    }
+
+    fn with_properties(ordinal: i32, alone: bool, properties: sys::cudaDeviceProp) -> Self {
+        let bytes = properties.name.iter().map(|c| c.to_ne_bytes()[0]);
+        let name: Vec<u8> = bytes.take_while(|&byte| byte != 0).collect();
+        Self {
             ordinal,
             alone,
             name: String::from_utf8_lossy(&name).into_owned(),
@@ -76,7 +76,7 @@ impl DeviceState {
             issued: Condvar::new(),
             retired: ReleaseQueue::default(),
             panics: PanicLog::default(),
-        })
+        }
     }
 }
 
@@ -85,7 +85,7 @@ impl Device {
     pub fn new(ordinal: usize) -> Result<Self> {
         let device_states = device_states()?;
         match device_states.get(ordinal) {
-            Some(core) => Ok(Self(core)),
+            Some(state) => Ok(Self(state)),
             None => bail!(
                 InvalidArgument,
                 "there is no device {ordinal}: this machine has {}",
@@ -156,7 +156,6 @@ impl Device {
         self.0.panics.report_to_device(&points)
     }
 
-    #[inline]
     pub(crate) fn properties(&self) -> &'static sys::cudaDeviceProp {
         &self.0.properties
     }
@@ -265,10 +264,8 @@ impl Device {
 
     /// The end of all work so far, on every stream.
     pub(super) fn latest_points(&self) -> Points {
-        lock(&self.0.timelines)
-            .iter()
-            .map(Timeline::latest)
-            .collect()
+        let timelines = lock(&self.0.timelines);
+        timelines.iter().map(Timeline::latest).collect()
     }
 }
 
@@ -296,3 +293,16 @@ impl fmt::Debug for Device {
 // Its locks ignore poison, and no user code runs while their data is half changed.
 impl std::panic::UnwindSafe for Device {}
 impl std::panic::RefUnwindSafe for Device {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Device {
+        /// A device that CUDA does not know, for tests of code that makes no CUDA call.
+        pub(crate) fn detached() -> Self {
+            let state = DeviceState::with_properties(0, true, sys::cudaDeviceProp::default());
+            Self(Box::leak(Box::new(state)))
+        }
+    }
+}

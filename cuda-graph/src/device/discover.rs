@@ -29,11 +29,8 @@ pub fn availability() -> Result<()> {
 /// Every device, by ordinal. Empty where there is no driver, runtime or GPU.
 #[doc(alias = "cudaGetDeviceCount")]
 pub fn devices() -> Vec<Device> {
-    device_states()
-        .unwrap_or_default()
-        .iter()
-        .map(Device)
-        .collect()
+    let states = device_states().unwrap_or_default();
+    states.iter().map(Device).collect()
 }
 
 /// The CUDA versions in play, each as `(major, minor)`.
@@ -91,12 +88,8 @@ impl<T> PerDevice<T> {
     #[inline]
     pub(crate) fn get(&self, device: Device, new: fn(Device) -> T) -> &T {
         let all = || {
-            DEVICES
-                .get()
-                .into_iter()
-                .flatten()
-                .map(|core| new(Device(core)))
-                .collect()
+            let states = DEVICES.get().into_iter().flatten();
+            states.map(|state| new(Device(state))).collect()
         };
         &self.0.get_or_init(all)[device.ordinal()]
     }

@@ -52,14 +52,12 @@ impl Event {
     }
 
     fn create(device: Device, timed: bool) -> Result<Self> {
-        let raw = create_event(
-            device,
-            if timed {
-                sys::cudaEventDefault
-            } else {
-                sys::cudaEventDisableTiming
-            },
-        )?;
+        let flags = if timed {
+            sys::cudaEventDefault
+        } else {
+            sys::cudaEventDisableTiming
+        };
+        let raw = create_event(device, flags)?;
         Ok(Self(Arc::new(EventInner {
             device,
             raw,
@@ -138,10 +136,7 @@ impl Stream {
         self.device()
             // SAFETY: both handles are kept.
             .run(|| unsafe { cuda!(cudaEventRecord(event.as_raw(), line.raw())) })?;
-        let point = Point {
-            line: line.clone(),
-            seq: line.advance(false),
-        };
+        let point = line.point(line.advance(false));
         event.note_recorded(point);
         Ok(())
     }

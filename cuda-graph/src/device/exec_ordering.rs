@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::tracker::Requester;
-use super::{Device, Point, Points, Resource, ResourceUse, Timeline};
+use super::{Device, Point, Points, Resource, SharedUse, Timeline};
 use crate::error::Result;
 use crate::runtime::{Relaxed, lock};
 use crate::track::{HandOvers, Usage};
@@ -20,28 +20,16 @@ pub(crate) struct Footprint {
 }
 
 impl Footprint {
-    pub(crate) fn of<'a>(uses: impl Iterator<Item = ResourceUse<'a>>) -> Self {
+    pub(crate) fn of<'a>(uses: impl Iterator<Item = SharedUse<'a>>) -> Self {
         let mut by_slot = FxHashMap::<u32, (_, SmallVec<[_; 2]>)>::default();
-        uses.for_each(
-            |ResourceUse {
-                 resource,
-                 span,
-                 access,
-             }| {
-                let (_, spans) = by_slot
-                    .entry(resource.slot)
-                    .or_insert_with(|| (resource, SmallVec::new()));
-                // Most uses repeat one of the last two, and dropping those keeps the lists short.
-                if !spans
-                    .iter()
-                    .rev()
-                    .take(2)
-                    .any(|&recent| recent == (span, access))
-                {
-                    spans.push((span, access));
-                }
-            },
-        );
+        uses.for_each(|one| {
+            let new = || (one.resource, SmallVec::new());
+            let (_, spans) = by_slot.entry(one.resource.slot).or_insert_with(new);
+            // Most uses repeat one of the last two, and dropping those keeps the lists short.
+            if !spans[spans.len().saturating_sub(2)..].contains(&(one.span, one.access)) {
+                spans.push((one.span, one.access));
+            }
+        });
         let mut footprint = Self::default();
         for (resource, spans) in by_slot.into_values() {
             footprint.insert((resource.clone(), Usage::of(spans)));
@@ -133,12 +121,7 @@ impl ExecOrdering {
         let seq = line.advance(mark);
         match &mut state.last {
             Some(last) if last.line.id() == line.id() => last.seq = seq,
-            last => {
-                *last = Some(Point {
-                    line: line.clone(),
-                    seq,
-                })
-            }
+            last => *last = Some(line.point(seq)),
         }
         Ok(())
     }
@@ -181,13 +164,8 @@ impl ExecOrdering {
         }
         for (resource, usage) in entries.clone() {
             for (span, access) in usage.iter() {
-                tracker.slot(resource.slot).conflicts(
-                    resource.slot,
-                    span,
-                    access,
-                    requester,
-                    &mut points,
-                );
+                let slot = tracker.slot(resource.slot);
+                slot.conflicts(resource.slot, span, access, requester, &mut points);
             }
         }
         points.iter().try_for_each(|point| line.wait_for(point))?;

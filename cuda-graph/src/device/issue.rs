@@ -25,12 +25,17 @@ pub(crate) fn in_foreign() -> bool {
     IN_FOREIGN.get()
 }
 
+/// How an operation uses some bytes of a resource.
 #[derive(Clone, Copy)]
-pub(crate) struct ResourceUse<'a> {
-    pub(crate) resource: &'a Arc<Resource>,
+pub(crate) struct UseOf<R> {
+    pub(crate) resource: R,
     pub(crate) span: Span,
     pub(crate) access: Access,
 }
+
+pub(crate) type ResourceUse<'a> = UseOf<&'a Resource>;
+/// A use from which a share of the resource can be taken.
+pub(crate) type SharedUse<'a> = UseOf<&'a Arc<Resource>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum EnqueueKind {
@@ -40,7 +45,13 @@ pub(crate) enum EnqueueKind {
     Foreign,
 }
 
-impl<'a> ResourceUse<'a> {
+impl ResourceUse<'_> {
+    pub(crate) fn address(&self) -> usize {
+        self.resource.address + self.span.start
+    }
+}
+
+impl<'a> SharedUse<'a> {
     /// A write of all of `resource`.
     pub(crate) fn writing(resource: &'a Arc<Resource>) -> Self {
         Self {
@@ -68,7 +79,7 @@ impl Device {
         enqueue: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let mut tracker = lock(&self.0.tracker);
-        let mut points = None;
+        let (mut points, mut mark) = (None, false);
         let steady = |one: &ResourceUse<'_>| {
             let slot = tracker.slot(one.resource.slot);
             one.resource.kind.is_on_device()
@@ -78,13 +89,15 @@ impl Device {
         if mode == EnqueueKind::Foreign || !uses.iter().all(steady) {
             tracker =
                 self.find_conflicts(tracker, line, uses, mode, points.insert(Points::new()))?;
+            // The host will want to know when it can have its memory back.
+            mark = nonempty(uses).any(|one| one.resource.kind.is_on_host());
         }
         let issued = line.issued();
-        let mut mark = issued.is_multiple_of(MARK_EVERY) && issued > 0;
+        mark |= issued.is_multiple_of(MARK_EVERY) && issued > 0;
         for one in nonempty(uses) {
             let slot = tracker.slot(one.resource.slot);
             slot.hold(one.access);
-            mark |= slot.wants_mark() || one.resource.kind.is_on_host();
+            mark |= slot.wants_mark();
         }
         drop(tracker);
 
@@ -115,21 +128,15 @@ impl Device {
         mode: EnqueueKind,
         points: &mut Points,
     ) -> Result<MutexGuard<'static, Tracker>> {
-        let mut tracker = self.wait_until_unheld(
-            tracker,
-            nonempty(uses).map(|one| (&**one.resource, one.access)),
-        )?;
+        let accesses = nonempty(uses).map(|one| (one.resource, one.access));
+        let mut tracker = self.wait_until_unheld(tracker, accesses)?;
         let requester = Requester {
             line: line.id(),
             exclusive: mode == EnqueueKind::Foreign,
             exec: None,
         };
-        for &ResourceUse {
-            resource,
-            span,
-            access,
-        } in nonempty(uses)
-        {
+        for one in nonempty(uses) {
+            let (resource, span, access) = (one.resource, one.span, one.access);
             resource.check_guards(access)?;
             let slot = tracker.slot(resource.slot);
             if requester.exclusive || !slot.continues(requester.line, span, access) {
@@ -183,11 +190,8 @@ impl Device {
             );
         }
         tracker.waiting += 1;
-        tracker = self
-            .0
-            .issued
-            .wait(tracker)
-            .unwrap_or_else(PoisonError::into_inner);
+        let woken = self.0.issued.wait(tracker);
+        tracker = woken.unwrap_or_else(PoisonError::into_inner);
         tracker.waiting -= 1;
         Ok(tracker)
     }

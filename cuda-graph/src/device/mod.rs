@@ -26,7 +26,7 @@ pub(crate) use discover::PerDevice;
 pub use discover::{Versions, availability, devices, is_available, versions};
 pub use event::Event;
 pub(crate) use exec_ordering::{ExecOrdering, Footprint};
-pub(crate) use issue::{EnqueueKind, ResourceUse, in_foreign};
+pub(crate) use issue::{EnqueueKind, ResourceUse, SharedUse, UseOf, in_foreign};
 pub(crate) use release::{ReleaseAfter, UserValue};
 pub(crate) use resource::{Block, BlockCache, MemoryKind, Resource};
 pub use stream::{Priority, Stream};

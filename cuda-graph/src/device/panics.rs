@@ -28,10 +28,8 @@ struct PanicEntry {
 
 impl Device {
     pub(crate) fn log_panic(&self, at: Option<(u64, u64)>, message: &str) {
-        let error = Error::new(
-            ErrorKind::HostPanic,
-            format!("a host function panicked: {message}"),
-        );
+        let message = format!("a host function panicked: {message}");
+        let error = Error::new(ErrorKind::HostPanic, message);
         let mut log = lock(&self.0.panics.log);
         if log.len() == MOST_KEPT {
             let reported = log.iter().position(|panic| panic.horizon.is_some());
@@ -53,10 +51,8 @@ impl Device {
             return Ok(());
         }
         let now = self.latest_points();
-        let covered: Vec<_> = points
-            .iter()
-            .map(|point| (point, covered_by(point, &now)))
-            .collect();
+        let cover = |point| (point, covered_by(point, &now));
+        let covered: Vec<_> = points.iter().map(cover).collect();
         self.0.panics.report(&now, |panic| {
             covered.iter().any(|(point, covered)| {
                 let in_time = |horizon: &HashMap<u64, u64>| {
@@ -103,11 +99,8 @@ fn covered_by(point: &Point, all: &[Point]) -> HashMap<u64, u64> {
     while let Some(line) = todo.pop() {
         for (id, seq) in line.awaited() {
             if !covered.contains_key(&id) {
-                todo.extend(
-                    all.iter()
-                        .map(|other| &other.line)
-                        .find(|other| other.id() == id),
-                );
+                let mut lines = all.iter().map(|other| &other.line);
+                todo.extend(lines.find(|other| other.id() == id));
             }
             let reached = covered.entry(id).or_default();
             if id != point.line.id() {

@@ -27,12 +27,10 @@ pub(crate) enum MemoryKind {
 }
 
 impl MemoryKind {
-    #[inline]
     pub(crate) fn is_on_device(self) -> bool {
         matches!(self, Self::Device | Self::Arena)
     }
 
-    #[inline]
     pub(crate) fn is_on_host(self) -> bool {
         matches!(self, Self::Pinned | Self::Snapshot)
     }
@@ -165,7 +163,6 @@ impl Block {
 impl Deref for Block {
     type Target = Resource;
 
-    #[inline]
     fn deref(&self) -> &Resource {
         &self.0
     }
@@ -270,10 +267,8 @@ impl Resource {
     }
 
     pub(crate) fn drop_guard(&self, access: Access) {
-        self.guards.fetch_add(
-            if access == Access::Write { 1 } else { -1 },
-            Ordering::Release,
-        );
+        let change = if access == Access::Write { 1 } else { -1 };
+        self.guards.fetch_add(change, Ordering::Release);
     }
 }
 
@@ -285,10 +280,8 @@ impl Drop for Resource {
             let block = Block::fresh(self.device, self.slot, self.address, self.capacity, user);
             cache.take_back(block, self.bytes);
         } else if let ResourceOrigin::Owner(owner) = &mut self.origin {
-            self.device.retire(
-                ReleaseAfter::Slot(self.slot),
-                mem::replace(owner, Box::new(())),
-            );
+            let owner = mem::replace(owner, Box::new(()));
+            self.device.retire(ReleaseAfter::Slot(self.slot), owner);
         }
     }
 }

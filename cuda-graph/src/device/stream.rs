@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 use cuda_graph_sys::{self as sys, cudaStreamCaptureStatus};
 
 use super::event::is_done;
-use super::{Device, Point, ReleaseAfter, Timeline};
+use super::{Device, ReleaseAfter, Timeline};
 use crate::error::{Result, bail};
 use crate::runtime::{Owned, cuda, forked, in_callback, lock, out, retry_once};
 
@@ -160,10 +160,7 @@ impl Stream {
     /// Reports the host panics that a wait for this stream's operation `seq` covers.
     pub(crate) fn report_panics(&self, seq: u64) -> Result<()> {
         self.device()
-            .report_panics(&[Point {
-                line: self.line.clone(),
-                seq,
-            }])
+            .report_panics(&[self.line.point(seq)])
             .inspect_err(|_| {
                 // The next wait then covers only later work.
                 self.line.advance(false);

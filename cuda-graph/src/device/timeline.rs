@@ -109,23 +109,19 @@ impl Timeline {
         this
     }
 
-    #[inline]
     pub(crate) fn id(&self) -> u64 {
         self.id
     }
 
-    #[inline]
     pub(crate) fn device(&self) -> Device {
         self.device
     }
 
     /// Live only inside a call that names the stream.
-    #[inline]
     pub(crate) fn raw(&self) -> sys::cudaStream_t {
         self.raw.0
     }
 
-    #[inline]
     pub(crate) fn is_borrowed(&self) -> bool {
         self.borrowed
     }
@@ -136,10 +132,12 @@ impl Timeline {
     }
 
     pub(crate) fn latest(self: &Arc<Self>) -> Point {
-        Point {
-            line: self.clone(),
-            seq: self.issued(),
-        }
+        self.point(self.issued())
+    }
+
+    pub(crate) fn point(self: &Arc<Self>, seq: u64) -> Point {
+        let line = self.clone();
+        Point { line, seq }
     }
 
     pub(super) fn reached(&self, seq: u64) {
@@ -214,11 +212,8 @@ impl Timeline {
 
     /// The other timelines that this one has waited for, and how far.
     pub(super) fn awaited(&self) -> Vec<(u64, u64)> {
-        lock(&self.marks)
-            .awaited
-            .iter()
-            .map(|awaited| (awaited.id, awaited.probably))
-            .collect()
+        let awaited = &lock(&self.marks).awaited;
+        awaited.iter().map(|one| (one.id, one.probably)).collect()
     }
 
     /// Covers all work so far with an event, since one recorded inside a capture is useless
@@ -248,11 +243,8 @@ impl Timeline {
     }
 
     fn cover_all(&self, marks: &mut TimelineEvents, state: StreamPhase) -> Result<()> {
-        let covered = marks
-            .recorded
-            .back()
-            .map_or(0, |mark| mark.0)
-            .max(self.done.load(Ordering::SeqCst));
+        let marked = marks.recorded.back().map_or(0, |mark| mark.0);
+        let covered = marked.max(self.done.load(Ordering::SeqCst));
         if covered < self.issued() && !self.borrowed {
             self.record(marks)?;
         }
@@ -314,11 +306,8 @@ impl Timeline {
             .is_some_and(|mark| mark.0 <= done || marks.recorded.len() >= MOST_MARKS)
         {
             // An event that a thread still waits on must not be recorded again.
-            let unused = marks
-                .recorded
-                .pop_front()
-                .map(|mark| mark.1)
-                .filter(|mark| Arc::strong_count(mark) == 1);
+            let oldest = marks.recorded.pop_front().map(|mark| mark.1);
+            let unused = oldest.filter(|mark| Arc::strong_count(mark) == 1);
             marks.spare.extend(unused);
         }
     }

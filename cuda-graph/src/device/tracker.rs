@@ -81,7 +81,6 @@ impl Tracker {
         points
     }
 
-    #[inline]
     pub(super) fn slot(&mut self, index: u32) -> &mut Slot {
         &mut self.slots[index as usize]
     }
@@ -112,12 +111,10 @@ impl Slot {
             || (access == Access::Write && self.holds[Access::Read as usize] > 0)
     }
 
-    #[inline]
     pub(super) fn hold(&mut self, access: Access) {
         self.holds[access as usize] += 1;
     }
 
-    #[inline]
     pub(super) fn let_go(&mut self, access: Access) {
         self.holds[access as usize] -= 1;
     }

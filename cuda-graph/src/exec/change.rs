@@ -36,7 +36,10 @@ impl ExecState {
                 Ok(None)
             }
         };
-        let instance = instance.inspect_err(|_| self.description.swap(&mut edit))?;
+        if instance.is_err() {
+            self.description.swap(&mut edit);
+        }
+        let instance = instance?;
         // From here on nothing fails, and `edit` holds what was replaced.
         let rebuilt = instance.is_some();
         if let Some(instance) = instance {
@@ -84,10 +87,16 @@ impl ExecState {
     /// Makes sure that the instance's nodes can be set, which after CUDA's own update they cannot.
     #[inline]
     pub(super) fn make_nodes_settable(&mut self) -> Result<()> {
-        if let Some(built) = self.instance.updated_to() {
-            let instance = Instance::new(built, self.plan(), &self.options)?;
-            self.apply(Edit::Nothing, Via::Instance(instance.into()))?;
+        match self.instance.updated_to() {
+            Some(built) => self.instantiate_again(built.clone()),
+            None => Ok(()),
         }
-        Ok(())
+    }
+
+    #[cold]
+    fn instantiate_again(&mut self, built: Arc<BuiltGraph>) -> Result<()> {
+        let instance = Instance::new(&built, self.plan(), &self.options)?;
+        let via = Via::Instance(instance.into());
+        self.apply(Edit::Nothing, via).map(drop)
     }
 }

@@ -69,12 +69,10 @@ impl ExecDescription {
         }
     }
 
-    #[inline]
     pub(super) fn plan(&self) -> &Arc<Plan> {
         &self.plan
     }
 
-    #[inline]
     pub(super) fn disabled(&self) -> &DisabledNodes {
         &self.disabled
     }

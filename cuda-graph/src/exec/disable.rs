@@ -9,10 +9,10 @@ use std::sync::Arc;
 use super::GraphExec;
 use super::change::Via;
 use super::description::Edit;
-use crate::device::{Device, MemoryKind, Resource, ResourceUse};
+use crate::device::{Device, MemoryKind, Resource, SharedUse};
 use crate::error::{Error, Refusal, Result};
 use crate::kernel::{Builtin, Dim3, Kernel, LaunchConfig};
-use crate::memory::{Region, SharedRef, allocate_pinned};
+use crate::memory::{Region, allocate_pinned};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op};
 use crate::plan::{EdgeKind, NodeWork, OpDiff, Plan};
@@ -52,9 +52,9 @@ impl StandIn {
     }
 
     /// Its use of a sink, which is ordered and released as any buffer of the exec's is.
-    pub(super) fn sink(&self) -> Option<ResourceUse<'_>> {
+    pub(super) fn sink(&self) -> Option<SharedUse<'_>> {
         match self {
-            Self::Sink(sink) => Some(ResourceUse::writing(sink)),
+            Self::Sink(sink) => Some(SharedUse::writing(sink)),
             Self::Idle(_) => None,
         }
     }
@@ -63,13 +63,9 @@ impl StandIn {
     pub(super) fn work(&self, op: Op<'_>) -> Option<NodeWork> {
         let first = |region: &Region<'_>, len, access| {
             let span = Span::new(region.span.start, len);
-            Arg::Direct(
-                Region {
-                    span,
-                    ..region.to_static()
-                },
-                access,
-            )
+            let mut region = region.to_static();
+            region.span = span;
+            Arg::Direct(region, access)
         };
         let (action, args) = match (self, op.action, op.args) {
             (Self::Idle(idle), action, _) => {
@@ -79,10 +75,7 @@ impl StandIn {
                     _ => None,
                 };
                 let config = LaunchConfig::new(cluster.unwrap_or(Dim3([1; 3])), 1);
-                (
-                    Action::Kernel(SharedRef::Borrowed(&idle.0), config),
-                    Vec::new(),
-                )
+                (idle.action(config), Vec::new())
             }
             (Self::Sink(sink), Action::Copy(None), _) => (
                 Action::Copy(None),
@@ -100,11 +93,7 @@ impl StandIn {
             ),
             _ => return None,
         };
-        Some(NodeWork {
-            action,
-            args,
-            child: None,
-        })
+        Some(NodeWork::new(Op::new(&action, &args), None))
     }
 }
 
@@ -125,12 +114,9 @@ impl GraphExec {
     /// Turns a copy or a fill off, or on again. It keeps its edges and its buffers.
     #[doc(alias = "cudaGraphNodeSetEnabled")]
     pub fn set_enabled(&self, node: NodeId, enabled: bool) -> Result<()> {
-        self.enable(
-            node,
-            enabled,
-            |action| matches!(action, Action::Copy(_) | Action::Fill(_)),
-            "a copy or a fill; for a kernel use set_kernel_enabled",
-        )
+        let wanted = "a copy or a fill; for a kernel use set_kernel_enabled";
+        let fits = |action: &Action<'_>| matches!(action, Action::Copy(_) | Action::Fill(_));
+        self.enable(node, enabled, fits, wanted)
     }
 
     /// Turns a kernel off, or on again. It keeps its edges and its buffers.
@@ -138,12 +124,8 @@ impl GraphExec {
     /// # Safety
     /// Every other launch in the graph still meets its contract, and every loop still ends.
     pub unsafe fn set_kernel_enabled(&self, node: NodeId, enabled: bool) -> Result<()> {
-        self.enable(
-            node,
-            enabled,
-            |action| matches!(action, Action::Kernel(..)),
-            "a kernel",
-        )
+        let fits = |action: &Action<'_>| matches!(action, Action::Kernel(..));
+        self.enable(node, enabled, fits, "a kernel")
     }
 
     fn enable(

@@ -14,7 +14,7 @@ use crate::foreign::{Finding, FindingKind, left_allocated};
 use crate::graph::{BuiltGraph, RawExec};
 use crate::memory::{Allocator, FreeOnDrop};
 use crate::op::with_params;
-use crate::plan::{NodeWork, Plan};
+use crate::plan::Plan;
 use crate::runtime::{Owned, check_mode, copying, cuda};
 
 /// An exec as CUDA knows it. A `GraphExec` gets a new one whenever it is rebuilt.
@@ -85,11 +85,8 @@ impl Instance {
         let raw = created.map_err(|error| built.blame(error, params.errNode_out, plan))?;
         let mut unfreed = Vec::new();
         if options.auto_free && options.caller_frees != Some(true) {
-            unfreed.extend(
-                left_allocated(&plan.facts)
-                    .iter()
-                    .map(|(_, span)| span.start),
-            );
+            let left = left_allocated(&plan.facts);
+            unfreed.extend(left.iter().map(|(_, span)| span.start));
         }
         Ok(Self {
             raw: Arc::new(raw),
@@ -149,12 +146,10 @@ impl Instance {
         self.stale.clear();
     }
 
-    #[inline]
     pub(super) fn was_launched(&self) -> bool {
         self.launched
     }
 
-    #[inline]
     pub(super) fn note_launched(&mut self) {
         self.launched = true;
     }
@@ -165,7 +160,7 @@ impl Instance {
     }
 
     /// Gives `nodes` their parameters in `plan`. After a failure, those that it touched are stale.
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_nodes(
         &mut self,
         plan: &Plan,
@@ -187,11 +182,8 @@ impl Instance {
 
     /// Sets the stale nodes again.
     pub(super) fn restore(&mut self, plan: &Plan, disabled: &DisabledNodes) -> Result<()> {
-        self.set_nodes(
-            plan,
-            disabled,
-            Vec::from_iter(self.stale.clone()).into_iter(),
-        )?;
+        let stale = self.stale.clone();
+        self.set_nodes(plan, disabled, stale.iter().copied())?;
         self.stale.clear();
         Ok(())
     }
@@ -202,15 +194,18 @@ impl Instance {
         if op.does_nothing() {
             return Ok(());
         }
-        let strided = || {
-            Error::refused(Refusal::Parameters, "CUDA cannot change a strided copy")
-                .at(plan.id_of(index))
+        let stand_in;
+        let op = match disabled.get(&index).map(|stand_in| stand_in.work(op)) {
+            None => op,
+            Some(Some(work)) => {
+                stand_in = work;
+                stand_in.op()
+            }
+            Some(None) => {
+                let advice = "CUDA cannot change a strided copy";
+                return Err(Error::refused(Refusal::Parameters, advice).at(plan.id_of(index)));
+            }
         };
-        let stand_in = disabled
-            .get(&index)
-            .map(|stand_in| stand_in.work(op).ok_or_else(strided))
-            .transpose()?;
-        let op = stand_in.as_ref().map_or(op, NodeWork::op);
         let node = handles.nodes[index].0;
         // SAFETY: the node is of the graph that is locked here, and the exec keeps what `params` points at.
         let set =
@@ -242,10 +237,8 @@ impl Instance {
         let (built, plan) = (self.built(), plan.outlives_launch().then(|| plan.clone()));
         if built.raw.summary.is_unique() {
             let unfreed = (unfreed, built.raw.clone());
-            uses.retire((
-                built.dropped_exec.keep(self.raw.clone(), unfreed, last),
-                plan,
-            ));
+            let kept = built.dropped_exec.keep(self.raw.clone(), unfreed, last);
+            uses.retire((kept, plan));
         } else {
             uses.retire((self.raw.clone(), unfreed, plan));
         }

@@ -134,12 +134,8 @@ impl ExecState {
         check_declared(plan, mapping)?;
         let mut nodes = BTreeSet::new();
         for (old, _) in mapping {
-            nodes.extend(
-                self.uses
-                    .users(plan, old.slot)
-                    .iter()
-                    .map(|&node| node as usize),
-            );
+            let users = self.uses.users(plan, old.slot);
+            nodes.extend(users.iter().map(|&node| node as usize));
         }
         let mut changes = Vec::new();
         for index in nodes {
@@ -154,10 +150,8 @@ impl ExecState {
 
 fn replacement<'a>(arg: &Arg<'_>, mapping: &Replacements<'a>) -> Option<&'a Arc<Resource>> {
     let slot = arg.as_use()?.resource.slot;
-    mapping
-        .iter()
-        .find(|(old, _)| old.slot == slot)
-        .map(|&(_, new)| new)
+    let (_, new) = mapping.iter().find(|(old, _)| old.slot == slot)?;
+    Some(new)
 }
 
 fn address_is_fixed() -> Error {
@@ -168,11 +162,8 @@ fn address_is_fixed() -> Error {
 }
 
 fn check_declared(plan: &Plan, mapping: &Replacements<'_>) -> Result<()> {
-    match plan
-        .declared
-        .iter()
-        .find_map(|arg| replacement(arg, mapping))
-    {
+    let mut declared = plan.declared.iter();
+    match declared.find_map(|arg| replacement(arg, mapping)) {
         Some(_) => Err(address_is_fixed()),
         None => Ok(()),
     }
@@ -180,11 +171,8 @@ fn check_declared(plan: &Plan, mapping: &Replacements<'_>) -> Result<()> {
 
 fn substituted(work: &NodeWork, mapping: &Replacements<'_>) -> Result<NodeWork> {
     let mut work = work.clone();
-    if work
-        .args
-        .iter()
-        .all(|arg| replacement(arg, mapping).is_none())
-    {
+    let is_replaced = |arg| replacement(arg, mapping).is_some();
+    if !work.args.iter().any(is_replaced) {
         return Ok(work);
     }
     if let Some(child) = &work.child {

@@ -6,7 +6,7 @@ use super::GraphExec;
 use super::change::Via;
 use super::description::Edit;
 use super::exec::ExecState;
-use crate::device::ResourceUse;
+use crate::device::SharedUse;
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::kernel::LaunchConfig;
@@ -180,26 +180,24 @@ impl ExecState {
         work.op().check(self.plan().device)?;
         let in_child = || PlanDiff::of(old.child.as_ref()?, work.child.as_ref()?).refusal();
         if let Some(reason) = OpDiff::of(old.op(), work.op()).refusal().or_else(in_child) {
-            return Err(Error::refused(
-                reason,
-                "record again and use update_or_rebuild",
-            ));
+            let advice = "record again and use update_or_rebuild";
+            return Err(Error::refused(reason, advice));
         }
         self.check_edges(index, work)
     }
 
     fn check_edges(&mut self, index: usize, work: &NodeWork) -> Result<()> {
         let plan = self.description.plan();
-        let mut old = plan.nodes[index].work.uses().map(ResourceUse::identity);
+        let mut old = plan.nodes[index].work.uses().map(SharedUse::identity);
         let mut rivals = Vec::new();
-        let uses = work.uses().map(ResourceUse::identity);
+        let uses = work.uses().map(SharedUse::identity);
         for (slot, span, access) in uses.filter(|&new| old.next() != Some(new)) {
             if plan.layout.blocks.iter().any(|block| block.slot == slot) {
                 let advice =
                     "the child's scratch overlaps its parent's; give it an arena of its own";
                 return Err(Error::refused(Refusal::MissingEdge, advice));
             }
-            let conflicts = |other: ResourceUse<'_>| {
+            let conflicts = |other: SharedUse<'_>| {
                 other.resource.slot == slot
                     && other.span.overlaps(span)
                     && other.access.conflicts(access)

@@ -180,10 +180,8 @@ impl ExecState {
         if let Some(fresh) = fresh {
             return self.replace(plan, Via::Instance(fresh.into()), Refusal::Attributes, node);
         }
-        let edit = Edit::Everything(
-            self.description.successor(plan, reason.is_none()),
-            Vec::new(),
-        );
+        let next = self.description.successor(plan, reason.is_none());
+        let edit = Edit::Everything(next, Vec::new());
         self.apply(edit, Via::Updated(graph.built.clone()))?;
         Ok(Outcome::Patched { nodes: graph.len() })
     }
@@ -285,10 +283,8 @@ impl ExecState {
     ) -> Result<Outcome> {
         let refusal = PlanDiff::of(self.plan(), &plan).refusal();
         let same_shape = matches!(refusal, None | Some(Refusal::Attributes));
-        self.apply(
-            Edit::Everything(self.description.successor(plan, same_shape), Vec::new()),
-            via,
-        )?;
+        let next = self.description.successor(plan, same_shape);
+        self.apply(Edit::Everything(next, Vec::new()), via)?;
         Ok(Outcome::Rebuilt { reason, node })
     }
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::description::{Edit, ExecDescription};
 use super::disable::StandIn;
-use crate::device::{Device, ExecOrdering, Footprint, Point, ReleaseAfter, ResourceUse, Timeline};
+use crate::device::{Device, ExecOrdering, Footprint, Point, ReleaseAfter, SharedUse, Timeline};
 use crate::error::Result;
 use crate::foreign::OutsideAllocations;
 use crate::measure::LaunchTimer;
@@ -120,13 +120,10 @@ impl ExecUses {
             Edit::Nothing | Edit::Value { .. } => {}
             Edit::Work(old) => self.account_for_work(plan, old),
             Edit::StandIn(node, old) => {
-                let slots = Vec::from_iter(
-                    old.iter()
-                        .filter_map(StandIn::sink)
-                        .map(|one| one.resource.slot),
-                );
+                let old = old.as_ref().and_then(StandIn::sink);
+                let slots = old.map(|one| one.resource.slot);
                 let new = description.disabled().get(&node).and_then(StandIn::sink);
-                self.replace(&slots, Footprint::of(new.into_iter()));
+                self.replace(slots.as_slice(), Footprint::of(new.into_iter()));
             }
             Edit::Kept(old) => self.retire(mem::take(old)),
             Edit::Everything(old, _) => {
@@ -142,8 +139,8 @@ impl ExecUses {
     fn account_for_work(&mut self, plan: &Plan, old: &mut [NodeChange]) {
         let (mut slots, mut any_retired) = (Vec::new(), false);
         for NodeChange { index, work } in old {
-            let mut before = work.uses().map(ResourceUse::identity);
-            for now in plan.nodes[*index].work.uses().map(ResourceUse::identity) {
+            let mut before = work.uses().map(SharedUse::identity);
+            for now in plan.nodes[*index].work.uses().map(SharedUse::identity) {
                 let was = before.next();
                 if was != Some(now) {
                     slots.extend(was.iter().chain([&now]).map(|one| one.0));
@@ -178,12 +175,8 @@ impl ExecUses {
             nodes.dedup();
             nodes.retain(|&node| {
                 let known = uses.len();
-                uses.extend(
-                    plan.nodes[node as usize]
-                        .work
-                        .uses()
-                        .filter(|one| one.resource.slot == slot),
-                );
+                let all = plan.nodes[node as usize].work.uses();
+                uses.extend(all.filter(|one| one.resource.slot == slot));
                 uses.len() > known
             });
             if nodes.is_empty()
@@ -199,10 +192,8 @@ impl ExecUses {
     fn replace(&mut self, slots: &[u32], new: Footprint) {
         let [before, after] =
             [&self.footprint, &new].map(|of| |slot| of.get(slot).map(|entry| &entry.1));
-        let all = slots
-            .iter()
-            .copied()
-            .chain(new.slots().filter(|&slot| before(slot).is_none()));
+        let added = new.slots().filter(|&slot| before(slot).is_none());
+        let all = slots.iter().copied().chain(added);
         self.ordering
             .withdraw(self.device, all.filter(|&slot| before(slot) != after(slot)));
         self.footprint.replace(slots, new);

@@ -104,11 +104,8 @@ impl RawGraph {
             // SAFETY: the caller's promise; each array is null or has room for `count` edges.
             unsafe { cuda!(compat::cudaGraphGetEdges(graph, from, to, data, count)) }
         })?;
-        Ok(from
-            .into_iter()
-            .map(RawHandle)
-            .zip(to.into_iter().map(RawHandle))
-            .collect())
+        let edge = |(from, to)| (RawHandle(from), RawHandle(to));
+        Ok(from.into_iter().zip(to).map(edge).collect())
     }
 }
 
@@ -150,12 +147,9 @@ impl GraphSummary {
 
     /// Adds a child that lies `level` levels down.
     pub(crate) fn add_child(&mut self, child: &Self, level: usize) {
-        self.attributes.extend(
-            child
-                .attributes
-                .iter()
-                .map(|&(at, attributes)| (self.nodes + at, attributes)),
-        );
+        for &(at, attributes) in &child.attributes {
+            self.attributes.push((self.nodes + at, attributes));
+        }
         self.nodes += child.nodes;
         self.nesting = self.nesting.max(level + 1 + child.nesting);
         self.leaves_device |= child.leaves_device;

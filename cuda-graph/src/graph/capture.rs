@@ -162,10 +162,8 @@ impl CaptureSession<'_> {
 }
 
 fn recorder_in(state: &mut Option<Box<dyn Any + Send>>) -> &mut Recorder {
-    state
-        .as_mut()
-        .and_then(|state| state.downcast_mut())
-        .expect("the stream keeps its session's recorder")
+    let recorder = state.as_mut().and_then(|state| state.downcast_mut());
+    recorder.expect("the stream keeps its session's recorder")
 }
 
 impl Drop for CaptureSession<'_> {

@@ -5,9 +5,7 @@ use std::fmt;
 use super::Graph;
 use crate::error::{Result, bail};
 use crate::kernel::{Builtin, LaunchConfig};
-use crate::memory::{
-    Arena, DeviceBuffer, MemoryRef, PinnedBuffer, Region, SharedRef, View, ViewMut, sealed,
-};
+use crate::memory::{Arena, DeviceBuffer, MemoryRef, PinnedBuffer, Region, View, ViewMut, sealed};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, ConditionalKind, Op, sealed::KernelArg};
 use crate::queue::{Destination, Queue, Recorder};
@@ -69,13 +67,8 @@ impl Queue<'_> {
         body: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<NodeId> {
         let mut body = Some(body);
-        self.conditional(
-            ConditionalKind::If,
-            condition.into(),
-            1,
-            None,
-            &mut |q, _| body.take().map_or(Ok(()), |body| body(q).map(drop)),
-        )
+        let body = &mut |q: &mut Queue<'_>, _| call_once(&mut body, q);
+        self.conditional(ConditionalKind::If, condition.into(), 1, None, body)
     }
 
     /// Runs the body that `body` records for `true` if the condition is not zero, and otherwise the
@@ -85,13 +78,8 @@ impl Queue<'_> {
         condition: impl Into<Condition>,
         mut body: impl FnMut(&mut Queue<'_>, bool) -> Result<T>,
     ) -> Result<NodeId> {
-        self.conditional(
-            ConditionalKind::If,
-            condition.into(),
-            2,
-            None,
-            &mut |q, case| body(q, case == 0).map(drop),
-        )
+        let body = &mut |q: &mut Queue<'_>, case| body(q, case == 0).map(drop);
+        self.conditional(ConditionalKind::If, condition.into(), 2, None, body)
     }
 
     /// Runs the body whose number is the condition's value, or none if there is no such body.
@@ -101,13 +89,8 @@ impl Queue<'_> {
         cases: usize,
         mut body: impl FnMut(&mut Queue<'_>, usize) -> Result<T>,
     ) -> Result<NodeId> {
-        self.conditional(
-            ConditionalKind::Switch,
-            condition.into(),
-            cases,
-            None,
-            &mut |q, case| body(q, case).map(drop),
-        )
+        let body = &mut |q: &mut Queue<'_>, case| body(q, case).map(drop);
+        self.conditional(ConditionalKind::Switch, condition.into(), cases, None, body)
     }
 
     /// Tests the condition, and runs `body` again for as long as it is not zero, but at most
@@ -129,13 +112,8 @@ impl Queue<'_> {
         body: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<NodeId> {
         let mut body = Some(body);
-        self.conditional(
-            ConditionalKind::While,
-            condition.into(),
-            1,
-            max_turns,
-            &mut |q, _| body.take().map_or(Ok(()), |body| body(q).map(drop)),
-        )
+        let body = &mut |q: &mut Queue<'_>, _| call_once(&mut body, q);
+        self.conditional(ConditionalKind::While, condition.into(), 1, max_turns, body)
     }
 
     /// Gives `work` a condition for its own kernels to set, which saves a small kernel for each test.
@@ -198,6 +176,14 @@ impl Queue<'_> {
     }
 }
 
+/// Records the only body of a conditional.
+fn call_once<T>(
+    body: &mut Option<impl FnOnce(&mut Queue<'_>) -> Result<T>>,
+    q: &mut Queue<'_>,
+) -> Result<()> {
+    body.take().map_or(Ok(()), |body| body(q).map(drop))
+}
+
 /// Refuses what a conditional with so many `cases` and this `cap` on its turns cannot test.
 fn check_test(
     recorder: &Recorder,
@@ -232,13 +218,8 @@ type BodyRecorder<'a> = &'a mut dyn FnMut(&mut Queue<'_>, usize) -> Result<()>;
 
 fn new_handle(recorder: &mut Recorder) -> Result<(usize, Region<'static>)> {
     let index = recorder.conditions_taken.len();
-    Ok((
-        index,
-        Region {
-            memory: recorder.condition()?,
-            span: Span::new(0, 1),
-        },
-    ))
+    let (memory, span) = (recorder.condition()?, Span::new(0, 1));
+    Ok((index, Region { memory, span }))
 }
 
 /// Records the bodies, and for a test in memory the kernels that copy it to a handle.
@@ -258,25 +239,14 @@ fn record_bodies(
     }
     if let MemoryRef::Condition { index, .. } = test.memory {
         recorder.conditions_taken[index as usize] = true;
-        return Ok((
-            test,
-            recorder.record_bodies(cases, None, |recorder, case| {
-                body(&mut recorder.queue(), case)
-            })?,
-        ));
+        let record = |recorder: &mut Recorder, case| body(&mut recorder.queue(), case);
+        return Ok((test, recorder.record_bodies(cases, None, record)?));
     }
     let (_, handle) = new_handle(recorder)?;
-    let setter = Action::Kernel(
-        SharedRef::Borrowed(&Builtin::SetCondition.on(recorder.plan.device)?.0),
-        LaunchConfig::new(1, 1),
-    );
+    let setter = Builtin::SetCondition.on(recorder.plan.device)?;
+    let setter = setter.action(LaunchConfig::new(1, 1));
     let turns = cap
-        .map(|_| {
-            recorder
-                .queue()
-                .scratch::<u32>(1)
-                .map(|turns| turns.named("turns"))
-        })
+        .map(|_| Result::<_>::Ok(recorder.queue().scratch::<u32>(1)?.named("turns")))
         .transpose()?;
     let set = |q: &mut Queue<'_>, first: u32| {
         let turns = turns.as_ref().map_or(Arg::value(&0usize), |turns| {

@@ -7,7 +7,7 @@ use super::{Graph, NodeInfo, NodeKind, title};
 use crate::error::Result;
 use crate::kernel::Builtin;
 use crate::memory::{MemoryRef, Region};
-use crate::op::{Action, Arg, ConditionalKind, regions};
+use crate::op::{Action, ConditionalKind, regions};
 use crate::plan::Plan;
 use crate::track::Access;
 
@@ -38,10 +38,9 @@ impl Graph {
         (0..self.len())
             .filter(|&index| self.plan.nodes[index].scope == 0)
             .for_each(|index| picture.node(index));
-        topology
-            .edges()
-            .into_iter()
-            .for_each(|(from, to)| picture.edge(from.index(), to.index()));
+        for (from, to) in topology.edges() {
+            picture.edge(from.index(), to.index());
+        }
         Ok(picture.text + "}\n")
     }
 }
@@ -57,12 +56,7 @@ struct DotWriter<'a> {
 impl<'a> DotWriter<'a> {
     fn node(&mut self, index: usize) {
         let (info, work) = (&self.nodes[index], &self.plan.nodes[index].work);
-        let used = |at: usize| {
-            work.args
-                .get(at)
-                .and_then(Arg::memory)
-                .map(|(region, _)| region)
-        };
+        let used = |at: usize| Some(work.args.get(at)?.memory()?.0);
         let mut lines: Vec<String> = info.label.iter().cloned().collect();
         let name = info.kernel.clone().unwrap_or_else(|| title(&work.action));
         let is_test = name == Builtin::SetCondition.name();
@@ -78,11 +72,8 @@ impl<'a> DotWriter<'a> {
         });
         let written =
             regions(&work.args).filter(|(_, access)| *access == Access::Write && !is_test);
-        let written = self.names(
-            written
-                .map(|(region, _)| region)
-                .filter(|region| region.kind().is_memory()),
-        );
+        let written = written.map(|(region, _)| region);
+        let written = self.names(written.filter(|region| region.kind().is_memory()));
         lines.extend((!written.is_empty()).then(|| format!("writes {written}")));
         let colour = match info.kind {
             kind if is_test || kind == NodeKind::Conditional => "#fae8ff",
@@ -91,20 +82,16 @@ impl<'a> DotWriter<'a> {
             NodeKind::Host => "#fef3c7",
             _ => "#f3f4f6",
         };
-        let label = lines
-            .iter()
-            .map(|line| escape(line))
-            .collect::<Vec<_>>()
-            .join("\\n");
+        let escaped: Vec<_> = lines.iter().map(|line| escape(line)).collect();
+        let label = escaped.join("\\n");
         let _ = writeln!(
             self.text,
             "  n{index} [label=\"{label}\", fillcolor=\"{colour}\"];"
         );
         if let Action::Conditional(branching, bodies) = &work.action {
-            bodies
-                .iter()
-                .enumerate()
-                .for_each(|(case, &scope)| self.body(index, *branching, case, scope));
+            for (case, &scope) in bodies.iter().enumerate() {
+                self.body(index, *branching, case, scope);
+            }
         }
     }
 
@@ -171,12 +158,10 @@ impl<'a> DotWriter<'a> {
 
     fn name(&mut self, region: &Region<'_>) -> String {
         match &region.memory {
-            MemoryRef::Scratch { index, .. } => self
-                .plan
-                .layout
-                .names
-                .get(index)
-                .map_or_else(|| format!("scratch {index}"), |name| name.to_string()),
+            MemoryRef::Scratch { index, .. } => match self.plan.layout.names.get(index) {
+                Some(name) => name.to_string(),
+                None => format!("scratch {index}"),
+            },
             MemoryRef::Condition { .. } => "condition".into(),
             MemoryRef::Real(resource) => resource.name().map(Into::into).unwrap_or_else(|| {
                 let next = self.numbers.len();
@@ -185,10 +170,8 @@ impl<'a> DotWriter<'a> {
                 } else {
                     "buffer"
                 };
-                format!(
-                    "{kind} {}",
-                    self.numbers.entry(resource.slot).or_insert(next)
-                )
+                let number = self.numbers.entry(resource.slot).or_insert(next);
+                format!("{kind} {number}")
             }),
         }
     }

@@ -91,11 +91,9 @@ impl Topology {
     /// The nodes outside bodies that follow no other.
     #[doc(alias = "cudaGraphGetRootNodes")]
     pub fn roots(&self) -> Vec<NodeId> {
-        self.nodes
-            .iter()
-            .filter(|node| node.body_of.is_none() && node.dependencies.is_empty())
-            .map(|node| node.id)
-            .collect()
+        let is_root = |node: &&NodeInfo| node.body_of.is_none() && node.dependencies.is_empty();
+        let roots = self.nodes.iter().filter(is_root);
+        roots.map(|node| node.id).collect()
     }
 
     /// The number of nodes on the longest path. A child or a conditional counts as one.
@@ -137,14 +135,9 @@ impl Graph {
                     dependencies: Vec::new(),
                 })
             };
-            Ok((
-                dependencies(raw, handles)?,
-                plan.nodes
-                    .iter()
-                    .enumerate()
-                    .map(describe)
-                    .collect::<Result<Vec<_>>>()?,
-            ))
+            let deps = dependencies(raw, handles)?;
+            let nodes = plan.nodes.iter().enumerate().map(describe);
+            Ok((deps, nodes.collect::<Result<Vec<_>>>()?))
         })?;
         let mut levels = Vec::new();
         let distances = levels_of(&deps).map_err(|at| cycle().at(plan.id_of(at)))?;
@@ -189,11 +182,7 @@ fn cycle() -> Error {
 /// # Safety
 /// `graph` is live, and no other thread uses it.
 unsafe fn dependencies(graph: sys::cudaGraph_t, nodes: &[RawNode]) -> Result<Vec<Vec<usize>>> {
-    let positions: HashMap<_, _> = nodes
-        .iter()
-        .enumerate()
-        .map(|(at, node)| (node.0, at))
-        .collect();
+    let positions: HashMap<_, usize> = nodes.iter().map(|node| node.0).zip(0..).collect();
     let mut deps = vec![Vec::new(); nodes.len()];
     // SAFETY: the caller's promise.
     for (from, to) in unsafe { RawGraph::edges_of(graph) }? {
@@ -243,11 +232,8 @@ fn levels_of(deps: &[Vec<usize>]) -> Result<Vec<usize>, usize> {
                 Some(&dep) if levels[dep] == OPEN => return Err(dep),
                 Some(&dep) => path.extend([(node, next + 1), (dep, 0)]),
                 None => {
-                    levels[node] = deps[node]
-                        .iter()
-                        .map(|&dep| levels[dep] + 1)
-                        .max()
-                        .unwrap_or(0)
+                    let distances = deps[node].iter().map(|&dep| levels[dep] + 1);
+                    levels[node] = distances.max().unwrap_or(0)
                 }
             }
         }

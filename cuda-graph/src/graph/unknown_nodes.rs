@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::error::Result;
 use crate::foreign::{Fact, GraphSummary, RawGraph, report_likely_faults};
-use crate::op::Action;
+use crate::op::{Action, Op};
 use crate::plan::{Node, NodeHandles, NodeWork, Plan};
 use crate::queue::CaptureReading;
 
@@ -47,10 +47,7 @@ pub(super) unsafe fn add_unknown_nodes(
             if let Entry::Vacant(index) = indices.entry(handle.0) {
                 index.insert(plan.nodes.len());
                 let action = Action::Opaque(summary.add_raw(handle, 0)?.0 as _);
-                let work = NodeWork {
-                    action,
-                    ..NodeWork::empty()
-                };
+                let work = NodeWork::new(Op::new(&action, &[]), None);
                 plan.push(Node::new(work, 0));
                 handles.nodes.push(handle);
             }

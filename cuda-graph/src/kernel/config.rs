@@ -105,7 +105,7 @@ impl Attributes {
             cooperative,
             programmatic,
         } = self;
-        cluster.is_none() && priority.is_none() && !cooperative && !programmatic
+        cluster.is_none() && priority.is_none() && !(cooperative | programmatic)
     }
 }
 

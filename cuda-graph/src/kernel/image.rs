@@ -46,10 +46,8 @@ fn ptx(image: &[u8]) -> Result<&[u8]> {
         bail!(Module, "the PTX is saved as UTF-16; save it as UTF-8");
     }
     let text = image.strip_prefix(b"\xef\xbb\xbf").unwrap_or(image);
-    let text = &text[..text
-        .iter()
-        .rposition(|&byte| byte != 0 && !byte.is_ascii_whitespace())
-        .map_or(0, |last| last + 1)];
+    let is_content = |&byte: &u8| byte != 0 && !byte.is_ascii_whitespace();
+    let text = &text[..text.iter().rposition(is_content).map_or(0, |last| last + 1)];
     if text.is_empty() {
         bail!(Module, "the module is empty");
     }
@@ -65,12 +63,8 @@ fn ptx(image: &[u8]) -> Result<&[u8]> {
 /// A little-endian number of `len` bytes.
 fn field(image: &[u8], at: u64, len: usize) -> Option<u64> {
     let bytes = image.get(usize::try_from(at).ok()?..)?.get(..len)?;
-    Some(
-        bytes
-            .iter()
-            .rev()
-            .fold(0, |value, &byte| value << 8 | u64::from(byte)),
-    )
+    let push_byte = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
+    Some(bytes.iter().rev().fold(0, push_byte))
 }
 
 /// The end of the last thing that an ELF64 file's tables point at.
@@ -90,11 +84,9 @@ fn elf_extent(image: &[u8]) -> Option<u64> {
         let kind = field(image, section.checked_add(4)?, 4)?;
         // NVIDIA's own kinds include some that, like NOBITS, take no room in the file.
         if kind != NO_BITS && kind < 0x7000_0000 {
-            extent = extent.max(field(image, section + 0x18, 8)?.checked_add(field(
-                image,
-                section + 0x20,
-                8,
-            )?)?);
+            let offset = field(image, section + 0x18, 8)?;
+            let size = field(image, section + 0x20, 8)?;
+            extent = extent.max(offset.checked_add(size)?);
         }
     }
     Some(extent)

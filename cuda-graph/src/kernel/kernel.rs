@@ -50,12 +50,8 @@ impl Kernel {
                         "the kernel must be linked against the same copy of the CUDA runtime",
                     )
                 })?;
-            Self::describe(
-                *device,
-                symbol.cast_mut(),
-                CStr::from_ptr(name).to_string_lossy().into(),
-                None,
-            )
+            let name = CStr::from_ptr(name).to_string_lossy();
+            Self::describe(*device, symbol.cast_mut(), name.into(), None)
         })
     }
 
@@ -200,6 +196,7 @@ impl KernelInfo {
         accepted
     }
 
+    #[inline]
     fn check_args(&self, sizes: impl Iterator<Item = usize> + Clone) -> Result<()> {
         if sizes.clone().eq(self.parameters.iter().copied()) {
             return Ok(());
@@ -211,11 +208,8 @@ impl KernelInfo {
                 "the arguments are {total} bytes, and the limit is {MAX_ARGUMENT_BYTES}"
             );
         }
-        match sizes
-            .zip(&self.parameters)
-            .enumerate()
-            .find(|(_, (size, wanted))| size != *wanted)
-        {
+        let mut pairs = sizes.zip(&self.parameters).enumerate();
+        match pairs.find(|(_, (size, wanted))| size != *wanted) {
             Some((index, (size, wanted))) if given == self.parameters.len() => {
                 bail!(
                     InvalidArgument,
@@ -236,12 +230,7 @@ impl KernelInfo {
             ("grid", config.grid, limits.maxGridSize),
             ("block", config.block, limits.maxThreadsDim),
         ] {
-            if size
-                .0
-                .iter()
-                .zip(most)
-                .any(|(&size, most)| size == 0 || size > most as u32)
-            {
+            if !(0..3).all(|axis| (1..=most[axis] as u32).contains(&size.0[axis])) {
                 bail!(
                     InvalidArgument,
                     "the {what} is {size}, but each size must be from 1 to {}",
@@ -262,13 +251,8 @@ impl KernelInfo {
             if limits.clusterLaunch == 0 {
                 bail!(Unsupported, "clusters need compute capability 9.0");
             }
-            if config
-                .grid
-                .0
-                .iter()
-                .zip(cluster.0)
-                .any(|(grid, cluster)| grid.checked_rem(cluster) != Some(0))
-            {
+            let divides = |axis: usize| config.grid.0[axis].checked_rem(cluster.0[axis]) == Some(0);
+            if !(0..3).all(divides) {
                 bail!(
                     InvalidArgument,
                     "the cluster, {cluster}, does not divide the grid, {}",

@@ -88,10 +88,8 @@ impl Module {
             log: [0; LOG_BYTES],
         });
         options.values[0] = options.log.as_mut_ptr() as usize;
-        let (names, values) = (
-            options.names.as_mut_ptr(),
-            options.values.as_mut_ptr().cast::<*mut c_void>(),
-        );
+        let names = options.names.as_mut_ptr();
+        let values = options.values.as_mut_ptr().cast::<*mut c_void>();
         let none = std::ptr::null_mut();
         // SAFETY: the caller vouches for the image, which is terminated and outlives the library, as
         // the options do. The output takes a new library.
@@ -196,10 +194,8 @@ impl Module {
 
 impl Drop for ModuleInner {
     fn drop(&mut self) {
-        let bytes = self
-            .library
-            .as_ref()
-            .map_or(0, |library| size_of_val(&*library.image));
+        let library = self.library.as_ref();
+        let bytes = library.map_or(0, |library| size_of_val(&*library.image));
         // Unloading waits for the whole device anyway, so launches need not track their module.
         self.device
             .retire_blocking(ReleaseAfter::Everything, bytes, self.library.take());

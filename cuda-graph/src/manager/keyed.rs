@@ -27,13 +27,9 @@ impl<K: Hash + Eq> GraphManager<K> {
         key: &Q,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<GraphExec> {
-        self.insert(
-            key,
-            &Graph::record_with(&self.device, self.graph_options.clone(), |q| {
-                work(q).map(drop)
-            })?
-            .0,
-        )
+        let options = self.graph_options.clone();
+        let (graph, ()) = Graph::record_with(&self.device, options, |q| work(q).map(drop))?;
+        self.insert(key, &graph)
     }
 
     /// [Captures](Stream::capture) a graph under `key`, in place of any other. Nothing runs.
@@ -44,12 +40,9 @@ impl<K: Hash + Eq> GraphManager<K> {
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<GraphExec> {
         self.device.expect(stream.as_ref().device(), "stream")?;
-        self.insert(
-            key,
-            &stream
-                .capture_with(self.graph_options.clone(), |q| work(q).map(drop))?
-                .0,
-        )
+        let options = self.graph_options.clone();
+        let (graph, ()) = stream.capture_with(options, |q| work(q).map(drop))?;
+        self.insert(key, &graph)
     }
 
     /// [`capture`](Self::capture) as a guard.

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::exec::GraphExec;
 use crate::graph::GraphMemory;
 use crate::measure::{ExecStats, Timings};
-use crate::memory::PoolStats;
+use crate::memory::{MemoryPool, PoolStats};
 
 /// The manager's own counts, and those of the execs that have left it.
 #[derive(Clone, Copy, Default)]
@@ -75,14 +75,9 @@ impl<K: Hash + Eq> GraphManager<K> {
         K: Clone,
     {
         let store = self.store()?;
-        let (mut totals, execs): (_, Vec<_>) = (
-            store.totals,
-            store
-                .graphs
-                .iter()
-                .map(|(key, exec)| (key.clone(), exec.clone()))
-                .collect(),
-        );
+        let mut totals = store.totals;
+        let execs = store.graphs.iter();
+        let execs = Vec::from_iter(execs.map(|(key, exec)| (key.clone(), exec.clone())));
         drop(store);
         let (mut graphs, mut resources) = (Vec::new(), HashMap::new());
         for (key, exec) in execs {
@@ -94,18 +89,12 @@ impl<K: Hash + Eq> GraphManager<K> {
             totals.add([&ExecStats::default(), &stats]);
             graphs.push((key, stats));
         }
-        let pools = self
-            .pools()
-            .into_iter()
-            .map(|(name, pool)| Ok((name, pool.stats()?)))
-            .collect::<Result<_>>()?;
-        let memory = GraphMemory::of(
-            resources.values().map(|resource| &**resource),
-            graphs
-                .iter()
-                .map(|(_, stats)| stats.memory.allocation_nodes)
-                .sum(),
-        );
+        let pool_stats = |(name, pool): (_, MemoryPool)| Ok((name, pool.stats()?));
+        let pools = self.pools().into_iter().map(pool_stats);
+        let pools = pools.collect::<Result<_>>()?;
+        let allocated = graphs.iter().map(|one| one.1.memory.allocation_nodes);
+        let resources = resources.values().map(|resource| &**resource);
+        let memory = GraphMemory::of(resources, allocated.sum());
         let ManagerTotals {
             builds,
             evictions,
@@ -172,53 +161,31 @@ impl<K: fmt::Debug> fmt::Display for ManagerStats<K> {
             .to_vec(),
         ];
         let mut row = |name: String, counts: [u64; 4], memory| {
-            rows.push(
-                [name]
-                    .into_iter()
-                    .chain(counts.map(|count| count.to_string()))
-                    .chain([held(memory)])
-                    .collect(),
-            )
+            let cells = std::iter::once(name).chain(counts.map(|count| count.to_string()));
+            rows.push(cells.chain([held(memory)]).collect())
         };
         for (key, stats) in &self.graphs {
-            row(
-                format!("{key:?}"),
-                [stats.launches, stats.replays, stats.patches, stats.rebuilds],
-                stats.memory,
-            );
+            let counts = [stats.launches, stats.replays, stats.patches, stats.rebuilds];
+            row(format!("{key:?}"), counts, stats.memory);
         }
-        row(
-            "all".into(),
-            [self.launches, self.replays, self.patches, self.rebuilds],
-            self.memory,
-        );
-        if self
-            .graphs
-            .iter()
-            .any(|(_, stats)| stats.enqueue_time.is_some())
-        {
+        let counts = [self.launches, self.replays, self.patches, self.rebuilds];
+        row("all".into(), counts, self.memory);
+        if (self.graphs.iter()).any(|(_, stats)| stats.enqueue_time.is_some()) {
             rows[0].extend(["enqueue p50", "GPU p50", "GPU p99", "trend"].map(String::from));
             for (row, (_, stats)) in rows[1..].iter_mut().zip(&self.graphs) {
                 let show = |times: Option<Timings>, pick: fn(Timings) -> String| {
                     times.map_or("-".into(), pick)
                 };
                 let median = |times: Timings| format!("{:.1?}", times.p50);
-                row.extend([
-                    show(stats.enqueue_time, median),
-                    show(stats.gpu_time, median),
-                ]);
-                row.extend([
-                    show(stats.gpu_time, |times| format!("{:.1?}", times.p99)),
-                    show(stats.gpu_time, |times| times.trend.to_string()),
-                ]);
+                row.push(show(stats.enqueue_time, median));
+                row.push(show(stats.gpu_time, median));
+                row.push(show(stats.gpu_time, |times| format!("{:.1?}", times.p99)));
+                row.push(show(stats.gpu_time, |times| times.trend.to_string()));
             }
         }
         let width = |column: usize| {
-            rows.iter()
-                .filter_map(|row| row.get(column))
-                .map(|cell| cell.chars().count())
-                .max()
-                .unwrap_or(0)
+            let cells = rows.iter().filter_map(|row| row.get(column));
+            cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
         };
         let widths: Vec<usize> = (0..rows[0].len()).map(width).collect();
         for row in &rows {
@@ -237,12 +204,8 @@ impl<K: fmt::Debug> fmt::Display for ManagerStats<K> {
             size(self.memory.scratch)
         )?;
         self.pools.iter().try_for_each(|(name, pool)| {
-            write!(
-                f,
-                "\npool {name:?}: {} in use, {} reserved",
-                size(pool.in_use),
-                size(pool.reserved)
-            )
+            let (in_use, reserved) = (size(pool.in_use), size(pool.reserved));
+            write!(f, "\npool {name:?}: {in_use} in use, {reserved} reserved")
         })
     }
 }

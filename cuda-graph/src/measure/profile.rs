@@ -48,10 +48,8 @@ impl Profile {
         origin: &Event,
         empty: &[Option<EventPair>],
     ) -> Result<Self> {
-        let idle = empty
-            .iter()
-            .flatten()
-            .map(|[start, end]| end.elapsed_since(start));
+        let elapsed = |[start, end]: &EventPair| end.elapsed_since(start);
+        let idle = empty.iter().flatten().map(elapsed);
         let mut idle = idle.collect::<Result<Vec<_>>>()?;
         idle.sort_unstable();
         let mut nodes = Vec::new();
@@ -69,11 +67,8 @@ impl Profile {
                 critical: false,
             });
         }
-        let first = nodes
-            .iter()
-            .map(|node| node.start)
-            .min()
-            .unwrap_or_default();
+        let starts = nodes.iter().map(|node| node.start);
+        let first = starts.min().unwrap_or_default();
         let mut total = Duration::ZERO;
         for node in &mut nodes {
             node.start -= first;
@@ -94,16 +89,11 @@ impl Profile {
         // the node before it there.
         let mut best = vec![(Duration::ZERO, 0, None); plan.nodes.len()];
         for node in &self.nodes {
-            let before = plan.nodes[node.id.index()]
-                .deps()
-                .map(|dep| dep as usize)
-                .max_by_key(|&dep| best[dep]);
+            let deps = plan.nodes[node.id.index()].deps();
+            let before = deps.map(|dep| dep as usize).max_by_key(|&dep| best[dep]);
             let (work, length, _) = before.map_or((Duration::ZERO, 0, None), |dep| best[dep]);
-            best[node.id.index()] = (
-                work + node.duration.saturating_sub(self.overhead),
-                length + 1,
-                before,
-            );
+            let own = node.duration.saturating_sub(self.overhead);
+            best[node.id.index()] = (work + own, length + 1, before);
         }
         let mut next = (0..best.len()).max_by_key(|&index| best[index]);
         for node in self.nodes.iter_mut().rev() {

@@ -76,13 +76,8 @@ impl<T: Pod> DeviceBuffer<T> {
                 std::any::type_name::<T>()
             );
         }
-        Ok(Self::of(Resource::of_owner(
-            *device,
-            MemoryKind::Device,
-            ptr as usize,
-            bytes,
-            owner,
-        )))
+        let resource = Resource::of_owner(*device, MemoryKind::Device, ptr as usize, bytes, owner);
+        Ok(Self::of(resource))
     }
 }
 

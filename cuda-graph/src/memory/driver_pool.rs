@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use cuda_graph_sys::{self as sys, CUmemPoolHandle_st, cudaMemPoolAttr};
 
 use super::{Allocator, FreeOnDrop};
-use crate::device::{Block, Device, Point, Timeline};
+use crate::device::{Block, Device, Timeline};
 use crate::error::Result;
 use crate::runtime::{Owned, cuda, out};
 
@@ -71,10 +71,7 @@ impl DriverPool {
                 }
             })?;
             self.held.fetch_add(capacity, Ordering::Relaxed);
-            let ready = self.raw.as_ref().map(|_| Point {
-                line: line.clone(),
-                seq: line.advance(true),
-            });
+            let ready = self.raw.as_ref().map(|_| line.point(line.advance(true)));
             Ok(Block::new(self.device, address as usize, capacity, ready))
         })
     }

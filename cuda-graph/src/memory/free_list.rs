@@ -64,12 +64,8 @@ impl FreeList {
     /// The block for `bytes` whose work is likeliest to have finished.
     pub(super) fn take_oldest(&mut self, bytes: usize) -> Option<Block> {
         let bin = bin_of(bytes);
-        let at = self
-            .bins
-            .get(bin)?
-            .iter()
-            .take(LOOKS)
-            .position(|(_, block)| block.capacity >= bytes)?;
+        let mut nearest = self.bins.get(bin)?.iter().take(LOOKS);
+        let at = nearest.position(|(_, block)| block.capacity >= bytes)?;
         self.remove(bin, at)
     }
 
@@ -78,11 +74,8 @@ impl FreeList {
     pub(super) fn shrink_to(&mut self, bytes: usize) -> Vec<Block> {
         let mut evicted = Vec::new();
         while self.bytes > bytes {
-            let fronts = self
-                .bins
-                .iter()
-                .enumerate()
-                .filter_map(|(bin, blocks)| Some((blocks.front()?.0, bin)));
+            let bins = self.bins.iter().enumerate();
+            let fronts = bins.filter_map(|(bin, blocks)| Some((blocks.front()?.0, bin)));
             let Some((_, bin)) = fronts.min() else { break };
             evicted.extend(self.remove(bin, 0));
         }

@@ -123,11 +123,8 @@ impl MemoryPool {
     /// is neither in use nor still needed by running work.
     #[doc(alias = "cudaMemPoolTrimTo")]
     pub fn trim(&self) -> Result<()> {
-        trim(
-            self.0.device,
-            &[(self.0.inventory, self.0.driver.clone())],
-            false,
-        )
+        let pool = [(self.0.inventory, self.0.driver.clone())];
+        trim(self.0.device, &pool, false)
     }
 
     /// The raw handle, which stays ours. None on a device without memory pools.
@@ -144,13 +141,8 @@ impl MemoryPool {
     ) -> Result<Arc<Resource>> {
         let pool = &self.0;
         if bytes == 0 {
-            return Ok(Resource::of_owner(
-                pool.device,
-                MemoryKind::Device,
-                0,
-                0,
-                (),
-            ));
+            let empty = Resource::of_owner(pool.device, MemoryKind::Device, 0, 0, ());
+            return Ok(empty);
         }
         let cached = {
             let mut state = pool.inventory.lock();
@@ -260,10 +252,8 @@ impl PoolInner {
             return error;
         }
         let in_use = self.inventory.lock().in_use;
-        let free = self
-            .device
-            .memory()
-            .map_or("an unknown number".into(), |memory| memory.free.to_string());
+        let free = self.device.memory().map(|memory| memory.free);
+        let free = free.map_or("an unknown number".into(), |free| free.to_string());
         error.advise(format_args!("{bytes} bytes were asked for, with {in_use} in use in this pool and {free} free on the device"))
     }
 }
@@ -305,10 +295,8 @@ impl Device {
     /// The bytes that buffers and arenas hold, over all the library's pools on this device.
     pub fn allocated(&self) -> Result<usize> {
         self.usable()?;
-        Ok(PoolInventory::all_on(*self)
-            .iter()
-            .map(|(inventory, _)| inventory.lock().in_use)
-            .sum())
+        let all = PoolInventory::all_on(*self);
+        Ok(all.iter().map(|(one, _)| one.lock().in_use).sum())
     }
 
     /// [Trims](MemoryPool::trim) every pool of this device, and frees cached pinned memory.

@@ -113,10 +113,8 @@ impl BlockCache for PoolInventory {
         let mut state = self.lock();
         state.in_use -= bytes;
         state.occupied -= block.capacity;
-        let most = state
-            .most_occupied
-            .max(ALWAYS_CACHED)
-            .min(state.most_cached);
+        let wanted = state.most_occupied.max(ALWAYS_CACHED);
+        let most = wanted.min(state.most_cached);
         state.free.put(block);
         if state.free.bytes > most {
             self.evict(state, most);

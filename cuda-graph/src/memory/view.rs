@@ -18,10 +18,8 @@ pub struct ViewMut<'a, T>(Region<'a>, PhantomData<&'a mut [T]>);
 #[inline]
 fn narrow<T>(mut region: Region<'_>, range: impl RangeBounds<usize>) -> Result<Region<'_>> {
     let range = within(range, region.span.len() / size_of::<T>())?;
-    region.span = Span::new(
-        region.span.start + range.start * size_of::<T>(),
-        range.len() * size_of::<T>(),
-    );
+    let start = region.span.start + range.start * size_of::<T>();
+    region.span = Span::new(start, range.len() * size_of::<T>());
     Ok(region)
 }
 

@@ -62,6 +62,12 @@ pub(crate) struct ForeignGraph {
     pub(crate) facts: Box<[Fact]>,
 }
 
+impl Kernel {
+    pub(crate) fn action(&self, config: LaunchConfig) -> Action<'_> {
+        Action::Kernel(SharedRef::Borrowed(&self.0), config)
+    }
+}
+
 impl Action<'_> {
     pub(crate) fn to_static(&self) -> Action<'static> {
         match self {
@@ -138,10 +144,8 @@ impl<'a> Op<'a> {
 
     /// The memory of a copy's or a fill's argument.
     pub(crate) fn region(&self, index: usize) -> &'a Region<'a> {
-        self.args[index]
-            .memory()
-            .expect("a copy's and a fill's operands are memory")
-            .0
+        let memory = self.args[index].memory();
+        memory.expect("a copy's and a fill's operands are memory").0
     }
 
     /// CUDA has no node for a copy or a fill of nothing.

@@ -4,8 +4,9 @@
 //! count, and become `'static` when a graph keeps them.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
-use crate::device::ResourceUse;
+use crate::device::{Resource, ResourceUse, SharedUse, UseOf};
 use crate::memory::Region;
 use crate::track::Access;
 
@@ -82,9 +83,19 @@ impl<'a> Arg<'a> {
     /// Its use of a real resource.
     #[inline]
     pub(crate) fn as_use(&self) -> Option<ResourceUse<'_>> {
+        self.use_through(|shared| &**shared)
+    }
+
+    #[inline]
+    pub(crate) fn as_shared_use(&self) -> Option<SharedUse<'_>> {
+        self.use_through(|shared| shared)
+    }
+
+    #[inline]
+    fn use_through<'s, R>(&'s self, get: impl FnOnce(&'s Arc<Resource>) -> R) -> Option<UseOf<R>> {
         let (region, access) = self.memory()?;
-        Some(ResourceUse {
-            resource: region.resource()?,
+        Some(UseOf {
+            resource: get(region.resource()?),
             span: region.span,
             access,
         })

@@ -48,11 +48,8 @@ pub(crate) struct HostCall {
 
 impl HostCall {
     pub(crate) fn new(function: Arc<HostFn>, args: &[Arg<'_>]) -> Arc<Self> {
-        let spans = args
-            .iter()
-            .filter_map(Arg::as_use)
-            .map(|one| (one.resource.address + one.span.start, one.span.len()))
-            .collect();
+        let uses = args.iter().filter_map(Arg::as_use);
+        let spans = uses.map(|one| (one.address(), one.span.len())).collect();
         Arc::new(Self { function, spans })
     }
 

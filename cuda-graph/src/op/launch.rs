@@ -50,7 +50,7 @@ pub(crate) unsafe fn launch_quickly(
                         .filter(|one| one.resource.device == device)?;
                     uses[used].write(one);
                     used += 1;
-                    std::ptr::from_ref(address.write(one.resource.address + one.span.start)).cast()
+                    std::ptr::from_ref(address.write(one.address())).cast()
                 }
                 Arg::Value(_) | Arg::Direct(..) | Arg::Indirect(..) => return None,
             });
@@ -98,11 +98,8 @@ unsafe fn launch_without_attributes(
     args: *mut *mut c_void,
     stream: sys::cudaStream_t,
 ) -> Result<()> {
-    let (grid, block, shared) = (
-        config.grid.raw(),
-        config.block.raw(),
-        config.shared_bytes as usize,
-    );
+    let (grid, block) = (config.grid.raw(), config.block.raw());
+    let shared = config.shared_bytes as usize;
     // SAFETY: the caller's promise.
     unsafe {
         cuda!(cudaLaunchKernel(

@@ -80,12 +80,8 @@ impl<M: ScratchMemory> AddressMap<M> {
 
     /// Keeps out of the blocks among a child's arguments.
     pub(super) fn avoid(&mut self, child: &[Arg<'_>]) -> Result<()> {
-        self.avoided.extend(
-            child
-                .iter()
-                .filter_map(Arg::as_use)
-                .map(|one| one.resource.slot),
-        );
+        let uses = child.iter().filter_map(Arg::as_use);
+        self.avoided.extend(uses.map(|one| one.resource.slot));
         self.close_avoided()
     }
 
@@ -125,11 +121,8 @@ impl<M: ScratchMemory> AddressMap<M> {
         if self.segments.len() == self.blocks.len() {
             self.segments.push(unused(OPEN));
         }
-        let Some(range) = free.take(
-            &mut self.segments,
-            bytes.next_multiple_of(ALIGNMENT),
-            is_over,
-        ) else {
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        let Some(range) = free.take(&mut self.segments, bytes, is_over) else {
             bail!(OutOfMemory, "the size of the graph's scratch overflows");
         };
         self.ranges
@@ -141,10 +134,8 @@ impl<M: ScratchMemory> AddressMap<M> {
 
     /// Backs the open segment with memory, and writes the new addresses into `plan`.
     pub(super) fn assign(&mut self, plan: &mut Plan) -> Result<()> {
-        if let Some(open) = self
-            .segments
-            .get_mut(self.blocks.len())
-            .filter(|open| open.top > 0)
+        if let Some(open) = self.segments.get_mut(self.blocks.len())
+            && open.top > 0
         {
             self.blocks.push(self.memory.grow(plan.device, open.top)?);
             (open.capacity, self.grew) = (open.top, true);

@@ -24,10 +24,9 @@ impl NodeChanges {
             Some(NodeChange { index: at, work }) => {
                 (*at, work.action, work.child) = (index, op.action.to_static(), child.cloned());
                 work.args.resize(op.args.len(), Arg::NOTHING);
-                work.args
-                    .iter_mut()
-                    .zip(op.args)
-                    .for_each(|(old, new)| old.assign(new));
+                for (old, new) in work.args.iter_mut().zip(op.args) {
+                    old.assign(new);
+                }
             }
             None => self.all.push(NodeChange {
                 index,

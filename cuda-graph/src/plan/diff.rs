@@ -42,12 +42,8 @@ impl OpDiff {
         if old.args.len() != new.args.len() {
             diff = Self::Memory;
         }
-        for (old, new) in old
-            .args
-            .iter()
-            .zip(new.args)
-            .filter(|(old, new)| !old.same(new))
-        {
+        let pairs = old.args.iter().zip(new.args);
+        for (old, new) in pairs.filter(|(old, new)| !old.same(new)) {
             diff = match (diff, old.snapshot().zip(new.snapshot())) {
                 (Self::Memory, _) => break,
                 (Self::Same | Self::SameUpload, Some((old, new))) if old == new => Self::SameUpload,
@@ -106,10 +102,8 @@ impl PlanDiff {
     pub(crate) fn of(old: &Plan, new: &Plan) -> Self {
         let refused = |reason, index: Option<usize>| {
             let resized = old.nodes.len() != new.nodes.len();
-            Self::Refused(
-                if resized { Refusal::Topology } else { reason },
-                index.map(|index| new.id_of(index)),
-            )
+            let reason = if resized { Refusal::Topology } else { reason };
+            Self::Refused(reason, index.map(|index| new.id_of(index)))
         };
         let moved = |(region, _): (&Region<'_>, _)| {
             matches!(region.memory, MemoryRef::Scratch { .. })

@@ -47,14 +47,12 @@ impl EdgePass {
             inferred.clear();
             scope.find_conflicts(&uses, &mut inferred);
             for &(key, span, access) in &uses {
-                scope
-                    .hazards
-                    .entry(key)
-                    .or_default()
-                    .record(span, access, &index);
+                let hazards = scope.hazards.entry(key).or_default();
+                hazards.record(span, access, &index);
             }
             sources.clear();
-            sources.extend(node.deps().chain(scope.barrier));
+            sources.extend(node.deps());
+            sources.extend(scope.barrier);
             // An event shares no data, so unless it is given edges it keeps its place in the program.
             let is_event = matches!(node.work.action, Action::Record(_) | Action::Wait(_));
             if is_event && node.after.is_none() && !self.in_capture {
@@ -73,7 +71,7 @@ impl EdgePass {
         let named = node.after.take();
         let only_inferred = sources.is_empty() && named.is_none();
         sources.extend_from_slice(inferred);
-        sources.extend(named.iter().flatten());
+        sources.extend_from_slice(named.as_deref().unwrap_or_default());
         self.reachability.push(sources);
         if let Some(named) = &named {
             sources.extend(named);

@@ -11,7 +11,6 @@ use crate::device::Event;
 use crate::error::Result;
 use crate::foreign::{RawNode, node_type};
 use crate::kernel::{Builtin, LaunchConfig};
-use crate::memory::SharedRef;
 use crate::op::{Action, ConditionalKind, Op, add_node, set_attributes, with_params};
 use crate::runtime::{Owned, RawHandle, cuda, out};
 
@@ -40,12 +39,8 @@ pub(crate) fn emit(
         let record = |event: &Event, deps: &[RawNode]| {
             add_plain_node(graph.raw(), &Action::Record(event.clone()), deps)
         };
-        for (index, node) in plan
-            .nodes
-            .iter()
-            .enumerate()
-            .filter(|(_, node)| node.scope == 0)
-        {
+        let nodes = plan.nodes.iter().enumerate();
+        for (index, node) in nodes.filter(|(_, node)| node.scope == 0) {
             deps.clear();
             deps.extend(node.deps().map(|dep| ends[dep as usize]));
             ends[index] = match probes.get(index) {
@@ -83,6 +78,7 @@ impl NodeHandles {
     ///
     /// # Safety
     /// As for [`add`](Self::add).
+    #[inline]
     unsafe fn add_with_edges(
         &mut self,
         plan: &Plan,
@@ -160,11 +156,8 @@ impl NodeHandles {
                 Action::Kernel(..) | Action::Copy(_) | Action::Fill(_)
             ) && !op.does_nothing()
         };
-        let followed: HashSet<u32> = members
-            .iter()
-            .filter(|&&index| has_work(index))
-            .flat_map(|&index| node(index).deps())
-            .collect();
+        let working = members.iter().filter(|&&index| has_work(index));
+        let followed: HashSet<u32> = working.flat_map(|&index| node(index).deps()).collect();
         let lone: Vec<RawNode> = members
             .iter()
             .filter(|&&index| !node(index).work.op().does_nothing())
@@ -174,10 +167,9 @@ impl NodeHandles {
         if lone.is_empty() {
             return Ok(());
         }
-        let idle = Action::Kernel(
-            SharedRef::Borrowed(&Builtin::Idle.on(plan.device)?.0),
-            LaunchConfig::new(1, 1),
-        );
+        let idle = Builtin::Idle
+            .on(plan.device)?
+            .action(LaunchConfig::new(1, 1));
         // SAFETY: the caller's promise; the kernel takes no arguments, and stays loaded.
         unsafe { add_plain_node(body, &idle, &lone) }.map(drop)
     }
@@ -202,6 +194,7 @@ pub(crate) unsafe fn add_plain_node(
 ///
 /// # Safety
 /// The nodes are live, and no other thread uses their graph.
+#[inline]
 pub(crate) unsafe fn edge_data(
     deps: &[RawNode],
     kinds: impl Iterator<Item = EdgeKind>,

@@ -32,6 +32,10 @@ mod paths;
 mod plan;
 mod planner;
 mod scratch;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
 mod uses;
 mod verify;
 

@@ -31,10 +31,8 @@ impl Plan {
                 outer.is_none()
             });
             let nodes = beside.iter().map(|&(outer, _)| outer);
-            let (low, high) = (
-                nodes.clone().fold(here, u32::min),
-                nodes.fold(here, u32::max),
-            );
+            let low = nodes.clone().fold(here, u32::min);
+            let high = nodes.fold(here, u32::max);
             let ordered = self.ordered_with(here, low, high);
             if let Some(&(_, rival)) = beside
                 .iter()

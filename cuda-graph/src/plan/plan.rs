@@ -173,8 +173,9 @@ impl Node {
     /// Appends edges from `sources`, of the kind that its work wants.
     pub(crate) fn add_edges(&mut self, origin: EdgeOrigin, sources: impl IntoIterator<Item = u32>) {
         let kind = self.work.edge_kind();
-        self.edges
-            .extend(sources.into_iter().map(|from| Edge { from, origin, kind }));
+        for from in sources {
+            self.edges.push(Edge { from, origin, kind });
+        }
     }
 
     /// The scopes of its bodies, if it is a conditional.
@@ -204,6 +205,7 @@ impl Plan {
     }
 
     /// Appends a node, and enters it in its scope.
+    #[inline(always)]
     pub(crate) fn push(&mut self, node: Node) {
         let index = self.nodes.len() as u32;
         if node.scope != 0 {
@@ -250,10 +252,8 @@ impl Plan {
 
     /// Whether the raw graph can be built again from this alone.
     pub(crate) fn is_complete(&self) -> bool {
-        !self
-            .nodes
-            .iter()
-            .any(|node| matches!(node.work.action, Action::Opaque(_) | Action::Foreign(None)))
+        let mut actions = self.nodes.iter().map(|node| &node.work.action);
+        !actions.any(|action| matches!(action, Action::Opaque(_) | Action::Foreign(None)))
     }
 
     /// Whether dropping it must wait for the launches that use it.

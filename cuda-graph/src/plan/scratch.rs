@@ -101,13 +101,16 @@ impl<M: ScratchMemory> ScratchPass<M> {
         for tested in plan.scopes[known..].iter().filter_map(|scope| scope.tested) {
             self.lifetimes[tested as usize].testers += 1;
         }
-        for (index, node) in plan
-            .nodes
+        for (node, index) in plan.nodes[self.done.nodes..end]
             .iter()
-            .enumerate()
-            .take(end)
-            .skip(self.done.nodes)
+            .zip(self.done.nodes..)
         {
+            if node.work.child.is_some() {
+                self.addresses.avoid(&node.work.args)?;
+            }
+            if plan.scratch.is_empty() {
+                continue;
+            }
             for (scratch, ..) in scratch_of(node) {
                 let lifetime = &mut self.lifetimes[scratch as usize];
                 if lifetime.released {
@@ -118,9 +121,6 @@ impl<M: ScratchMemory> ScratchPass<M> {
                     );
                 }
                 lifetime.last_use = index;
-            }
-            if node.work.child.is_some() {
-                self.addresses.avoid(&node.work.args)?;
             }
         }
         Ok(())
@@ -163,10 +163,8 @@ impl<M: ScratchMemory> ScratchPass<M> {
             let release = |&scratch: &u32| {
                 !mem::replace(&mut self.lifetimes[scratch as usize].released, true)
             };
-            let ranges = made
-                .into_iter()
-                .filter(release)
-                .filter_map(|one| self.addresses.range(one));
+            let unreleased = made.into_iter().filter(release);
+            let ranges = unreleased.filter_map(|one| self.addresses.range(one));
             for range in ranges.chain(free.into_ranges()) {
                 self.scopes[node.scope as usize]
                     .free

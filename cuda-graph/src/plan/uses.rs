@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Node, NodeWork, Plan};
-use crate::device::{Event, Footprint, ResourceUse};
+use crate::device::{Event, Footprint, SharedUse};
 use crate::foreign::{Fact, OutsideAllocations};
 use crate::memory::{MemoryRef, Region, SharedRef};
 use crate::node_id::NodeId;
@@ -30,12 +30,12 @@ pub(crate) struct LaunchListeners {
 
 impl NodeWork {
     /// Its uses of real resources, a closure's token included.
-    pub(crate) fn uses(&self) -> impl Iterator<Item = ResourceUse<'_>> + Clone {
+    pub(crate) fn uses(&self) -> impl Iterator<Item = SharedUse<'_>> + Clone {
         let token = match &self.action {
-            Action::Host(call) => Some(ResourceUse::writing(&call.function.token)),
+            Action::Host(call) => Some(SharedUse::writing(&call.function.token)),
             _ => None,
         };
-        self.args.iter().filter_map(Arg::as_use).chain(token)
+        self.args.iter().filter_map(Arg::as_shared_use).chain(token)
     }
 }
 
@@ -65,11 +65,9 @@ impl Plan {
         inner.sort_by_key(|&(key, ..)| key);
         for group in inner.chunk_by(|a, b| a.0 == b.0) {
             let usage = Usage::of(group.iter().map(|&(_, span, access)| (span, access)));
-            uses.extend(
-                usage
-                    .iter()
-                    .map(|(span, access)| (group[0].0, span, access)),
-            );
+            for (span, access) in usage.iter() {
+                uses.push((group[0].0, span, access));
+            }
         }
     }
 
@@ -80,8 +78,8 @@ impl Plan {
 
     pub(crate) fn footprint(&self) -> Footprint {
         let own = self.nodes.iter().flat_map(|node| node.work.uses());
-        let declared = self.declared.iter().filter_map(Arg::as_use);
-        let blocks = self.layout.blocks.iter().map(ResourceUse::writing);
+        let declared = self.declared.iter().filter_map(Arg::as_shared_use);
+        let blocks = self.layout.blocks.iter().map(SharedUse::writing);
         Footprint::of(own.chain(declared).chain(blocks))
     }
 

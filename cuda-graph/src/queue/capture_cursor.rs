@@ -71,10 +71,8 @@ impl CaptureCursor {
         if let Action::Kernel(_, config) = &mut node.work.action
             && self.priority != 0
         {
-            config
-                .attributes
-                .priority
-                .get_or_insert(Priority::Level(self.priority));
+            let priority = &mut config.attributes.priority;
+            priority.get_or_insert(Priority::Level(self.priority));
         }
     }
 

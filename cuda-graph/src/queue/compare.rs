@@ -65,10 +65,7 @@ impl Recorder {
             return None;
         };
         let node = previous.nodes.get(self.count)?;
-        let bare = node.after.is_none()
-            && node.label.is_none()
-            && self.next.after().is_none()
-            && self.next.label().is_none();
+        let bare = node.after.is_none() && node.label.is_none() && self.next.is_empty();
         ((bare || self.is_annotated_as(node)) && node.scope == self.scope()).then_some(node)
     }
 
@@ -174,12 +171,8 @@ impl Recorder {
         }
         self.changes.clear();
         // Foreign work has already been given addresses. Planning in the same steps arrives at them again.
-        for &end in previous
-            .layout
-            .checkpoints
-            .iter()
-            .take_while(|end| end.nodes <= count)
-        {
+        let checkpoints = previous.layout.checkpoints.iter();
+        for &end in checkpoints.take_while(|end| end.nodes <= count) {
             let drops = &mut self.plan.layout.drops;
             drops.extend_from_slice(&previous.layout.drops[drops.len()..end.drops]);
             self.or_fail(|this| this.with_planner(|planner, plan| planner.run_to(plan, end)))?;

@@ -131,10 +131,8 @@ impl Queue<'_> {
                 options.may_be_empty |= writes_only_empty_buffers(args);
                 let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
                 if !options.unordered {
-                    args.push(Arg::Indirect(
-                        Region::whole(order_token(device)),
-                        Access::Write,
-                    ));
+                    let token = Region::whole(order_token(device));
+                    args.push(Arg::Indirect(token, Access::Write));
                 }
                 match destination {
                     Destination::Stream(stream) => {
@@ -162,7 +160,7 @@ fn issue(stream: &Stream, args: &[Arg<'_>], call: ForeignCall<'_>) -> Result<()>
     Op::check_real(args)?;
     Op::new(&Action::Foreign(None), args).check(device)?;
     let uses: SmallVec<[_; 8]> = args.iter().filter_map(Arg::as_use).collect();
-    let span = |one: &ResourceUse<'_>| (one.resource.address + one.span.start, one.span.len());
+    let span = |one: &ResourceUse<'_>| (one.address(), one.span.len());
     let spans: OperandSpans = uses.iter().map(span).collect();
     device.run(|| {
         device.issue(line, &uses, EnqueueKind::Foreign, || {
@@ -266,10 +264,8 @@ impl Recorder {
             None => self.side_stream.insert(Stream::new(&device)?),
         };
         // Relaxed, because libraries often allocate on their first call.
-        let capture = StreamCapture::begin(
-            side.ready()?,
-            cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed,
-        )?;
+        let mode = cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
+        let capture = StreamCapture::begin(side.ready()?, mode)?;
         capture.lend(device, |stream| call(stream, spans))?;
         let raw = capture.end()?;
         // SAFETY: the graph is ours alone.

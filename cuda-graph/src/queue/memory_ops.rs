@@ -84,6 +84,12 @@ pub(super) fn check_lengths<T>(source: usize, target: usize) -> Result<()> {
     Ok(())
 }
 
+#[inline]
+pub(super) fn copy_args<'a>(from: Region<'a>, to: Region<'a>) -> [Arg<'a>; 2] {
+    let from = Arg::Direct(from, Access::Read);
+    [from, Arg::Direct(to, Access::Write)]
+}
+
 /// Lends `f` the operation that copies `source` to `target`.
 #[inline]
 pub(crate) fn with_copy<T, R>(
@@ -92,13 +98,7 @@ pub(crate) fn with_copy<T, R>(
     f: impl FnOnce(Op<'_>) -> Result<R>,
 ) -> Result<R> {
     check_lengths::<T>(source.span.len(), target.span.len())?;
-    f(Op {
-        action: &Action::Copy(None),
-        args: &[
-            Arg::Direct(source, Access::Read),
-            Arg::Direct(target, Access::Write),
-        ],
-    })
+    f(Op::new(&Action::Copy(None), &copy_args(source, target)))
 }
 
 /// Lends `f` the operation that fills `target`.
@@ -130,10 +130,8 @@ pub(crate) fn with_fill<T: Pod, R>(
     let pattern = far.as_ref().map_or(Arg::value(&value), |far| {
         Arg::Direct(Region::whole(far), Access::Read)
     });
-    f(Op::new(
-        &action,
-        &[Arg::Direct(target, Access::Write), pattern],
-    ))
+    let args = [Arg::Direct(target, Access::Write), pattern];
+    f(Op::new(&action, &args))
 }
 
 impl Queue<'_> {
@@ -194,10 +192,7 @@ impl Queue<'_> {
                     "a pitch is more than the device's limit of {most} bytes"
                 );
             }
-            let args = [
-                Arg::Direct(source, Access::Read),
-                Arg::Direct(target, Access::Write),
-            ];
+            let args = copy_args(source, target);
             destination.submit(Op::new(&Action::Copy(Some(rows)), &args))
         })
     }
@@ -207,13 +202,9 @@ impl Queue<'_> {
     #[doc(alias = "cudaMemsetAsync", alias = "cudaGraphAddMemsetNode")]
     pub fn fill<T: Pod>(&mut self, target: &mut impl Target<T>, value: T) -> Result<NodeId> {
         self.operation(|destination| {
-            with_fill(
-                destination.device(),
-                destination.is_eager(),
-                target.region(),
-                value,
-                |op| destination.submit(op),
-            )
+            let (device, eager) = (destination.device(), destination.is_eager());
+            let submit = |op: Op<'_>| destination.submit(op);
+            with_fill(device, eager, target.region(), value, submit)
         })
     }
 

@@ -10,7 +10,7 @@ use super::Recorder;
 use crate::device::{Device, Event, ReleaseAfter, Stream, Timeline, UserValue};
 use crate::error::{Result, bail};
 use crate::kernel::{Kernel, LaunchConfig};
-use crate::memory::{DeviceBuffer, MemoryPool, SharedRef, byte_len};
+use crate::memory::{DeviceBuffer, MemoryPool, byte_len};
 use crate::node_id::NodeId;
 use crate::op::{
     Action, Arg, HostCall, HostFn, KernelArgs, Op, Operands, Slices, launch_quickly, regions,
@@ -64,7 +64,6 @@ impl Destination<'_> {
         }
     }
 
-    #[inline]
     pub(crate) fn is_eager(&self) -> bool {
         matches!(self, Self::Stream(_))
     }
@@ -93,20 +92,21 @@ impl Stream {
     /// A queue that issues each operation on this stream at once.
     #[inline]
     pub fn queue(&self) -> Queue<'_> {
-        Queue {
-            destination: Destination::Stream(self),
-            kept: None,
-            scratch_pool: None,
-            thread: PhantomData,
-        }
+        Queue::new(Destination::Stream(self))
     }
 }
 
 impl Recorder {
     #[inline]
     pub(crate) fn queue(&mut self) -> Queue<'_> {
-        Queue {
-            destination: Destination::Recorder(self),
+        Queue::new(Destination::Recorder(self))
+    }
+}
+
+impl<'a> Queue<'a> {
+    fn new(destination: Destination<'a>) -> Self {
+        Self {
+            destination,
             kept: None,
             scratch_pool: None,
             thread: PhantomData,
@@ -167,7 +167,7 @@ impl Queue<'_> {
         config: LaunchConfig,
         args: &[Arg<'_>],
     ) -> Result<NodeId> {
-        let action = &Action::Kernel(SharedRef::Borrowed(&kernel.0), config);
+        let action = &kernel.action(config);
         self.submit(Op { action, args })
     }
 
@@ -310,10 +310,8 @@ impl Queue<'_> {
         match &mut self.destination {
             Destination::Stream(stream) => {
                 let line = stream.timeline();
-                self.kept
-                    .get_or_insert_with(|| KeptForStream(line.clone(), Vec::new()))
-                    .1
-                    .push(Box::new(value));
+                let new = || KeptForStream(line.clone(), Vec::new());
+                self.kept.get_or_insert_with(new).1.push(Box::new(value));
             }
             Destination::Recorder(recorder) => recorder.plan.kept.push(Arc::new(Mutex::new(value))),
         }

@@ -73,14 +73,17 @@ pub(super) struct Annotations {
 }
 
 impl Annotations {
-    #[inline]
     pub(super) fn after(&self) -> Option<&[NodeId]> {
         self.has_after.then_some(&self.after)
     }
 
-    #[inline]
     pub(super) fn label(&self) -> Option<&str> {
         self.has_label.then_some(&self.label)
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        !(self.has_after | self.has_label)
     }
 
     pub(super) fn add_after(&mut self, nodes: &[NodeId]) {
@@ -190,10 +193,8 @@ impl Recorder {
     pub(super) fn push(&mut self, work: NodeWork) -> Result<()> {
         self.stop_comparing()?;
         let mut node = Node::new(work, self.scope());
-        node.after = self
-            .next
-            .after()
-            .map(|ids| ids.iter().map(|id| id.index).collect());
+        let named = self.next.after();
+        node.after = named.map(|ids| ids.iter().map(|id| id.index).collect());
         node.label = self.next.label().map(Into::into);
         if let RecorderMode::Capture(cursor) = &self.mode {
             cursor.apply_stream_order(&mut node);
@@ -245,11 +246,8 @@ impl Recorder {
         let planner = self.planner.get_or_insert_with(|| {
             let blocks = self.mode.previous().map(|plan| plan.layout.blocks.clone());
             let in_capture = matches!(self.mode, RecorderMode::Capture(_));
-            Box::new(Planner::new(
-                self.arena.clone(),
-                blocks.unwrap_or_default(),
-                in_capture,
-            ))
+            let (arena, blocks) = (self.arena.clone(), blocks.unwrap_or_default());
+            Box::new(Planner::new(arena, blocks, in_capture))
         });
         run(planner, &mut self.plan)
     }

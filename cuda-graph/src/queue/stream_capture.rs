@@ -118,10 +118,8 @@ impl StreamCapture {
     }
 
     fn is_unmoved(&self, position: &CapturePosition) -> bool {
-        position
-            .deps
-            .iter()
-            .all(|node| self.moved_to.contains(node))
+        let is_old = |node| self.moved_to.contains(node);
+        position.deps.iter().all(is_old)
     }
 
     /// The nodes that `stream` is past, if it is in the same capture as `position`.

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use bytemuck::Pod;
 use cuda_graph_sys::cudaMemcpyKind;
 
-use super::memory_ops::check_lengths;
+use super::memory_ops::{check_lengths, copy_args};
 use crate::device::{EnqueueKind, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::memory::{DeviceBuffer, MemoryPool, Region, Source, Target};
@@ -90,7 +90,7 @@ impl Stream {
             return Ok(());
         };
         device.expect(one.resource.device, "buffer")?;
-        let buffer = (one.resource.address + one.span.start) as *mut c_void;
+        let buffer = one.address() as *mut c_void;
         let (to, from) = if one.access == Access::Write {
             (buffer, host)
         } else {
@@ -124,10 +124,7 @@ impl Stream {
         target: &mut impl Target<T>,
     ) -> Result<()> {
         let line = self.ready()?;
-        let args = [
-            Arg::Direct(source.region(), Access::Read),
-            Arg::Direct(target.region(), Access::Write),
-        ];
+        let args = copy_args(source.region(), target.region());
         Op::check_real(&args)?;
         let (Some(from), Some(to)) = (args[0].as_use(), args[1].as_use()) else {
             unreachable!("both are real")
@@ -147,8 +144,7 @@ impl Stream {
             );
         }
         a.usable().and(b.usable())?;
-        let [to_address, from_address] =
-            [to, from].map(|one| (one.resource.address + one.span.start) as *mut c_void);
+        let [to_address, from_address] = [to, from].map(|one| one.address() as *mut c_void);
         // SAFETY: both buffers are held, and the lengths are equal.
         let copy = || unsafe {
             cuda!(cudaMemcpyPeerAsync(
@@ -167,19 +163,15 @@ impl Stream {
             (to, from)
         };
         let inner = || {
-            second
-                .resource
-                .device
-                .issue(line, &[second], EnqueueKind::Single, copy)
+            let device = second.resource.device;
+            device.issue(line, &[second], EnqueueKind::Single, copy)
         };
         if from.span.is_empty() {
             return Ok(());
         }
         self.device().run_relaxed(|| {
-            first
-                .resource
-                .device
-                .issue(line, &[first], EnqueueKind::Single, inner)
+            let device = first.resource.device;
+            device.issue(line, &[first], EnqueueKind::Single, inner)
         })
     }
 }

@@ -51,6 +51,7 @@ pub(crate) fn list<T: Default + Clone>(
 
 /// Gives a call a second try, where nobody could be told of its failure or do better. A failed call has
 /// changed nothing, and a lost device stays lost.
+#[inline(always)]
 pub(crate) fn retry_once<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
     match call() {
         Err(error) if error.kind() != ErrorKind::DeviceLost => call(),

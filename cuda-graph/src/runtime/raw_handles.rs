@@ -79,7 +79,6 @@ impl<T: CudaObject> Owned<T> {
         super::out(create).map(|raw| Self(RawHandle(raw)))
     }
 
-    #[inline]
     pub(crate) fn raw(&self) -> *mut T {
         self.0.0
     }

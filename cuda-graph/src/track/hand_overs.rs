@@ -14,10 +14,8 @@ impl HandOvers {
 
     /// Another stream had to wait.
     pub(crate) fn crossed(&mut self) {
-        let wanted = self
-            .uses_since
-            .saturating_mul(2)
-            .clamp(Self::LEAST, Self::MOST);
+        let doubled = self.uses_since.saturating_mul(2);
+        let wanted = doubled.clamp(Self::LEAST, Self::MOST);
         self.credit = self.credit.max(wanted);
         self.uses_since = 0;
     }

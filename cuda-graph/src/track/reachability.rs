@@ -45,17 +45,11 @@ impl Reachability {
             let (chain, ancestors) = &self.nodes[node as usize];
             let needed = self.gathered[*chain as usize] <= node;
             if needed {
-                gather(
-                    &mut self.gathered,
-                    ChainPosition {
-                        chain: *chain,
-                        node,
-                    },
-                );
-                ancestors
-                    .0
-                    .iter()
-                    .for_each(|&latest| gather(&mut self.gathered, latest));
+                let chain = *chain;
+                gather(&mut self.gathered, ChainPosition { chain, node });
+                for &latest in &ancestors.0 {
+                    gather(&mut self.gathered, latest);
+                }
             }
             needed
         });

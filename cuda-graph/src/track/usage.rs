@@ -20,12 +20,10 @@ impl Span {
         }
     }
 
-    #[inline]
     pub(crate) fn len(self) -> usize {
         self.end - self.start
     }
 
-    #[inline]
     pub(crate) fn is_empty(self) -> bool {
         self.start == self.end
     }
@@ -44,7 +42,6 @@ pub(crate) enum Access {
 }
 
 impl Access {
-    #[inline]
     pub(crate) fn conflicts(self, other: Self) -> bool {
         self == Self::Write || other == Self::Write
     }
