@@ -35,12 +35,18 @@ struct State {
 impl<const N: usize, O: Outputs> Graphed<N, O> {
     /// Wraps `function`, whose work is on `device`. Move the model into it, or an `Arc` of the model.
     ///
+    /// The second and third calls with a set of shapes run it on a thread that the wrapper owns, while the
+    /// caller waits. So it must not need a lock that its caller holds, such as Python's, or the caller's
+    /// thread-local values.
+    ///
     /// # Safety
     ///
     /// A graph repeats the GPU work of one call without running the function, so:
     ///
     /// - That work is the same whenever the inputs have the same shapes and types. What varies is in an
     ///   input, or in a tensor that is updated in place.
+    /// - It writes to no input, and never keeps a new tensor in place of an old one. The wrapper notices
+    ///   most functions that do, but not all.
     /// - Every tensor that it uses is an input, is made during the call, or stays alive until the work is done.
     /// - If `device` is from `new_cuda_with_stream`, no other thread uses it during a call.
     pub unsafe fn new(

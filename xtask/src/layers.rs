@@ -5,7 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-const LAYERS: [&str; 14] = ["runtime", "track", "device", "memory", "kernel", "foreign", "op", "plan", "queue", "graph", "measure", "exec", "manager", "cudarc"];
+const LAYERS: [&str; 14] = [
+    "runtime", "track", "device", "memory", "kernel", "foreign", "op", "plan", "queue", "graph",
+    "measure", "exec", "manager", "cudarc",
+];
 
 pub fn check(src: &Path) -> Result<()> {
     let mut faults = Vec::new();

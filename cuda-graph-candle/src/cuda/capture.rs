@@ -1,5 +1,6 @@
 //! Capturing one call, and working out why that failed.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::CudaStream;
@@ -20,6 +21,9 @@ pub(super) enum Captured {
     /// The function replaced a tensor that it keeps, so the work that was captured has been run: until
     /// then the new tensor had no memory. It holds the outputs if that work was the whole call.
     RanOnce(Option<Vec<Tensor>>),
+    /// The function replaced a tensor that it keeps, and the work cannot be run, since it copies to or from
+    /// host memory that is gone. The new tensor has no memory, so the function must never run again.
+    Ruined,
 }
 
 /// Captures `function` from the fixed `inputs` to the fixed `outputs`. It runs on the worker.
@@ -32,12 +36,13 @@ pub(super) fn capture(
     let device = Device::new(theirs.context().ordinal()).map_err(cuda_error)?;
     let mut stream = Stream::new(&device).map_err(cuda_error)?;
     // A failure is kept here rather than returned, so that the part before it still becomes a graph.
-    let (mut completed, mut dropped_older) = (Ok(()), false);
+    let (mut completed, mut dropped_older) = (Ok(Ok(())), false);
     let mut call = || {
-        let results = lock(function)(&inputs.iter().collect::<Vec<_>>());
+        let inputs: Vec<_> = inputs.iter().collect();
+        let results = catch_unwind(AssertUnwindSafe(|| lock(function)(&inputs)));
         // Freeing older memory fails in a capture, and cudarc keeps that error for its next call.
         dropped_older = theirs.context().check_err().is_err();
-        completed = results.and_then(|results| store(&outputs, &results));
+        completed = results.map(|results| store(&outputs, &results?));
     };
     let options = ForeignOptions::new().unordered(true).may_be_empty(true);
     // SAFETY: the wrapper's contract covers the function's work. The runner keeps the fixed tensors, the
@@ -48,23 +53,32 @@ pub(super) fn capture(
             Ok(())
         })
     });
-    let graph = match (graph, &completed) {
-        (Ok(graph), _) => graph,
-        (Err(_), Err(cause)) => return Ok(Captured::Refused(explain(cause))),
-        (Err(error), Ok(())) => {
-            return Ok(Captured::Refused(NotGraphable::Other(error.to_string())));
+    let graph = match graph {
+        Ok(graph) => graph,
+        Err(error) => {
+            return Ok(Captured::Refused(
+                match completed.unwrap_or_else(|panic| resume_unwind(panic)) {
+                    Err(cause) => explain(&cause),
+                    Ok(()) => NotGraphable::Other(error.to_string()),
+                },
+            ));
         }
     };
     let audit = graph.audit().map_err(cuda_error)?;
-    if dropped_older || audit.find(FindingKind::UnfreedAllocation).is_some() {
+    let copies_pageable = audit.find(FindingKind::PageableCopy).is_some();
+    let replaced = dropped_older || audit.find(FindingKind::UnfreedAllocation).is_some();
+    if replaced && copies_pageable {
+        return Ok(Captured::Ruined);
+    }
+    if replaced {
+        // Before a panic goes on, too: candle itself panics on the error that the refused free left.
         run_once(&graph, &stream).map_err(cuda_error)?;
-        return Ok(Captured::RanOnce(completed.ok().map(|()| outputs)));
     }
-    if let Err(cause) = completed {
-        return Ok(Captured::Refused(explain(&cause)));
-    }
-    if audit.find(FindingKind::PageableCopy).is_some() {
-        return Ok(Captured::Refused(NotGraphable::Uploads));
+    match completed.unwrap_or_else(|panic| resume_unwind(panic)) {
+        completed if replaced => return Ok(Captured::RanOnce(completed.ok().map(|()| outputs))),
+        Err(cause) => return Ok(Captured::Refused(explain(&cause))),
+        Ok(()) if copies_pageable => return Ok(Captured::Refused(NotGraphable::Uploads)),
+        Ok(()) => {}
     }
     let exec = graph.instantiate_with(ExecOptions::new().check_allocations(true));
     Ok(match exec {

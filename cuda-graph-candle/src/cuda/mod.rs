@@ -32,8 +32,11 @@ use crate::NotGraphable;
 enum Stage {
     Watch(Growth),
     WarmUp,
-    /// It holds the shapes and types of the outputs.
-    Capture(Signature),
+    Capture {
+        outputs: Signature,
+        /// Whether a capture has already failed for a reason that has no name.
+        is_last_try: bool,
+    },
     Refuse(NotGraphable),
 }
 

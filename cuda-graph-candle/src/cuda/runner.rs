@@ -29,6 +29,14 @@ pub(crate) struct Runner {
     stages: LruCache<Signature, Stage>,
     worker: Worker,
     turns: Turns,
+    /// See [`Captured::Ruined`].
+    ruined: bool,
+}
+
+fn ruined() -> Error {
+    Error::from(NotGraphable::ReplacesTensors).context(
+        "the tensor that it now keeps has no memory, so this wrapper takes no more calls; make a new one",
+    )
 }
 
 impl Runner {
@@ -50,6 +58,7 @@ impl Runner {
             worker: Worker::spawn(cuda)?,
             turns: Turns::new(stream.clone())?,
             stream,
+            ruined: false,
         }))
     }
 
@@ -59,6 +68,9 @@ impl Runner {
         inputs: &[&Tensor],
         stats: &mut Stats,
     ) -> Result<Vec<Tensor>> {
+        if self.ruined {
+            return Err(ruined());
+        }
         if is_preparing() {
             return call_eagerly(function, inputs, stats);
         }
@@ -86,7 +98,10 @@ impl Runner {
         let (outputs, next) = match stage.unwrap_or(Stage::Watch(Growth::default())) {
             Stage::Watch(growth) => self.watch(growth, function, inputs, stats)?,
             Stage::WarmUp => self.warm_up(function, inputs, stats)?,
-            Stage::Capture(outputs) => return self.capture(key, &outputs, function, inputs, stats),
+            Stage::Capture {
+                outputs,
+                is_last_try,
+            } => return self.capture(key, (outputs, is_last_try), function, inputs, stats),
             Stage::Refuse(reason) => {
                 self.stages.put(key, Stage::Refuse(reason.clone()));
                 return self.refuse(reason, function, inputs, stats);
@@ -191,14 +206,17 @@ impl Runner {
         stats.eager_calls += 1;
         let outputs = (self.worker)
             .run(move || tensors::copies(&lock(&function)(&inputs.iter().collect::<Vec<_>>())?))?;
-        let next = Stage::Capture(Signature::of(&outputs));
+        let next = Stage::Capture {
+            outputs: Signature::of(&outputs),
+            is_last_try: false,
+        };
         Ok((outputs, next))
     }
 
     fn capture(
         &mut self,
         key: Signature,
-        outputs: &Signature,
+        (outputs, is_last_try): (Signature, bool),
         function: &Function,
         inputs: &[&Tensor],
         stats: &mut Stats,
@@ -212,11 +230,26 @@ impl Runner {
                 self.call_in_turn(function, inputs, stats)
             }
             Captured::Refused(reason) => {
-                // Another thread may have broken the capture, so a reason without a name is not final.
-                if self.options.eager_fallback || !matches!(reason, NotGraphable::Other(_)) {
-                    self.stages.put(key, Stage::Refuse(reason.clone()));
-                }
+                // Another thread may have broken the capture, so a reason without a name gets one more try.
+                let is_final = is_last_try
+                    || self.options.eager_fallback
+                    || !matches!(reason, NotGraphable::Other(_));
+                let next = match is_final {
+                    true => Stage::Refuse(reason.clone()),
+                    false => Stage::Capture {
+                        outputs,
+                        is_last_try: true,
+                    },
+                };
+                self.stages.put(key, next);
                 self.refuse(reason, function, inputs, stats)
+            }
+            Captured::Ruined => {
+                self.ruined = true;
+                // Freeing that tensor would fail, and cudarc would report it at some unrelated later call.
+                std::mem::forget(function.clone());
+                stats.last_refusal = Some(NotGraphable::ReplacesTensors);
+                Err(ruined())
             }
             Captured::RanOnce(outputs) => {
                 let reason = NotGraphable::ReplacesTensors;

@@ -1,5 +1,7 @@
 //! Functions that cannot be graphs: each gives its error, or right results if the caller prefers.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use cuda_graph_candle::{NotGraphable, Options};
@@ -111,6 +113,47 @@ gpu_tests! {
         churn(device)?;
         let [first, second] = wrapped.call([&one])?;
         assert_eq!((values(&first)?, values(&second)?), (vec![4.0; 4], vec![3.0; 4]));
+        Ok(())
+    }
+
+    fn a_state_that_is_replaced_before_a_download_ends_the_wrapper_and_nothing_else(device) {
+        let mut state = vector(0.0, 4, device)?;
+        let wrapped = wrap(device, Options::new().eager_fallback(true), move |[x]| {
+            state = (&state + x)?;
+            state.to_vec1::<f32>().map(|_| state.clone())
+        })?;
+        let one = vector(1.0, 4, device)?;
+        (0..2).try_for_each(|_| wrapped.call([&one]).map(drop))?;
+        for _ in 0..2 {
+            let error = wrapped.call([&one]).unwrap_err();
+            assert!(error.to_string().contains("takes no more calls"), "{error}");
+        }
+        churn(device)?;
+        assert_eq!(values(&(&one + 1.0)?)?, [2.0; 4]);
+        Ok(())
+    }
+
+    fn a_state_that_is_replaced_before_a_panic_has_its_memory(device) {
+        let (mut state, mut calls) = (vector(0.0, 4, device)?, 0);
+        let wrapped = wrap(device, Options::new(), move |[x]| {
+            state = (&state + x)?;
+            calls += 1;
+            assert_ne!(calls, 3, "on purpose");
+            Ok(state.clone())
+        })?;
+        let one = vector(1.0, 4, device)?;
+        (0..2).try_for_each(|_| wrapped.call([&one]).map(drop))?;
+        assert!(catch_unwind(AssertUnwindSafe(|| wrapped.call([&one]))).is_err());
+        churn(device)?;
+        assert_eq!(values(&wrapped.call([&one])?)?, [4.0; 4]);
+        Ok(())
+    }
+
+    fn a_function_that_always_waits_is_refused_for_good(device) {
+        let wrapped = wrap(device, Options::new(), |[x]| x.device().synchronize().and_then(|()| x + 1.0))?;
+        let one = vector(1.0, 4, device)?;
+        let worked: Vec<_> = (0..7).map(|_| wrapped.call([&one]).is_ok()).collect();
+        assert_eq!(worked, [true, true, false, false, false, false, false]);
         Ok(())
     }
 

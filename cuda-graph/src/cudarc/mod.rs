@@ -1,4 +1,12 @@
 //! Streams, slices and launches shared with cudarc.
+//!
+//! cudarc's work is foreign work. `stream.rs` joins its stream to ours for the length of one closure,
+//! `lend.rs` shows our buffers to that closure as slices, and `adopt.rs` takes over a slice for good.
+//!
+//! # Invariants
+//!
+//! - A lent slice never frees its memory, and an adopted one is freed only by us.
+//! - cudarc's context is the device's primary one, which is the one that the library uses.
 
 mod adopt;
 mod lend;

@@ -175,7 +175,7 @@ impl Device {
         self.0.lost.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Makes CUDA calls that no capture forbids.
+    /// Runs `calls` with this device current. They must be calls that no capture forbids.
     #[inline]
     pub(crate) fn run<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         self.usable()?;
@@ -192,7 +192,7 @@ impl Device {
         self.note(calls())
     }
 
-    /// Makes any CUDA calls.
+    /// [`run`](Self::run) for any calls: the thread is put in relaxed capture mode, so they break no capture.
     pub(crate) fn run_relaxed<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         self.run(|| {
             let _relaxed = Relaxed::enter()?;
@@ -222,7 +222,7 @@ impl Device {
         self.0.lost.get_or_init(describe).clone()
     }
 
-    /// Refuses something of `owner`'s.
+    /// Fails unless `owner`, the device of the `what`, is this one.
     #[inline]
     pub(crate) fn expect(&self, owner: Device, what: &str) -> Result<()> {
         if owner != *self {

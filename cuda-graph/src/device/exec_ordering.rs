@@ -67,7 +67,10 @@ impl Footprint {
     }
 }
 
-/// An exec as the tracker sees it.
+/// An exec as the tracker sees it: its latest launch, and what the next one must check.
+///
+/// Each of its slots points here. Whoever else uses such a slot in a conflicting way marks it *dirty*, so a
+/// launch looks only at the dirty slots, which are usually none.
 #[derive(Default)]
 pub(crate) struct ExecOrdering(Mutex<LaunchHistory>);
 
@@ -85,7 +88,8 @@ impl ExecOrdering {
         lock(&self.0).last.clone()
     }
 
-    /// Somebody on stream `line` must follow the latest launch, and the next launch must follow them.
+    /// Notes a conflicting use from the stream `line`, or from the host if that is 0, which the next launch
+    /// must follow. Returns the launch that the use must wait for.
     pub(super) fn conflict(&self, newly_dirty: Option<u32>, line: u64) -> Option<Point> {
         let mut state = lock(&self.0);
         state.dirty.extend(newly_dirty);

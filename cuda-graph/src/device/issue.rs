@@ -12,7 +12,8 @@ use crate::error::{Result, bail};
 use crate::runtime::{ThreadFlag, forked, lock};
 use crate::track::{Access, Span};
 
-/// Even with no reason to, mark this often, so that old stamps come to be known as past.
+/// A stream records an event at least this often, so that the tracker can learn that old work has finished
+/// and forget it.
 const MARK_EVERY: u64 = 4096;
 
 thread_local! {
@@ -109,7 +110,8 @@ impl Device {
             ordered: false,
         };
         if let Some(points) = points {
-            // A fault is noted here, before the mark that follows fails too and takes the blame.
+            // If the device has faulted, note that now. Dropping `holding` records an event, which would
+            // fail too and be reported as the cause.
             line.device()
                 .note(points.iter().try_for_each(|point| line.wait_for(point)))?;
         }
@@ -204,13 +206,15 @@ fn nonempty<'a, 'b>(
     uses.iter().filter(|one| !one.span.is_empty())
 }
 
-/// Stamps and lets go on drop, since work may have been enqueued before an error or a panic.
+/// The resources of an operation that is being enqueued. Dropping this writes the operation into their
+/// slots and lets go of them, even after an error or a panic, since some work may have been enqueued.
 struct HeldResources<'a> {
     device: Device,
     line: &'a Arc<Timeline>,
     uses: &'a [ResourceUse<'a>],
     mark: bool,
-    /// Whether the stream waits for every conflict. Until then a stamp would wrongly stand for them.
+    /// Whether the stream waits for every conflict. Until it does, the operation must not be written into a
+    /// slot, where it would hide the earlier uses that it was meant to follow.
     ordered: bool,
 }
 

@@ -1,8 +1,28 @@
-//! Devices, streams and events, and the core that orders work and releases what it used.
+//! Devices, streams and events, and the machinery that orders work and releases what it used.
 //!
-//! Locks are taken in this order: an exec's state, a device's tracker, an exec's runs, a
-//! timeline's marks. Every other lock is a leaf, except that a graph's own comes before that over
-//! the links between graphs.
+//! Each stream has a [`Timeline`], which numbers its operations. A [`Point`] is a timeline and a number. To
+//! learn whether a point has passed, the timeline records an event, called a *mark*, at or after it.
+//!
+//! Whatever work can use is a [`Resource`], and has a *slot* in its device's tracker. The slot remembers the
+//! points at which the resource was last read and written, and the execs that use it. An eager operation
+//! (`issue.rs`) goes through four steps:
+//!
+//! 1. Under the tracker's lock it finds the points that it conflicts with, and *holds* its resources.
+//! 2. It makes its stream wait for those points.
+//! 3. It enqueues its work.
+//! 4. It writes its own point into the slots, and lets go.
+//!
+//! An exec's launches skip all that while nothing else touches its resources (`exec_ordering.rs`). A dropped
+//! value is *retired*: it waits in `release.rs` until the points of its last uses have passed.
+//!
+//! # Invariants
+//!
+//! - Two conflicting operations never hold a resource at once, so they are ordered as they were issued.
+//! - Nothing is released while a point that uses it may not have passed. If that cannot be known, it leaks.
+//! - No user code runs, and no work is enqueued, under the tracker's lock.
+//! - Locks are taken in this order: an exec's state, a device's tracker, an exec's [`ExecOrdering`], a
+//!   timeline's marks. A graph's own lock comes before the one over the links between graphs. No lock is
+//!   taken under any other.
 
 mod borrowed;
 mod completion;

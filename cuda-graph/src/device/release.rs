@@ -23,9 +23,9 @@ thread_local! {
 pub(crate) enum ReleaseAfter {
     Now,
     Points(Points),
-    /// The uses of this slot, which is given up.
+    /// After the uses of this slot have finished. The slot is given up.
     Slot(u32),
-    /// All work issued on the device so far.
+    /// After all work issued on the device so far.
     Everything,
 }
 
@@ -232,7 +232,7 @@ impl Device {
                 log::error!("a destructor panicked during a release: {message}");
             }
         } else if self.is_lost() {
-            // Nothing will ever prove it unused.
+            // The device is lost, so there is no way to learn that the GPU has finished with it.
             mem::forget(item);
         } else {
             let mut lists = lock(&self.0.retired.lists);

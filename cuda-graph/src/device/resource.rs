@@ -18,11 +18,11 @@ pub(crate) enum MemoryKind {
     Device,
     /// Device memory that holds scratch.
     Arena,
-    /// Host memory that guards reach.
+    /// Pinned host memory, which the program reads and writes through guards.
     Pinned,
     /// Host memory that was written once, before its first use.
     Snapshot,
-    /// No memory at all.
+    /// No memory at all: it stands for some shared state, so that uses of that are ordered.
     Token,
 }
 
@@ -52,7 +52,8 @@ impl MemoryKind {
 
 /// Memory between two owners, with the ordering state that the next inherits.
 ///
-/// It is the only share of a spent resource, so passing it on moves a pointer and allocates nothing.
+/// It reuses the last owner's `Resource`, of which it is the only share. So passing it on moves a pointer
+/// and allocates nothing.
 pub(crate) struct Block(Arc<Resource>);
 
 /// Where a block returns to. It may be called from a callback.
@@ -144,7 +145,7 @@ impl Block {
         bytes: usize,
         cache: &'static dyn BlockCache,
     ) -> Arc<Resource> {
-        // A fresh block has no bytes, which no buffer here has, so it is always refitted.
+        // A fresh block is of the kind `Token`, so it always takes this branch and learns its cache.
         if (self.kind, self.bytes) != (kind, bytes) || self.named.load(Ordering::Relaxed) {
             return self.refit(kind, bytes, ResourceOrigin::Cache(cache));
         }

@@ -240,7 +240,7 @@ impl Stream {
             );
         }
         if self.capturing.load(Ordering::Acquire) {
-            // A live session borrows the stream exclusively, so this one was forgotten. Other
+            // A live session borrows the stream exclusively, so a capture that is found here was forgotten. Other
             // threads wait on the lock until its capture has ended.
             let _later = self.device().defer_releases();
             let mut capture = lock(&self.capture);
@@ -335,7 +335,7 @@ struct ClosingStream {
 impl Drop for ClosingStream {
     fn drop(&mut self) {
         self.capture = None;
-        // If both fail, the stream stays with its timeline, which can still mark it on demand.
+        // If this fails, the stream stays with its timeline, which can still mark it on demand.
         let _ = retry_once(|| self.line.close());
     }
 }

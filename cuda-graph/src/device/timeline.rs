@@ -50,9 +50,9 @@ struct TimelineEvents {
 enum StreamPhase {
     #[default]
     Open,
-    /// Capturing. The last mark covers everything.
+    /// The stream is being captured. The last mark covers all its real work.
     Fenced,
-    /// Dropped. The last mark covers everything.
+    /// The stream has been dropped. The last mark covers all its work.
     Closed,
 }
 
@@ -117,7 +117,7 @@ impl Timeline {
         self.device
     }
 
-    /// Live only inside a call that names the stream.
+    /// The stream's handle. It is sure to be valid only during a call that was given the stream.
     pub(crate) fn raw(&self) -> sys::cudaStream_t {
         self.raw.0
     }
@@ -226,7 +226,7 @@ impl Timeline {
         lock(&self.marks).state = StreamPhase::Open;
     }
 
-    /// Fences for good, and hands over the stream if it is ours.
+    /// Covers all work with a last event, as the stream is dropped. Returns the stream if it is ours.
     pub(super) fn close(&self) -> Result<Option<Owned<CUstream_st>>> {
         let mut marks = lock(&self.marks);
         self.cover_all(&mut marks, StreamPhase::Closed)?;

@@ -37,7 +37,7 @@ struct RepeatedUse {
 }
 
 struct ExecUse {
-    runs: Arc<ExecOrdering>,
+    ordering: Arc<ExecOrdering>,
     usage: Usage,
     /// The stream that the exec was last ordered on.
     line: u64,
@@ -91,7 +91,7 @@ impl Tracker {
 pub(super) struct Requester<'a> {
     /// Its stream's id; 0 for the host.
     pub(super) line: u64,
-    /// It is several CUDA calls, between which even its own stream's execs must not launch.
+    /// Whether the use is several CUDA calls. Even an exec on the same stream must then not launch between them.
     pub(super) exclusive: bool,
     pub(super) exec: Option<&'a ExecOrdering>,
 }
@@ -119,7 +119,7 @@ impl Slot {
         self.holds[access as usize] -= 1;
     }
 
-    /// Whether a use was already ordered by the streak that it would continue.
+    /// Whether a use only repeats the latest ones, and so is already in order.
     #[inline]
     pub(super) fn continues(&self, line: u64, span: Span, access: Access) -> bool {
         self.repeated.as_ref().is_some_and(|repeated| {
@@ -147,20 +147,20 @@ impl Slot {
             }
         });
         let rivals = &mut self.execs[usize::from(access == Access::Read)..];
-        for member in rivals.iter_mut().flatten() {
-            let same_stream = member.line == requester.line;
+        for exec_use in rivals.iter_mut().flatten() {
+            let same_stream = exec_use.line == requester.line;
             let itself = requester
                 .exec
-                .is_some_and(|exec| std::ptr::eq(exec, &*member.runs));
+                .is_some_and(|exec| std::ptr::eq(exec, &*exec_use.ordering));
             if itself
                 || (same_stream && !requester.exclusive)
-                || !member.usage.conflicts(span, access)
+                || !exec_use.usage.conflicts(span, access)
             {
                 continue;
             }
-            let newly_dirty = !mem::replace(&mut member.dirty, true);
-            if let Some(point) = member
-                .runs
+            let newly_dirty = !mem::replace(&mut exec_use.dirty, true);
+            if let Some(point) = exec_use
+                .ordering
                 .conflict(newly_dirty.then_some(index), requester.line)
             {
                 crossed |= !point.is_known_past();
@@ -201,15 +201,15 @@ impl Slot {
     }
 
     /// Enters an exec that has just been ordered on `line`.
-    pub(super) fn add_exec(&mut self, runs: &Arc<ExecOrdering>, usage: &Usage, line: u64) {
-        let members = &mut self.execs[usage.access() as usize];
-        match members
+    pub(super) fn add_exec(&mut self, ordering: &Arc<ExecOrdering>, usage: &Usage, line: u64) {
+        let execs = &mut self.execs[usage.access() as usize];
+        match execs
             .iter_mut()
-            .find(|member| Arc::ptr_eq(&member.runs, runs))
+            .find(|exec_use| Arc::ptr_eq(&exec_use.ordering, ordering))
         {
-            Some(member) => (member.line, member.dirty) = (line, false),
-            None => members.push(ExecUse {
-                runs: runs.clone(),
+            Some(exec_use) => (exec_use.line, exec_use.dirty) = (line, false),
+            None => execs.push(ExecUse {
+                ordering: ordering.clone(),
                 usage: usage.clone(),
                 line,
                 dirty: false,
@@ -218,14 +218,14 @@ impl Slot {
     }
 
     /// Removes an exec, and keeps its `last` launch as an ordinary use.
-    pub(super) fn withdraw(&mut self, runs: &Arc<ExecOrdering>, last: Option<&Point>) {
+    pub(super) fn withdraw(&mut self, ordering: &Arc<ExecOrdering>, last: Option<&Point>) {
         self.end_repeats();
-        for members in &mut self.execs {
-            if let Some(at) = members
+        for execs in &mut self.execs {
+            if let Some(at) = execs
                 .iter()
-                .position(|member| Arc::ptr_eq(&member.runs, runs))
+                .position(|exec_use| Arc::ptr_eq(&exec_use.ordering, ordering))
             {
-                let usage = members.swap_remove(at).usage;
+                let usage = execs.swap_remove(at).usage;
                 for ((span, access), point) in usage.iter().zip(last.into_iter().cycle()) {
                     self.hazards.merge(span, access, point);
                 }

@@ -12,6 +12,11 @@
 //!
 //! A kernel's arguments have no types here. Every aligned 8-byte word that lies in a live allocation
 //! is taken for a pointer.
+//!
+//! # Invariants
+//!
+//! - Each node is read once, and reading changes no graph and breaks no capture.
+//! - Facts describe; they keep nothing alive and order nothing.
 
 mod audit;
 mod facts;
@@ -26,4 +31,4 @@ pub(crate) use facts::{Fact, allocated_bytes, left_allocated};
 pub(crate) use kernel_node::kernel_name;
 pub(crate) use outside::OutsideAllocations;
 pub(crate) use raw_graph::{GraphSummary, RawGraph, RawNode, node_type};
-pub(crate) use reader::{NodeReader, ReadNode};
+pub(crate) use reader::{NodeReader, ReadNode, add_missing_edges};

@@ -204,3 +204,23 @@ unsafe fn dependencies_of(node: RawNode) -> Result<impl Iterator<Item = RawNode>
     })?;
     Ok(nodes.into_iter().map(RawHandle))
 }
+
+/// Makes `node` follow each of `earlier`.
+///
+/// # Safety
+/// All are nodes of `graph`, which no other thread uses, and no path leads from `node` to the others.
+pub(crate) unsafe fn add_missing_edges(
+    graph: sys::cudaGraph_t,
+    earlier: &[RawNode],
+    node: RawNode,
+) -> Result<()> {
+    // SAFETY: the caller's promise; each array has the one entry that is passed.
+    unsafe {
+        let has: Vec<RawNode> = dependencies_of(node)?.collect();
+        for from in earlier.iter().filter(|from| !has.contains(from)) {
+            let (from, to, full) = (&from.0, &node.0, ptr::null());
+            cuda!(compat::cudaGraphAddDependencies(graph, from, to, full, 1))?;
+        }
+    }
+    Ok(())
+}

@@ -1,4 +1,15 @@
-//! Graphs and execs: making, running, changing and looking at them.
+//! [`Graph`]: making one by recording, capturing or adopting, and looking at it.
+//!
+//! A graph is a plan together with a [`BuiltGraph`], which is CUDA's copy of that plan. Children and
+//! conditionals are here too, because they put one graph inside another. On an eager queue those two
+//! instantiate a graph and launch it, which is the only call from this folder into `exec/`.
+//!
+//! # Invariants
+//!
+//! - A graph never changes, so its clones, parents and execs share its plan.
+//! - `BuiltGraph::handles` has one handle for each node of the plan, in the same order. Nodes that other code
+//!   made are appended to both.
+//! - CUDA's graphs are not thread-safe, so every call on one is made under that graph's lock.
 
 mod audit;
 mod builder;

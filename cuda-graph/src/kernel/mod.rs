@@ -1,4 +1,12 @@
-//! Modules, kernels, their arguments and their launch shapes.
+//! Modules, kernels and launch shapes.
+//!
+//! A [`Kernel`] learns the sizes of its parameters and its limits when it is loaded, so a launch is checked
+//! with no CUDA call. The library's own small kernels are in `builtin.rs`.
+//!
+//! # Invariants
+//!
+//! - A kernel keeps its module loaded, and a module is unloaded only after all work issued before its drop.
+//! - `KernelInfo::accepts_quickly` accepts no launch that the full check would refuse.
 
 mod builtin;
 mod config;

@@ -1,4 +1,12 @@
-//! To do.
+//! Counting and timing what an exec does.
+//!
+//! [`ExecCounters`] counts launches and patches, and may own a [`LaunchTimer`]. A [`Profile`] holds the times
+//! of the nodes in one launch. `exec/` makes the launches, and this folder turns their events into figures.
+//!
+//! # Invariants
+//!
+//! - A timed launch never waits for a timing; when too many are pending, it goes untimed.
+//! - The memory for statistics does not grow with the number of launches.
 
 mod profile;
 mod samples;

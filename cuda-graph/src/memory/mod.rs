@@ -1,4 +1,16 @@
-//! Device and pinned memory: buffers, views, the pool and its free list, and scratch arenas.
+//! Device and pinned memory: buffers, views, pools and scratch arenas.
+//!
+//! A buffer is a typed handle on a `Resource`, or on a recording's scratch, which has no address yet. A
+//! [`Region`] is some bytes of either, with the type erased.
+//!
+//! When the last owner of a pooled resource goes, its memory becomes a *block* on a free list. The block keeps
+//! its slot in the tracker, so its next owner is ordered after the last one's work.
+//!
+//! # Invariants
+//!
+//! - Memory goes back to CUDA only through [`FreeOnDrop`], after the work that uses it has finished.
+//! - A block is reused at once only by the stream that last used it. Any other waits until that work is done.
+//! - While the host has a guard on pinned memory, work that would conflict with it is refused.
 
 mod access;
 mod allocation;

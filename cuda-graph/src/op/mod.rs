@@ -1,4 +1,14 @@
-//! One operation, and its two translations: onto a stream, and into node parameters.
+//! One operation, and its two translations: onto a stream, and into the parameters of a node.
+//!
+//! An [`Op`] is an [`Action`], such as a launch or a copy, and a list of [`Arg`]s. `on_stream.rs` enqueues
+//! one, and `as_node.rs` describes one to CUDA's graph calls. `launch.rs` has the short way for an ordinary
+//! eager launch, which builds no `Op`.
+//!
+//! # Invariants
+//!
+//! - An operation's arguments name all of the library's memory that it uses. Ordering and keeping alive look
+//!   at nothing else, apart from a host function's token.
+//! - An operation is checked before it is translated, and a failed check has changed nothing.
 
 mod action;
 mod arg;

@@ -14,7 +14,7 @@ use super::StreamCapture;
 use super::stream_capture::CapturePosition;
 use crate::device::{Device, Priority};
 use crate::error::{Result, bail};
-use crate::foreign::{Fact, NodeReader, RawNode, ReadNode};
+use crate::foreign::{Fact, NodeReader, RawNode, ReadNode, add_missing_edges};
 use crate::op::Action;
 use crate::plan::{EdgeKind, EdgeOrigin, Node, NodeHandles, Plan, add_plain_node, edge_data};
 
@@ -79,9 +79,17 @@ impl CaptureCursor {
     /// Where the next node goes. Fails if the capture is broken, or safe code has added work to it.
     pub(crate) fn position(&mut self) -> Result<CapturePosition> {
         let position = self.capture.position()?;
-        if self.capture.private_stream().is_some() {
+        if let Some(private) = self.capture.private_stream() {
+            let raw_calls = self.capture.last_nodes_on(private, &position)?;
+            self.note_undeclared(&raw_calls)?;
+            let known = self.reading.undeclared.len();
             self.refuse_strays(self.capture.raw(), &position, "the per-thread stream")?;
-            self.note_undeclared(&position.deps)?;
+            // What is new there and no stray only frees memory, which those raw calls may still use.
+            for &(free, _) in &self.reading.undeclared[known..] {
+                // SAFETY: as in `read_back_from`. It came after them, or it would have been read with them.
+                let order = || unsafe { add_missing_edges(position.graph.0, &raw_calls, free) };
+                self.device.run_relaxed(order)?;
+            }
         }
         Ok(position)
     }

@@ -1,4 +1,23 @@
-//! [`Queue`], the recorded list and its edges, and foreign work.
+//! [`Queue`], and where its operations go.
+//!
+//! A queue's methods build an operation and hand it to a [`Destination`]: a stream, which runs it now, or a
+//! [`Recorder`]. What a recorder does with it depends on its [`RecorderMode`]:
+//!
+//! | Mode | It | In |
+//! |---|---|---|
+//! | record | appends it to a plan, which is planned at the end | `recorder.rs` |
+//! | capture | also plans it at once, and adds its node to a stream's capture | `capture_cursor.rs` |
+//! | compare | compares it with the last recording, and keeps only the differences | `compare.rs` |
+//!
+//! Foreign work is captured in every mode (`foreign.rs`), as a child graph or straight into the capture.
+//!
+//! # Invariants
+//!
+//! - A refused operation changes nothing. `Queue::operation` is the only way for one to reach its destination,
+//!   and clears its `after` and `label` if it fails.
+//! - A failure that does leave a plan half changed goes through `Recorder::or_fail`, after which the
+//!   recording can only be dropped.
+//! - Scratch is used only in the recording, and the body, that made it.
 
 mod capture_cursor;
 mod checks;

@@ -135,8 +135,11 @@ impl StreamCapture {
 
     /// Whether other code has ended the capture, and so holds its graph.
     pub(super) fn was_taken(&self) -> bool {
+        // A capture that the other code began next may be broken, and then has no id to tell it from
+        // ours. The private stream was only ever in ours.
+        let stream = self.private_stream().unwrap_or(self.raw());
         !forked()
-            && self.state_of(self.raw()).is_ok_and(|state| {
+            && self.state_of(stream).is_ok_and(|state| {
                 state.status == Status::cudaStreamCaptureStatusNone || self.was_replaced(&state)
             })
     }

@@ -1,4 +1,14 @@
-//! Checked calls, owned handles, and the per-thread state that CUDA calls depend on.
+//! Calling CUDA: checked calls, owned handles, and the state of the thread that those calls depend on.
+//!
+//! Every runtime call goes through `cuda!`, and every driver call through `driver!`. Both turn a status into
+//! a `Result`. Nothing links the driver: its functions are looked up once, through the runtime.
+//!
+//! # Invariants
+//!
+//! - A failed call leaves no error behind for other code's `cudaGetLastError` to find.
+//! - A guard that changes the thread's device or capture mode puts the old one back.
+//! - No CUDA call is made inside a CUDA callback, or in the child of a `fork`; `may_call` refuses both.
+//! - An [`Owned`] handle is destroyed once.
 
 mod call;
 mod callback;

@@ -2,7 +2,7 @@
 
 use super::{Span, Stamps};
 
-/// Past this many, the hole left longest ago is forgotten, which bounds the cost of a placement.
+/// Past this many, the range that was freed longest ago is forgotten, which bounds the cost of a placement.
 const MOST_RANGES: usize = 512;
 
 /// A stretch of memory that is handed out from the bottom up.
@@ -35,12 +35,12 @@ impl FreeRanges {
             let oldest = (0..self.0.len()).min_by_key(|&at| self.0[at].users.iter().max());
             self.0.remove(oldest.unwrap_or(0));
         }
-        let at = self.0.partition_point(|hole| hole.range < range);
+        let at = self.0.partition_point(|free| free.range < range);
         self.0.insert(at, FreeRange { range, users });
     }
 
     pub(crate) fn into_ranges(self) -> impl Iterator<Item = SegmentRange> {
-        self.0.into_iter().map(|hole| hole.range)
+        self.0.into_iter().map(|free| free.range)
     }
 
     /// Takes the lowest `len` bytes whose earlier users are all `over`.
@@ -53,21 +53,21 @@ impl FreeRanges {
         len: usize,
         over: impl Fn(u32) -> bool,
     ) -> Option<SegmentRange> {
-        let mut holes = self.0.iter().peekable();
+        let mut ranges = self.0.iter().peekable();
         let range = segments.iter().enumerate().find_map(|(index, segment)| {
             let mut run = Span::new(0, 0);
             while run.len() < len
-                && let Some(hole) = holes.next_if(|hole| hole.range.segment == index)
+                && let Some(free) = ranges.next_if(|free| free.range.segment == index)
             {
-                if hole.users.iter().all(|&user| over(user)) {
-                    let start = if hole.range.span.start == run.end {
+                if free.users.iter().all(|&user| over(user)) {
+                    let start = if free.range.span.start == run.end {
                         run.start
                     } else {
-                        hole.range.span.start
+                        free.range.span.start
                     };
                     run = Span {
                         start,
-                        end: hole.range.span.end,
+                        end: free.range.span.end,
                     };
                 }
             }
@@ -83,11 +83,11 @@ impl FreeRanges {
         })?;
         let top = &mut segments[range.segment].top;
         *top = (*top).max(range.span.end);
-        self.0.retain_mut(|hole| {
-            if hole.range.segment == range.segment && hole.range.span.overlaps(range.span) {
-                hole.range.span.start = range.span.end.min(hole.range.span.end);
+        self.0.retain_mut(|free| {
+            if free.range.segment == range.segment && free.range.span.overlaps(range.span) {
+                free.range.span.start = range.span.end.min(free.range.span.end);
             }
-            !hole.range.span.is_empty()
+            !free.range.span.is_empty()
         });
         Some(range)
     }
@@ -112,22 +112,22 @@ mod tests {
             capacity: 100,
             top: 30,
         }];
-        let mut holes = FreeRanges::default();
-        holes.add(range(0, 10, 10), smallvec![2]);
-        holes.add(range(0, 0, 10), smallvec![1]);
+        let mut ranges = FreeRanges::default();
+        ranges.add(range(0, 10, 10), smallvec![2]);
+        ranges.add(range(0, 0, 10), smallvec![1]);
         assert_eq!(
-            holes.take(&mut segments, 15, |user| user == 1),
+            ranges.take(&mut segments, 15, |user| user == 1),
             Some(range(0, 30, 15))
         );
         assert_eq!(
-            holes.take(&mut segments, 15, |_| true),
+            ranges.take(&mut segments, 15, |_| true),
             Some(range(0, 0, 15))
         );
         assert_eq!(
-            holes.take(&mut segments, 5, |user| user == 2),
+            ranges.take(&mut segments, 5, |user| user == 2),
             Some(range(0, 15, 5))
         );
-        assert_eq!(holes.into_ranges().count(), 0);
+        assert_eq!(ranges.into_ranges().count(), 0);
     }
 
     #[test]
@@ -142,17 +142,17 @@ mod tests {
                 top: 0,
             },
         ];
-        let mut holes = FreeRanges::default();
-        holes.add(range(0, 20, 10), smallvec![1]);
+        let mut ranges = FreeRanges::default();
+        ranges.add(range(0, 20, 10), smallvec![1]);
         assert_eq!(
-            holes.take(&mut segments, 21, |_| true),
+            ranges.take(&mut segments, 21, |_| true),
             Some(range(1, 0, 21))
         );
         assert_eq!(
-            holes.take(&mut segments, 20, |_| true),
+            ranges.take(&mut segments, 20, |_| true),
             Some(range(0, 20, 20))
         );
-        assert_eq!(holes.take(&mut segments, 30, |_| true), None);
+        assert_eq!(ranges.take(&mut segments, 30, |_| true), None);
     }
 
     #[test]
@@ -161,16 +161,16 @@ mod tests {
             capacity: 100,
             top: 60,
         }];
-        let mut holes = FreeRanges::default();
+        let mut ranges = FreeRanges::default();
         for start in [20, 0, 40] {
-            holes.add(range(0, start, 10), smallvec![1]);
+            ranges.add(range(0, start, 10), smallvec![1]);
         }
         assert_eq!(
-            holes.take(&mut segments, 10, |_| true),
+            ranges.take(&mut segments, 10, |_| true),
             Some(range(0, 0, 10))
         );
         assert_eq!(
-            holes.into_ranges().collect::<Vec<_>>(),
+            ranges.into_ranges().collect::<Vec<_>>(),
             [range(0, 20, 10), range(0, 40, 10)]
         );
     }

@@ -10,7 +10,7 @@ pub(crate) type Stamps<S> = SmallVec<[S; 1]>;
 
 /// Who used a range: a node, or a point on a timeline.
 pub(crate) trait Stamp: Clone {
-    /// Adds this to `stamps`, replacing any that it stands for.
+    /// Adds this to `stamps`, and removes any that waiting for this one makes needless.
     fn add_to(&self, stamps: &mut Stamps<Self>);
 }
 

@@ -135,6 +135,64 @@ fn faults_a_graph_that_other_code_takes_keeps_its_buffers_and_their_next_capture
 }
 
 #[test]
+fn faults_a_taken_graph_keeps_its_buffers_even_if_their_next_capture_is_broken() {
+    in_child(Child::new(), |rig| {
+        let mut stream = Stream::per_thread(&rig.device)?;
+        let (mut x, mut session) = (stream.zeroed::<u32>(N)?, stream.begin_capture()?);
+        session.queue().fill(&mut x, 7)?;
+        let mode = sys::cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
+        // SAFETY: cudarc has a safe function for each of these calls.
+        unsafe {
+            let _: sys::cudaGraph_t = made(|graph| call!(cudaStreamEndCapture(PER_THREAD, graph)))?;
+            call!(cudaStreamBeginCapture(PER_THREAD, mode))?;
+            assert!(call!(cudaStreamSynchronize(PER_THREAD)).is_err());
+            drop((session, x));
+            assert!(call!(cudaStreamEndCapture(PER_THREAD, &mut std::ptr::null_mut())).is_err());
+            let _ = sys::cudaGetLastError();
+        }
+        release_all(&rig.device)?;
+        assert_eq!(rig.device.allocated()?, 4 * N);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_of_the_per_thread_stream_that_is_only_broken_ends_and_leaks_nothing() {
+    in_child(Child::new(), |rig| {
+        let mut stream = Stream::per_thread(&rig.device)?;
+        let (mut x, mut session) = (stream.zeroed::<u32>(N)?, stream.begin_capture()?);
+        session.queue().fill(&mut x, 7)?;
+        // SAFETY: cudarc has a safe function for this call.
+        assert!(unsafe { call!(cudaStreamSynchronize(PER_THREAD)) }.is_err());
+        fails(session.end(), ErrorKind::Capture, "broken");
+        drop(x);
+        assert_usable(rig, &mut stream)?;
+        release_all(&rig.device)?;
+        assert_eq!(rig.device.allocated()?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_free_on_the_per_thread_stream_follows_the_raw_calls_before_it() {
+    test(|rig| {
+        let mut stream = Stream::per_thread(&rig.device)?;
+        let mut session = stream.begin_capture()?;
+        let (_, address) = super::other::allocate(&mut session.queue(), 4096, false)?;
+        // SAFETY: the call above allocated it, and it is freed last.
+        unsafe {
+            call!(cudaMemsetAsync(address, 1, 4096, session.as_raw()))?;
+            assert!(session.is_capturing());
+            call!(cudaFreeAsync(address, PER_THREAD))?;
+        }
+        let graph = session.end()?;
+        assert_eq!(graph.inspect()?.depth(), graph.len());
+        graph.instantiate()?.launch(&stream)?;
+        stream.synchronize()
+    });
+}
+
+#[test]
 fn freeing_older_memory_in_a_capture_is_explained() {
     test(|rig| {
         let mut stream = rig.stream();
