@@ -21,8 +21,8 @@
 //! - Nothing is released while a point that uses it may not have passed. If that cannot be known, it leaks.
 //! - No user code runs, and no work is enqueued, under the tracker's lock.
 //! - Locks are taken in this order: an exec's state, a device's tracker, an exec's [`ExecOrdering`], a
-//!   timeline's marks. A graph's own lock comes before the one over the links between graphs. No lock is
-//!   taken under any other.
+//!   timeline's marks. A graph's own lock comes before the one over the links between graphs. A stream's
+//!   capture, and a graph's dropped exec, are destroyed under their own locks, which come before all these.
 
 mod borrowed;
 mod completion;

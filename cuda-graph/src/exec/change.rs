@@ -1,4 +1,4 @@
-//! The one routine that changes an exec, for its setters, for updates and for the manager.
+//! The one routine that changes what an exec does, for its setters, for updates and for the manager.
 
 use std::sync::Arc;
 

@@ -13,8 +13,8 @@
 //!
 //! # Invariants
 //!
-//! - A refused operation changes nothing. `Queue::operation` is the only way for one to reach its destination,
-//!   and clears its `after` and `label` if it fails.
+//! - A refused operation changes nothing. `Queue::operation` clears its `after` and `label`, and is the
+//!   only way to a recorder, apart from the short way for a repeated launch, which cannot fail.
 //! - A failure that does leave a plan half changed goes through `Recorder::or_fail`, after which the
 //!   recording can only be dropped.
 //! - Scratch is used only in the recording, and the body, that made it.

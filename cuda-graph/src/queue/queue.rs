@@ -41,7 +41,7 @@ use crate::op::{
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 pub struct Queue<'a> {
-    /// Private, so that an operation can reach it only through [`Queue::operation`].
+    /// Private, so that the operations in other files can reach it only through [`Queue::operation`].
     destination: Destination<'a>,
     kept: Option<KeptForStream>,
     /// Where an eager queue takes its scratch, if not from the device's pool.

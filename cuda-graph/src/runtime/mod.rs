@@ -1,7 +1,7 @@
 //! Calling CUDA: checked calls, owned handles, and the state of the thread that those calls depend on.
 //!
-//! Every runtime call goes through `cuda!`, and every driver call through `driver!`. Both turn a status into
-//! a `Result`. Nothing links the driver: its functions are looked up once, through the runtime.
+//! Runtime calls go through `cuda!`, and driver calls through `driver!`. Both turn a status into a
+//! `Result`. Nothing links the driver: its functions are looked up once, through the runtime.
 //!
 //! # Invariants
 //!
