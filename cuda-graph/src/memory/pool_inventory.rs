@@ -1,6 +1,6 @@
 //! A pool's free list and accounts, which its buffers return to.
 //!
-//! A shelf is never deallocated, so that a buffer can reach its own with no reference count. Once
+//! An inventory is never deallocated, so that a buffer can reach its own with no reference count. Once
 //! its pool and all the pool's buffers are gone, the next new pool takes it over.
 
 use std::mem;
@@ -22,7 +22,7 @@ pub(super) struct PoolInventory(Mutex<InventoryState>);
 
 #[derive(Default)]
 pub(super) struct InventoryState {
-    /// None while the shelf is vacant.
+    /// None while it is vacant.
     driver: Option<Arc<DriverPool>>,
     /// Whether the pool has a handle left, and so can still allocate.
     open: bool,
@@ -73,7 +73,7 @@ impl PoolInventory {
         self.evict(state, 0);
     }
 
-    /// The shelves in use on a device, each with its driver's pool.
+    /// The inventories in use on a device, each with its driver's pool.
     pub(super) fn all_on(device: Device) -> Vec<(&'static Self, Arc<DriverPool>)> {
         let all = lock(&ALL).clone();
         let mut used: Vec<_> = all
