@@ -82,12 +82,14 @@ pub fn generate(include: &[PathBuf], builtin_headers: Option<&Path>) -> Result<B
         .clone()
         .header_contents("wrapper.h", include_str!("../wrapper.h"))
         .allowlist_item("cuda.*|CUDA.*|libraryPropertyType.*"))?;
+    // Both APIs use the same handles, so those that the runtime's bindings declare are not declared again.
+    let mut shared = vec!["CUgraphNode_st", "CUfunc_st", "CUkern_st"];
+    shared.retain(|name| source.contains(&format!("pub struct {name}")));
     let driver = run(common
         .header_contents("driver.h", include_str!("../driver.h"))
         .allowlist_type(format!("PFN_({})", DRIVER_FUNCTIONS.join("|")))
         .allowlist_var("CU_LAUNCH_PARAM_.*_AS_INT")
-        // Both APIs use the same handles, and the runtime's bindings already declare these.
-        .blocklist_type("CUgraphNode_st|CUfunc_st|CUkern_st"))?;
+        .blocklist_type(shared.join("|")))?;
 
     let (types, functions) = source
         .split_once("\nunsafe extern \"C\" {")

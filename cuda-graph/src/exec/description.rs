@@ -42,7 +42,7 @@ impl Edit<'_> {
     /// The nodes that an instance must be told about.
     #[inline]
     pub(super) fn nodes(&self) -> impl Iterator<Item = usize> + Clone {
-        (0..).map_while(|nth: usize| match self {
+        (0..).map_while(move |nth: usize| match self {
             Self::Nothing | Self::Kept(_) => None,
             Self::Work(changes) => changes.get(nth).map(|change| change.index),
             Self::Value { node, .. } | Self::StandIn(node, _) => (nth == 0).then_some(*node),
