@@ -68,6 +68,6 @@ macro_rules! rows {
 }
 
 rows! {
-    replay replay_buffers eager threads branches branches_scratch patch rerecord pool arena pipeline
-    device_loop early_launch build build_growth
+    replay replay_buffers eager threads branches branches_scratch patch rerecord pool churn arena
+    pipeline device_loop early_launch build build_growth
 }

@@ -76,18 +76,33 @@ impl<T: Pod> Buffer<T> {
     }
 }
 
+fn default_pool() -> Result<cudaMemPool_t> {
+    let mut pool = ptr::null_mut();
+    // SAFETY: `pool` is valid for writes.
+    unsafe { call!(cudaDeviceGetDefaultMemPool, &mut pool, 0) }.map(|()| pool)
+}
+
 /// Stops the default pool from giving its memory back at each synchronization.
 pub fn keep_pool_memory() -> Result<()> {
-    let (mut pool, mut threshold) = (ptr::null_mut(), u64::MAX);
+    let mut threshold = u64::MAX;
     let attribute = cudaMemPoolAttr::cudaMemPoolAttrReleaseThreshold;
-    // SAFETY: `pool` is valid for writes, and this attribute is a `u64`.
-    unsafe {
-        call!(cudaDeviceGetDefaultMemPool, &mut pool, 0)?;
-        call!(
-            cudaMemPoolSetAttribute,
-            pool,
-            attribute,
-            (&raw mut threshold).cast()
-        )
-    }
+    let (pool, value) = (default_pool()?, (&raw mut threshold).cast());
+    // SAFETY: this attribute is a `u64`.
+    unsafe { call!(cudaMemPoolSetAttribute, pool, attribute, value) }
+}
+
+/// Makes the default pool give back what it does not use.
+pub fn trim_pool() -> Result<()> {
+    let pool = default_pool()?;
+    // SAFETY: the default pool is always live.
+    unsafe { call!(cudaMemPoolTrimTo, pool, 0) }
+}
+
+/// The bytes that the default pool holds.
+pub fn pool_reserved() -> Result<u64> {
+    let mut bytes = 0u64;
+    let attribute = cudaMemPoolAttr::cudaMemPoolAttrReservedMemCurrent;
+    let (pool, value) = (default_pool()?, (&raw mut bytes).cast());
+    // SAFETY: this attribute is a `u64`.
+    unsafe { call!(cudaMemPoolGetAttribute, pool, attribute, value) }.map(|()| bytes)
 }

@@ -29,7 +29,7 @@ use cuda_graph_sys::{cudaError_t, cudaGetErrorName, cudaGetLastError};
 
 pub use graph::{Exec, Graph};
 pub use kernels::{Call, Kernels, Library};
-pub use memory::{Buffer, keep_pool_memory};
+pub use memory::{Buffer, keep_pool_memory, pool_reserved, trim_pool};
 pub use stream::{Event, Stream};
 
 use crate::measure::Lane;

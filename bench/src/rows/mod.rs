@@ -6,6 +6,7 @@
 mod arena;
 mod branches;
 mod build;
+mod churn;
 mod device_loop;
 mod launch;
 mod pipeline;
@@ -38,6 +39,7 @@ pub const ROWS: &[Row] = &[
     row("patch", AtMost(1.25), update::patch),
     row("rerecord", AtLeast(15.0), update::rerecord),
     row("pool", AtLeast(10.0), pool::pool),
+    row("churn", AtMost(1.5), churn::churn),
     row("arena", AtMost(1.25), arena::arena),
     row("pipeline", AtMost(1.10), pipeline::pipeline),
     row("device_loop", AtLeast(2.0), device_loop::device_loop),

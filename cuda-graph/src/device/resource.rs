@@ -124,6 +124,11 @@ impl Block {
         [line.id(), 0].contains(&self.user.load(Ordering::Relaxed))
     }
 
+    /// The id of the one timeline that may still have work on it, if there is exactly one.
+    pub(crate) fn only_user(&self) -> Option<u64> {
+        Some(self.user.load(Ordering::Relaxed)).filter(|user| ![0, MANY].contains(user))
+    }
+
     /// Asks CUDA whether all its work has finished, leaving aside that on `line`.
     pub(crate) fn is_free_for(&mut self, line: Option<&Timeline>) -> bool {
         let id = line.map_or(0, Timeline::id);

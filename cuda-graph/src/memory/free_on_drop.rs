@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Allocation;
 use super::driver_pool::DriverPool;
-use crate::device::{Block, Device, ReleaseAfter};
+use crate::device::{Block, Device, ReleaseAfter, Timeline};
 use crate::error::Result;
 use crate::runtime::cuda;
 
@@ -54,15 +54,29 @@ impl FreeOnDrop {
         }
     }
 
-    /// Frees a block that came from `allocator`, once the work on it has finished.
-    pub(super) fn retire(block: &Block, allocator: Allocator, pool: Option<Arc<DriverPool>>) {
-        // SAFETY: a block is the only share of its memory, and the caller gives it up.
+    /// Takes over a block that came from `allocator`.
+    pub(super) fn of(block: Block, allocator: Allocator, pool: Option<Arc<DriverPool>>) -> Self {
+        // SAFETY: a block is the only share of its memory.
         let mut this = unsafe { Self::new(block.device, allocator, block.address, block.capacity) };
         this.pool = pool;
-        this.drop_after(ReleaseAfter::Slot(block.slot));
+        this
     }
 
-    fn drop_after(mut self, after: ReleaseAfter) {
+    /// Frees it as an operation on `line`, without waiting. If that fails, it is returned.
+    ///
+    /// # Safety
+    /// It is stream-ordered memory, all work on it was issued on `line`, and the caller names that stream.
+    pub(super) unsafe fn free_on(mut self, line: &Timeline) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        if unsafe { cuda!(cudaFreeAsync(self.address as *mut c_void, line.raw())) }.is_err() {
+            return Some(self);
+        }
+        self.address = 0;
+        None
+    }
+
+    /// Frees it once `after` has passed.
+    pub(super) fn drop_after(mut self, after: ReleaseAfter) {
         let device = self.device;
         match std::mem::take(&mut self.must_defer) {
             true => device.retire_blocking(after, self.bytes, self),
@@ -97,17 +111,16 @@ impl FreeOnDrop {
 
 impl Drop for FreeOnDrop {
     fn drop(&mut self) {
-        if self.address == 0 {
-            return;
-        }
-        if self.must_defer {
+        if self.address != 0 && self.must_defer {
             return Self {
                 pool: self.pool.take(),
                 ..*self
             }
             .drop_after(ReleaseAfter::Now);
         }
-        self.device.release("memory", || self.free());
+        if self.address != 0 {
+            self.device.release("memory", || self.free());
+        }
         if let Some(pool) = &self.pool {
             pool.note_freed(self.bytes);
         }

@@ -7,7 +7,7 @@ use cuda_graph_sys as sys;
 
 use super::free_list::{FreeList, capacity_for};
 use super::{Allocator, FreeOnDrop};
-use crate::device::{Block, BlockCache, Device, MemoryKind, PerDevice, Resource};
+use crate::device::{Block, BlockCache, Device, MemoryKind, PerDevice, ReleaseAfter, Resource};
 use crate::error::{ErrorKind, Result};
 use crate::runtime::{cuda, lock, out};
 
@@ -103,7 +103,7 @@ impl PinnedCache {
     fn shrink_to(&self, bytes: usize) {
         let evicted = lock(&self.free).shrink_to(bytes);
         for block in evicted {
-            FreeOnDrop::retire(&block, Allocator::Host, None);
+            free(block);
         }
     }
 }
@@ -111,9 +111,14 @@ impl PinnedCache {
 impl BlockCache for PinnedCache {
     fn take_back(&'static self, block: Block, _: usize) {
         if block.capacity > MOST_CACHED {
-            return FreeOnDrop::retire(&block, Allocator::Host, None);
+            return free(block);
         }
         lock(&self.free).put(block);
         self.shrink_to(MOST_CACHED);
     }
+}
+
+fn free(block: Block) {
+    let after = ReleaseAfter::Slot(block.slot);
+    FreeOnDrop::of(block, Allocator::Host, None).drop_after(after);
 }

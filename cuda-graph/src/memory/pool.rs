@@ -233,9 +233,7 @@ impl PoolInner {
         } else {
             capacity_for(bytes)
         };
-        let occupied = self.inventory.lock().occupied;
-        self.inventory
-            .shrink_to(self.limit.saturating_sub(occupied.saturating_add(capacity)));
+        self.inventory.make_room(capacity, self.limit);
         let mut result = self.driver.allocate(line, capacity);
         for wait in [false, true] {
             let exhausted = matches!(&result, Err(error) if error.kind() == ErrorKind::OutOfMemory);

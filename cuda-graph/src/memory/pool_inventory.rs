@@ -93,6 +93,22 @@ impl PoolInventory {
         self.evict(self.lock(), bytes);
     }
 
+    /// Evicts what would otherwise make the pool grow much past its peak use, or past `limit`, when it gets
+    /// a new block of this `capacity`. The driver can then make that block out of the evicted ones.
+    pub(super) fn make_room(&'static self, capacity: usize, limit: usize) {
+        let state = self.lock();
+        let occupied = state.occupied.saturating_add(capacity);
+        let peak = state.most_occupied.max(occupied);
+        let slack = (peak / 4).max(ALWAYS_CACHED);
+        // A large block needs one free stretch, which any cached block in the middle would split.
+        let most = if capacity > slack {
+            occupied
+        } else {
+            peak.saturating_add(slack)
+        };
+        self.evict(state, most.min(limit).saturating_sub(occupied));
+    }
+
     #[cold]
     fn evict(&'static self, mut state: MutexGuard<'_, InventoryState>, bytes: usize) {
         let Some(driver) = state.driver.clone() else {

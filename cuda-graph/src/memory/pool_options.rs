@@ -34,7 +34,9 @@ impl PoolOptions {
     /// Keeps at most this many unused bytes in the free list, and lets the driver's pool shrink to
     /// this size at each synchronization.
     ///
-    /// The free list is also bounded by the pool's peak use, or 16 MiB if that is more.
+    /// The free list is also bounded by the pool's peak use, or 16 MiB if that is more. And a new block
+    /// evicts old ones, so that all together exceed the peak by at most a quarter, or 16 MiB. One that is
+    /// larger than that margin evicts them all.
     #[doc(alias = "cudaMemPoolAttrReleaseThreshold")]
     pub fn release_threshold(mut self, bytes: usize) -> Self {
         self.release_threshold = bytes;

@@ -215,3 +215,72 @@ fn a_reused_block_has_neither_the_length_nor_the_name_of_its_last_buffer() {
         Ok(())
     });
 }
+
+#[test]
+fn a_host_far_ahead_of_its_stream_reserves_no_more_than_a_few_buffers() {
+    const MIB: usize = 1 << 20;
+    test(|rig| {
+        for options in [
+            PoolOptions::new(),
+            PoolOptions::new().limit(64 * MIB),
+            PoolOptions::new().free_list(false),
+        ] {
+            let (stream, pool) = (
+                rig.stream(),
+                MemoryPool::with_options(&rig.device, options)?,
+            );
+            let mut sum = stream.zeroed::<u32>(1)?;
+            // The first launch of a kernel may load it, and wait for the device to do so.
+            rig.add(&mut stream.queue(), &mut sum, 0)?;
+            let gate = Gate::hold(&stream)?;
+            for turn in 0..100 {
+                let mut buffer = pool.alloc::<u32>(&stream, (1 + turn * 37 % 64) * MIB / 4)?;
+                stream.queue().copy(&sum, &mut buffer.view_mut(..1)?)?;
+                rig.add(&mut stream.queue(), &mut buffer.view_mut(..1)?, 1)?;
+                stream.queue().copy(&buffer.view(..1)?, &mut sum)?;
+            }
+            // The buffers add up to more than 3 GiB.
+            let reserved = pool.stats()?.reserved;
+            gate.open();
+            assert!(reserved <= 144 * MIB, "{} MiB", reserved / MIB);
+            assert_eq!(stream.download(&sum)?, [100]);
+            pool.trim()?;
+            assert_eq!(pool.stats()?.reserved, 0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_evicted_block_is_not_freed_on_a_stream_while_another_still_uses_it() {
+    test(|rig| {
+        let pool = MemoryPool::with_options(&rig.device, PoolOptions::new().free_list(false))?;
+        let (a, b) = (rig.stream(), rig.stream());
+        let (shared, mut copy) = (pool.upload(&a, &[7u32; 64])?, b.zeroed(64)?);
+        let gate = Gate::hold(&b)?;
+        b.queue().copy(&shared, &mut copy)?;
+        drop(shared);
+        let next = pool.upload(&a, &[9u32; 64])?;
+        assert_eq!(a.download(&next)?, [9; 64]);
+        gate.open();
+        assert_eq!(b.download(&copy)?, [7; 64]);
+        Ok(())
+    });
+}
+
+#[test]
+fn memory_freed_behind_a_held_stream_makes_no_other_stream_wait() {
+    const LARGE: usize = 64 << 20;
+    test(|rig| {
+        let pool = MemoryPool::with_options(&rig.device, PoolOptions::new().free_list(false))?;
+        let (a, b) = (rig.stream(), rig.stream());
+        let gate = Gate::hold(&a)?;
+        drop(pool.alloc::<u8>(&a, LARGE)?);
+        let _frees_it = pool.alloc::<u8>(&a, 1)?;
+        let mut other = pool.alloc::<u8>(&b, LARGE / 2)?;
+        b.queue().fill(&mut other.view_mut(..1)?, 5)?;
+        assert_eq!(b.download(&other.view(..1)?)?, [5]);
+        gate.open();
+        Ok(())
+    });
+}
