@@ -93,7 +93,11 @@ impl StandIn {
             ),
             _ => return None,
         };
-        Some(NodeWork::new(Op::new(&action, &args), None))
+        Some(NodeWork {
+            action,
+            args,
+            child: None,
+        })
     }
 }
 

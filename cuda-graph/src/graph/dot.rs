@@ -165,10 +165,10 @@ impl<'a> DotWriter<'a> {
             MemoryRef::Condition { .. } => "condition".into(),
             MemoryRef::Real(resource) => resource.name().map(Into::into).unwrap_or_else(|| {
                 let next = self.numbers.len();
-                let kind = if !resource.kind.is_memory() {
-                    "closure"
-                } else {
+                let kind = if resource.kind.is_memory() {
                     "buffer"
+                } else {
+                    "closure"
                 };
                 let number = self.numbers.entry(resource.slot).or_insert(next);
                 format!("{kind} {number}")

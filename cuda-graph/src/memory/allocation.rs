@@ -46,12 +46,6 @@ impl Allocation {
 
     /// Whether it has not been freed. Another allocation at the same address does not count.
     pub(crate) fn is_live(self) -> Result<bool> {
-        // This may run for every weight before every launch, so it asks for nothing but the id.
-        let mut id = 0u64;
-        let mut attribute = Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID;
-        let (output, address) = (&mut ptr::from_mut(&mut id).cast(), self.start as _);
-        // SAFETY: as in `at`.
-        unsafe { driver!(cuPointerGetAttributes(1, &mut attribute, output, address)) }?;
-        Ok(id == self.id)
+        Ok(Self::at(self.start)?.is_some_and(|now| now.id == self.id))
     }
 }

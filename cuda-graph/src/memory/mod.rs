@@ -8,7 +8,8 @@
 //!
 //! # Invariants
 //!
-//! - Memory goes back to CUDA only through [`FreeOnDrop`], after the work that uses it has finished.
+//! - Memory goes back to CUDA only through [`FreeOnDrop`], after the work that uses it has finished, or in
+//!   stream order behind that work.
 //! - A block is reused at once only by the stream that last used it. Any other waits until that work is done.
 //! - While the host has a guard on pinned memory, work that would conflict with it is refused.
 

@@ -149,9 +149,9 @@ impl Queue<'_> {
 fn order_token(device: Device) -> &'static Arc<Resource> {
     static TOKENS: PerDevice<Arc<Resource>> = PerDevice::new();
     TOKENS.get(device, |device| {
-        let order_token = Resource::token(device);
-        order_token.set_name("foreign order");
-        order_token
+        let token = Resource::token(device);
+        token.set_name("foreign order");
+        token
     })
 }
 
@@ -171,7 +171,7 @@ fn issue(stream: &Stream, args: &[Arg<'_>], call: ForeignCall<'_>) -> Result<()>
 
 /// As a call on an empty batch does, for which libraries issue nothing.
 fn writes_only_empty_buffers(args: &[Arg<'_>]) -> bool {
-    let written = (regions(args)).filter(|one| one.1 == Access::Write);
+    let written = regions(args).filter(|one| one.1 == Access::Write);
     written.map(|(region, _)| region.span.len()).max() == Some(0)
 }
 

@@ -107,17 +107,25 @@ fn dropping_what_a_declared_call_allocated_is_no_stray() {
     });
 }
 
+/// Ends the capture of the per-thread stream behind the library's back, and begins another.
+fn take_graph_and_capture_again() -> Result<sys::cudaGraph_t> {
+    let mode = sys::cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
+    // SAFETY: cudarc has a safe function for each of these calls.
+    unsafe {
+        let taken = made(|graph| call!(cudaStreamEndCapture(PER_THREAD, graph)))?;
+        call!(cudaStreamBeginCapture(PER_THREAD, mode)).map(|()| taken)
+    }
+}
+
 #[test]
 fn faults_a_graph_that_other_code_takes_keeps_its_buffers_and_their_next_capture_is_left_alone() {
     in_child(Child::new(), |rig| {
         let mut stream = Stream::per_thread(&rig.device)?;
         let (mut x, mut session) = (stream.zeroed::<u32>(N)?, stream.begin_capture()?);
         session.queue().fill(&mut x, 7)?;
-        let mode = sys::cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
+        let taken = take_graph_and_capture_again()?;
         // SAFETY: cudarc has a safe function for each of these calls.
         unsafe {
-            let taken = made(|graph| call!(cudaStreamEndCapture(PER_THREAD, graph)))?;
-            call!(cudaStreamBeginCapture(PER_THREAD, mode))?;
             fails(
                 session.queue().fill(&mut x, 8),
                 ErrorKind::Capture,
@@ -140,11 +148,9 @@ fn faults_a_taken_graph_keeps_its_buffers_even_if_their_next_capture_is_broken()
         let mut stream = Stream::per_thread(&rig.device)?;
         let (mut x, mut session) = (stream.zeroed::<u32>(N)?, stream.begin_capture()?);
         session.queue().fill(&mut x, 7)?;
-        let mode = sys::cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
+        take_graph_and_capture_again()?;
         // SAFETY: cudarc has a safe function for each of these calls.
         unsafe {
-            let _: sys::cudaGraph_t = made(|graph| call!(cudaStreamEndCapture(PER_THREAD, graph)))?;
-            call!(cudaStreamBeginCapture(PER_THREAD, mode))?;
             assert!(call!(cudaStreamSynchronize(PER_THREAD)).is_err());
             drop((session, x));
             assert!(call!(cudaStreamEndCapture(PER_THREAD, &mut std::ptr::null_mut())).is_err());
