@@ -8,3 +8,6 @@ mod guide {}
 
 #[doc = include_str!("../docs/interop.md")]
 mod interop {}
+
+#[doc = include_str!("../docs/memory.md")]
+mod memory {}

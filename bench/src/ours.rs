@@ -1,7 +1,7 @@
 //! The sides that use `cuda-graph`.
 
-use cuda_graph::Result;
 use cuda_graph::prelude::*;
+use cuda_graph::{Result, Source, Target};
 
 use crate::measure::Lane;
 use crate::model::Start;
@@ -106,10 +106,11 @@ impl Kernels {
     pub fn heavy_into(
         &self,
         q: &mut Queue<'_>,
-        to: &mut Floats,
-        from: &Floats,
+        to: &mut impl Target<f32>,
+        from: &impl Source<f32>,
         rounds: u32,
     ) -> Result<NodeId> {
+        let (to, from) = (to.as_view_mut(), from.as_view());
         let (config, n) = shape(to.len().min(from.len()));
         // SAFETY: it writes `n` elements of `to`, and reads as many of `from`.
         unsafe { q.launch(&self.heavy_into, config, (to, from, rounds, n)) }

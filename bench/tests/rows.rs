@@ -69,5 +69,5 @@ macro_rules! rows {
 
 rows! {
     replay replay_buffers eager threads branches branches_scratch patch rerecord pool churn arena
-    pipeline device_loop early_launch build build_growth
+    arena_any_order grow wake pipeline device_loop early_launch build build_growth
 }

@@ -8,6 +8,8 @@ pub struct Config {
     pub(crate) devices: usize,
     pub(crate) memory: usize,
     pub(crate) pools: bool,
+    pub(crate) virtual_memory: bool,
+    pub(crate) concurrent_managed_access: bool,
     pub(crate) driver: u32,
 }
 
@@ -17,6 +19,8 @@ impl Default for Config {
             devices: 1,
             memory: 8 << 30,
             pools: true,
+            virtual_memory: true,
+            concurrent_managed_access: true,
             driver: CUDART_VERSION,
         }
     }
@@ -44,6 +48,22 @@ impl Config {
         }
     }
 
+    /// Takes away `cuMemMap` and its relatives.
+    pub fn without_virtual_memory(self) -> Self {
+        Self {
+            virtual_memory: false,
+            ..self
+        }
+    }
+
+    /// Makes it report that the host may not touch managed memory while any kernel runs, as on Windows.
+    pub fn without_concurrent_managed_access(self) -> Self {
+        Self {
+            concurrent_managed_access: false,
+            ..self
+        }
+    }
+
     /// Sets the CUDA version that the driver supports, such as 11040. Under an older major version
     /// than the runtime's, calls fail with `cudaErrorInsufficientDriver`.
     pub fn driver_version(self, version: u32) -> Self {
@@ -61,8 +81,13 @@ impl Config {
     /// The form in which a child process is given its machine.
     pub(crate) fn encode(self) -> String {
         format!(
-            "{} {} {} {}",
-            self.devices, self.memory, self.pools, self.driver
+            "{} {} {} {} {} {}",
+            self.devices,
+            self.memory,
+            self.pools,
+            self.virtual_memory,
+            self.concurrent_managed_access,
+            self.driver
         )
     }
 
@@ -72,6 +97,8 @@ impl Config {
             devices: words.next()?.parse().ok()?,
             memory: words.next()?.parse().ok()?,
             pools: words.next()?.parse().ok()?,
+            virtual_memory: words.next()?.parse().ok()?,
+            concurrent_managed_access: words.next()?.parse().ok()?,
             driver: words.next()?.parse().ok()?,
         })
     }

@@ -27,6 +27,7 @@
 //! | see which calls are made | [`count_calls`], [`log_calls`] |
 //! | make a call fail | [`Fault`] |
 //! | look for leaks | [`leak_checked`], [`live`] |
+//! | keep the host far ahead of the GPU | [`hold_back`] |
 //! | try other schedules | [`reseed`] |
 //! | expect a [`Violation`] | [`take_violations`] |
 //!
@@ -64,8 +65,11 @@
 //!   host: once any thread has waited for some work, or a host function behind it has started, all
 //!   that is issued later follows it. Unblocking a host function orders nothing.
 //! - Fresh memory holds junk. Device addresses are never reused, and crash the host if dereferenced.
-//! - A copy from pageable memory takes its bytes at once. A copy to pageable memory, or from host to
-//!   host, blocks. So do `cudaFree`, `cudaFreeHost` and `cudaLibraryUnload`.
+//! - A copy from pageable memory takes its bytes at once. A copy to pageable memory, from host to host,
+//!   or with managed memory, blocks. So do `cudaFree`, `cudaFreeHost`, `cudaHostUnregister` and
+//!   `cudaLibraryUnload`. `cuMemUnmap` does not.
+//! - On a full device, a call that needs memory takes what pools have freed by work that has run.
+//!   Instantiating and loading a module need a little.
 //! - Beyond the calls known to ruin a capture, it takes these to: creating, destroying or configuring
 //!   a pool, trimming graph memory, `cudaLibraryUnload`, `cudaGraphExecUpdate`, `cudaStreamQuery`,
 //!   `cudaEventElapsedTime` and `cudaMemcpy`.
@@ -79,7 +83,9 @@
 //!   shows there as a wrong value, not as a violation.
 //! - PTX instructions, cubins, fatbins, `__global__` symbols, and CUDA calls that C code makes.
 //! - Overlap: a programmatic edge orders fully, and priorities do not affect the schedule.
-//! - Arrays, 3-D copies, managed memory, peer access from kernels, and removing nodes or edges.
+//! - Arrays, 3-D copies, peer access from kernels, and removing nodes or edges.
+//! - Where managed memory lies: it is always on the host, and advice and prefetches do nothing.
+//! - Other processes. A process can import its own pools' memory instead, at the same addresses.
 //! - An update that pairs nodes other than in their order of creation.
 //!
 //! Race checking takes near-linear time, except that an access costs as much as the number of pieces
@@ -96,7 +102,7 @@ mod violation;
 
 pub use api::in_simulated_call;
 pub use config::Config;
-pub use harness::backend::{init, is_simulated, reseed, seed};
+pub use harness::backend::{hold_back, init, is_simulated, reseed, seed};
 pub use harness::calls::{Fault, count_calls, log_calls};
 pub use harness::child::Child;
 pub use harness::exclusive::{exclusive, take_violations};

@@ -21,10 +21,19 @@ pub struct Bindings {
 }
 
 /// The driver's functions that `cuda-graph` needs, since the runtime has nothing like them.
-const DRIVER_FUNCTIONS: [&str; 4] = [
+const DRIVER_FUNCTIONS: &[&str] = &[
+    "cuDeviceGetAttribute_v2000",
     "cuFuncGetName_v12030",
     "cuFuncGetParamInfo_v12040",
     "cuGraphKernelNodeGetParams_v12000",
+    "cuMemAddressFree_v10020",
+    "cuMemAddressReserve_v10020",
+    "cuMemCreate_v10020",
+    "cuMemGetAllocationGranularity_v10020",
+    "cuMemMap_v10020",
+    "cuMemRelease_v10020",
+    "cuMemSetAccess_v10020",
+    "cuMemUnmap_v10020",
     "cuPointerGetAttributes_v7000",
 ];
 

@@ -82,6 +82,9 @@ pub enum ErrorKind {
     /// A check of foreign work found something that would go wrong; see
     /// [`Graph::audit`](crate::Graph::audit). Nothing was launched.
     Audit,
+    /// The work uses an [`Arena`](crate::Arena) or a [`GrowingBuffer`](crate::GrowingBuffer) that is
+    /// asleep. Nothing was issued.
+    Asleep,
 }
 
 /// Why an exec cannot be changed in place.

@@ -51,7 +51,8 @@
 //! | To | See |
 //! |---|---|
 //! | find a GPU | [`is_available`], [`devices`], [`Device`] |
-//! | hold data | [`DeviceBuffer`], [`PinnedBuffer`], [`View`], [`MemoryPool`], [`Arena`] |
+//! | hold data | [`DeviceBuffer`], [`PinnedBuffer`], [`GrowingBuffer`], [`ManagedBuffer`], [`View`] |
+//! | manage memory | [`MemoryPool`], [`Arena`], [`ImportedPool`] |
 //! | run kernels | [`Module`], [`Kernel`], [`LaunchConfig`], [`KernelArg`] |
 //! | issue work | [`Stream`], [`Queue`], [`Event`], [`Completion`] |
 //! | make graphs | [`Graph`], [`CaptureSession`], [`GraphBuilder`], [`Condition`] |
@@ -103,9 +104,12 @@ pub use crate::graph::{
 pub use crate::kernel::{Dim3, Kernel, LaunchConfig, Module};
 pub use crate::manager::{Buckets, GraphManager, KeyedCapture, ManagerOptions, ManagerStats};
 pub use crate::measure::{ExecStats, NodeTime, Profile, Timings, Trend};
+#[cfg(unix)]
+pub use crate::memory::ImportedPool;
 pub use crate::memory::{
-    Arena, DeviceBuffer, MemoryPool, PinnedBuffer, PoolOptions, PoolStats, ReadGuard, Source,
-    Target, View, ViewMut, WriteGuard,
+    Advice, Arena, Contents, DeviceBuffer, GrowingBuffer, Location, ManagedBuffer, MemoryPool,
+    PinnedBuffer, PoolOptions, PoolStats, ReadGuard, Rejected, Source, Target, View, ViewMut,
+    WriteGuard,
 };
 pub use crate::node_id::NodeId;
 pub use crate::op::{

@@ -10,7 +10,7 @@ use crate::shell::{Run, heading};
 use crate::{capi, driver};
 
 /// The test programs that run on a GPU or on the simulator, whichever they find.
-pub const BEHAVIOURAL: &str = "--test suite --test conformance";
+pub const BEHAVIOURAL: &str = "--test suite --test full_device --test conformance";
 
 pub fn run(args: &[String]) -> Result<()> {
     let rust = rust_tests(args);

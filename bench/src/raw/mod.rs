@@ -22,6 +22,7 @@ macro_rules! create {
 mod graph;
 mod kernels;
 mod memory;
+mod pages;
 mod stream;
 
 use anyhow::{Result, anyhow};
@@ -30,6 +31,7 @@ use cuda_graph_sys::{cudaError_t, cudaGetErrorName, cudaGetLastError};
 pub use graph::{Exec, Graph};
 pub use kernels::{Call, Kernels, Library};
 pub use memory::{Buffer, keep_pool_memory, pool_reserved, trim_pool};
+pub use pages::Pages;
 pub use stream::{Event, Stream};
 
 use crate::measure::Lane;

@@ -1,4 +1,4 @@
-//! `arena`: the scratch that one model's graphs hold, for every batch size.
+//! `arena` and `arena_any_order`: the scratch that one model's graphs hold, for every batch size.
 
 use anyhow::{Context, Result};
 use cuda_graph::prelude::*;
@@ -100,29 +100,78 @@ struct Batch {
     expected: Vec<f32>,
 }
 
+impl Batch {
+    /// The batches of sizes 1 to `largest`, with the results that `run` gives.
+    fn all(
+        width: usize,
+        largest: usize,
+        run: impl Fn(&Step, &[f32]) -> Result<Vec<f32>>,
+    ) -> Result<Vec<Self>> {
+        let batch = |size: usize| {
+            let step = Step::new(size * width);
+            let input: Vec<_> = (0..size * width)
+                .map(|i| ((i * i + size) % 251) as f32)
+                .collect();
+            Ok(Self {
+                expected: run(&step, &input)?,
+                step,
+                input,
+            })
+        };
+        (1..=largest).map(batch).collect()
+    }
+}
+
+fn peak(batches: &[Batch]) -> (&'static str, Option<f64>) {
+    (
+        "peak live",
+        batches
+            .last()
+            .map(|largest| largest.step.peak_bytes() as f64),
+    )
+}
+
 pub fn arena(bench: &Bench) -> Result<Figures> {
-    let (width, largest) = (bench.size(1024, 16), bench.size(128, 3));
-    let batch = |size: usize| {
-        let step = Step::new(size * width);
-        let input: Vec<_> = (0..size * width)
-            .map(|i| ((i * i + size) % 251) as f32)
-            .collect();
-        Batch {
-            expected: step.on_host(&input),
-            step,
-            input,
-        }
-    };
-    let batches: Vec<_> = (1..=largest).map(batch).collect();
-    let peak = batches[largest - 1].step.peak_bytes() as f64;
+    let on_host = |step: &Step, input: &[f32]| Ok(step.on_host(input));
+    let batches = Batch::all(bench.size(1024, 16), bench.size(128, 3), on_host)?;
     Ok(Figures {
         unit: Unit::Bytes,
         ours: held(bench, batches.iter().rev()).context("largest first")?,
-        baseline: ("peak live", Some(peak)),
+        baseline: peak(&batches),
         extras: vec![(
             "smallest first",
             held(bench, batches.iter()).context("smallest first")?,
         )],
+    })
+}
+
+/// The same model, 16 times as wide. The host would take long over that, so the results are an eager run's.
+pub fn any_order(bench: &Bench) -> Result<Figures> {
+    let (kernels, stream) = (Kernels::load(bench)?, Stream::new(&bench.device)?);
+    let eagerly = |step: &Step, input: &[f32]| {
+        let (input, mut output) = (stream.upload(input)?, stream.zeroed(input.len())?);
+        step.issue(&kernels, &mut stream.queue(), &input, &mut output)?;
+        Ok(stream.download(&output)?)
+    };
+    let batches = Batch::all(bench.size(16 * 1024, 16), bench.size(128, 3), eagerly)?;
+    let mut shuffled: Vec<_> = batches.iter().collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut shuffled);
+    let extras = vec![
+        ("rising", held(bench, batches.iter()).context("rising")?),
+        (
+            "falling",
+            held(bench, batches.iter().rev()).context("falling")?,
+        ),
+        (
+            "random",
+            held(bench, shuffled.into_iter()).context("random")?,
+        ),
+    ];
+    Ok(Figures {
+        unit: Unit::Bytes,
+        ours: extras.iter().map(|order| order.1).fold(0.0, f64::max),
+        baseline: peak(&batches),
+        extras,
     })
 }
 

@@ -9,6 +9,7 @@ mod build;
 mod churn;
 mod device_loop;
 mod launch;
+mod pages;
 mod pipeline;
 mod pool;
 mod threads;
@@ -41,6 +42,9 @@ pub const ROWS: &[Row] = &[
     row("pool", AtLeast(10.0), pool::pool),
     row("churn", AtMost(1.5), churn::churn),
     row("arena", AtMost(1.25), arena::arena),
+    row("arena_any_order", AtMost(1.15), arena::any_order),
+    row("grow", AtMost(1.25), pages::grow),
+    row("wake", AtMost(1.25), pages::wake),
     row("pipeline", AtMost(1.10), pipeline::pipeline),
     row("device_loop", AtLeast(2.0), device_loop::device_loop),
     row("early_launch", AtLeast(1.2), launch::early_launch),

@@ -59,7 +59,8 @@ pub unsafe fn pitched(
             copy.stage();
             false
         }
-        (_, Space::Device(_)) | (Space::Device(_), Space::Pinned) => false,
+        (Space::Device(_) | Space::Pinned, Space::Device(_))
+        | (Space::Device(_), Space::Pinned) => false,
         _ => true,
     };
     let point = sim.enqueue(stream, Work::Copy(Arc::new(copy)), None);

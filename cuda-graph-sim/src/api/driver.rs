@@ -1,4 +1,4 @@
-//! The functions of the driver API that read nodes and addresses back.
+//! The driver API's entry points, and its functions that read nodes and addresses back.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
@@ -10,7 +10,7 @@ use cuda_graph_sys::driver::{
 
 use super::argument::{Argument, Out, array, pointer};
 use super::graph::kernel_of;
-use super::library;
+use super::{library, virtual_memory};
 use crate::model::error::{Result, unmodelled};
 use crate::model::{Lock, thread};
 
@@ -26,9 +26,9 @@ pub unsafe fn entry_point(
     _status: Out<cuda_graph_sys::cudaDriverEntryPointQueryResult>,
 ) -> Result {
     macro_rules! function {
-        ($function:ident as $type:ident) => {{
-            let _checked: types::$type = Some($function);
-            out.set($function as *mut c_void)
+        ($($function:ident)::+ as $type:ident) => {{
+            let _checked: types::$type = Some($($function)::+);
+            out.set($($function)::+ as *mut c_void)
         }};
     }
     // SAFETY: the caller's promise.
@@ -41,12 +41,29 @@ pub unsafe fn entry_point(
         b"cuPointerGetAttributes" => {
             function!(pointer_attributes as PFN_cuPointerGetAttributes_v7000)
         }
+        b"cuDeviceGetAttribute" => {
+            function!(virtual_memory::device_attribute as PFN_cuDeviceGetAttribute_v2000)
+        }
+        b"cuMemAddressFree" => {
+            function!(virtual_memory::free_addresses as PFN_cuMemAddressFree_v10020)
+        }
+        b"cuMemAddressReserve" => {
+            function!(virtual_memory::reserve as PFN_cuMemAddressReserve_v10020)
+        }
+        b"cuMemCreate" => function!(virtual_memory::create as PFN_cuMemCreate_v10020),
+        b"cuMemGetAllocationGranularity" => {
+            function!(virtual_memory::granularity as PFN_cuMemGetAllocationGranularity_v10020)
+        }
+        b"cuMemMap" => function!(virtual_memory::map as PFN_cuMemMap_v10020),
+        b"cuMemRelease" => function!(virtual_memory::release as PFN_cuMemRelease_v10020),
+        b"cuMemSetAccess" => function!(virtual_memory::set_access as PFN_cuMemSetAccess_v10020),
+        b"cuMemUnmap" => function!(virtual_memory::unmap as PFN_cuMemUnmap_v10020),
         name => unmodelled(String::from_utf8_lossy(name)),
     }
 }
 
 /// A failed call of the driver's leaves the runtime's last error as it was.
-fn enter(name: &'static str, call: impl FnOnce(&mut Lock) -> Result) -> CUresult {
+pub(super) fn enter(name: &'static str, call: impl FnOnce(&mut Lock) -> Result) -> CUresult {
     let pending = thread::LAST_ERROR.get();
     let code = super::enter(name, call);
     thread::LAST_ERROR.set(pending);

@@ -20,8 +20,9 @@ use crate::model::work::Work;
 use crate::{Violation, ViolationKind};
 
 pub fn instantiate(sim: &mut Lock, out: Out<cudaGraphExec_t>, graph: Handle, flags: u64) -> Result {
-    sim.current_device()?;
+    let device = sim.current_device()?;
     sim.forbidden_in_capture()?;
+    sim.find_room(device, 1)?;
     let auto_free = u64::from(Flags::cudaGraphInstantiateFlagAutoFreeOnLaunch.0);
     let node_priorities = u64::from(Flags::cudaGraphInstantiateFlagUseNodePriority.0);
     if flags & !(auto_free | node_priorities) != 0 {

@@ -30,7 +30,8 @@ pub unsafe fn load(
     _setting_values: *mut *mut c_void,
     _setting_count: u32,
 ) -> Result {
-    sim.current_device()?;
+    let device = sim.current_device()?;
+    sim.find_room(device, 1)?;
     ensure(!image.is_null(), INVALID)?;
     // SAFETY: the caller's promise.
     let (image, options, given) = unsafe {

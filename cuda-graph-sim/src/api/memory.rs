@@ -1,24 +1,25 @@
 //! Allocating and freeing.
 
 use std::ffi::c_void;
+use std::ptr::NonNull;
 
-use cuda_graph_sys::{cudaInvalidDeviceId, cudaMemoryType, cudaPointerAttributes};
+use cuda_graph_sys::{
+    cudaInvalidDeviceId, cudaMemAttachGlobal, cudaMemLocation, cudaMemoryAdvise, cudaMemoryType,
+    cudaPointerAttributes,
+};
 
 use super::argument::{Out, pointer};
 use crate::model::Lock;
 use crate::model::error::{Code, INVALID, Result, ensure};
 use crate::model::handle::Handle;
 use crate::model::history::{Actor, Label};
-use crate::model::memory::Source;
+use crate::model::memory::{Source, Space};
 use crate::model::work::Work;
 
 pub fn malloc(sim: &mut Lock, out: Out<*mut c_void>, len: usize) -> Result {
     let device = sim.current_device()?;
     sim.forbidden_in_capture()?;
-    ensure(
-        len <= sim.free_memory(device),
-        Code::cudaErrorMemoryAllocation,
-    )?;
+    sim.find_room(device, len)?;
     sim.devices[device].malloced += len;
     out.set_pointer(if len == 0 {
         0
@@ -37,15 +38,90 @@ pub fn host_alloc(sim: &mut Lock, out: Out<*mut c_void>, len: usize, _flags: u32
     })
 }
 
+pub fn malloc_managed(sim: &mut Lock, out: Out<*mut c_void>, len: usize, flags: u32) -> Result {
+    let device = sim.current_device()?;
+    sim.forbidden_in_capture()?;
+    ensure(len > 0 && flags == cudaMemAttachGlobal, INVALID)?;
+    out.set_pointer(sim.memory.allocate(len, device, Source::Managed)?)
+}
+
+pub fn advise(
+    sim: &mut Lock,
+    address: usize,
+    len: usize,
+    _: cudaMemoryAdvise,
+    _: cudaMemLocation,
+) -> Result {
+    sim.current_device()?;
+    ensure(
+        len > 0 && sim.memory.space(address, len)? == Space::Managed,
+        INVALID,
+    )
+}
+
+pub fn prefetch(
+    sim: &mut Lock,
+    address: usize,
+    len: usize,
+    _: cudaMemLocation,
+    _flags: u32,
+    stream: Handle,
+) -> Result {
+    let stream = sim.usable(stream)?;
+    sim.refuse_capture(stream)?;
+    ensure(
+        sim.config.concurrent_managed_access,
+        Code::cudaErrorInvalidDevice,
+    )?;
+    ensure(
+        len > 0 && sim.memory.space(address, len)? == Space::Managed,
+        INVALID,
+    )?;
+    sim.submit(stream, Work::Nothing)
+}
+
+/// # Safety
+///
+/// The memory is valid until it is unregistered.
+pub unsafe fn register(sim: &mut Lock, start: *mut c_void, len: usize, _flags: u32) -> Result {
+    let device = sim.current_device()?;
+    sim.forbidden_in_capture()?;
+    let start = NonNull::new(start.cast())
+        .filter(|_| len > 0)
+        .ok_or(INVALID)?;
+    // SAFETY: the caller's promise.
+    unsafe { sim.memory.register(start, len, device) }
+}
+
 pub fn free(sim: &mut Lock, address: usize) -> Result {
-    free_now(sim, address, false)
+    let frees = |source| {
+        !matches!(
+            source,
+            Source::Pinned | Source::Registered | Source::Reserved
+        )
+    };
+    free_now(sim, address, "cudaFree", frees)
 }
 
 pub fn free_host(sim: &mut Lock, address: usize) -> Result {
-    free_now(sim, address, true)
+    free_now(sim, address, "cudaFreeHost", |source| {
+        source == Source::Pinned
+    })
 }
 
-fn free_now(sim: &mut Lock, address: usize, pinned: bool) -> Result {
+pub fn unregister(sim: &mut Lock, address: usize) -> Result {
+    free_now(sim, address, "cudaHostUnregister", |source| {
+        source == Source::Registered
+    })
+}
+
+/// `frees` says whether the function of this `name` is the one for a kind of memory.
+pub(super) fn free_now(
+    sim: &mut Lock,
+    address: usize,
+    name: &'static str,
+    frees: fn(Source) -> bool,
+) -> Result {
     sim.current_device()?;
     sim.forbidden_in_capture()?;
     if address == 0 {
@@ -53,18 +129,18 @@ fn free_now(sim: &mut Lock, address: usize, pinned: bool) -> Result {
     }
     let block = sim.memory.block_to_free(address)?;
     let (source, device) = (block.source, block.device);
-    ensure(pinned == (source == Source::Pinned), INVALID)?;
+    ensure(frees(source), INVALID)?;
+    if std::mem::take(&mut block.imported) {
+        return Ok(());
+    }
     // Stream-ordered memory is freed on the caller's word that its uses are over.
-    if matches!(source, Source::Malloc | Source::Pinned) {
+    if source == Source::Malloc || source.is_on_host() {
         sim.wait_for_device(device)?;
     }
     sim.disown(address)?;
     sim.retire(address);
     sim.schedule.chains.host_step(None);
-    let label = Label {
-        name: if pinned { "cudaFreeHost" } else { "cudaFree" },
-        stream: None,
-    };
+    let label = Label { name, stream: None };
     let moment = sim.schedule.chains.host.clone();
     let race = sim.memory.unmap(
         address,
@@ -122,7 +198,7 @@ pub fn free_async(sim: &mut Lock, address: usize, stream: Handle) -> Result {
         ensure(source == Source::Graph, INVALID)?;
     } else {
         sim.forbidden_in_capture()?;
-        ensure(source != Source::Pinned, INVALID)?;
+        ensure(!source.is_on_host() && source != Source::Reserved, INVALID)?;
         sim.disown(address)?;
     }
     sim.submit(stream, Work::Free(address))
@@ -146,7 +222,10 @@ pub fn pointer_attributes(
     if let Some((_, block)) = sim.memory.live_block(address) {
         (attributes.device, attributes.devicePointer) = (block.device as i32, pointer(address));
         (attributes.type_, attributes.hostPointer) = match block.source {
-            Source::Pinned => (cudaMemoryType::cudaMemoryTypeHost, pointer(address)),
+            Source::Pinned | Source::Registered => {
+                (cudaMemoryType::cudaMemoryTypeHost, pointer(address))
+            }
+            Source::Managed => (cudaMemoryType::cudaMemoryTypeManaged, pointer(address)),
             _ => (cudaMemoryType::cudaMemoryTypeDevice, pointer(0)),
         };
     }

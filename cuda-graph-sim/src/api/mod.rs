@@ -17,7 +17,9 @@ mod memory;
 mod node;
 mod object;
 mod pool;
+mod sharing;
 mod stream;
+mod virtual_memory;
 
 use argument::Argument;
 use cuda_graph_sys::CUDART_VERSION;
@@ -99,6 +101,8 @@ pub fn install() {
         cudaStreamGetCaptureInfo(stream, status, id, graph, nodes, data, count) => capture::info;
         cudaStreamUpdateCaptureDependencies(stream, nodes, data, count, flags) => capture::update_dependencies;
         cudaEventElapsedTime(out, start, end) => event::elapsed;
+        cudaMemAdvise(address, len, advice, location) => memory::advise;
+        cudaMemPrefetchAsync(address, len, location, flags, stream) => memory::prefetch;
         cudaGraphAddNode(out, graph, after, data, count, params) => graph::add_node;
         cudaGraphAddDependencies(graph, from, to, data, count) => graph::add_edges;
         cudaGraphGetEdges(graph, from, to, data, count) => inspect::edges;
@@ -145,6 +149,9 @@ pub fn install() {
         cudaMallocHost(out, len) => memory::host_alloc[0];
         cudaHostAlloc(out, len, flags) => memory::host_alloc;
         cudaFreeHost(address) => memory::free_host;
+        cudaMallocManaged(out, len, flags) => memory::malloc_managed;
+        cudaHostRegister(address, len, flags) => memory::register;
+        cudaHostUnregister(address) => memory::unregister;
         cudaMallocAsync(out, len, stream) => memory::malloc_async;
         cudaMallocFromPoolAsync(out, len, pool, stream) => memory::malloc_from_pool;
         cudaFreeAsync(address, stream) => memory::free_async;
@@ -156,6 +163,10 @@ pub fn install() {
         cudaMemPoolSetAttribute(pool, attribute, value) => pool::set_attribute;
         cudaMemPoolGetAttribute(pool, attribute, out) => pool::attribute;
         cudaMemPoolTrimTo(pool, keep) => pool::trim;
+        cudaMemPoolExportToShareableHandle(out, pool, kind, flags) => sharing::export_pool;
+        cudaMemPoolImportFromShareableHandle(out, descriptor, kind, flags) => sharing::import_pool;
+        cudaMemPoolExportPointer(out, address) => sharing::export_pointer;
+        cudaMemPoolImportPointer(out, pool, data) => sharing::import_pointer;
         cudaDeviceGetDefaultMemPool(out, device) => pool::default;
         cudaDeviceGetGraphMemAttribute(device, attribute, out) => pool::graph_attribute;
         cudaDeviceGraphMemTrim(device) => pool::trim_graph_memory;

@@ -49,6 +49,7 @@ pub fn create(
     )?);
     sim.forbidden_in_capture()?;
     (pool.created, pool.limit) = (true, properties.maxSize);
+    pool.shareable = properties.handleTypes.0 != 0;
     out.set_pointer(sim.pools.insert(pool))
 }
 
@@ -88,6 +89,8 @@ pub unsafe fn set_attribute(
     sim.forbidden_in_capture()?;
     let pool = live(sim, pool)?;
     let (field, only_reset) = match attribute {
+        // The model's reuse never makes one stream wait for another.
+        Attribute::cudaMemPoolReuseAllowInternalDependencies => return Ok(()),
         Attribute::cudaMemPoolAttrReleaseThreshold => (&mut pool.release_threshold, None),
         Attribute::cudaMemPoolAttrUsedMemHigh => (&mut pool.used.peak, Some(pool.used.now)),
         Attribute::cudaMemPoolAttrReservedMemHigh => {

@@ -104,3 +104,17 @@ pub fn reseed(seed: u64) {
     }
     SEED.store(seed, Ordering::Relaxed);
 }
+
+/// Runs `body` as a host does that is far ahead of its GPU: no query finds work finished that nobody has
+/// waited for. A GPU is not affected.
+pub fn hold_back<R>(body: impl FnOnce() -> R) -> R {
+    struct Holding(bool);
+    impl Drop for Holding {
+        fn drop(&mut self) {
+            Lock::take().holding_back = self.0;
+        }
+    }
+    let hold = || Holding(std::mem::replace(&mut Lock::take().holding_back, true));
+    let _holding = is_simulated().then(hold);
+    body()
+}

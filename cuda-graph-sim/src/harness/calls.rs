@@ -1,4 +1,6 @@
 //! Counts, logs and fails CUDA calls, on either back end and on every thread.
+//!
+//! Those are the runtime's calls, and on the simulator also the driver's for virtual memory.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -54,7 +56,7 @@ fn watches() -> MutexGuard<'static, Vec<Watch>> {
     WATCHES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn observe(name: &'static str) -> Option<cudaError_t> {
+pub(crate) fn observe(name: &'static str) -> Option<cudaError_t> {
     let answer = watches()
         .iter_mut()
         .fold(None, |answer, watch| watch.see(name).or(answer));

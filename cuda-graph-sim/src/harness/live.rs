@@ -4,7 +4,6 @@ use super::backend::is_simulated;
 use super::exclusive::exclusive;
 use crate::model::Lock;
 use crate::model::host::UserObject;
-use crate::model::memory::Source;
 use crate::model::stream::Role;
 
 /// The simulator's live objects, on all devices.
@@ -27,11 +26,13 @@ pub struct Live {
     pub pools: usize,
     /// User objects whose destructor has not run.
     pub user_objects: usize,
-    /// Allocations of device memory.
+    /// Allocations of device memory, and reserved ranges.
     pub device_allocations: usize,
     /// Their total size.
     pub device_bytes: usize,
-    /// Allocations of pinned memory.
+    /// What `cuMemCreate` has made.
+    pub physical_allocations: usize,
+    /// Allocations of pinned or managed memory, and registered ranges.
     pub pinned_allocations: usize,
     /// Their total size.
     pub pinned_bytes: usize,
@@ -43,7 +44,7 @@ pub fn live() -> Option<Live> {
     let blocks = |pinned| {
         sim.memory
             .owned_blocks()
-            .filter(move |block| pinned == (block.source == Source::Pinned))
+            .filter(move |block| pinned == block.source.is_on_host())
     };
     Some(Live {
         streams: sim
@@ -67,7 +68,8 @@ pub fn live() -> Option<Live> {
             .count(),
         user_objects: UserObject::count(),
         device_allocations: blocks(false).count(),
-        device_bytes: blocks(false).map(|block| block.len).sum(),
+        device_bytes: blocks(false).map(|block| block.backed()).sum(),
+        physical_allocations: sim.physical.values().count(),
         pinned_allocations: blocks(true).count(),
         pinned_bytes: blocks(true).map(|block| block.len).sum(),
     })

@@ -78,7 +78,7 @@ impl Lock {
         let known = point
             .passed()
             .is_some_and(|moment| self.schedule.chains.host.follows(moment.stamp));
-        if !known && point.deny() {
+        if !known && (self.holding_back || point.deny()) {
             return Err(Code::cudaErrorNotReady.into());
         }
         self.schedule.demand(point);

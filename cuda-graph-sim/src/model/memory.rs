@@ -1,11 +1,13 @@
 //! The address space. Device addresses are never reused, and the host cannot dereference them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ptr::NonNull;
 
 use super::bytes::Bytes;
-use super::error::{Code, INVALID, Result};
+use super::error::{Code, INVALID, Result, ensure};
 use super::handle::Handle;
 use super::history::{Actor, History, Mode};
+use super::mappings::Mappings;
 use super::random::Random;
 use crate::Violation;
 use crate::ViolationKind::{DoubleFree, OutOfBounds, UseAfterFree};
@@ -24,6 +26,7 @@ const POISON: [u8; 8] = [0xdd; 8];
 pub enum Space {
     Device(usize),
     Pinned,
+    Managed,
     Pageable,
 }
 
@@ -35,6 +38,18 @@ pub enum Source {
     Pool(Handle),
     /// An allocation node, which gives the same address anew at each launch.
     Graph,
+    Managed,
+    /// The program's own memory, pinned where it lies.
+    Registered,
+    /// A range of addresses, which has memory only where some is mapped.
+    Reserved,
+}
+
+impl Source {
+    /// Whether the host can dereference its addresses.
+    pub fn is_on_host(self) -> bool {
+        matches!(self, Self::Pinned | Self::Managed | Self::Registered)
+    }
 }
 
 pub struct Block {
@@ -47,9 +62,27 @@ pub struct Block {
     pub owned: bool,
     /// Allocated and not freed, in the order of execution.
     pub mapped: bool,
+    /// Whether another process has it, for which the simulator lets this one stand.
+    pub imported: bool,
+    /// In a reserved range, where memory is mapped.
+    pub mappings: Mappings,
     /// For device memory, made on first use.
-    bytes: Option<Bytes>,
-    history: History,
+    pub(super) bytes: Option<Bytes>,
+    pub(super) history: History,
+}
+
+impl Block {
+    /// The bytes that have memory behind them, or that lie below some which do.
+    pub fn backed(&self) -> usize {
+        match self.source {
+            Source::Reserved => self.mappings.end(),
+            _ => self.len,
+        }
+    }
+
+    fn is_backed(&self, offset: usize, len: usize) -> bool {
+        self.source != Source::Reserved || self.mappings.cover(offset..offset + len)
+    }
 }
 
 pub struct Memory {
@@ -76,7 +109,7 @@ impl Memory {
     }
 
     pub fn allocate(&mut self, len: usize, device: usize, source: Source) -> Result<usize> {
-        let (address, bytes) = if source == Source::Pinned {
+        let (address, bytes) = if source.is_on_host() {
             let bytes = (len <= LARGEST_PINNED)
                 .then(|| Bytes::new(len, self.junk.junk()))
                 .flatten();
@@ -87,23 +120,47 @@ impl Memory {
             self.next_address += len.next_multiple_of(512) + GUARD;
             (address, None)
         };
-        let live = source != Source::Graph;
-        let history = History::default();
-        self.last_id += 1;
-        self.blocks.insert(
-            address,
-            Block {
-                id: self.last_id,
-                len,
-                device,
-                source,
-                owned: live,
-                mapped: live,
-                bytes,
-                history,
-            },
-        );
+        self.insert(address, len, device, source, bytes);
         Ok(address)
+    }
+
+    /// # Safety
+    ///
+    /// The memory is valid until it is unregistered.
+    pub unsafe fn register(&mut self, start: NonNull<u8>, len: usize, device: usize) -> Result {
+        let address = start.as_ptr().expose_provenance();
+        let below = self.blocks.range(..address + len).next_back();
+        let overlaps = below.is_some_and(|(start, block)| start + block.len > address);
+        ensure(!overlaps, Code::cudaErrorHostMemoryAlreadyRegistered)?;
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { Bytes::borrowed(start) };
+        self.insert(address, len, device, Source::Registered, Some(bytes));
+        Ok(())
+    }
+
+    fn insert(
+        &mut self,
+        address: usize,
+        len: usize,
+        device: usize,
+        source: Source,
+        bytes: Option<Bytes>,
+    ) {
+        let live = source != Source::Graph;
+        self.last_id += 1;
+        let block = Block {
+            id: self.last_id,
+            len,
+            device,
+            source,
+            owned: live,
+            mapped: live,
+            imported: false,
+            mappings: Mappings::default(),
+            bytes,
+            history: History::default(),
+        };
+        self.blocks.insert(address, block);
     }
 
     /// The block that starts at `address`, which the model knows to exist.
@@ -129,8 +186,8 @@ impl Memory {
         let block = self.block(address);
         block.mapped = false;
         match (block.source, &mut block.bytes) {
-            (Source::Pinned, Some(bytes)) => {
-                bytes.fill(POISON);
+            (Source::Pinned | Source::Managed, Some(bytes)) => {
+                bytes.fill(0..block.len, POISON);
                 self.quarantined += block.len.max(PAGE);
                 while self.quarantined > QUARANTINE
                     && let Some(oldest) = self.quarantine.pop_front()
@@ -167,10 +224,10 @@ impl Memory {
 
     pub fn containing(&self, address: usize) -> Option<(usize, &Block)> {
         let (&start, block) = self.blocks.range(..=address).next_back()?;
-        let slack = if block.source == Source::Pinned {
-            1
-        } else {
-            GUARD
+        let slack = match block.source {
+            Source::Registered => 0,
+            Source::Pinned | Source::Managed => 1,
+            _ => GUARD,
         };
         (address - start < block.len + slack).then_some((start, block))
     }
@@ -179,6 +236,12 @@ impl Memory {
     pub fn live_block(&self, address: usize) -> Option<(usize, &Block)> {
         self.containing(address)
             .filter(|(start, block)| block.owned && address - start < block.len)
+    }
+
+    /// Whether these bytes lie in a reserved range, and some of them have no memory.
+    pub fn lacks_memory(&self, address: usize, len: usize) -> bool {
+        self.live_block(address)
+            .is_some_and(|(start, block)| !block.is_backed(address - start, len))
     }
 
     /// What `len` bytes at `address` are. Host memory that is not pinned is taken on trust.
@@ -199,8 +262,9 @@ impl Memory {
             return Err(Violation::new(OutOfBounds, message));
         }
         match block.source {
-            Source::Pinned if block.mapped => Ok(Space::Pinned),
-            Source::Pinned => Err(freed(address)),
+            Source::Pinned | Source::Managed if !block.mapped => Err(freed(address)),
+            Source::Pinned | Source::Registered => Ok(Space::Pinned),
+            Source::Managed => Ok(Space::Managed),
             _ => Ok(Space::Device(block.device)),
         }
     }
@@ -224,14 +288,18 @@ impl Memory {
         };
         let junk = self.junk.junk();
         let block = self.block(start);
-        if !block.mapped {
+        let offset = address - start;
+        if !block.mapped || !block.is_backed(offset, len) {
             return Err(freed(address));
         }
-        let offset = address - start;
         races.extend(block.history.access(offset..offset + len, mode, by));
+        let backed = block.backed();
         let bytes = block
             .bytes
-            .get_or_insert_with(|| Bytes::new(block.len, junk).expect("host memory ran out"));
+            .get_or_insert_with(|| Bytes::new(backed, junk).expect("host memory ran out"));
+        if block.source == Source::Reserved {
+            bytes.grow(backed, junk);
+        }
         Ok(bytes.start().wrapping_add(offset))
     }
 

@@ -11,6 +11,7 @@ pub mod host;
 pub mod kernel;
 pub mod limits;
 mod lock;
+pub mod mappings;
 pub mod memory;
 pub mod plan;
 pub mod pool;
@@ -34,6 +35,7 @@ use handle::{Handle, Table};
 use host::{HostThread, UserObject};
 use kernel::Kernel;
 pub use lock::Lock;
+use mappings::Physical;
 use memory::Memory;
 use plan::Exec;
 use pool::Pool;
@@ -46,7 +48,7 @@ use crate::{Config, Violation};
 pub struct Device {
     /// The sticky error.
     pub fault: Option<Code>,
-    /// Bytes taken by `cudaMalloc`.
+    /// Bytes taken by `cudaMalloc` and `cuMemCreate`.
     pub malloced: usize,
     pub default_pool: Handle,
     /// Where allocation nodes get their memory.
@@ -69,6 +71,7 @@ pub struct Sim {
     pub events: Table<Event>,
     pub captures: Table<Capture>,
     pub pools: Table<Pool>,
+    pub physical: Table<Physical>,
     /// The kernels of each, or why it did not compile.
     pub libraries: Table<std::result::Result<Vec<Handle>, error::Code>>,
     pub kernels: Table<Kernel>,
@@ -79,6 +82,8 @@ pub struct Sim {
 
     /// How many calls have been made.
     pub calls: u64,
+    /// Whether a query leaves work unfinished, however often it is made.
+    pub holding_back: bool,
     /// Host functions that may not have run.
     host_functions: Vec<Point>,
     /// How many threads are blocked in a call.
@@ -119,7 +124,9 @@ impl Sim {
             graphs: Table::new("graph", 0x57, INVALID),
             execs: Table::new("exec", 0x58, INVALID),
             objects: Table::new("user object", 0x59, INVALID),
+            physical: Table::new("physical allocation", 0x5a, INVALID),
             calls: 0,
+            holding_back: false,
             host_functions: Vec::new(),
             waiters: 0,
         }

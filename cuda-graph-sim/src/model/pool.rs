@@ -4,6 +4,7 @@ use super::Sim;
 use super::error::{Code, Result, ensure};
 use super::handle::Handle;
 use super::memory::{Source, already_freed};
+use crate::{Violation, ViolationKind};
 
 /// A count of bytes, and the most it has been.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +29,7 @@ pub struct Pool {
     pub created: bool,
     /// A destroyed pool lingers until its last allocation is freed.
     pub destroyed: bool,
+    pub shareable: bool,
     /// Zero for no limit.
     pub limit: usize,
     pub release_threshold: usize,
@@ -61,6 +63,19 @@ impl Sim {
         self.config.memory - self.devices[device].malloced - pooled.sum::<usize>()
     }
 
+    /// Fails unless `len` bytes are free, if need be once pools have given up what they have freed.
+    pub fn find_room(&mut self, device: usize, len: usize) -> Result {
+        if len > self.free_memory(device) {
+            let granule = self.granule();
+            let pools = self.pools.values_mut().filter(|pool| pool.device == device);
+            pools.for_each(|pool| pool.shrink(0, granule));
+        }
+        ensure(
+            len <= self.free_memory(device),
+            Code::cudaErrorMemoryAllocation,
+        )
+    }
+
     /// Counts `len` more bytes as used in a pool, which grows if it must.
     pub fn draw(&mut self, pool: Handle, len: usize) -> Result {
         ensure(len <= self.config.memory, Code::cudaErrorMemoryAllocation)?;
@@ -85,7 +100,7 @@ impl Sim {
         match block.source {
             Source::Pool(pool) => Some(pool),
             Source::Graph => Some(self.devices[block.device].graph_pool),
-            Source::Malloc | Source::Pinned => None,
+            _ => None,
         }
     }
 
@@ -102,6 +117,11 @@ impl Sim {
         let block = self.memory.block_to_free(address)?;
         if !std::mem::take(&mut block.owned) {
             return Err(already_freed(address).into());
+        }
+        if block.imported {
+            let message =
+                format!("the memory at {address:#x} is freed before its importer has freed it");
+            return Err(Violation::new(ViolationKind::UseAfterFree, message).into());
         }
         let len = block.len;
         if let Some(pool) = self.pool_of(address) {

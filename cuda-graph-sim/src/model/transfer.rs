@@ -32,7 +32,7 @@ pub struct Operand {
     pub address: usize,
     pub pitch: usize,
     pub space: Space,
-    /// A copy node cannot be set from a pool's memory to any other, or back.
+    /// A copy node cannot be set from a pool's or a reserved range's memory to any other, or back.
     pub pooled: bool,
 }
 
@@ -46,13 +46,14 @@ impl Operand {
         let len = pitch
             .saturating_mul(shape.height - 1)
             .saturating_add(shape.width);
+        ensure(!memory.lacks_memory(address, len), INVALID)?;
         Ok(Self {
             address,
             pitch,
             space: memory.space(address, len)?,
-            pooled: memory
-                .containing(address)
-                .is_some_and(|(_, block)| matches!(block.source, Source::Pool(_))),
+            pooled: memory.containing(address).is_some_and(|(_, block)| {
+                matches!(block.source, Source::Pool(_) | Source::Reserved)
+            }),
         })
     }
 

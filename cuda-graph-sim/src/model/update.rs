@@ -9,7 +9,7 @@ use super::handle::Handle;
 use super::kernel::KernelLaunch;
 use super::memory::Space;
 use super::plan::{Exec, Plan};
-use super::transfer::{Fill, Operand};
+use super::transfer::{Fill, Operand, Transfer};
 use super::work::{Branch, Work};
 
 /// Why an update is refused, and the nodes of the new graph that are to blame, or zero.
@@ -158,12 +158,13 @@ pub fn may_be_set(old: &Kind, new: &Kind) -> bool {
         (Kind::Work(Work::Kernel(old)), Kind::Work(Work::Kernel(new))) => old.device == new.device,
         (Kind::Work(Work::Fill(old)), Kind::Work(Work::Fill(new))) => fill_may_become(old, new),
         (Kind::Work(Work::Copy(old)), Kind::Work(Work::Copy(new))) => {
-            (
-                old.to.space,
-                old.from.space,
-                old.shape.height,
-                new.shape.height,
-            ) == (new.to.space, new.from.space, 1, 1)
+            let sides = |copy: &Transfer| {
+                [copy.to.space, copy.from.space].map(|space| match space {
+                    Space::Managed => Space::Pinned,
+                    other => other,
+                })
+            };
+            sides(old) == sides(new) && (old.shape.height, new.shape.height) == (1, 1)
         }
         _ => old.node_type() == new.node_type(),
     }

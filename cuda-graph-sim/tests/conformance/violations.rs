@@ -217,7 +217,7 @@ fn what_is_not_modelled_is_caught() {
         &[
             |_| {
                 assert_eq!(
-                    code!(cudaMallocManaged(&mut null_mut(), 4, 1)),
+                    code!(cudaMallocPitch(&mut null_mut(), &mut 0, 4, 1)),
                     Code::cudaErrorNotSupported
                 )
             },

@@ -85,7 +85,7 @@ impl Queue<'_> {
         work: impl FnOnce(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
     ) -> Result<NodeId> {
         let bytes: SmallVec<[usize; 16]> =
-            buffers.with_args(|args| regions(args).map(|one| one.0.span.len()).collect());
+            buffers.with_args(|args| regions(args).map(|one| one.0.usable_len()).collect());
         let shared = self.operation(|destination| stream::check(destination.device(), on))?;
         options.shared_stream = shared.map(|raw| raw as usize);
         // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.

@@ -9,6 +9,7 @@ use once_cell::sync::OnceCell;
 
 use super::discover::device_states;
 use super::panics::PanicLog;
+use super::pressure::SpareHolders;
 use super::release::ReleaseQueue;
 use super::tracker::Tracker;
 use super::{Points, Timeline};
@@ -49,6 +50,7 @@ pub(super) struct DeviceState {
     /// Signalled when an operation lets go of its buffers.
     pub(super) issued: Condvar,
     pub(super) retired: ReleaseQueue,
+    pub(super) spare_holders: SpareHolders,
     pub(super) panics: PanicLog,
 }
 
@@ -75,6 +77,7 @@ impl DeviceState {
             tracker: Mutex::default(),
             issued: Condvar::new(),
             retired: ReleaseQueue::default(),
+            spare_holders: SpareHolders::default(),
             panics: PanicLog::default(),
         }
     }

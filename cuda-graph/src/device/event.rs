@@ -57,7 +57,7 @@ impl Event {
         } else {
             sys::cudaEventDisableTiming
         };
-        let raw = create_event(device, flags)?;
+        let raw = device.with_room(|| create_event(device, flags))?;
         Ok(Self(Arc::new(EventInner {
             device,
             raw,

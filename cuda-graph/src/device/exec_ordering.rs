@@ -54,6 +54,12 @@ impl Footprint {
             .for_each(|entry| self.insert(entry));
     }
 
+    /// Fails if any of it is asleep.
+    pub(crate) fn check_awake(&self) -> Result<()> {
+        self.iter()
+            .try_for_each(|(resource, _)| resource.check_awake())
+    }
+
     pub(crate) fn slots(&self) -> impl Iterator<Item = u32> {
         self.by_slot.keys().copied()
     }

@@ -151,9 +151,25 @@ impl Device {
 
     /// Starts a host guard on `resource`, and returns what the host must wait for first.
     pub(crate) fn add_guard(&self, resource: &Resource, access: Access) -> Result<Points> {
+        self.shut_out_work(resource, access, || resource.add_guard(access))
+    }
+
+    /// Refuses all work on `resource` until it is woken, and returns the work that came before.
+    pub(crate) fn begin_sleep(&self, resource: &Resource) -> Result<Points> {
+        self.shut_out_work(resource, Access::Write, || resource.set_asleep(true))
+    }
+
+    /// Once `mark` has run, work that conflicts with `access` is refused. That holds for a steady launch too,
+    /// since asking for the conflicts makes each exec look at the resource again.
+    fn shut_out_work(
+        &self,
+        resource: &Resource,
+        access: Access,
+        mark: impl FnOnce(),
+    ) -> Result<Points> {
         let mut tracker =
             self.wait_until_unheld(lock(&self.0.tracker), [(resource, access)].into_iter())?;
-        resource.add_guard(access);
+        mark();
         let mut points = Points::new();
         tracker.slot(resource.slot).conflicts(
             resource.slot,

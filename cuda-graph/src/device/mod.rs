@@ -13,7 +13,8 @@
 //! 4. It writes its own point into the slots, and lets go.
 //!
 //! An exec's launches skip all that while nothing else touches its resources (`exec_ordering.rs`). A dropped
-//! value is *retired*: it waits in `release.rs` until the points of its last uses have passed.
+//! value is *retired*: it waits in `release.rs` until the points of its last uses have passed. A call that
+//! finds no memory hurries that along, and asks caches for theirs (`pressure.rs`).
 //!
 //! # Invariants
 //!
@@ -31,7 +32,9 @@ mod discover;
 mod event;
 mod exec_ordering;
 mod issue;
+mod memory_kind;
 mod panics;
+mod pressure;
 mod release;
 mod resource;
 mod stream;
@@ -47,8 +50,10 @@ pub use discover::{Versions, availability, devices, is_available, versions};
 pub use event::Event;
 pub(crate) use exec_ordering::{ExecOrdering, Footprint};
 pub(crate) use issue::{EnqueueKind, ResourceUse, SharedUse, UseOf, in_foreign};
+pub(crate) use memory_kind::MemoryKind;
+pub(crate) use pressure::{PoolId, PoolRequest, Spare, SpareHolder, is_device_full};
 pub(crate) use release::{ReleaseAfter, UserValue};
-pub(crate) use resource::{Block, BlockCache, MemoryKind, Resource};
+pub(crate) use resource::{Backing, Block, BlockCache, Resource};
 pub use stream::{Priority, Stream};
 pub use stream_pool::{StreamId, StreamPool};
 pub(crate) use timeline::{Point, Points, Timeline};

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::runtime::{
     Relaxed, ThreadFlag, catch, forked, in_callback, lock, release_orphans, retry_once,
 };
+use crate::track::Span;
 
 /// Releases that block are made at the next module load or pinned allocation once this many, or
 /// this many bytes, are waiting.
@@ -19,12 +20,19 @@ thread_local! {
     static DEFERRING: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Whether this thread holds a lock under which nothing may be released, or is making a release.
+pub(super) fn is_deferring_releases() -> bool {
+    DEFERRING.get()
+}
+
 /// When something may be dropped.
 pub(crate) enum ReleaseAfter {
     Now,
     Points(Points),
     /// After the uses of this slot have finished. The slot is given up.
     Slot(u32),
+    /// After the uses so far of these bytes of a slot have finished.
+    Uses(u32, Span),
     /// After all work issued on the device so far.
     Everything,
 }
@@ -140,6 +148,11 @@ impl Device {
         }
     }
 
+    /// The work on these bytes of a slot that is not known to have finished.
+    pub(crate) fn unfinished_work(&self, slot: u32, span: Span) -> Points {
+        lock(&self.0.tracker).outstanding(slot, span)
+    }
+
     pub(crate) fn collect_if_due(&self) -> Result<()> {
         let lists = lock(&self.0.retired.lists);
         let due =
@@ -216,6 +229,9 @@ impl Device {
             item.after = match item.after {
                 ReleaseAfter::Slot(slot) => {
                     ReleaseAfter::Points(lock(&self.0.tracker).remove_slot(slot))
+                }
+                ReleaseAfter::Uses(slot, span) => {
+                    ReleaseAfter::Points(self.unfinished_work(slot, span))
                 }
                 ReleaseAfter::Everything => ReleaseAfter::Points(self.latest_points()),
                 settled => settled,

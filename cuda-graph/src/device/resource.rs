@@ -5,50 +5,16 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Mutex};
 
-use super::{Device, Point, ReleaseAfter, Timeline};
-use crate::error::{Result, bail};
+use super::{Device, MemoryKind, Point, PoolId, ReleaseAfter, Timeline};
+use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::{forked, lock};
-use crate::track::Access;
+use crate::track::{Access, Span};
 
 /// In place of a timeline's id: more than one has used the resource.
 const MANY: u64 = u64::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum MemoryKind {
-    Device,
-    /// Device memory that holds scratch.
-    Arena,
-    /// Pinned host memory, which the program reads and writes through guards.
-    Pinned,
-    /// Host memory that was written once, before its first use.
-    Snapshot,
-    /// No memory at all: it stands for some shared state, so that uses of that are ordered.
-    Token,
-}
-
-impl MemoryKind {
-    pub(crate) fn is_on_device(self) -> bool {
-        matches!(self, Self::Device | Self::Arena)
-    }
-
-    pub(crate) fn is_on_host(self) -> bool {
-        matches!(self, Self::Pinned | Self::Snapshot)
-    }
-
-    pub(crate) fn is_memory(self) -> bool {
-        self != Self::Token
-    }
-
-    /// Whether the program can see it as a slice, through a guard or in a host function.
-    pub(crate) fn is_host_accessible(self) -> bool {
-        self == Self::Pinned
-    }
-
-    /// Whether nothing ever writes it, so that it needs no ordering.
-    pub(crate) fn is_constant(self) -> bool {
-        self == Self::Snapshot
-    }
-}
+/// In place of a number of guards: the resource has given up its memory.
+const ASLEEP: isize = isize::MIN;
 
 /// Memory between two owners, with the ordering state that the next inherits.
 ///
@@ -59,13 +25,32 @@ pub(crate) struct Block(Arc<Resource>);
 /// Where a block returns to. It may be called from a callback.
 pub(crate) trait BlockCache: Send + Sync {
     fn take_back(&'static self, block: Block, bytes: usize);
+
+    /// The pool that it belongs to, if it holds device memory.
+    fn pool(&self) -> Option<PoolId> {
+        None
+    }
+
+    /// Notes that more or fewer bytes of this kind are in use by graphs alone.
+    fn count_held_by_graphs(&self, _kind: MemoryKind, _change: isize) {}
+}
+
+/// A reserved range of addresses, which has memory behind only its start.
+pub(crate) trait Backing: Send + Sync {
+    fn pool(&self) -> PoolId;
+
+    /// The bytes that may be used now, and the size of the pages that hold them.
+    fn usable_and_mapped(&self) -> (usize, usize);
 }
 
 enum ResourceOrigin {
     /// A block that has had no owner yet.
     Fresh,
     Cache(&'static dyn BlockCache),
-    Owner(Box<dyn Send + Sync>),
+    Owner {
+        _value: Box<dyn Send + Sync>,
+    },
+    Range(Arc<dyn Backing>),
 }
 
 pub(crate) struct Resource {
@@ -78,13 +63,16 @@ pub(crate) struct Resource {
     /// Its entry in the device's tracker.
     pub(crate) slot: u32,
     name: Mutex<Option<Box<str>>>,
-    /// Host guards: the number of readers, or -1 for a writer. Rises only under the tracker's lock.
+    /// Host guards: the number of readers, -1 for a writer, or [`ASLEEP`]. It shuts out more work only under
+    /// the tracker's lock.
     guards: AtomicIsize,
     /// The one timeline that may still have work on it: 0 for none, or [`MANY`].
     user: AtomicU64,
     /// Whether it is a [`Block`], and so has no cache to go to.
     spent: AtomicBool,
     named: AtomicBool,
+    /// Whether the program has no handle on it, so that it lives only for graphs.
+    held_by_graphs: AtomicBool,
     origin: ResourceOrigin,
 }
 
@@ -114,6 +102,7 @@ impl Block {
             user: AtomicU64::new(user),
             spent: AtomicBool::new(true),
             named: AtomicBool::new(false),
+            held_by_graphs: AtomicBool::new(false),
             origin: ResourceOrigin::Fresh,
         }))
     }
@@ -124,15 +113,10 @@ impl Block {
         [line.id(), 0].contains(&self.user.load(Ordering::Relaxed))
     }
 
-    /// The id of the one timeline that may still have work on it, if there is exactly one.
-    pub(crate) fn only_user(&self) -> Option<u64> {
-        Some(self.user.load(Ordering::Relaxed)).filter(|user| ![0, MANY].contains(user))
-    }
-
     /// Asks CUDA whether all its work has finished, leaving aside that on `line`.
     pub(crate) fn is_free_for(&mut self, line: Option<&Timeline>) -> bool {
         let id = line.map_or(0, Timeline::id);
-        let points = lock(&self.device.0.tracker).outstanding(self.slot);
+        let points = self.device.unfinished_work(self.slot, Span::ALL);
         let free = points
             .iter()
             .all(|point| point.line.id() == id || matches!(point.poll(), Ok(true)));
@@ -183,8 +167,21 @@ impl Resource {
         bytes: usize,
         owner: impl Send + 'static,
     ) -> Arc<Self> {
-        let origin = ResourceOrigin::Owner(Box::new(Mutex::new(owner)));
+        let origin = ResourceOrigin::Owner {
+            _value: Box::new(Mutex::new(owner)),
+        };
         Block::new(device, address, bytes, None).refit(kind, bytes, origin)
+    }
+
+    /// The first `bytes` of a reserved range, which is released after the last use has finished.
+    pub(crate) fn of_range(
+        device: Device,
+        kind: MemoryKind,
+        address: usize,
+        bytes: usize,
+        range: Arc<dyn Backing>,
+    ) -> Arc<Self> {
+        Block::new(device, address, bytes, None).refit(kind, bytes, ResourceOrigin::Range(range))
     }
 
     pub(crate) fn token(device: Device) -> Arc<Self> {
@@ -202,6 +199,39 @@ impl Resource {
                 let bytes = self.bytes;
                 cache.take_back(Block(self), bytes);
             }
+        } else {
+            self.leave_to_graphs();
+        }
+    }
+
+    /// Notes that the program has no handle on it from now on.
+    #[cold]
+    pub(crate) fn leave_to_graphs(&self) {
+        self.held_by_graphs.store(true, Ordering::Relaxed);
+        if let Some(cache) = self.cache() {
+            cache.count_held_by_graphs(self.kind, self.bytes as isize);
+        }
+    }
+
+    pub(crate) fn is_held_by_graphs(&self) -> bool {
+        self.held_by_graphs.load(Ordering::Relaxed)
+    }
+
+    /// The pool that counts its memory.
+    pub(crate) fn pool(&self) -> Option<PoolId> {
+        match &self.origin {
+            ResourceOrigin::Cache(cache) => cache.pool(),
+            ResourceOrigin::Range(range) => Some(range.pool()),
+            ResourceOrigin::Fresh | ResourceOrigin::Owner { .. } => None,
+        }
+    }
+
+    /// How many of its bytes may be used now, and how much memory it holds for them. Both are its size,
+    /// unless it is a reserved range.
+    pub(crate) fn usable_and_held(&self) -> (usize, usize) {
+        match &self.origin {
+            ResourceOrigin::Range(range) => range.usable_and_mapped(),
+            _ => (self.bytes, self.bytes),
         }
     }
 
@@ -242,25 +272,63 @@ impl Resource {
     pub(super) fn check_guards(&self, access: Access) -> Result<()> {
         let guards = self.guards.load(Ordering::Acquire);
         if guards < 0 || (guards > 0 && access == Access::Write) {
-            return self.guarded();
+            return Err(self.refusal(guards == ASLEEP));
         }
         Ok(())
     }
 
+    /// Refuses a use that no guard's end would allow.
+    #[inline]
+    pub(crate) fn check_allowed(&self, access: Access) -> Result<()> {
+        if access == Access::Write && self.kind == MemoryKind::PinnedReadOnly {
+            return Err(self.refusal(false));
+        }
+        self.check_awake()
+    }
+
+    #[inline]
+    pub(crate) fn check_awake(&self) -> Result<()> {
+        if self.is_asleep() {
+            return Err(self.refusal(true));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.guards.load(Ordering::Acquire) == ASLEEP
+    }
+
+    /// Only device memory sleeps, and that has no guards. `Device::begin_sleep` is what puts it to sleep.
+    pub(crate) fn set_asleep(&self, asleep: bool) {
+        self.guards
+            .store(if asleep { ASLEEP } else { 0 }, Ordering::Release);
+    }
+
+    /// Says why work may not use it.
     #[cold]
-    fn guarded(&self) -> Result<()> {
-        let name = self
-            .name()
-            .map_or(String::new(), |name| format!(" {name:?}"));
-        bail!(
-            Busy,
-            "a host guard holds the pinned buffer{name} that this work uses; drop the guard first"
-        )
+    fn refusal(&self, asleep: bool) -> Error {
+        let what = self.kind.describe(self.name().as_deref());
+        let (kind, message) = match self.kind {
+            _ if asleep => (
+                ErrorKind::Asleep,
+                format!("{what} is asleep; wake it first"),
+            ),
+            MemoryKind::PinnedReadOnly => (
+                ErrorKind::InvalidArgument,
+                format!("{what} was registered as read-only, and cannot be written"),
+            ),
+            _ => (
+                ErrorKind::Busy,
+                format!("a host guard holds {what} that this work uses; drop the guard first"),
+            ),
+        };
+        Error::new(kind, message)
     }
 
     /// The borrow checker keeps guards from conflicting with each other, so any that seem to were
     /// forgotten, and are written off.
-    pub(super) fn add_guard(&self, access: Access) {
+    pub(crate) fn add_guard(&self, access: Access) {
         let _ = self
             .guards
             .fetch_update(Ordering::AcqRel, Ordering::Acquire, |guards| {
@@ -282,12 +350,15 @@ impl Drop for Resource {
     #[inline]
     fn drop(&mut self) {
         if let Some(cache) = self.cache() {
+            if self.is_held_by_graphs() {
+                cache.count_held_by_graphs(self.kind, -(self.bytes as isize));
+            }
             let user = *self.user.get_mut();
             let block = Block::fresh(self.device, self.slot, self.address, self.capacity, user);
             cache.take_back(block, self.bytes);
-        } else if let ResourceOrigin::Owner(owner) = &mut self.origin {
-            let owner = mem::replace(owner, Box::new(()));
-            self.device.retire(ReleaseAfter::Slot(self.slot), owner);
+        } else if let ResourceOrigin::Owner { .. } | ResourceOrigin::Range(_) = self.origin {
+            let origin = mem::replace(&mut self.origin, ResourceOrigin::Fresh);
+            self.device.retire(ReleaseAfter::Slot(self.slot), origin);
         }
     }
 }

@@ -86,7 +86,11 @@ impl Stream {
     #[doc(alias = "cudaStreamCreateWithPriority")]
     pub fn with_priority(device: &Device, priority: Priority) -> Result<Self> {
         let level = priority.level(*device)?;
-        let mut stream = Self::on(Timeline::create(*device, level)?, level, None);
+        let mut stream = Self::on(
+            device.with_room(|| Timeline::create(*device, level))?,
+            level,
+            None,
+        );
         stream.priority = priority;
         Ok(stream)
     }

@@ -167,6 +167,16 @@ impl Timeline {
         seq
     }
 
+    /// Makes `enqueue` an operation on the stream, in a call that was not given the stream. It is not run
+    /// if the stream is borrowed, being captured or dropped.
+    pub(crate) fn issue_if_reachable(&self, enqueue: impl FnOnce()) {
+        let marks = lock(&self.marks);
+        if !self.borrowed && marks.state == StreamPhase::Open {
+            enqueue();
+            self.issued.fetch_add(1, Ordering::SeqCst);
+        }
+    }
+
     pub(crate) fn synchronize(&self) -> Result<u64> {
         let seq = self.issued();
         self.device

@@ -61,22 +61,17 @@ impl Tracker {
 
     /// Gives up a slot, and returns what its memory must still wait for.
     pub(super) fn remove_slot(&mut self, index: u32) -> Points {
-        let points = self.outstanding(index);
+        let points = self.outstanding(index, Span::ALL);
         *self.slot(index) = Slot::default();
         self.vacant.push(index);
         points
     }
 
-    /// The unfinished work on a slot that has no owner, and so no exec.
-    pub(super) fn outstanding(&mut self, index: u32) -> Points {
+    /// The unfinished work on some bytes of a slot.
+    pub(super) fn outstanding(&mut self, index: u32, span: Span) -> Points {
         let mut points = Points::new();
-        self.slot(index).conflicts(
-            index,
-            Span::ALL,
-            Access::Write,
-            Requester::HOST,
-            &mut points,
-        );
+        self.slot(index)
+            .conflicts(index, span, Access::Write, Requester::HOST, &mut points);
         points.retain(|point| !point.is_known_past());
         points
     }

@@ -9,8 +9,8 @@ use cuda_graph_sys::{self as sys, cudaError_t};
 use super::ExecOptions;
 use super::description::ExecDescription;
 use super::instance::Instance;
-use super::uses::ExecUses;
-use crate::device::{Device, Resource, Stream, Timeline, UserValue, in_foreign};
+use super::uses::{ExecUses, SpareMemory};
+use crate::device::{Device, PoolId, Resource, Stream, Timeline, UserValue, in_foreign};
 use crate::error::{Error, Result, bail};
 use crate::foreign::allocated_bytes;
 use crate::graph::{Graph, GraphMemory};
@@ -61,14 +61,15 @@ impl Graph {
     pub fn instantiate_with(&self, options: ExecOptions) -> Result<GraphExec> {
         // First, since instantiating pushes the plan out of the processor's caches.
         let uses = ExecUses::new(&self.plan, options.checks_allocations());
+        uses.footprint().check_awake()?;
+        let device = self.device();
         let state = ExecState {
-            instance: self.instance(&options)?,
+            instance: device.with_room(|| self.instance(&options))?,
             description: ExecDescription::new(self.plan.clone()),
             uses,
             counters: ExecCounters::new(options.timed),
             options,
         };
-        let device = self.device();
         Ok(GraphExec(Arc::new(ExecInner {
             device,
             launches: AtomicU64::new(0),
@@ -83,7 +84,9 @@ impl Graph {
             // It has its one exec, so it could be instantiated.
             return Ok(());
         }
-        self.instance(&ExecOptions::default()).map(drop)
+        self.device()
+            .with_room(|| self.instance(&ExecOptions::default()))
+            .map(drop)
     }
 
     pub(super) fn instance(&self, options: &ExecOptions) -> Result<Instance> {
@@ -107,23 +110,27 @@ impl GraphExec {
     #[doc(alias = "cudaGraphLaunch")]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let line = self.timeline_of(stream)?;
-        let mut state = self.lock()?;
-        if state.instance.is_stale() {
-            // Mending it may release things, which must wait until the lock is given up.
-            drop(state);
-            return self.change(|state| self.launch_locked(state, line));
-        }
-        self.launch_locked(&mut state, line)
+        self.0.device.with_room(|| {
+            let mut state = self.lock()?;
+            if state.instance.is_stale() {
+                // Mending it may release things, which must wait until the lock is given up.
+                drop(state);
+                return self.change_once(|state| self.launch_locked(state, line));
+            }
+            self.launch_locked(&mut state, line)
+        })
     }
 
     /// Does the set-up that would otherwise slow the first launch, without running anything.
     #[doc(alias = "cudaGraphUpload")]
     pub fn upload(&self, stream: &Stream) -> Result<()> {
         let line = self.timeline_of(stream)?;
-        let state = self.lock()?;
-        // SAFETY: both handles are live.
-        let upload = || unsafe { cuda!(cudaGraphUpload(state.instance.raw(), line.raw())) };
-        self.0.device.run_relaxed(upload)?;
+        self.change(|state| {
+            state.uses.footprint().check_awake()?;
+            // SAFETY: both handles are live.
+            let upload = || unsafe { cuda!(cudaGraphUpload(state.instance.raw(), line.raw())) };
+            self.0.device.run_relaxed(upload)
+        })?;
         line.advance(false);
         Ok(())
     }
@@ -170,8 +177,20 @@ impl GraphExec {
         }
     }
 
-    /// Changes the exec. What that replaces is released once the lock is given up.
-    pub(super) fn change<T>(&self, change: impl FnOnce(&mut ExecState) -> Result<T>) -> Result<T> {
+    /// Changes the exec, and tries again if the device was full and memory can be found.
+    #[inline]
+    pub(super) fn change<T>(
+        &self,
+        mut change: impl FnMut(&mut ExecState) -> Result<T>,
+    ) -> Result<T> {
+        self.0.device.with_room(|| self.change_once(&mut change))
+    }
+
+    /// What the change replaces is released once the lock is given up.
+    pub(super) fn change_once<T>(
+        &self,
+        change: impl FnOnce(&mut ExecState) -> Result<T>,
+    ) -> Result<T> {
         let _later = self.0.device.defer_releases();
         change(&mut *self.lock()?)
     }
@@ -213,6 +232,13 @@ impl GraphExec {
         visit: impl FnMut(&Arc<Resource>),
     ) -> Result<ExecStats> {
         Ok(self.lock()?.stats(visit))
+    }
+
+    /// What dropping this handle would free in `pool`, or in any pool, if that is anything.
+    pub(crate) fn spare_memory(&self, pool: Option<PoolId>) -> Option<SpareMemory> {
+        let is_last = Arc::strong_count(&self.0) == 1;
+        let state = is_last.then(|| self.0.state.get().try_lock().ok())??;
+        state.uses.spare_memory(pool)
     }
 
     /// Its figures at the last such call, and now.

@@ -82,7 +82,8 @@ impl Instance {
             })
         };
         let created = plan.device.run_relaxed(|| built.raw.copy_with(create));
-        let raw = created.map_err(|error| built.blame(error, params.errNode_out, plan))?;
+        let raw =
+            created.map_err(|error| built.blame(plan.explain(error), params.errNode_out, plan))?;
         let mut unfreed = Vec::new();
         if options.auto_free && options.caller_frees != Some(true) {
             let left = left_allocated(&plan.facts);
@@ -212,6 +213,7 @@ impl Instance {
             |params: &mut _| unsafe { cuda!(cudaGraphExecNodeSetParams(self.raw(), node, params)) };
         raw.with(|_| with_params(op, &|region| plan.address(region, &handles.conditions), set))
             .map_err(|error| {
+                let error = plan.explain(error);
                 if !error.is(sys::cudaError_t::cudaErrorInvalidValue) {
                     return error.at(plan.id_of(index));
                 }

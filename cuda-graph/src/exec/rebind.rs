@@ -105,7 +105,7 @@ impl GraphExec {
                 .map(|()| resource),
             None => bail!(
                 InvalidArgument,
-                "only whole buffers can be rebound, not views or scratch"
+                "only whole buffers can be rebound, not views, scratch or a buffer that can still grow"
             ),
         };
         let (old, new) = (whole(old)?, whole(new)?);

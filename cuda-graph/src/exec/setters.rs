@@ -112,8 +112,8 @@ impl GraphExec {
         self.set(node, |_| Ok(NodeWork::new(op, None)))
     }
 
-    fn set(&self, node: NodeId, new: impl FnOnce(&NodeWork) -> Result<NodeWork>) -> Result<()> {
-        self.change(|state| state.set(node, new))
+    fn set(&self, node: NodeId, mut new: impl FnMut(&NodeWork) -> Result<NodeWork>) -> Result<()> {
+        self.change(|state| state.set(node, &mut new))
     }
 }
 
@@ -192,7 +192,7 @@ impl ExecState {
         let mut rivals = Vec::new();
         let uses = work.uses().map(SharedUse::identity);
         for (slot, span, access) in uses.filter(|&new| old.next() != Some(new)) {
-            if plan.layout.blocks.iter().any(|block| block.slot == slot) {
+            if plan.layout.memory.overlaps(slot, span) {
                 let advice =
                     "the child's scratch overlaps its parent's; give it an arena of its own";
                 return Err(Error::refused(Refusal::MissingEdge, advice));

@@ -86,12 +86,16 @@ impl GraphExec {
         Ok(self.lock()?.plan().clone())
     }
 
-    /// Brings it up to date with a recording that was compared with its plan, and launches it before any
-    /// other thread can change it.
-    pub(crate) fn run(&self, recorder: &mut Recorder, stream: &Stream) -> Result<Outcome> {
+    /// If a recording that was compared with its plan differs only by patches, makes those, and launches it
+    /// before any other thread can change it.
+    pub(crate) fn run_if_matched(
+        &self,
+        recorder: &mut Recorder,
+        stream: &Stream,
+    ) -> Result<Option<Outcome>> {
         let line = self.timeline_of(stream)?;
         recorder.usable()?;
-        let matched = self.change(|state| {
+        self.change_once(|state| {
             let as_planned =
                 state.description.disabled().is_empty() && state.instance.updated_to().is_none();
             let Some((changes, kept)) =
@@ -106,12 +110,14 @@ impl GraphExec {
             }
             self.launch_locked(state, line)?;
             Ok(Some(patched(nodes, rebuilt)))
-        })?;
-        if let Some(outcome) = matched {
-            return Ok(outcome);
-        }
-        let plan = Arc::new(recorder.finish()?);
+        })
+    }
+
+    /// Makes it do what a complete `plan` does, and launches it before any other thread can change it.
+    pub(crate) fn run(&self, plan: Plan, stream: &Stream) -> Result<Outcome> {
+        let (line, plan) = (self.timeline_of(stream)?, Arc::new(plan));
         self.change(|state| {
+            let plan = plan.clone();
             let outcome = match PlanDiff::of(state.plan(), &plan) {
                 PlanDiff::Refused(reason, node) => state.replace(plan, Via::Rebuild, reason, node),
                 diff if state.can_set_nodes_to(&plan) => state.patch_to(plan, diff),
@@ -213,6 +219,7 @@ impl ExecState {
             .device()
             .run_relaxed(|| graph.built.raw.copy_with(|raw| unlinking(|| update(raw))))
             .map_err(|error| {
+                let error = graph.plan.explain(error);
                 if !error.is(cudaError_t::cudaErrorGraphExecUpdateFailure) {
                     return error;
                 }

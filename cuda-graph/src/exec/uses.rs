@@ -8,12 +8,16 @@ use rustc_hash::FxHashMap;
 
 use super::description::{Edit, ExecDescription};
 use super::disable::StandIn;
-use crate::device::{Device, ExecOrdering, Footprint, Point, ReleaseAfter, SharedUse, Timeline};
+use crate::device::{
+    Device, ExecOrdering, Footprint, MemoryKind, Point, PoolId, ReleaseAfter, Resource, SharedUse,
+    Timeline,
+};
 use crate::error::Result;
 use crate::foreign::OutsideAllocations;
 use crate::measure::LaunchTimer;
 use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan};
 use crate::runtime::cuda;
+use crate::track::Usage;
 
 /// What an exec's launches use, and their place in program order.
 ///
@@ -28,6 +32,15 @@ pub(super) struct ExecUses {
     /// What foreign nodes point at. Built by the first launch that checks it.
     outside: Option<OutsideAllocations>,
     checks_outside: bool,
+}
+
+/// The memory that lives for an exec, and for other graphs at most. The greater is the better one to evict.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SpareMemory {
+    /// So many bytes of scratch. An arena shrinks only when its largest graph goes.
+    Scratch(usize),
+    /// Buffers that the program has dropped, and that no later run can therefore be given.
+    DroppedBuffers,
 }
 
 impl ExecUses {
@@ -45,6 +58,20 @@ impl ExecUses {
 
     pub(super) fn footprint(&self) -> &Footprint {
         &self.footprint
+    }
+
+    pub(super) fn spare_memory(&self, pool: Option<PoolId>) -> Option<SpareMemory> {
+        let spare = |(resource, usage): &(Arc<Resource>, Usage)| {
+            let counts =
+                resource.is_held_by_graphs() && pool.is_none_or(|_| resource.pool() == pool);
+            counts.then(|| match resource.kind {
+                MemoryKind::Arena => {
+                    SpareMemory::Scratch(usage.iter().map(|(span, _)| span.len()).sum())
+                }
+                _ => SpareMemory::DroppedBuffers,
+            })
+        };
+        self.footprint.iter().filter_map(spare).max()
     }
 
     pub(super) fn last_launch(&self) -> Option<Point> {

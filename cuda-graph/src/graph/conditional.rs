@@ -165,7 +165,7 @@ impl Queue<'_> {
         self.operation(|destination| match destination {
             Destination::Recorder(recorder) => work(recorder),
             Destination::Stream(stream) => {
-                let mut recorder = Recorder::new(stream.device(), pool.map(Arena::new))?;
+                let mut recorder = Recorder::new(stream.device(), pool.map(Arena::for_one_graph))?;
                 let value = work(&mut recorder)?;
                 Graph::of(recorder.finish()?)?
                     .instantiate()?

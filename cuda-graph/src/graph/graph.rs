@@ -78,7 +78,7 @@ impl BuiltGraph {
 impl Graph {
     pub(crate) fn of(plan: Plan) -> Result<Self> {
         Ok(Self {
-            built: BuiltGraph::of(&plan)?,
+            built: plan.device.with_room(|| BuiltGraph::of(&plan))?,
             plan: Arc::new(plan),
         })
     }

@@ -6,9 +6,9 @@ use crate::device::{MemoryKind, Resource};
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct GraphMemory {
-    /// In device buffers.
+    /// In device, growing and managed buffers.
     pub buffers: usize,
-    /// In arena blocks.
+    /// In arenas. That counts all the pages of a shared one, also those that only a larger graph uses.
     pub scratch: usize,
     /// In pinned buffers and snapshots.
     pub pinned: usize,
@@ -28,10 +28,13 @@ impl GraphMemory {
             ..Self::default()
         };
         for resource in resources {
+            let (_, held) = resource.usable_and_held();
             match resource.kind {
-                MemoryKind::Device => memory.buffers += resource.bytes,
-                MemoryKind::Arena => memory.scratch += resource.bytes,
-                MemoryKind::Pinned | MemoryKind::Snapshot => memory.pinned += resource.bytes,
+                MemoryKind::Device | MemoryKind::Managed => memory.buffers += held,
+                MemoryKind::Arena => memory.scratch += held,
+                MemoryKind::Pinned | MemoryKind::PinnedReadOnly | MemoryKind::Snapshot => {
+                    memory.pinned += held
+                }
                 MemoryKind::Token => {}
             }
         }

@@ -93,7 +93,7 @@ impl Module {
         let none = std::ptr::null_mut();
         // SAFETY: the caller vouches for the image, which is terminated and outlives the library, as
         // the options do. The output takes a new library.
-        let loaded = device.run_relaxed(|| unsafe {
+        let load = || unsafe {
             Owned::create(|raw| {
                 cuda!(cudaLibraryLoadData(
                     raw,
@@ -106,7 +106,8 @@ impl Module {
                     0
                 ))
             })
-        });
+        };
+        let loaded = device.with_room(|| device.run_relaxed(load));
         let raw = loaded.map_err(|error| options.explain(error))?;
         let library = LoadedLibrary {
             raw,
@@ -184,11 +185,14 @@ impl Module {
     }
 
     /// Makes calls that may compile, and so write the log.
-    fn compiling<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.0.device.run_relaxed(|| {
+    fn compiling<T>(&self, calls: impl Fn() -> Result<T>) -> Result<T> {
+        let attempt = || {
             let options = lock(&self.library().options);
             calls().map_err(|error| options.explain(error))
-        })
+        };
+        self.0
+            .device
+            .with_room(|| self.0.device.run_relaxed(attempt))
     }
 }
 

@@ -99,7 +99,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         K: Borrow<Q>,
     {
         let mut store = self.store()?;
-        match store.graphs.get(key).cloned() {
+        match store.graphs.get(key) {
             Some(exec) => Ok(exec),
             None if self.is_eager() => bail!(
                 NotFound,
@@ -110,7 +110,7 @@ impl<K: Hash + Eq> GraphManager<K> {
             }
             None => bail!(
                 NotFound,
-                "the manager has no graph under this key; it has evicted {}, so it may need a larger capacity",
+                "the manager has no graph under this key; it has evicted {}, so it may need a larger capacity or more memory",
                 store.totals.evictions
             ),
         }

@@ -7,9 +7,11 @@
 //!
 //! - A run launches exactly the work that its closure issued: no other thread can patch the exec in between.
 //! - The closure never runs under the manager's lock.
+//! - Only an exec that `run` made, and that nobody else has a handle on, is evicted for want of memory (`kept.rs`).
 //! - An evicted exec's launches go on, and its figures stay in the totals.
 
 mod buckets;
+mod kept;
 mod keyed;
 mod options;
 mod run;

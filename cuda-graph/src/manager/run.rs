@@ -4,8 +4,9 @@ use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 
 use super::GraphManager;
+use super::kept::Origin;
 use crate::device::Stream;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{GraphExec, Outcome};
 use crate::graph::Graph;
 use crate::queue::{Queue, Recorder};
@@ -16,6 +17,9 @@ impl<K: Hash + Eq> GraphManager<K> {
     /// The closure is called every time, to record. The result is that of running it on
     /// `stream.queue()`, provided that it issues all its work through the queue. If it fails, none of
     /// its work runs, unless this run is an eager one.
+    ///
+    /// A graph keeps alive the buffers of its last run. When an allocation finds no room, the idle graphs that
+    /// this call made give way if that could help, and are built again on their next run.
     ///
     /// A [`NodeId`](crate::NodeId) names a position, so those of earlier runs may mean other nodes
     /// after a rebuild.
@@ -48,7 +52,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     {
         self.device.expect(stream.device(), "stream")?;
         let mut store = self.store()?;
-        let exec = store.graphs.get(key).cloned();
+        let exec = store.graphs.get(key);
         let unproven = exec.is_none() && self.eager_runs > 0 && {
             let hash = store.hasher.hash_one(key);
             let runs = store.sightings.get_or_insert_mut(hash, || 0);
@@ -73,9 +77,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         let value = work(&mut recorder.queue())?;
         recorder.check_nothing_escaped()?;
         let outcome = match exec {
-            Some(exec) => exec
-                .run(&mut recorder, stream)
-                .inspect(|_| self.count_if_departed(key, &exec))?,
+            Some(exec) => self.run_again(key, exec, &mut recorder, stream)?,
             None => self.build(key.to_owned(), &mut recorder, stream)?,
         };
         recorder.reset();
@@ -83,10 +85,36 @@ impl<K: Hash + Eq> GraphManager<K> {
         Ok((outcome, value))
     }
 
+    fn run_again<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized>(
+        &self,
+        key: &Q,
+        exec: GraphExec,
+        recorder: &mut Recorder,
+        stream: &Stream,
+    ) -> Result<Outcome>
+    where
+        K: Borrow<Q>,
+    {
+        let outcome = match exec.run_if_matched(recorder, stream)? {
+            Some(outcome) => outcome,
+            None => match recorder.finish() {
+                // The key's own graph holds memory too. Once this call lets go of it, it can give way as others do.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    drop(exec);
+                    recorder.forget_previous();
+                    return self.build(key.to_owned(), recorder, stream);
+                }
+                plan => exec.run(plan?, stream)?,
+            },
+        };
+        self.count_if_departed(key, &exec);
+        Ok(outcome)
+    }
+
     fn build(&self, key: K, recorder: &mut Recorder, stream: &Stream) -> Result<Outcome> {
         let exec = Graph::of(recorder.finish()?)?.instantiate_with(self.exec_options.clone())?;
         // Launched before another thread can find it and patch in its own values.
         exec.launch(stream)?;
-        self.keep(key, exec).map(|()| Outcome::Built)
+        self.keep(key, exec, Origin::Run).map(|()| Outcome::Built)
     }
 }

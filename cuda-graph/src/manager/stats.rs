@@ -27,7 +27,7 @@ pub(super) struct ManagerTotals {
 }
 
 impl ManagerTotals {
-    fn add(&mut self, [before, now]: [&ExecStats; 2]) {
+    pub(super) fn add(&mut self, [before, now]: [&ExecStats; 2]) {
         let gpu_time = |stats: &ExecStats| stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
         self.launches += now.launches - before.launches;
         self.replays += now.replays - before.replays;
@@ -54,7 +54,7 @@ pub struct ManagerStats<K = String> {
     pub rebuilds: u64,
     /// Graphs put under a key.
     pub builds: u64,
-    /// Graphs pushed out by the capacity.
+    /// Graphs pushed out by the capacity, or for want of memory.
     pub evictions: u64,
     /// Runs that used no graph.
     pub eager_runs: u64,
@@ -76,8 +76,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     {
         let store = self.store()?;
         let mut totals = store.totals;
-        let execs = store.graphs.iter();
-        let execs = Vec::from_iter(execs.map(|(key, exec)| (key.clone(), exec.clone())));
+        let execs = store.graphs.all();
         drop(store);
         let (mut graphs, mut resources) = (Vec::new(), HashMap::new());
         for (key, exec) in execs {
@@ -125,7 +124,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        if !self.peek(|store| store.graphs.peek(key).is_some_and(|kept| kept.is(exec))) {
+        if !self.peek(|store| store.graphs.has(key, exec)) {
             self.count_departure(exec);
         }
     }

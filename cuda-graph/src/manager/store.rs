@@ -11,6 +11,7 @@ use std::sync::{Mutex, MutexGuard};
 use lru::LruCache;
 
 use super::ManagerOptions;
+use super::kept::{KeptExecs, Origin};
 use super::stats::ManagerTotals;
 use crate::device::Device;
 use crate::error::{Result, bail};
@@ -56,7 +57,7 @@ pub struct GraphManager<K = String> {
 }
 
 pub(super) struct ManagerStore<K> {
-    pub(super) graphs: LruCache<K, GraphExec>,
+    pub(super) graphs: KeptExecs<K>,
     /// By hash, how often each recent key without a graph has run.
     pub(super) sightings: LruCache<u64, u32>,
     pub(super) hasher: std::hash::RandomState,
@@ -91,7 +92,7 @@ impl<K: Hash + Eq> GraphManager<K> {
             None => Arena::new(device.pool()?),
         };
         let mut store = ManagerStore {
-            graphs: LruCache::unbounded(),
+            graphs: KeptExecs::new(*device),
             sightings: LruCache::unbounded(),
             hasher: std::hash::RandomState::new(),
             recorders: Vec::new(),
@@ -149,7 +150,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        self.peek(|store| store.graphs.get(key).cloned())
+        self.peek(|store| store.graphs.get(key))
     }
 
     /// Takes out the exec under `key`. Its launches go on.
@@ -157,14 +158,14 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        self.peek(|store| store.graphs.pop(key))
-            .inspect(|exec| self.count_departure(exec))
+        let (_, exec) = self.peek(|store| store.graphs.pop(key))?;
+        exec.inspect(|exec| self.count_departure(exec))
     }
 
     /// Removes every graph.
     pub fn clear(&self) {
-        while let Some((_, exec)) = self.peek(|store| store.graphs.pop_lru()) {
-            self.count_departure(&exec);
+        while let Some((_, exec)) = self.peek(|store| store.graphs.pop_oldest()) {
+            exec.inspect(|exec| self.count_departure(exec));
         }
     }
 
@@ -173,7 +174,8 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Clone,
     {
-        self.peek(|store| store.graphs.iter().map(|(key, _)| key.clone()).collect())
+        let all = self.peek(|store| store.graphs.all());
+        all.into_iter().map(|(key, _)| key).collect()
     }
 
     /// The number of graphs.
@@ -215,26 +217,45 @@ impl<K: Hash + Eq> GraphManager<K> {
     pub(super) fn insert_owned(&self, key: K, graph: &Graph) -> Result<GraphExec> {
         self.device.expect(graph.device(), "graph")?;
         let exec = graph.instantiate_with(self.exec_options.clone())?;
-        self.keep(key, exec.clone()).map(|()| exec)
+        self.keep(key, exec.clone(), Origin::User).map(|()| exec)
     }
 
-    pub(super) fn keep(&self, key: K, exec: GraphExec) -> Result<()> {
+    pub(super) fn keep(&self, key: K, exec: GraphExec, origin: Origin) -> Result<()> {
         let mut store = self.store()?;
         store.totals.builds += 1;
-        let mut gone = store.graphs.push(key, exec);
+        let mut gone = store.graphs.push(key, exec, origin);
         if store.graphs.len() > self.capacity {
             store.totals.evictions += 1;
-            gone = store.graphs.pop_lru();
+            gone = store.graphs.pop_oldest();
         }
         drop(store);
-        gone.inspect(|(_, exec)| self.count_departure(exec));
+        if let Some((_, Some(exec))) = gone {
+            self.count_departure(&exec);
+        }
         Ok(())
     }
 
     /// Nothing that the store owns may be dropped under this lock, since that can run users' destructors.
     #[inline]
     pub(super) fn store(&self) -> Result<MutexGuard<'_, ManagerStore<K>>> {
-        self.device.usable().map(|()| lock(&self.store))
+        self.device.usable().map(|()| self.lock_store())
+    }
+
+    /// Takes the lock, having caught up with the evictions that a want of memory has made.
+    #[inline]
+    fn lock_store(&self) -> MutexGuard<'_, ManagerStore<K>> {
+        loop {
+            let mut store = lock(&self.store);
+            let (_keys, figures) = store.graphs.take_evicted();
+            if figures.is_empty() {
+                return store;
+            }
+            store.totals.evictions += figures.len() as u64;
+            for stats in figures.iter().flatten() {
+                store.totals.add(stats.each_ref());
+            }
+            drop(store);
+        }
     }
 
     /// For what works even on a lost device. A forked child sees an empty manager.
@@ -242,7 +263,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         if forked() {
             T::default()
         } else {
-            look(&mut lock(&self.store))
+            look(&mut self.lock_store())
         }
     }
 }

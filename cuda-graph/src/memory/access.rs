@@ -2,13 +2,19 @@
 
 use bytemuck::Pod;
 
-use super::{DeviceBuffer, PinnedBuffer, View, ViewMut};
+use super::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, View, ViewMut};
 
 pub(crate) mod sealed {
     use crate::memory::Region;
 
     pub(crate) trait Memory {
         fn region(&self) -> Region<'_>;
+
+        /// What work may come to reach that is given only its address.
+        #[inline]
+        fn reachable_region(&self) -> Region<'_> {
+            self.region()
+        }
     }
 
     /// Names the element type, or users could implement the public traits for their own.
@@ -42,5 +48,5 @@ macro_rules! mark {
     )*};
 }
 
-mark!(Source, Readable: DeviceBuffer<T>, PinnedBuffer<T>, ViewMut<'_, T>, View<'_, T>);
-mark!(Target, Writable: DeviceBuffer<T>, PinnedBuffer<T>, ViewMut<'_, T>);
+mark!(Source, Readable: DeviceBuffer<T>, GrowingBuffer<T>, ManagedBuffer<T>, PinnedBuffer<T>, ViewMut<'_, T>, View<'_, T>);
+mark!(Target, Writable: DeviceBuffer<T>, GrowingBuffer<T>, ManagedBuffer<T>, PinnedBuffer<T>, ViewMut<'_, T>);

@@ -1,41 +1,93 @@
 //! [`Arena`].
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::MemoryPool;
-use crate::device::{Device, MemoryKind, Resource};
-use crate::error::Result;
+use super::pages::page_size;
+use super::{ArenaRange, MemoryPool};
+use crate::device::{Device, MemoryKind, Point, Points, PoolId, Resource, Spare, SpareHolder};
+use crate::error::{Result, bail};
 use crate::runtime::{forked, lock};
 
 /// Memory for the [scratch](crate::Queue::scratch) of graphs that do not need to run at once.
 ///
-/// Graphs that share an arena share its bytes, so their launches are ordered one after another. It
-/// grows by blocks and never moves; record the largest graph first, and the rest fit inside its
-/// block. Clones are the same arena, and each graph keeps the blocks that it uses. When it grows, it
-/// lets go of smaller blocks that no graph uses.
+/// Graphs that share an arena share its bytes, so their launches are ordered one after another. It holds
+/// about what the largest of them needs, in whatever order they are made, and shrinks when that one goes.
+/// Clones are the same arena, and each graph keeps alive the part that it uses.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, Arena, GraphOptions};
 /// # cuda_graph_sim::init();
 /// # let device = Device::new(0)?;
-/// let arena = Arena::new(device.pool()?);
-/// for batch in [64, 8, 1] {
-///     Graph::record_with(&device, GraphOptions::new().arena(&arena), |q| {
-///         let mut hidden = q.scratch::<f32>(batch * 1024)?;
-///         q.fill(&mut hidden, 0.0)
-///     })?;
+/// let (arena, mut graphs) = (Arena::new(device.pool()?), Vec::new());
+/// for mebibytes in [8, 32, 16] {
+///     graphs.push(Graph::record_with(&device, GraphOptions::new().arena(&arena), |q| {
+///         let mut hidden = q.scratch::<u8>(mebibytes << 20)?;
+///         q.fill(&mut hidden, 0)
+///     })?);
 /// }
-/// assert_eq!(arena.bytes(), 64 * 1024 * 4);
+/// assert_eq!(arena.bytes(), 32 << 20);
+/// arena.sleep()?;
+/// assert_eq!(arena.bytes(), 0);
+/// arena.wake()?; // the graphs are still valid
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
+///
+/// Its memory comes in pages of 2 MiB. While whole pages would waste much, which is never above 6.4 MiB, it
+/// takes blocks from its pool instead. On a device without virtual memory it always does, and then holds more
+/// if small graphs are made before large ones.
 #[derive(Clone)]
-pub struct Arena(Arc<(MemoryPool, Mutex<Vec<Arc<Resource>>>)>);
+pub struct Arena(Arc<ArenaInner>);
+
+struct ArenaInner {
+    pool: MemoryPool,
+    state: Mutex<ArenaState>,
+}
+
+#[derive(Default)]
+struct ArenaState {
+    blocks: Vec<Arc<Resource>>,
+    range: Option<Arc<ArenaRange>>,
+    /// Whether it must do without a range.
+    only_blocks: bool,
+    name: Option<Box<str>>,
+    asleep: bool,
+    /// How often it has been woken, so that a sleep can tell that a wake has overtaken it.
+    wakes: u64,
+}
 
 impl Arena {
-    /// An empty arena that takes its blocks from `pool`.
+    /// An empty arena that counts against the limit of `pool`.
     pub fn new(pool: &MemoryPool) -> Self {
-        Self(Arc::new((pool.clone(), Mutex::default())))
+        let inner = Arc::new(ArenaInner {
+            pool: pool.clone(),
+            state: Mutex::default(),
+        });
+        pool.device().add_spare_holder(&inner);
+        Self(inner)
+    }
+
+    /// An arena for one graph, which has nothing to gain from a range of addresses.
+    pub(crate) fn for_one_graph(pool: &MemoryPool) -> Self {
+        let state = Mutex::new(ArenaState {
+            only_blocks: true,
+            ..ArenaState::default()
+        });
+        Self(Arc::new(ArenaInner {
+            pool: pool.clone(),
+            state,
+        }))
+    }
+
+    /// Names it for error messages.
+    pub fn named(self, name: &str) -> Self {
+        self.peek(|state| {
+            state.name = Some(name.into());
+            for resource in state.resources() {
+                resource.set_name(name);
+            }
+        });
+        self
     }
 
     /// Its device.
@@ -43,43 +95,184 @@ impl Arena {
         self.pool().device()
     }
 
-    /// The size of all its blocks.
+    /// The device memory that it holds.
     pub fn bytes(&self) -> usize {
-        if forked() {
-            0
-        } else {
-            lock(&self.0.1).iter().map(|block| block.bytes).sum()
+        self.peek(|state| state.resources().map(|one| one.usable_and_held().1).sum())
+    }
+
+    /// Waits for its graphs' launches, and gives its pages back to the device. Its few blocks stay.
+    ///
+    /// Until it is [woken](Self::wake), launching or making a graph that has scratch in it fails with
+    /// [`ErrorKind::Asleep`](crate::ErrorKind::Asleep). The library does not see launches of a raw handle,
+    /// and those would fault.
+    ///
+    /// # Errors
+    /// `Unsupported` on a device without virtual memory. After any error it is awake.
+    pub fn sleep(&self) -> Result<()> {
+        let device = self.device();
+        let has_pages = page_size(device)?.is_some();
+        let mut state = self.state()?;
+        if !has_pages || state.only_blocks {
+            bail!(
+                Unsupported,
+                "the arena cannot sleep: the device has no virtual memory, or other arenas have taken the address space"
+            );
         }
+        if std::mem::replace(&mut state.asleep, true) {
+            return Ok(());
+        }
+        let work: Result<Vec<Points>> = state
+            .resources()
+            .map(|one| device.begin_sleep(one))
+            .collect();
+        let wakes = state.wakes;
+        drop(state);
+        let waited =
+            work.and_then(|work| device.run(|| work.iter().flatten().try_for_each(Point::wait)));
+        let mut state = lock(&self.0.state);
+        match (&waited, &state.range) {
+            _ if state.wakes != wakes => {}
+            (Err(_), _) => drop(state.wake()),
+            // SAFETY: it has been asleep since before the wait, which covered all earlier work.
+            (Ok(()), Some(range)) => unsafe { range.unmap() },
+            (Ok(()), None) => {}
+        }
+        waited
+    }
+
+    /// Takes memory again, at the same addresses, so that every graph works as before. If it is awake, this
+    /// does nothing.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if there is no room. It is then still asleep, and the call can be repeated.
+    pub fn wake(&self) -> Result<()> {
+        let needed = self
+            .state()?
+            .range
+            .as_ref()
+            .map_or(0, |range| range.needed());
+        self.pool().0.with_room(needed, || self.state()?.wake())
+    }
+
+    /// Whether it is asleep.
+    pub fn is_asleep(&self) -> bool {
+        self.peek(|state| state.asleep)
     }
 
     pub(crate) fn pool(&self) -> &MemoryPool {
-        &self.0.0
+        &self.0.pool
     }
 
-    pub(crate) fn blocks(&self) -> Vec<Arc<Resource>> {
-        lock(&self.0.1).clone()
+    /// The blocks that a new graph may use.
+    pub(crate) fn blocks(&self) -> Result<Vec<Arc<Resource>>> {
+        let state = self.state()?;
+        state.check_awake().map(|()| state.blocks.clone())
     }
 
-    pub(crate) fn grow(&self, bytes: usize) -> Result<Arc<Resource>> {
+    /// Its range, if that is a better place than a new block for `bytes` more of a graph's scratch.
+    pub(crate) fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
+        let mut state = self.state()?;
+        state.check_awake()?;
+        if state.only_blocks || state.range.as_ref().is_some_and(|range| range.needed() > 0) {
+            return Ok(state.range.clone());
+        }
+        let Some(page) = page_size(self.device())? else {
+            return Ok(None);
+        };
+        // Blocks will do while pages would hold a quarter more than they.
+        let in_blocks = bytes + state.blocks.iter().map(|block| block.bytes).sum::<usize>();
+        if in_blocks + in_blocks / 4 < bytes.next_multiple_of(page) {
+            return Ok(None);
+        }
+        if state.range.is_none() {
+            state.range = ArenaRange::reserve(self.pool(), page)?;
+            state.only_blocks = state.range.is_none();
+            if let (Some(range), Some(name)) = (&state.range, &state.name) {
+                range.resource.set_name(name);
+            }
+        }
+        Ok(state.range.clone())
+    }
+
+    pub(crate) fn add_block(&self, bytes: usize) -> Result<Arc<Resource>> {
         let block = self
             .pool()
             .allocate(self.device().service()?, bytes, MemoryKind::Arena)?;
-        block.set_name("scratch arena");
-        lock(&self.0.1).push(block.clone());
+        block.leave_to_graphs();
+        let mut state = self.state()?;
+        state.check_awake()?;
+        if let Some(name) = &state.name {
+            block.set_name(name);
+        }
+        state.blocks.push(block.clone());
         Ok(block)
     }
 
-    /// Lets go of the blocks that no graph uses, except the largest.
+    /// Lets go of the blocks that no graph uses, except the largest while the range is empty.
     pub(crate) fn shed(&self) {
-        let mut blocks = lock(&self.0.1);
-        let largest = blocks.iter().map(|block| block.bytes).max().unwrap_or(0);
-        let unused: Vec<_> = blocks
-            .extract_if(.., |block| {
-                Arc::strong_count(block) == 1 && block.bytes < largest
-            })
-            .collect();
-        drop(blocks);
+        let in_range =
+            self.peek(|state| state.range.as_ref().is_some_and(|range| range.needed() > 0));
+        let largest = self.peek(|state| state.blocks.iter().map(|block| block.bytes).max());
+        self.0.drop_unused_blocks(largest.filter(|_| !in_range));
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, ArenaState>> {
+        self.device().usable().map(|()| lock(&self.0.state))
+    }
+
+    /// For what works even on a lost device. A forked child sees an empty arena.
+    fn peek<T: Default>(&self, look: impl FnOnce(&mut ArenaState) -> T) -> T {
+        match forked() {
+            true => T::default(),
+            false => look(&mut lock(&self.0.state)),
+        }
+    }
+}
+
+impl ArenaState {
+    fn resources(&self) -> impl Iterator<Item = &Arc<Resource>> {
+        self.blocks
+            .iter()
+            .chain(self.range.iter().map(|range| &range.resource))
+    }
+
+    fn check_awake(&self) -> Result<()> {
+        if self.asleep {
+            let arena = MemoryKind::Arena.describe(self.name.as_deref());
+            bail!(Asleep, "{arena} is asleep; wake it first");
+        }
+        Ok(())
+    }
+
+    fn wake(&mut self) -> Result<()> {
+        if let Some(range) = &self.range {
+            range.wake()?;
+        }
+        for block in &self.blocks {
+            block.set_asleep(false);
+        }
+        (self.asleep, self.wakes) = (false, self.wakes + 1);
+        Ok(())
+    }
+}
+
+impl ArenaInner {
+    fn drop_unused_blocks(&self, except_of_size: Option<usize>) {
+        let is_unused = |block: &mut Arc<Resource>| {
+            Arc::strong_count(block) == 1 && Some(block.bytes) != except_of_size
+        };
+        // They are dropped once the lock is given up, since that can run users' destructors.
+        let unused: Vec<_> = lock(&self.state).blocks.extract_if(.., is_unused).collect();
         drop(unused);
+    }
+}
+
+impl SpareHolder for ArenaInner {
+    fn give_up(&self, spare: Spare, pool: Option<PoolId>) -> Result<bool> {
+        if spare == Spare::ArenaBlocks && pool.is_none_or(|pool| pool == self.pool.id()) {
+            self.drop_unused_blocks(None);
+        }
+        Ok(false)
     }
 }
 
@@ -88,6 +281,7 @@ impl fmt::Debug for Arena {
         f.debug_struct("Arena")
             .field("device", &self.device())
             .field("bytes", &self.bytes())
+            .field("asleep", &self.is_asleep())
             .finish()
     }
 }

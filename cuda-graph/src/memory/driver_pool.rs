@@ -3,29 +3,46 @@
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use cuda_graph_sys::{self as sys, CUmemPoolHandle_st, cudaMemPoolAttr};
+use cuda_graph_sys::{
+    self as sys, CUmemPoolHandle_st, cudaMemAllocationHandleType, cudaMemPoolAttr,
+};
 
-use super::{Allocator, FreeOnDrop};
-use crate::device::{Block, Device, ReleaseAfter, Timeline};
-use crate::error::Result;
+use super::{Allocator, FreeOnDrop, PoolOptions};
+use crate::device::{Block, Device, Point, PoolId, ReleaseAfter, Spare, SpareHolder, Timeline};
+use crate::error::{Result, bail};
 use crate::runtime::{Owned, cuda, lock, next_id, out};
+use crate::track::Span;
 
 pub(super) struct DriverPool {
     pub(super) device: Device,
+    /// The pool that it serves, whose last handle it may outlive.
+    pub(super) pool: OnceLock<PoolId>,
     raw: Option<Owned<CUmemPoolHandle_st>>,
     /// Bytes allocated and not yet freed.
     held: AtomicUsize,
-    /// Evicted blocks whose unfinished work is all on one stream.
+    /// Evicted blocks whose unfinished work is all on one stream, and that are yet to be freed behind it.
     ///
-    /// A host that runs far ahead of the GPU does not see that work end for a long time. But the stream's
-    /// next allocation can free them in stream order, and the driver then reuses their memory at once.
+    /// A host that runs far ahead of the GPU does not see that work end for a long time. But once a block is
+    /// freed in stream order, the driver reuses its memory at once. That is done as soon as the stream can be
+    /// reached, which for a borrowed one is at its next allocation.
     evicted: Mutex<BTreeMap<EvictionKey, FreeOnDrop>>,
 }
 
 /// The id of the stream's timeline, and a number that no other eviction has.
 type EvictionKey = (u64, u64);
+
+/// Is dropped as soon as CUDA may be called, and decides how its block is freed.
+struct EvictedBlock(Arc<DriverPool>, Option<Block>);
+
+impl Drop for EvictedBlock {
+    fn drop(&mut self) {
+        if let Some(block) = self.1.take() {
+            self.0.free_stream_ordered(block);
+        }
+    }
+}
 
 /// Is dropped when an evicted block's work has finished, and frees the block if that is still to do.
 struct Eviction(Arc<DriverPool>, EvictionKey);
@@ -38,22 +55,38 @@ impl Drop for Eviction {
 }
 
 impl DriverPool {
-    pub(super) fn new(device: Device, release_threshold: usize) -> Result<Arc<Self>> {
+    pub(super) fn new(device: Device, options: &PoolOptions) -> Result<Arc<Self>> {
+        let mut properties = sys::cudaMemPoolProps {
+            allocType: sys::cudaMemAllocationType::cudaMemAllocationTypePinned,
+            location: sys::compat::device_location(device.raw()),
+            ..Default::default()
+        };
+        if options.shareable {
+            properties.handleTypes =
+                cudaMemAllocationHandleType::cudaMemHandleTypePosixFileDescriptor;
+            if device.properties().memoryPoolSupportedHandleTypes & properties.handleTypes.0 == 0 {
+                bail!(
+                    Unsupported,
+                    "this device cannot share a pool through a file descriptor"
+                );
+            }
+        }
         let create = || {
-            let properties = sys::cudaMemPoolProps {
-                allocType: sys::cudaMemAllocationType::cudaMemAllocationTypePinned,
-                location: sys::compat::device_location(device.raw()),
-                ..Default::default()
-            };
-            let mut threshold = release_threshold as u64;
-            // SAFETY: the output takes a new pool, and the attribute is a `u64`.
+            let (mut threshold, mut off) = (options.release_threshold as u64, 0i32);
+            // SAFETY: the output takes a new pool, and each value has its attribute's type.
             unsafe {
                 let pool = Owned::create(|raw| cuda!(cudaMemPoolCreate(raw, &properties)))?;
-                cuda!(cudaMemPoolSetAttribute(
-                    pool.raw(),
+                let set =
+                    |attribute, value| cuda!(cudaMemPoolSetAttribute(pool.raw(), attribute, value));
+                set(
                     cudaMemPoolAttr::cudaMemPoolAttrReleaseThreshold,
-                    (&raw mut threshold).cast()
-                ))?;
+                    (&raw mut threshold).cast(),
+                )?;
+                // Otherwise the driver may make one stream wait for another in order to reuse memory.
+                set(
+                    cudaMemPoolAttr::cudaMemPoolReuseAllowInternalDependencies,
+                    (&raw mut off).cast(),
+                )?;
                 Ok(pool)
             }
         };
@@ -68,6 +101,7 @@ impl DriverPool {
         }
         Ok(Arc::new(Self {
             device,
+            pool: OnceLock::new(),
             raw,
             held: AtomicUsize::new(0),
             evicted: Mutex::default(),
@@ -81,7 +115,10 @@ impl DriverPool {
     /// Allocates as an operation on `line`.
     pub(super) fn allocate(&self, line: &Arc<Timeline>, capacity: usize) -> Result<Block> {
         self.device.run_relaxed(|| {
-            self.free_evicted_on(line);
+            self.free_evicted_on(line, |free| {
+                free();
+                line.advance(false);
+            });
             // SAFETY: the output is a valid place, the pool is ours, and the caller names the stream.
             let address: *mut c_void = out(|address| unsafe {
                 match self.raw() {
@@ -97,44 +134,62 @@ impl DriverPool {
         })
     }
 
-    /// Frees a block once its work has finished, or sooner if its stream allocates again.
+    /// Frees a block behind its work.
     pub(super) fn free(self: &Arc<Self>, block: Block) {
-        let (after, user) = (ReleaseAfter::Slot(block.slot), block.only_user());
-        let own = |allocator| FreeOnDrop::of(block, allocator, Some(self.clone()));
-        match (&self.raw, user) {
-            (None, _) => own(Allocator::Device).drop_after(after),
-            (Some(_), None) => own(Allocator::StreamOrdered).drop_after(after),
-            (Some(_), Some(line)) => {
-                let key = (line, next_id());
-                lock(&self.evicted).insert(key, own(Allocator::StreamOrdered));
-                self.device.retire(after, Eviction(self.clone(), key));
-            }
+        if self.raw.is_some() {
+            return self
+                .device
+                .retire(ReleaseAfter::Now, EvictedBlock(self.clone(), Some(block)));
         }
+        let after = ReleaseAfter::Slot(block.slot);
+        FreeOnDrop::of(block, Allocator::Device, Some(self.clone())).drop_after(after);
     }
 
-    fn free_evicted_on(&self, line: &Arc<Timeline>) {
-        let mut evicted = lock(&self.evicted);
-        let own = evicted.range((line.id(), 0)..=(line.id(), u64::MAX));
-        let keys: Vec<_> = own.map(|(&key, _)| key).collect();
-        let blocks: Vec<_> = keys.iter().filter_map(|key| evicted.remove(key)).collect();
-        drop(evicted);
-        if blocks.is_empty() {
+    fn free_stream_ordered(self: &Arc<Self>, block: Block) {
+        let after = ReleaseAfter::Slot(block.slot);
+        let mut work = self.device.unfinished_work(block.slot, Span::ALL);
+        work.retain(|point| !matches!(point.poll(), Ok(true)));
+        let block = FreeOnDrop::of(block, Allocator::StreamOrdered, Some(self.clone()));
+        let [Point { line, .. }] = &work[..] else {
+            return block.drop_after(after);
+        };
+        let key = (line.id(), next_id());
+        lock(&self.evicted).insert(key, block);
+        self.device.retire(after, Eviction(self.clone(), key));
+        // If this fails, the block waits for its work instead.
+        let _ = self.device.run_relaxed(|| {
+            self.free_evicted_on(line, |free| line.issue_if_reachable(free));
+            Ok(())
+        });
+    }
+
+    /// Frees the blocks that were evicted from `line`. `issue` makes that an operation on it, if it can.
+    fn free_evicted_on(&self, line: &Arc<Timeline>, issue: impl FnOnce(&mut dyn FnMut())) {
+        let own = (line.id(), 0)..=(line.id(), u64::MAX);
+        if lock(&self.evicted).range(own.clone()).next().is_none() {
             return;
         }
-        // SAFETY: each was filed under the only stream that has work on it, which the caller names.
-        let free = |block: FreeOnDrop| unsafe { block.free_on(line) };
-        let failed: Vec<_> = blocks.into_iter().filter_map(free).collect();
-        // This also makes whoever waits for all releases wait for these frees.
-        line.advance(false);
-        self.device.retire(ReleaseAfter::latest(line), failed);
+        let mut failed = None;
+        issue(&mut || {
+            let mut evicted = lock(&self.evicted);
+            let keys: Vec<_> = evicted.range(own.clone()).map(|(&key, _)| key).collect();
+            let blocks = keys.iter().filter_map(|key| evicted.remove(key));
+            // SAFETY: each was filed under the only stream that has work on it, and `issue` has that stream.
+            let free = |block: FreeOnDrop| unsafe { block.free_on(line) };
+            failed = Some(Vec::from_iter(blocks.filter_map(free)));
+        });
+        if let Some(failed) = failed {
+            // This also makes whoever waits for all releases wait for these frees.
+            self.device.retire(ReleaseAfter::latest(line), failed);
+        }
     }
 
     pub(super) fn note_freed(&self, bytes: usize) {
         self.held.fetch_sub(bytes, Ordering::Relaxed);
     }
 
-    /// Gives back to the device what has been freed.
-    pub(super) fn trim(&self) -> Result<()> {
+    /// Gives back to the device what has been freed, until the pool holds only `keep` bytes.
+    pub(super) fn trim_to(&self, keep: usize) -> Result<()> {
         let Some(pool) = self.raw() else {
             return Ok(());
         };
@@ -142,7 +197,7 @@ impl DriverPool {
         self.device.service()?.synchronize()?;
         // SAFETY: the pool is ours.
         self.device
-            .run_relaxed(|| unsafe { cuda!(cudaMemPoolTrimTo(pool, 0)) })
+            .run_relaxed(|| unsafe { cuda!(cudaMemPoolTrimTo(pool, keep)) })
     }
 
     pub(super) fn reserved(&self) -> Result<usize> {
@@ -161,5 +216,14 @@ impl DriverPool {
         self.device
             .run_relaxed(|| out(read))
             .map(|bytes| bytes as usize)
+    }
+}
+
+impl SpareHolder for DriverPool {
+    fn give_up(&self, spare: Spare, pool: Option<PoolId>) -> Result<bool> {
+        if spare == Spare::Reservation && pool.is_none_or(|pool| self.pool.get() == Some(&pool)) {
+            self.trim_to(0)?;
+        }
+        Ok(false)
     }
 }

@@ -1,4 +1,4 @@
-//! [`FreeOnDrop`], the one place where memory goes back to CUDA.
+//! [`FreeOnDrop`], which gives an allocation back to CUDA.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub(crate) enum Allocator {
     StreamOrdered,
     /// An allocation node of other code's, which may have freed it as well.
     GraphNode,
-    /// `cudaMalloc`.
+    /// `cudaMalloc` or `cudaMallocManaged`.
     Device,
     /// `cudaHostAlloc`.
     Host,
@@ -120,6 +120,12 @@ impl Drop for FreeOnDrop {
         }
         if self.address != 0 {
             self.device.release("memory", || self.free());
+            if self.allocator == Allocator::StreamOrdered {
+                // The driver lets other code have a pool's memory only once the host has seen it freed. The
+                // service stream never waits for other work, so neither does this.
+                let observe = || self.device.service()?.synchronize().map(drop);
+                self.device.release("memory", observe);
+            }
         }
         if let Some(pool) = &self.pool {
             pool.note_freed(self.bytes);

@@ -1,4 +1,4 @@
-//! The host's access to pinned memory.
+//! The host's access to pinned and managed memory.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -27,12 +27,12 @@ impl GuardClaim<'_> {
     }
 }
 
-/// A [`PinnedBuffer`](crate::PinnedBuffer) as a slice. While it lives, issuing work that writes
-/// the buffer is an error.
+/// A [`PinnedBuffer`](crate::PinnedBuffer) or a [`ManagedBuffer`](crate::ManagedBuffer) as a slice. While it
+/// lives, issuing work that writes the buffer is an error.
 pub struct ReadGuard<'a, T>(pub(super) GuardClaim<'a>, pub(super) PhantomData<&'a [T]>);
 
-/// A [`PinnedBuffer`](crate::PinnedBuffer) as a mutable slice. While it lives, issuing work that
-/// uses the buffer is an error.
+/// A [`PinnedBuffer`](crate::PinnedBuffer) or a [`ManagedBuffer`](crate::ManagedBuffer) as a mutable slice.
+/// While it lives, issuing work that uses the buffer is an error.
 pub struct WriteGuard<'a, T>(
     pub(super) GuardClaim<'a>,
     pub(super) PhantomData<&'a mut [T]>,

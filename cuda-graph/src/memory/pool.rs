@@ -11,7 +11,10 @@ use super::driver_pool::DriverPool;
 use super::free_list::capacity_for;
 use super::pool_inventory::{InventoryState, PoolInventory};
 use super::{DeviceBuffer, PoolOptions, PoolStats, byte_len, pinned_cache};
-use crate::device::{Block, Device, MemoryKind, PerDevice, Resource, Stream, Timeline};
+use crate::device::{
+    Block, Device, MemoryKind, PerDevice, PoolId, PoolRequest, Resource, Spare, SpareHolder,
+    Stream, Timeline, is_device_full,
+};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::check_mode;
 
@@ -23,6 +26,9 @@ const POLLS: usize = 2;
 /// A dropped buffer's block is reused at once on the stream that last used it, and on another
 /// stream once its work is done, so reuse never makes unrelated streams wait. Clones are the same
 /// pool, and its buffers keep it alive. CUDA's default pool is never touched.
+///
+/// An allocation that finds no room empties the caches, waits for dropped memory, and has managers evict
+/// the idle graphs that hold some, before it fails.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, PoolOptions};
@@ -38,14 +44,15 @@ const POLLS: usize = 2;
 /// ```
 #[derive(Clone)]
 #[doc(alias = "cudaMemPool_t")]
-pub struct MemoryPool(Arc<PoolInner>);
+pub struct MemoryPool(pub(super) Arc<PoolInner>);
 
-struct PoolInner {
+pub(super) struct PoolInner {
     device: Device,
-    driver: Arc<DriverPool>,
-    limit: usize,
+    pub(super) driver: Arc<DriverPool>,
+    pub(super) limit: usize,
     caches: bool,
-    inventory: &'static PoolInventory,
+    pub(super) shareable: bool,
+    pub(super) inventory: &'static PoolInventory,
 }
 
 impl MemoryPool {
@@ -61,19 +68,24 @@ impl MemoryPool {
             // The check for freed allocations cannot tell a cached block from a live buffer.
             std::env::var_os("CUDA_GRAPH_FREE_LIST").map_or(!check_mode(), |value| value != "0")
         });
-        let driver = DriverPool::new(*device, options.release_threshold)?;
+        let driver = DriverPool::new(*device, &options)?;
         let most_cached = if free_list {
             options.release_threshold
         } else {
             0
         };
-        Ok(Self(Arc::new(PoolInner {
+        let pool = Arc::new(PoolInner {
             device: *device,
             inventory: PoolInventory::open(driver.clone(), most_cached),
             driver,
             limit: options.limit,
             caches: most_cached > 0,
-        })))
+            shareable: options.shareable,
+        });
+        pool.driver.pool.get_or_init(|| pool.inventory.id());
+        device.add_spare_holder(&pool.driver);
+        device.add_spare_holder(&pool);
+        Ok(Self(pool))
     }
 
     /// Its device.
@@ -111,7 +123,7 @@ impl MemoryPool {
         Ok(PoolStats {
             in_use,
             peak,
-            reserved,
+            reserved: reserved + state.mapped,
             free_blocks: state.free.blocks,
             free_bytes: state.free.bytes,
             hits,
@@ -120,16 +132,24 @@ impl MemoryPool {
     }
 
     /// [Collects](Device::collect), and gives back to the device all of this pool's memory that
-    /// is neither in use nor still needed by running work.
+    /// is neither in use nor still needed by running work. That includes what its arenas hold for no graph.
     #[doc(alias = "cudaMemPoolTrimTo")]
     pub fn trim(&self) -> Result<()> {
-        let pool = [(self.0.inventory, self.0.driver.clone())];
-        trim(self.0.device, &pool, false)
+        self.0.device.give_back(Some(self.id()), false)
     }
 
     /// The raw handle, which stays ours. None on a device without memory pools.
     pub fn as_raw(&self) -> Option<sys::cudaMemPool_t> {
         self.0.driver.raw()
+    }
+
+    pub(super) fn id(&self) -> PoolId {
+        self.0.inventory.id()
+    }
+
+    /// The most that it could ever have in use.
+    pub(super) fn capacity(&self) -> usize {
+        self.0.capacity()
     }
 
     #[inline]
@@ -170,50 +190,69 @@ impl MemoryPool {
 }
 
 impl PoolInner {
+    fn capacity(&self) -> usize {
+        self.limit.min(self.device.properties().totalGlobalMem)
+    }
+
+    /// Runs `attempt`, which wants `bytes` of this pool, and again while memory can be found for it.
+    pub(super) fn with_room<T>(
+        &self,
+        bytes: usize,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        let could_fit = || {
+            let state = self.inventory.lock();
+            let held_by_graphs = state.in_arenas + state.in_dropped_buffers;
+            state.in_use.saturating_sub(held_by_graphs) + bytes <= self.capacity()
+        };
+        let request = PoolRequest {
+            pool: self.inventory.id(),
+            could_fit: &could_fit,
+        };
+        let result = match bytes <= self.capacity() {
+            true => self.device.with_room_for(request, attempt),
+            false => attempt(),
+        };
+        result.map_err(|error| self.explain(error, bytes))
+    }
+
     #[cold]
     fn allocate_slowly(&self, line: &Arc<Timeline>, bytes: usize, exact: bool) -> Result<Block> {
-        self.claim(bytes)?;
-        let found = match self.idle_block(line, bytes) {
-            Some(block) => Ok((block, true)),
-            None => self
-                .new_block(line, bytes, exact)
-                .map(|block| (block, false)),
-        };
-        let mut state = self.inventory.lock();
-        match found {
-            Ok((block, hit)) => {
-                state.occupy(&block, hit);
-                Ok(block)
-            }
-            Err(error) => {
-                state.in_use -= bytes;
-                drop(state);
-                Err(self.explain(error, bytes))
-            }
-        }
+        let mut exact = exact || !self.caches;
+        self.with_room(bytes, || {
+            self.claim(bytes)?;
+            let found = match self.idle_block(line, bytes) {
+                Some(block) => Ok((block, true)),
+                None => {
+                    // If there is no room for the rounded size, there may yet be for the exact one.
+                    let is_exact = std::mem::replace(&mut exact, true);
+                    let capacity = if is_exact { bytes } else { capacity_for(bytes) };
+                    self.inventory.make_room(capacity, self.limit);
+                    self.driver
+                        .allocate(line, capacity)
+                        .map(|block| (block, false))
+                }
+            };
+            let mut state = self.inventory.lock();
+            let (block, hit) = found.inspect_err(|_| state.in_use -= bytes)?;
+            state.occupy(&block, hit);
+            Ok(block)
+        })
     }
 
     /// Counts `bytes` as in use, if the limit allows.
-    fn claim(&self, bytes: usize) -> Result<()> {
-        let try_claim = || {
-            let mut state = self.inventory.lock();
-            let room = bytes <= self.limit - state.in_use;
-            state.in_use += if room { bytes } else { 0 };
-            room
-        };
-        // A dropped exec holds its buffers until its last launch has finished.
-        if try_claim()
-            || (bytes <= self.limit && self.device.release_all(true).map(|()| try_claim())?)
-        {
-            return Ok(());
+    pub(super) fn claim(&self, bytes: usize) -> Result<()> {
+        let mut state = self.inventory.lock();
+        let (in_use, limit) = (state.in_use, self.limit);
+        if bytes > limit - in_use {
+            bail!(
+                OutOfMemory,
+                "{bytes} bytes were asked for, but {in_use} are in use and {} are free of the pool's limit of {limit}",
+                limit - in_use
+            );
         }
-        let in_use = self.inventory.lock().in_use;
-        bail!(
-            OutOfMemory,
-            "{bytes} bytes were asked for, but {in_use} are in use and {} are free of the pool's limit of {}",
-            self.limit - in_use,
-            self.limit
-        )
+        state.in_use += bytes;
+        Ok(())
     }
 
     fn idle_block(&self, line: &Timeline, bytes: usize) -> Option<Block> {
@@ -227,32 +266,40 @@ impl PoolInner {
         })
     }
 
-    fn new_block(&self, line: &Arc<Timeline>, bytes: usize, exact: bool) -> Result<Block> {
-        let capacity = if exact || !self.caches {
-            bytes
-        } else {
-            capacity_for(bytes)
-        };
-        self.inventory.make_room(capacity, self.limit);
-        let mut result = self.driver.allocate(line, capacity);
-        for wait in [false, true] {
-            let exhausted = matches!(&result, Err(error) if error.kind() == ErrorKind::OutOfMemory);
-            if exhausted && bytes <= self.device.properties().totalGlobalMem {
-                trim(self.device, &PoolInventory::all_on(self.device), wait)?;
-                result = self.driver.allocate(line, bytes);
-            }
-        }
-        result
-    }
-
-    fn explain(&self, error: Error, bytes: usize) -> Error {
+    /// Says what holds the memory.
+    fn explain(&self, mut error: Error, bytes: usize) -> Error {
         if error.kind() != ErrorKind::OutOfMemory {
             return error;
         }
-        let in_use = self.inventory.lock().in_use;
-        let free = self.device.memory().map(|memory| memory.free);
-        let free = free.map_or("an unknown number".into(), |free| free.to_string());
-        error.advise(format_args!("{bytes} bytes were asked for, with {in_use} in use in this pool and {free} free on the device"))
+        let InventoryState {
+            in_use,
+            in_arenas,
+            in_dropped_buffers,
+            ..
+        } = *self.inventory.lock();
+        if is_device_full(&error) {
+            let free = self.device.memory().map(|memory| memory.free);
+            let free = free.map_or("an unknown number".into(), |free| free.to_string());
+            error = error.advise(format_args!(
+                "{bytes} bytes were asked for, with {in_use} in use in this pool and {free} free on the device"
+            ));
+        }
+        if in_arenas + in_dropped_buffers == 0 {
+            return error;
+        }
+        error.advise(format_args!(
+            "of the bytes in use, {in_dropped_buffers} are in dropped buffers that graphs keep alive, and \
+             {in_arenas} are scratch in arenas"
+        ))
+    }
+}
+
+impl SpareHolder for PoolInner {
+    fn give_up(&self, spare: Spare, pool: Option<PoolId>) -> Result<bool> {
+        if spare == Spare::FreeList && pool.is_none_or(|pool| pool == self.inventory.id()) {
+            self.inventory.empty_free_list();
+        }
+        Ok(false)
     }
 }
 
@@ -262,20 +309,6 @@ impl Drop for PoolInner {
             self.inventory.close();
         }
     }
-}
-
-fn trim(
-    device: Device,
-    pools: &[(&'static PoolInventory, Arc<DriverPool>)],
-    wait: bool,
-) -> Result<()> {
-    // The first collection returns buffers to the free lists, and the second frees their blocks.
-    device.release_all(wait)?;
-    pools
-        .iter()
-        .for_each(|(inventory, _)| inventory.shrink_to(0));
-    device.release_all(wait)?;
-    pools.iter().try_for_each(|(_, driver)| driver.trim())
 }
 
 impl Device {
@@ -293,15 +326,14 @@ impl Device {
     /// The bytes that buffers and arenas hold, over all the library's pools on this device.
     pub fn allocated(&self) -> Result<usize> {
         self.usable()?;
-        let all = PoolInventory::all_on(*self);
-        Ok(all.iter().map(|(one, _)| one.lock().in_use).sum())
+        Ok(PoolInventory::in_use_on(*self))
     }
 
     /// [Trims](MemoryPool::trim) every pool of this device, and frees cached pinned memory.
     pub fn trim(&self) -> Result<()> {
         self.collect()?;
         pinned_cache::flush(*self);
-        trim(*self, &PoolInventory::all_on(*self), false)
+        self.give_back(None, false)
     }
 }
 

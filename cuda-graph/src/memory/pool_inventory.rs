@@ -8,11 +8,15 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::driver_pool::DriverPool;
 use super::free_list::FreeList;
-use crate::device::{Block, BlockCache, Device};
+use crate::device::{Block, BlockCache, Device, MemoryKind, PoolId};
 use crate::runtime::lock;
 
 /// The free list may always hold this much, however low the pool's peak use.
 const ALWAYS_CACHED: usize = 16 << 20;
+
+/// It never holds more than one part in this many of the device's memory. Other code cannot get at what it
+/// holds, and for a large block the driver's own pool is fast enough.
+const DEVICE_SHARE: usize = 256;
 
 static ALL: Mutex<Vec<&'static PoolInventory>> = Mutex::new(Vec::new());
 static VACANT: Mutex<Vec<&'static PoolInventory>> = Mutex::new(Vec::new());
@@ -28,9 +32,20 @@ pub(super) struct InventoryState {
     open: bool,
     /// The most that the free list may hold.
     most_cached: usize,
+    /// If more than this returns with no allocation in between, the program is giving memory up rather than
+    /// reusing it. The list is then emptied, since each block left would keep the driver from reusing the
+    /// pages around it.
+    most_returned: usize,
+    /// What has returned since the last allocation.
+    returned: usize,
     pub(super) free: FreeList,
     pub(super) in_use: usize,
     pub(super) peak: usize,
+    /// The parts of `in_use` that are arenas, and buffers that live only for graphs.
+    pub(super) in_arenas: usize,
+    pub(super) in_dropped_buffers: usize,
+    /// The pages behind the pool's reserved ranges.
+    pub(super) mapped: usize,
     /// The rounded size of the blocks in use, and its peak.
     pub(super) occupied: usize,
     most_occupied: usize,
@@ -42,6 +57,7 @@ impl InventoryState {
     #[inline]
     pub(super) fn occupy(&mut self, block: &Block, hit: bool) {
         self.peak = self.peak.max(self.in_use);
+        self.returned = 0;
         self.occupied += block.capacity;
         self.most_occupied = self.most_occupied.max(self.occupied);
         self.hits += u64::from(hit);
@@ -57,10 +73,12 @@ impl PoolInventory {
             lock(&ALL).push(inventory);
             inventory
         });
+        let share = driver.device.properties().totalGlobalMem / DEVICE_SHARE;
         *inventory.lock() = InventoryState {
             driver: Some(driver),
             open: true,
-            most_cached,
+            most_cached: most_cached.min(share),
+            most_returned: share,
             ..InventoryState::default()
         };
         inventory
@@ -73,15 +91,18 @@ impl PoolInventory {
         self.evict(state, 0);
     }
 
-    /// The inventories in use on a device, each with its driver's pool.
-    pub(super) fn all_on(device: Device) -> Vec<(&'static Self, Arc<DriverPool>)> {
+    pub(super) fn id(&self) -> PoolId {
+        PoolId(std::ptr::from_ref(self).addr())
+    }
+
+    /// The bytes in use in all the pools of a device.
+    pub(super) fn in_use_on(device: Device) -> usize {
+        let in_use = |inventory: &Self| {
+            let state = inventory.lock();
+            (state.driver.as_ref()?.device == device).then_some(state.in_use)
+        };
         let all = lock(&ALL).clone();
-        let mut used: Vec<_> = all
-            .into_iter()
-            .filter_map(|inventory| Some((inventory, inventory.lock().driver.clone()?)))
-            .collect();
-        used.retain(|(_, driver)| driver.device == device);
-        used
+        all.into_iter().filter_map(in_use).sum()
     }
 
     #[inline]
@@ -89,8 +110,8 @@ impl PoolInventory {
         lock(&self.0)
     }
 
-    pub(super) fn shrink_to(&'static self, bytes: usize) {
-        self.evict(self.lock(), bytes);
+    pub(super) fn empty_free_list(&'static self) {
+        self.evict(self.lock(), 0);
     }
 
     /// Evicts what would otherwise make the pool grow much past its peak use, or past `limit`, when it gets
@@ -120,7 +141,9 @@ impl PoolInventory {
         if over.is_some() {
             lock(&VACANT).push(self);
         }
-        evicted.into_iter().for_each(|block| driver.free(block));
+        for block in evicted {
+            driver.free(block);
+        }
     }
 }
 
@@ -130,10 +153,27 @@ impl BlockCache for PoolInventory {
         state.in_use -= bytes;
         state.occupied -= block.capacity;
         let wanted = state.most_occupied.max(ALWAYS_CACHED);
-        let most = wanted.min(state.most_cached);
+        state.returned += block.capacity;
+        let most = match state.returned > state.most_returned {
+            true => 0,
+            false => wanted.min(state.most_cached),
+        };
         state.free.put(block);
         if state.free.bytes > most {
             self.evict(state, most);
         }
+    }
+
+    fn pool(&self) -> Option<PoolId> {
+        Some(self.id())
+    }
+
+    fn count_held_by_graphs(&self, kind: MemoryKind, change: isize) {
+        let mut state = self.lock();
+        let count = match kind {
+            MemoryKind::Arena => &mut state.in_arenas,
+            _ => &mut state.in_dropped_buffers,
+        };
+        *count = count.saturating_add_signed(change);
     }
 }

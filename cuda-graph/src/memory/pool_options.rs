@@ -7,6 +7,7 @@ pub struct PoolOptions {
     pub(super) limit: usize,
     pub(super) release_threshold: usize,
     pub(super) free_list: Option<bool>,
+    pub(super) shareable: bool,
 }
 
 impl Default for PoolOptions {
@@ -15,6 +16,7 @@ impl Default for PoolOptions {
             limit: usize::MAX,
             release_threshold: usize::MAX,
             free_list: None,
+            shareable: false,
         }
     }
 }
@@ -37,6 +39,9 @@ impl PoolOptions {
     /// The free list is also bounded by the pool's peak use, or 16 MiB if that is more. And a new block
     /// evicts old ones, so that all together exceed the peak by at most a quarter, or 16 MiB. One that is
     /// larger than that margin evicts them all.
+    ///
+    /// So that other code can have the memory, the list never holds more than 1/256 of the device. Dropping
+    /// more than that with no allocation in between empties it.
     #[doc(alias = "cudaMemPoolAttrReleaseThreshold")]
     pub fn release_threshold(mut self, bytes: usize) -> Self {
         self.release_threshold = bytes;
@@ -50,17 +55,24 @@ impl PoolOptions {
         self.free_list = Some(on);
         self
     }
+
+    /// Lets another process map the pool's buffers; see [`MemoryPool::export`](crate::MemoryPool::export).
+    #[cfg(unix)]
+    pub fn shareable(mut self, on: bool) -> Self {
+        self.shareable = on;
+        self
+    }
 }
 
 /// A pool's figures at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// Bytes asked for by live buffers, and by those that graphs keep alive.
+    /// Bytes asked for by live buffers, by those that graphs keep alive, and by arenas.
     pub in_use: usize,
     /// The most that `in_use` has been.
     pub peak: usize,
-    /// Bytes that the pool holds of the device's memory.
+    /// Bytes that the pool holds of the device's memory, with the pages of its arenas and growing buffers.
     pub reserved: usize,
     /// Blocks in the free list.
     pub free_blocks: usize,

@@ -94,6 +94,15 @@ impl<'a> Region<'a> {
             .map(|resource| resource.address + self.span.start)
     }
 
+    /// Its length, less what a growing buffer has yet to grow into.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn usable_len(&self) -> usize {
+        let usable = self
+            .resource()
+            .map_or(usize::MAX, |one| one.usable_and_held().0);
+        self.span.len().min(usable)
+    }
+
     /// Compares buffers by identity, not by address, and a recording's own by position.
     #[inline(always)]
     pub(crate) fn same_memory(&self, other: &Region<'_>) -> bool {

@@ -1,15 +1,28 @@
 //! Parts of buffers.
 
+use std::any::type_name;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
-use super::element::within;
+use bytemuck::Pod;
+
+use super::element::{byte_len, within};
 use super::{Region, sealed};
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::track::Span;
 
 /// Part of a buffer, for work to read. Ordering goes by byte range, so work on disjoint parts overlaps.
+///
+/// ```
+/// # use cuda_graph::prelude::*;
+/// # cuda_graph_sim::init();
+/// # let stream = Stream::new(&Device::new(0)?)?;
+/// let bytes = stream.upload(&[0u8, 0, 1, 1, 2, 2])?;
+/// assert_eq!(stream.download(&bytes.view(2..)?.cast::<u16>()?)?, [0x101, 0x202]);
+/// assert!(bytes.view(1..5)?.cast::<u16>().is_err()); // misaligned
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
 pub struct View<'a, T>(Region<'a>, PhantomData<&'a [T]>);
 
 /// Part of a buffer, for work to write.
@@ -21,6 +34,28 @@ fn narrow<T>(mut region: Region<'_>, range: impl RangeBounds<usize>) -> Result<R
     let start = region.span.start + range.start * size_of::<T>();
     region.span = Span::new(start, range.len() * size_of::<T>());
     Ok(region)
+}
+
+fn check_holds<U>(region: &Region<'_>) -> Result<()> {
+    let (size, bytes, name) = (byte_len::<U>(1)?, region.span.len(), type_name::<U>());
+    if !bytes.is_multiple_of(size) {
+        bail!(
+            InvalidArgument,
+            "the view's {bytes} bytes are not a whole number of {name}, which has {size}"
+        );
+    }
+    // Scratch has no address yet, and will start at one that suits every element type.
+    let (start, alignment) = (
+        region.address().unwrap_or(region.span.start),
+        align_of::<U>(),
+    );
+    if !start.is_multiple_of(alignment) {
+        bail!(
+            InvalidArgument,
+            "the view is not aligned to the {alignment} bytes that {name} needs"
+        );
+    }
+    Ok(())
 }
 
 impl<'a, T> View<'a, T> {
@@ -128,6 +163,25 @@ macro_rules! views {
             #[inline]
             pub(super) fn whole(region: Region<'a>) -> Self {
                 Self(region, PhantomData)
+            }
+        }
+
+        impl<'a, T: Pod> $view<'a, T> {
+            /// The same bytes as elements of another type. A buffer gives a view of all of it through
+            /// [`as_view`](crate::Source::as_view) or [`as_view_mut`](crate::Target::as_view_mut).
+            ///
+            /// # Errors
+            /// `InvalidArgument` unless the bytes are aligned for `U`, and a whole number of them.
+            pub fn cast<U: Pod>(self) -> Result<$view<'a, U>> {
+                check_holds::<U>(&self.0).map(|()| $view::whole(self.0))
+            }
+
+            /// The address of its first element; null in a recording's scratch, which has none yet.
+            ///
+            /// The library does not see accesses through it. Declare them with
+            /// [`indirect`](crate::indirect) or [`Queue::foreign`](crate::Queue::foreign).
+            pub fn as_raw(&self) -> *mut T {
+                self.0.address().unwrap_or(0) as *mut T
             }
         }
 

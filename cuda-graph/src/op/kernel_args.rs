@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use bytemuck::{NoUninit, Pod};
 
 use super::{Arg, Operand, Operands, ValueBytes, for_tuples, sealed};
-use crate::memory::{DeviceBuffer, PinnedBuffer, View, ViewMut};
+use crate::memory::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, View, ViewMut};
 
 /// One argument of a kernel.
 ///
@@ -49,6 +49,8 @@ macro_rules! buffers {
 
 buffers!(
     &DeviceBuffer<T>,
+    &GrowingBuffer<T>,
+    &ManagedBuffer<T>,
     &PinnedBuffer<T>,
     &View<'_, T>,
     &ViewMut<'_, T>,
@@ -56,6 +58,8 @@ buffers!(
 );
 buffers!(
     &mut DeviceBuffer<T>,
+    &mut GrowingBuffer<T>,
+    &mut ManagedBuffer<T>,
     &mut PinnedBuffer<T>,
     &mut ViewMut<'_, T>,
     ViewMut<'_, T>

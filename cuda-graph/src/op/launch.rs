@@ -8,7 +8,7 @@ use cuda_graph_sys as sys;
 
 use super::kernel_call::launch_attributes;
 use super::{Action, Arg, Op, sealed::KernelArgs};
-use crate::device::{EnqueueKind, ResourceUse, Stream};
+use crate::device::{EnqueueKind, ResourceUse, Stream, is_device_full};
 use crate::error::Result;
 use crate::kernel::{KernelInfo, LaunchConfig};
 use crate::memory::SharedRef;
@@ -69,7 +69,11 @@ pub(crate) unsafe fn launch_quickly(
         let enqueue = || unsafe {
             launch_without_attributes(function, config, pointers.as_mut_ptr().cast(), line.raw())
         };
-        Some(device.run_even_if_lost(|| device.issue(line, uses, EnqueueKind::Single, enqueue)))
+        match device.run_even_if_lost(|| device.issue(line, uses, EnqueueKind::Single, enqueue)) {
+            // The general way looks for memory, and tries again.
+            Err(error) if is_device_full(&error) => None,
+            result => Some(result),
+        }
     })
 }
 

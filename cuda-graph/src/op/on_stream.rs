@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::kernel_call::{with_fill_launch, with_pointers};
 use super::launch::launch;
 use super::{Action, Arg, HostCall, Op, regions};
-use crate::device::{EnqueueKind, ReleaseAfter, Stream, Timeline};
+use crate::device::{EnqueueKind, MemoryKind, ReleaseAfter, Stream, Timeline};
 use crate::error::{Result, bail};
 use crate::memory::Region;
 use crate::runtime::{Relaxed, cuda};
@@ -26,17 +26,21 @@ impl Op<'_> {
             _ if self.does_nothing() => return Ok(()),
             _ => {}
         }
-        // A copy between two host buffers blocks, which a capture elsewhere may forbid.
-        let on_host = |index| !self.region(index).kind().is_on_device();
-        let blocks = matches!(self.action, Action::Copy(_)) && on_host(0) && on_host(1);
+        // Such a copy blocks, which a capture elsewhere may forbid.
+        let blocks = matches!(self.action, Action::Copy(_)) && {
+            let sides = [0, 1].map(|index| self.region(index).kind());
+            sides.contains(&MemoryKind::Managed) || !sides.iter().any(|side| side.is_on_device())
+        };
         let _relaxed = blocks.then(Relaxed::enter).transpose()?;
         let uses: SmallVec<[_; 32]> = self.args.iter().filter_map(Arg::as_use).collect();
         // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
         let enqueue = || unsafe { self.enqueue(line) };
-        let result = device.run(|| device.issue(line, &uses, EnqueueKind::Single, enqueue));
-        if let Action::Host(call) = self.action {
-            device.retire(ReleaseAfter::latest(line), call.clone());
-        }
+        let issue = || device.run(|| device.issue(line, &uses, EnqueueKind::Single, enqueue));
+        let Action::Host(call) = self.action else {
+            return device.with_room(issue);
+        };
+        let result = issue();
+        device.retire(ReleaseAfter::latest(line), call.clone());
         result
     }
 

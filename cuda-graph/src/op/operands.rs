@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::{Arg, sealed};
-use crate::memory::{DeviceBuffer, PinnedBuffer, View, ViewMut};
+use crate::memory::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, View, ViewMut};
 use crate::track::Access;
 
 /// A buffer or a view with its access: `&` to read, `&mut` to write.
@@ -73,7 +73,7 @@ macro_rules! operands {
             #[inline]
             fn arg(&self) -> Arg<'_> {
                 use crate::memory::sealed::Memory;
-                Arg::Direct(self.region(), Access::$access)
+                Arg::Direct(self.reachable_region(), Access::$access)
             }
         }
 
@@ -85,11 +85,15 @@ macro_rules! operands {
 
 operands! {
     &DeviceBuffer<T> => Read, *const T;
+    &GrowingBuffer<T> => Read, *const T;
+    &ManagedBuffer<T> => Read, *const T;
     &PinnedBuffer<T> => Read, *const T;
     &View<'_, T> => Read, *const T;
     &ViewMut<'_, T> => Read, *const T;
     View<'_, T> => Read, *const T;
     &mut DeviceBuffer<T> => Write, *mut T;
+    &mut GrowingBuffer<T> => Write, *mut T;
+    &mut ManagedBuffer<T> => Write, *mut T;
     &mut PinnedBuffer<T> => Write, *mut T;
     &mut ViewMut<'_, T> => Write, *mut T;
     ViewMut<'_, T> => Write, *mut T;

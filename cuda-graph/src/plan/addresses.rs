@@ -1,44 +1,50 @@
 //! Giving a recording's scratch addresses in an arena.
 //!
-//! What fits in none of the arena's blocks goes into an open segment of no fixed size. That becomes
-//! a block only when addresses are needed, so a whole recording usually grows the arena just once.
+//! What fits in none of the arena's blocks goes into an open segment of no fixed size. That gets memory only
+//! when addresses are needed, so a whole recording usually grows the arena just once. If the memory is a new
+//! block, the segment is closed at that size. If it is the arena's range, the segment stays open for good.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Plan;
-use crate::device::{Device, Resource};
-use crate::error::{Result, bail};
-use crate::memory::{ALIGNMENT, Arena};
+use crate::device::{Device, Resource, SharedUse};
+use crate::error::{ErrorKind, Result, bail};
+use crate::memory::{ALIGNMENT, Arena, ArenaRange, Lease};
 use crate::op::Arg;
-use crate::track::{FreeRanges, Segment, SegmentRange};
+use crate::track::{FreeRanges, Segment, SegmentRange, Span};
 
 /// The capacity of the open segment.
-const OPEN: usize = isize::MAX as usize;
+const OPEN: usize = isize::MAX as usize / 2;
 
-/// Where blocks for scratch come from.
+/// Where memory for scratch comes from.
 pub(crate) trait ScratchMemory: Default {
     /// The blocks that it has.
-    fn blocks(&self) -> Vec<Arc<Resource>>;
-    fn grow(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>>;
+    fn blocks(&self) -> Result<Vec<Arc<Resource>>>;
+    /// Its range, if `bytes` more should go there and not into a new block.
+    fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>>;
+    fn add_block(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>>;
     /// Lets go of the blocks that growing has made useless.
     fn shed(&self);
 }
 
 /// With no arena, a graph gets one of its own when it first needs memory.
 impl ScratchMemory for Option<Arena> {
-    fn blocks(&self) -> Vec<Arc<Resource>> {
-        self.as_ref().map(Arena::blocks).unwrap_or_default()
+    fn blocks(&self) -> Result<Vec<Arc<Resource>>> {
+        self.as_ref().map_or(Ok(Vec::new()), Arena::blocks)
     }
 
-    fn grow(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>> {
+    fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
+        self.as_ref()
+            .map_or(Ok(None), |arena| arena.range_for(bytes))
+    }
+
+    fn add_block(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>> {
         let arena = match self {
             Some(arena) => arena,
-            None => self.insert(Arena::new(device.pool()?)),
+            None => self.insert(Arena::for_one_graph(device.pool()?)),
         };
-        arena
-            .grow(bytes)
-            .map_err(|error| error.context("the graph's scratch"))
+        arena.add_block(bytes)
     }
 
     fn shed(&self) {
@@ -48,28 +54,64 @@ impl ScratchMemory for Option<Arena> {
     }
 }
 
+/// The part of an arena that holds a plan's scratch.
+#[derive(Clone, Default)]
+pub(crate) struct ArenaShare {
+    pub(super) blocks: Vec<Arc<Resource>>,
+    lease: Option<Arc<Lease>>,
+}
+
+impl ArenaShare {
+    /// How each launch uses it.
+    pub(crate) fn uses(&self) -> impl Iterator<Item = SharedUse<'_>> + Clone {
+        let blocks = self.blocks.iter().map(SharedUse::writing);
+        blocks.chain(self.lease.as_deref().map(Lease::as_use))
+    }
+
+    pub(crate) fn overlaps(&self, slot: u32, span: Span) -> bool {
+        self.uses()
+            .any(|own| own.resource.slot == slot && own.span.overlaps(span))
+    }
+
+    /// Whether it keeps memory behind these addresses.
+    pub(super) fn holds(&self, addresses: Span) -> bool {
+        let blocks = self
+            .blocks
+            .iter()
+            .map(|block| Span::new(block.address, block.bytes));
+        let leased = self.lease.as_deref().map(Lease::addresses);
+        blocks
+            .chain(leased)
+            .any(|own| own.start <= addresses.start && addresses.end <= own.end)
+    }
+}
+
 /// Where each temporary lies.
 #[derive(Default)]
 pub(super) struct AddressMap<M> {
     memory: M,
     grew: bool,
-    /// One for each segment but the open one.
-    blocks: Vec<Arc<Resource>>,
+    /// One for each segment but the open one. None for a block that was given back unused.
+    blocks: Vec<Option<Arc<Resource>>>,
+    /// Where the open segment lies or will lie, once that is known to be no block.
+    range: Option<Arc<ArenaRange>>,
+    lease: Option<Lease>,
     /// Empty until the first temporary is placed.
     segments: Vec<Segment>,
-    /// The slots that children use. Their scratch is not ours to overlap.
-    avoided: HashSet<u32>,
+    /// By slot, where the bytes end that children use. Their scratch is not ours to overlap.
+    avoided: HashMap<u32, usize>,
     ranges: Vec<Option<SegmentRange>>,
     /// The temporaries whose addresses have yet to be written into the plan.
     unassigned: Vec<(u32, SegmentRange)>,
 }
 
 impl<M: ScratchMemory> AddressMap<M> {
-    /// The `preferred` blocks are tried before the others of `memory`.
-    pub(super) fn new(memory: M, preferred: Vec<Arc<Resource>>) -> Self {
+    /// The `preferred` memory is tried before the rest of `memory`.
+    pub(super) fn new(memory: M, preferred: &ArenaShare) -> Self {
         Self {
             memory,
-            blocks: preferred,
+            blocks: preferred.blocks.iter().cloned().map(Some).collect(),
+            range: preferred.lease.as_ref().map(|lease| lease.range.clone()),
             ..Self::default()
         }
     }
@@ -78,24 +120,37 @@ impl<M: ScratchMemory> AddressMap<M> {
         *self.ranges.get(scratch as usize)?
     }
 
-    /// Keeps out of the blocks among a child's arguments.
+    /// Keeps out of the memory among a child's arguments.
     pub(super) fn avoid(&mut self, child: &[Arg<'_>]) -> Result<()> {
-        let uses = child.iter().filter_map(Arg::as_use);
-        self.avoided.extend(uses.map(|one| one.resource.slot));
+        for one in child.iter().filter_map(Arg::as_use) {
+            let end = self.avoided.entry(one.resource.slot).or_default();
+            *end = one.span.end.max(*end);
+        }
         self.close_avoided()
     }
 
+    /// Where the bytes of `resource` end that children use.
+    fn avoided_end(&self, resource: &Resource) -> usize {
+        self.avoided.get(&resource.slot).copied().unwrap_or(0)
+    }
+
     fn close_avoided(&mut self) -> Result<()> {
+        let mut clash = (self.lease.as_ref())
+            .is_some_and(|own| self.avoided_end(&own.range.resource) > own.span.start);
         for (block, segment) in self.blocks.iter().zip(&mut self.segments) {
-            if self.avoided.contains(&block.slot) {
-                if segment.top > 0 {
-                    bail!(
-                        Unsupported,
-                        "the child's scratch lies in an arena block that its parent already uses; give the child an arena of its own"
-                    );
-                }
-                segment.capacity = 0;
+            if block
+                .as_ref()
+                .is_some_and(|block| self.avoided.contains_key(&block.slot))
+            {
+                clash |= segment.top > 0;
+                segment.capacity = segment.top;
             }
+        }
+        if clash {
+            bail!(
+                Unsupported,
+                "the child's scratch lies in a part of the arena that its parent already uses; give the child an arena of its own"
+            );
         }
         Ok(())
     }
@@ -110,12 +165,27 @@ impl<M: ScratchMemory> AddressMap<M> {
     ) -> Result<()> {
         let unused = |capacity| Segment { capacity, top: 0 };
         if self.segments.is_empty() {
-            let known: HashSet<u32> = self.blocks.iter().map(|block| block.slot).collect();
-            let others = self.memory.blocks().into_iter();
-            self.blocks
-                .extend(others.filter(|block| !known.contains(&block.slot)));
-            self.segments
-                .extend(self.blocks.iter().map(|block| unused(block.bytes)));
+            let others = self.memory.blocks()?.into_iter();
+            // A block that came before a preferred range could take a temporary that lay in the range.
+            if self.range.is_none() {
+                let known: HashSet<u32> = self
+                    .blocks
+                    .iter()
+                    .flatten()
+                    .map(|block| block.slot)
+                    .collect();
+                self.blocks.extend(
+                    others
+                        .filter(|block| !known.contains(&block.slot))
+                        .map(Some),
+                );
+            }
+            self.segments.extend(
+                self.blocks
+                    .iter()
+                    .flatten()
+                    .map(|block| unused(block.bytes)),
+            );
             self.close_avoided()?;
         }
         if self.segments.len() == self.blocks.len() {
@@ -132,31 +202,77 @@ impl<M: ScratchMemory> AddressMap<M> {
         Ok(())
     }
 
-    /// Backs the open segment with memory, and writes the new addresses into `plan`.
+    /// Backs the open segment with memory, and writes the new addresses into `plan`. After an error it can
+    /// be called again.
     pub(super) fn assign(&mut self, plan: &mut Plan) -> Result<()> {
-        if let Some(open) = self.segments.get_mut(self.blocks.len())
-            && open.top > 0
-        {
-            self.blocks.push(self.memory.grow(plan.device, open.top)?);
-            (open.capacity, self.grew) = (open.top, true);
+        match self.back_open_segment(plan.device) {
+            Err(error)
+                if error.kind() == ErrorKind::OutOfMemory && self.give_back_unused_blocks() =>
+            {
+                self.back_open_segment(plan.device)
+            }
+            result => result,
         }
+        .map_err(|error| error.context("the graph's scratch"))?;
         let addresses = &mut plan.layout.addresses;
         addresses.resize(plan.scratch.len(), 0);
         for (scratch, range) in self.unassigned.drain(..) {
-            addresses[scratch as usize] = self.blocks[range.segment].address + range.span.start;
+            let start = match self.blocks.get(range.segment) {
+                Some(block) => block.as_ref().map(|block| block.address),
+                None => self.lease.as_ref().map(|lease| lease.addresses().start),
+            };
+            addresses[scratch as usize] =
+                start.expect("a segment in use has memory") + range.span.start;
         }
         Ok(())
     }
 
-    /// Hands over the blocks that hold some scratch, and lets go of the rest.
-    pub(super) fn take_used_blocks(&mut self) -> Vec<Arc<Resource>> {
+    fn back_open_segment(&mut self, device: Device) -> Result<()> {
+        let open = self.blocks.len();
+        let bytes = self.segments.get(open).map_or(0, |segment| segment.top);
+        if bytes <= self.lease.as_ref().map_or(0, |lease| lease.span.len()) {
+            return Ok(());
+        }
+        if self.range.is_none() {
+            self.range = self.memory.range_for(bytes)?;
+        }
+        if let Some(range) = &self.range {
+            // No child that comes later may reach higher, so a longer lease starts where the last one did.
+            let start = self.avoided_end(&range.resource);
+            self.lease = Some(range.lease(Span::new(start, bytes))?);
+        } else {
+            self.blocks
+                .push(Some(self.memory.add_block(device, bytes)?));
+            self.segments[open].capacity = bytes;
+        }
+        self.grew = true;
+        Ok(())
+    }
+
+    /// Stops holding the blocks that have no scratch of ours, and says whether there were any.
+    fn give_back_unused_blocks(&mut self) -> bool {
+        let mut any = false;
+        for (block, segment) in self.blocks.iter_mut().zip(&mut self.segments) {
+            if segment.top == 0 {
+                any |= block.take().is_some();
+                segment.capacity = 0;
+            }
+        }
+        any
+    }
+
+    /// Hands over the memory that holds some scratch, and lets go of the rest.
+    pub(super) fn take_share(&mut self) -> ArenaShare {
         let blocks = self.blocks.drain(..).zip(&self.segments);
-        let used = blocks
-            .filter_map(|(block, segment)| (segment.top > 0).then_some(block))
+        let blocks = blocks
+            .filter_map(|(block, segment)| block.filter(|_| segment.top > 0))
             .collect();
         if self.grew {
             self.memory.shed();
         }
-        used
+        ArenaShare {
+            blocks,
+            lease: self.lease.take().map(Arc::new),
+        }
     }
 }

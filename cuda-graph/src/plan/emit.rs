@@ -118,7 +118,7 @@ impl NodeHandles {
             };
             self.nodes[index] =
                 with_params(op, &|region| plan.address(region, &self.conditions), add)
-                    .map_err(|error| error.at(plan.id_of(index)))?;
+                    .map_err(|error| plan.explain(error).at(plan.id_of(index)))?;
             for (case, &scope) in plan.nodes[index].bodies().iter().enumerate() {
                 let body = *bodies.add(case);
                 for &member in &plan.scopes[scope as usize].members {

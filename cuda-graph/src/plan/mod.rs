@@ -39,6 +39,7 @@ mod tests;
 mod uses;
 mod verify;
 
+pub(crate) use addresses::ArenaShare;
 pub(crate) use changes::{NodeChange, NodeChanges};
 pub(crate) use diff::{OpDiff, PlanDiff};
 pub(crate) use emit::{EventPair, NodeHandles, add_plain_node, edge_data, emit};

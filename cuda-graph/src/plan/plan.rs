@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::device::{Device, Resource};
+use super::ArenaShare;
+use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, GraphSummary};
 use crate::memory::{MemoryRef, Region};
@@ -85,7 +86,7 @@ pub(crate) struct ScratchLayout {
     /// One for each request; 0 if it needs no memory.
     pub(crate) addresses: Vec<usize>,
     pub(crate) names: HashMap<u32, Box<str>>,
-    pub(crate) blocks: Vec<Arc<Resource>>,
+    pub(crate) memory: ArenaShare,
     /// Each time that the planner ran before the recording had ended.
     pub(crate) checkpoints: Vec<Checkpoint>,
     /// The requests whose buffers had been dropped by the last of those times, in order.

@@ -1,13 +1,10 @@
 //! [`Planner`], which runs the passes in their order.
 
-use std::sync::Arc;
-
-use super::addresses::{AddressMap, ScratchMemory};
+use super::addresses::{AddressMap, ArenaShare, ScratchMemory};
 use super::edges::EdgePass;
 use super::scratch::ScratchPass;
 use super::verify::verify;
 use super::{Checkpoint, Plan};
-use crate::device::Resource;
 use crate::error::Result;
 use crate::memory::Arena;
 
@@ -18,9 +15,9 @@ pub(crate) struct Planner<M = Option<Arena>> {
 }
 
 impl<M: ScratchMemory> Planner<M> {
-    /// Scratch goes into the `preferred` blocks first, so that a recording which is made again gets
+    /// Scratch goes into the `preferred` memory first, so that a recording which is made again gets
     /// the addresses that it had.
-    pub(crate) fn new(memory: M, preferred: Vec<Arc<Resource>>, in_capture: bool) -> Self {
+    pub(crate) fn new(memory: M, preferred: &ArenaShare, in_capture: bool) -> Self {
         Self {
             edges: EdgePass::new(in_capture),
             scratch: ScratchPass::new(AddressMap::new(memory, preferred)),
@@ -33,10 +30,10 @@ impl<M: ScratchMemory> Planner<M> {
         self.run_passes(plan, Some(end))
     }
 
-    /// Plans the rest of a finished recording.
+    /// Plans the rest of a finished recording. If there is no memory for its scratch, it can be called again.
     pub(crate) fn finish(&mut self, plan: &mut Plan) -> Result<()> {
         self.run_passes(plan, None)?;
-        plan.layout.blocks = self.scratch.addresses.take_used_blocks();
+        plan.layout.memory = self.scratch.addresses.take_share();
         debug_assert_eq!(verify(plan), Ok(()), "cuda-graph planned an unsafe graph");
         Ok(())
     }

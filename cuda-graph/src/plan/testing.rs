@@ -6,7 +6,7 @@ use super::addresses::ScratchMemory;
 use super::*;
 use crate::device::{Device, MemoryKind, Resource};
 use crate::error::Result;
-use crate::memory::{MemoryRef, Region, SharedRef};
+use crate::memory::{ArenaRange, MemoryRef, Region, SharedRef};
 use crate::op::{Action, Arg, ConditionalKind, Op};
 use crate::track::{Access, Span};
 
@@ -47,11 +47,15 @@ pub(super) fn write(region: &Region<'static>) -> Arg<'static> {
 pub(super) struct FakeArena(pub(super) Vec<Arc<Resource>>);
 
 impl ScratchMemory for FakeArena {
-    fn blocks(&self) -> Vec<Arc<Resource>> {
-        self.0.clone()
+    fn blocks(&self) -> Result<Vec<Arc<Resource>>> {
+        Ok(self.0.clone())
     }
 
-    fn grow(&mut self, _: Device, bytes: usize) -> Result<Arc<Resource>> {
+    fn range_for(&self, _: usize) -> Result<Option<Arc<ArenaRange>>> {
+        Ok(None)
+    }
+
+    fn add_block(&mut self, _: Device, bytes: usize) -> Result<Arc<Resource>> {
         let block = resource(MemoryKind::Arena, (self.0.len() + 1) << 32, bytes);
         self.0.push(block.clone());
         Ok(block)
@@ -73,9 +77,11 @@ impl Draft {
     }
 
     pub(super) fn with_blocks(blocks: Vec<Arc<Resource>>) -> Self {
+        let mut preferred = ArenaShare::default();
+        preferred.blocks.clone_from(&blocks);
         Self {
             plan: Plan::new(*DEVICE),
-            planner: Planner::new(FakeArena(blocks.clone()), blocks, false),
+            planner: Planner::new(FakeArena(blocks), &preferred, false),
             open_bodies: Vec::new(),
         }
     }

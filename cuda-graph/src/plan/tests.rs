@@ -125,7 +125,7 @@ proptest! {
     #[test]
     fn planning_again_in_the_same_blocks_gives_the_same_plan(steps in programs()) {
         let first = run(&steps, Draft::new());
-        let again = run(&steps, Draft::with_blocks(first.layout.blocks.clone()));
+        let again = run(&steps, Draft::with_blocks(first.layout.memory.blocks.clone()));
         prop_assert_eq!(&first.layout.addresses, &again.layout.addresses);
         prop_assert_eq!(PlanDiff::of(&first, &again), PlanDiff::Same);
     }
@@ -265,7 +265,7 @@ fn verify_catches_a_child_in_its_parents_block() {
     plan.nodes[2]
         .work
         .args
-        .push(whole_block(&plan.layout.blocks[0]));
+        .push(whole_block(&plan.layout.memory.blocks[0]));
     assert_eq!(verify(&plan), Err(Violation::SharedBlock { node: 2 }));
 }
 

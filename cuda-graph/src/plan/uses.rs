@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Node, NodeWork, Plan};
 use crate::device::{Event, Footprint, SharedUse};
+use crate::error::{Error, ErrorKind};
 use crate::foreign::{Fact, OutsideAllocations};
 use crate::memory::{MemoryRef, Region, SharedRef};
 use crate::node_id::NodeId;
@@ -79,8 +80,16 @@ impl Plan {
     pub(crate) fn footprint(&self) -> Footprint {
         let own = self.nodes.iter().flat_map(|node| node.work.uses());
         let declared = self.declared.iter().filter_map(Arg::as_shared_use);
-        let blocks = self.layout.blocks.iter().map(SharedUse::writing);
-        Footprint::of(own.chain(declared).chain(blocks))
+        Footprint::of(own.chain(declared).chain(self.layout.memory.uses()))
+    }
+
+    /// CUDA refuses a node that points at memory which is asleep, and does not say why. This does.
+    #[cold]
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        match self.footprint().check_awake() {
+            Err(asleep) if error.kind() == ErrorKind::Cuda => asleep,
+            _ => error,
+        }
     }
 
     /// Its footprint as the arguments of a child node, in an order that depends on nothing else.

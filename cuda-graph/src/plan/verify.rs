@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::uses::{KeyedUse, MemoryKey};
 use super::{EdgeOrigin, Node, Plan};
+use crate::device::SharedUse;
 use crate::memory::{ALIGNMENT, MemoryRef};
 use crate::op::{Action, regions};
 use crate::track::{Access, Hazards, Reachability, Span};
@@ -20,11 +21,11 @@ pub(super) enum Violation {
     BadEdge { node: u32 },
     /// Two nodes conflict over some bytes, and no path orders them.
     Unordered { earlier: u32, later: u32 },
-    /// A temporary is misaligned, or lies outside the plan's own blocks.
+    /// A temporary is misaligned, or lies outside the plan's share of its arena.
     Misplaced { scratch: u32 },
     /// Two temporaries share bytes while both are in use.
     Overlap { first: u32, second: u32 },
-    /// A child keeps its scratch in a block that its parent uses too.
+    /// A child keeps its scratch in memory that its parent uses too.
     SharedBlock { node: u32 },
     /// Foreign work has captured other addresses than its operands now have.
     Moved { node: u32 },
@@ -47,8 +48,8 @@ fn check_node(plan: &Plan, node: &Node, index: u32) -> Result<(), Violation> {
     if !node.deps().all(is_earlier) || !node.after.iter().flatten().all(is_named) {
         return Err(Violation::BadEdge { node: index });
     }
-    let is_own_block = |slot| plan.layout.blocks.iter().any(|block| block.slot == slot);
-    if node.work.child.is_some() && node.work.uses().any(|one| is_own_block(one.resource.slot)) {
+    let is_own = |one: SharedUse<'_>| plan.layout.memory.overlaps(one.resource.slot, one.span);
+    if node.work.child.is_some() && node.work.uses().any(is_own) {
         return Err(Violation::SharedBlock { node: index });
     }
     if let Action::Foreign(Some(foreign)) = &node.work.action
@@ -113,7 +114,7 @@ fn add_uses_by_address(plan: &Plan, node: &Node, uses: &mut Vec<KeyedUse>) {
     }
 }
 
-/// Temporaries lie in the plan's blocks, and those that share bytes are used one after the other.
+/// Temporaries lie in the plan's own memory, and those that share bytes are used one after the other.
 fn check_lifetimes(plan: &Plan) -> Result<(), Violation> {
     let mut lifetimes: Vec<_> = lifetimes(plan).into_iter().collect();
     lifetimes.sort_unstable_by_key(|&(scratch, (first, _))| (first, scratch));
@@ -123,9 +124,7 @@ fn check_lifetimes(plan: &Plan) -> Result<(), Violation> {
             plan.layout.addresses[scratch as usize],
             plan.scratch[scratch as usize].bytes,
         );
-        let mut blocks = plan.layout.blocks.iter();
-        let is_inside = blocks
-            .any(|block| block.address <= span.start && span.end <= block.address + block.bytes);
+        let is_inside = plan.layout.memory.holds(span);
         if !span.is_empty() && (!is_inside || !span.start.is_multiple_of(ALIGNMENT)) {
             return Err(Violation::Misplaced { scratch });
         }

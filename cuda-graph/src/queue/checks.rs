@@ -11,7 +11,7 @@ impl Recorder {
     pub(crate) fn check(&self, op: Op<'_>) -> Result<()> {
         self.usable()?;
         op.check(self.plan.device)?;
-        for (region, _) in regions(op.args) {
+        for (region, access) in regions(op.args) {
             match region.memory {
                 MemoryRef::Scratch { log, .. } | MemoryRef::Condition { log, .. }
                     if log != self.log.id =>
@@ -30,7 +30,8 @@ impl Recorder {
                         );
                     }
                 }
-                _ => {}
+                MemoryRef::Real(ref resource) => resource.check_allowed(access)?,
+                MemoryRef::Condition { .. } => {}
             }
         }
         let nodes = match &self.mode {

@@ -151,6 +151,13 @@ impl Recorder {
         lock(&self.log.dropped).get(from..) == Some(&drops[from..checkpoints[at].drops])
     }
 
+    /// Lets go of the last recording, once nothing more will be recorded.
+    pub(crate) fn forget_previous(&mut self) {
+        if let RecorderMode::Record { previous } = &mut self.mode {
+            *previous = None;
+        }
+    }
+
     /// Goes over to plain recording, with a copy of the nodes that have matched.
     pub(super) fn stop_comparing(&mut self) -> Result<()> {
         let RecorderMode::Compare(previous) = &self.mode else {

@@ -135,9 +135,9 @@ pub(crate) fn with_fill<T: Pod, R>(
 }
 
 impl Queue<'_> {
-    /// Copies between buffers or views of the same length, on the device or pinned.
+    /// Copies between buffers or views of the same length, of any kind of memory.
     ///
-    /// On an eager queue, CUDA blocks for a copy from host memory to host memory.
+    /// On an eager queue, CUDA blocks for a copy from host memory to host memory, and may for one with managed memory.
     #[inline]
     #[doc(alias = "cudaMemcpyAsync", alias = "cudaGraphAddMemcpyNode")]
     pub fn copy<T: Pod>(

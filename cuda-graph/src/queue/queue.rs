@@ -190,7 +190,7 @@ impl Queue<'_> {
         }
     }
 
-    /// Runs `function` on the host, on each launch, with `buffers` as slices. They must be pinned.
+    /// Runs `function` on the host, on each launch, with `buffers` as slices. They must be pinned or managed.
     ///
     /// Inside it, library calls fail and drops are queued. All host functions may share one thread,
     /// so it must not wait for other GPU work, or for a thread that is issuing any. A panic is

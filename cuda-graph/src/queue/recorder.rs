@@ -11,7 +11,9 @@ use crate::foreign::GraphSummary;
 use crate::memory::{Arena, MemoryRef, ScratchHandle, ScratchLog};
 use crate::node_id::NodeId;
 use crate::op::Op;
-use crate::plan::{Checkpoint, Node, NodeChanges, NodeWork, Plan, Planner, Scope, ScratchRequest};
+use crate::plan::{
+    ArenaShare, Checkpoint, Node, NodeChanges, NodeWork, Plan, Planner, Scope, ScratchRequest,
+};
 use crate::runtime::lock;
 
 pub(crate) struct Recorder {
@@ -41,7 +43,7 @@ pub(crate) struct Recorder {
 /// What a recorder does with each operation.
 pub(crate) enum RecorderMode {
     /// Appends it to the plan. `previous` is a recording that this one began by matching, and whose
-    /// scratch blocks and keyed foreign work it reuses.
+    /// scratch memory and keyed foreign work it reuses.
     Record { previous: Option<Arc<Plan>> },
     /// Appends it, plans it at once, and adds its node to the graph that a stream is capturing.
     Capture(Box<CaptureCursor>),
@@ -244,10 +246,10 @@ impl Recorder {
         run: impl FnOnce(&mut Planner, &mut Plan) -> Result<()>,
     ) -> Result<()> {
         let planner = self.planner.get_or_insert_with(|| {
-            let blocks = self.mode.previous().map(|plan| plan.layout.blocks.clone());
+            let (previous, nothing) = (self.mode.previous(), ArenaShare::default());
+            let preferred = previous.map_or(&nothing, |plan| &plan.layout.memory);
             let in_capture = matches!(self.mode, RecorderMode::Capture(_));
-            let (arena, blocks) = (self.arena.clone(), blocks.unwrap_or_default());
-            Box::new(Planner::new(arena, blocks, in_capture))
+            Box::new(Planner::new(self.arena.clone(), preferred, in_capture))
         });
         run(planner, &mut self.plan)
     }

@@ -32,9 +32,18 @@ macro_rules! table {
 }
 
 table! {
+    cuDeviceGetAttribute: PFN_cuDeviceGetAttribute_v2000,
     cuFuncGetName: PFN_cuFuncGetName_v12030,
     cuFuncGetParamInfo: PFN_cuFuncGetParamInfo_v12040,
     cuGraphKernelNodeGetParams: PFN_cuGraphKernelNodeGetParams_v12000,
+    cuMemAddressFree: PFN_cuMemAddressFree_v10020,
+    cuMemAddressReserve: PFN_cuMemAddressReserve_v10020,
+    cuMemCreate: PFN_cuMemCreate_v10020,
+    cuMemGetAllocationGranularity: PFN_cuMemGetAllocationGranularity_v10020,
+    cuMemMap: PFN_cuMemMap_v10020,
+    cuMemRelease: PFN_cuMemRelease_v10020,
+    cuMemSetAccess: PFN_cuMemSetAccess_v10020,
+    cuMemUnmap: PFN_cuMemUnmap_v10020,
     cuPointerGetAttributes: PFN_cuPointerGetAttributes_v7000,
 }
 

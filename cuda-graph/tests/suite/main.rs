@@ -5,6 +5,7 @@ mod foreign;
 mod graphs;
 mod heap;
 mod manager;
+mod memory;
 mod model;
 mod modes;
 mod regressions;

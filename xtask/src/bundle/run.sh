@@ -38,6 +38,8 @@ beyond_sanitizer=(
     basics::completion:: a_closure_that_blocks
     a_block_goes_to_another_stream_only_once_it_is_idle
     a_block_that_two_streams_used_is_reused_once_the_other_has_finished
+    a_host_far_ahead_of_its_stream an_evicted_block_is_not_freed memory_freed_behind_a_held_stream
+    it_shrinks_when_its_large_graph_goes growing_changes_no_graph
     a_destroyed_stream_finishes_its_work
     a_forgotten_guard_or_future_keeps_work_out_until_the_next_write_guard
     a_guard_does_not_wait_for_later_work_on_the_stream

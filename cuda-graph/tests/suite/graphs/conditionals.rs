@@ -253,7 +253,11 @@ fn a_launch_that_must_rebuild_runs_no_destructor_under_the_execs_lock() {
         }
     }
     test(|rig| {
-        let (stream, set) = (rig.stream(), Fault::named("cudaGraphExecNodeSetParams"));
+        let (stream, set) = (
+            rig.stream(),
+            Fault::named("cudaGraphExecNodeSetParams")
+                .code(cuda_graph::sys::cudaError_t::cudaErrorUnknown),
+        );
         let [flag, mut x, mut y] = cells(&stream, [1, 0, 0]);
         let (exec, fill) = build(rig, |q| {
             q.if_then(&flag, |q| q.fill(&mut x, 1))?;

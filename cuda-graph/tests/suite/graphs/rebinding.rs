@@ -256,9 +256,10 @@ fn a_rebind_that_fails_half_way_is_undone_where_nothing_can_be_rebuilt() {
         // SAFETY: no launch depends on this one for its bounds.
         unsafe { exec.set_kernel_enabled(nodes[0], false) }?;
         let (result, _) = Fault::named("cudaGraphExecNodeSetParams")
+            .code(cuda_graph::sys::cudaError_t::cudaErrorUnknown)
             .skip(2)
             .during(|| exec.rebind(&old, &mut new));
-        assert_fails(result, ErrorKind::OutOfMemory, "");
+        assert_fails(result, ErrorKind::Cuda, "");
         exec.launch(&stream)?;
         assert_eq!(read(&stream, [&sum]), [2]);
         Ok(())

@@ -360,9 +360,10 @@ fn a_value_that_cuda_fails_to_set_is_put_back() {
         })?;
         let exec = graph.instantiate()?;
         let (result, _) = Fault::named("cudaGraphExecNodeSetParams")
+            .code(cuda_graph::sys::cudaError_t::cudaErrorUnknown)
             // SAFETY: the amount added does not matter.
             .during(|| unsafe { exec.set_arg(add, 1, 10u32) });
-        assert_fails(result, ErrorKind::OutOfMemory, "cudaGraphExecNodeSetParams");
+        assert_fails(result, ErrorKind::Cuda, "cudaGraphExecNodeSetParams");
         exec.launch(&stream)?;
         assert_eq!(read(&stream, [&x]), [1]);
         Ok(())

@@ -246,7 +246,9 @@ fn an_update_that_fails_for_another_reason_than_its_shape_blames_no_node() {
         let [mut x] = cells(&rig.stream(), [0]);
         let (exec, _) = build(rig, |q| q.fill(&mut x, 1))?;
         let (other, _) = record(rig, |q| rig.add(q, &mut x, 1))?;
-        let (result, _) = Fault::named("cudaGraphExecUpdate").during(|| exec.update(&other));
+        let (result, _) = Fault::named("cudaGraphExecUpdate")
+            .code(cuda_graph::sys::cudaError_t::cudaErrorUnknown)
+            .during(|| exec.update(&other));
         let error = result.unwrap_err();
         assert_eq!((error.refusal(), error.node()), (None, None), "{error}");
         Ok(())

@@ -1,15 +1,24 @@
 //! Real buffers, each with its twin in the sequential model.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{Result, View, ViewMut};
+use cuda_graph::{GrowingBuffer, ManagedBuffer, ReadGuard, Result, View, ViewMut, WriteGuard};
 
 use super::program::{Kind, LEN, Leaf, Part, SLOTS};
 use super::sequential::{Memory, Place, Write};
 
 pub enum Real {
     Device(DeviceBuffer<u32>),
+    /// Seen through a cast.
+    Bytes(DeviceBuffer<u8>),
+    /// The elements that are used lie on both sides of [`SEAM`].
+    Growing(GrowingBuffer<u32>),
     Pinned(PinnedBuffer<u32>),
+    Managed(ManagedBuffer<u32>),
 }
+
+/// Where a growing buffer's second page starts.
+pub const SEAM: usize = (2 << 20) / size_of::<u32>();
+pub const AROUND_SEAM: std::ops::Range<usize> = SEAM - LEN / 2..SEAM + LEN / 2;
 
 pub struct Buffer {
     pub real: Real,
@@ -27,7 +36,37 @@ impl Buffer {
     pub fn view_mut(&mut self) -> Result<ViewMut<'_, u32>> {
         match &mut self.real {
             Real::Device(buffer) => buffer.view_mut(buffer.len() - LEN..),
+            Real::Bytes(buffer) => buffer.as_view_mut().cast(),
+            Real::Growing(buffer) => buffer.view_mut(AROUND_SEAM),
             Real::Pinned(buffer) => buffer.view_mut(..),
+            Real::Managed(buffer) => buffer.view_mut(..),
+        }
+    }
+
+    pub fn view(&self) -> Result<View<'_, u32>> {
+        match &self.real {
+            Real::Device(buffer) => buffer.view(..),
+            Real::Bytes(buffer) => buffer.as_view().cast(),
+            Real::Growing(buffer) => buffer.view(AROUND_SEAM),
+            Real::Pinned(buffer) => buffer.view(..),
+            Real::Managed(buffer) => buffer.view(..),
+        }
+    }
+
+    /// A guard, if the host can see it.
+    pub fn read(&self) -> Option<Result<ReadGuard<'_, u32>>> {
+        match &self.real {
+            Real::Pinned(buffer) => Some(buffer.read()),
+            Real::Managed(buffer) => Some(buffer.read()),
+            _ => None,
+        }
+    }
+
+    pub fn write(&mut self) -> Option<Result<WriteGuard<'_, u32>>> {
+        match &mut self.real {
+            Real::Pinned(buffer) => Some(buffer.write()),
+            Real::Managed(buffer) => Some(buffer.write()),
+            _ => None,
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The steps that change an exec. One that is refused must leave it as it was.
 
+use std::mem::discriminant;
+
 use cuda_graph::{ErrorKind, GraphExec, Result, Source};
 
 use super::buffers::{Buffer, Real};
@@ -20,14 +22,12 @@ fn rebind(exec: &GraphExec, old: &impl Source<u32>, new: &impl Source<u32>) -> R
     exec.rebind(&old, &mut new)
 }
 
-/// Rebinds or swaps. Buffers of two kinds have two types, so they cannot be tried.
+/// Rebinds or swaps. Buffers of two kinds have two types, so they are not tried. Nor are those that can grow.
 fn exchange(exec: &GraphExec, a: &Buffer, b: &Buffer, swap: bool) -> Option<Result<()>> {
-    Some(match (&a.real, &b.real) {
-        (Real::Device(a), Real::Device(b)) if swap => swap_shared(exec, a, b),
-        (Real::Pinned(a), Real::Pinned(b)) if swap => swap_shared(exec, a, b),
-        (Real::Device(a), Real::Device(b)) => rebind(exec, a, b),
-        (Real::Pinned(a), Real::Pinned(b)) => rebind(exec, a, b),
-        _ => return None,
+    let can = discriminant(&a.real) == discriminant(&b.real) && !matches!(a.real, Real::Growing(_));
+    can.then(|| match swap {
+        true => swap_shared(exec, &a.view()?, &b.view()?),
+        false => rebind(exec, &a.view()?, &b.view()?),
     })
 }
 

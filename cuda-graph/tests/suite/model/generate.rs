@@ -114,6 +114,16 @@ pub fn launch_step() -> BoxedStrategy<Step> {
     .boxed()
 }
 
+/// What only some kinds of memory can do.
+pub fn memory_step() -> BoxedStrategy<Step> {
+    prop_oneof![
+        1 => slot().prop_map(Step::Grow),
+        3 => (0..EXECS, slot()).prop_map(|(exec, slot)| Step::LaunchWhileAsleep(exec, slot)),
+        1 => (FIRST_PINNED..FIRST_SCRATCH, any::<bool>()).prop_map(|(slot, to_host)| Step::Prefetch(slot, to_host)),
+    ]
+    .boxed()
+}
+
 /// Changing execs.
 pub fn patch_step() -> BoxedStrategy<Step> {
     let (exec, node) = (|| 0..EXECS, || 0..32usize);
@@ -143,7 +153,14 @@ pub fn manager_step() -> BoxedStrategy<Step> {
 }
 
 pub fn any_step() -> BoxedStrategy<Step> {
-    prop_oneof![stream_step(), launch_step(), patch_step(), manager_step()].boxed()
+    prop_oneof![
+        stream_step(),
+        launch_step(),
+        patch_step(),
+        manager_step(),
+        memory_step()
+    ]
+    .boxed()
 }
 
 pub fn program(step: impl Strategy<Value = Step>) -> impl Strategy<Value = Program> {
@@ -151,13 +168,15 @@ pub fn program(step: impl Strategy<Value = Step>) -> impl Strategy<Value = Progr
     let stream = prop_oneof![Just(0), 0..STREAMS];
     (
         (0..1_000_000u64).no_shrink(),
+        any::<bool>(),
         uniform((recipe(), vec(op(2), 0..12))),
         // Scripts can have as children only the graphs that exist.
         vec((Just(0), make()), 0..4),
         vec((stream, step), 0..40),
     )
-        .prop_map(|(schedule, scripts, first, rest)| Program {
+        .prop_map(|(schedule, varied, scripts, first, rest)| Program {
             schedule,
+            varied,
             scripts,
             steps: [first, rest].concat(),
         })

@@ -18,6 +18,8 @@ pub struct Issuer<'a> {
     pub buffers: &'a mut Buffers,
     pub graphs: &'a mut [Option<Modelled<Graph>>],
     pub in_body: bool,
+    /// The length of the longest scratch.
+    pub longest: usize,
 }
 
 impl Issuer<'_> {
@@ -49,7 +51,7 @@ impl Issuer<'_> {
     fn provide(&mut self, q: &mut Queue<'_>, slot: usize, effects: &mut Vec<Effect>) -> Result<()> {
         if self.buffers.slots[slot].is_none() {
             let (mut scratch, value) = (
-                q.scratch([LEN, LEN, 300][slot - FIRST_SCRATCH])?,
+                q.scratch([LEN, LEN, self.longest][slot - FIRST_SCRATCH])?,
                 effects.len() as u32,
             );
             let node = q.fill(&mut scratch, value)?;

@@ -7,6 +7,7 @@ mod buffers;
 mod changes;
 mod generate;
 mod issue;
+mod kinds;
 mod program;
 mod sequential;
 mod world;
@@ -21,7 +22,9 @@ use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{RngAlgorithm, TestError, TestRng, TestRunner};
 
-use self::generate::{any_step, launch_step, manager_step, patch_step, program, stream_step};
+use self::generate::{
+    any_step, launch_step, manager_step, memory_step, patch_step, program, stream_step,
+};
 use self::program::Program;
 use self::world::{Shared, Tally, World, ensure};
 use crate::rig::{Rig, test};
@@ -49,11 +52,19 @@ fn runner(cases: u32, seed: u64) -> TestRunner {
     )
 }
 
+/// A shareable one where there are such, beside the device's plain one.
+fn new_pool(rig: &Rig) -> Result<MemoryPool> {
+    let options = cuda_graph::PoolOptions::new();
+    #[cfg(unix)]
+    let options = options.shareable(true);
+    MemoryPool::with_options(&rig.device, options)
+}
+
 /// Runs the programs at once, on as many threads. Each thread takes steps of every program, so
 /// their buffers and execs pass from thread to thread.
 fn execute(rig: &Rig, pool: &MemoryPool, tally: &Tally, programs: &[Program]) -> Result<()> {
     let (shared, per_thread) = (
-        Shared::new(rig, pool, tally)?,
+        Shared::new(rig, pool, tally, programs.len() > 1)?,
         Stream::per_thread(&rig.device)?,
     );
     let worlds = programs
@@ -98,11 +109,7 @@ fn judge(rig: &Rig, pool: &MemoryPool, tally: &Tally, programs: &[Program]) -> R
 
 fn check<const THREADS: usize>(step: impl Strategy<Value = program::Step>, reached: &[&str]) {
     test(|rig| {
-        let (seed, pool, tally) = (
-            cuda_graph_sim::seed(),
-            MemoryPool::new(&rig.device)?,
-            Tally::default(),
-        );
+        let (seed, pool, tally) = (cuda_graph_sim::seed(), new_pool(rig)?, Tally::default());
         let cases = cases().div_ceil(THREADS as u32);
         let verdict = runner(cases, seed).run(
             &proptest::array::uniform::<_, THREADS>(program(step)),
@@ -157,6 +164,14 @@ fn a_managed_run_equals_an_eager_one() {
     check::<1>(
         prop_oneof![2 => stream_step(), 1 => launch_step(), 8 => manager_step()],
         &["run built", "run unchanged", "run patched", "run rebuilt"],
+    );
+}
+
+#[test]
+fn memory_of_every_kind_grows_sleeps_and_moves_in_program_order() {
+    check::<1>(
+        prop_oneof![2 => stream_step(), 2 => launch_step(), 1 => patch_step(), 1 => manager_step(), 3 => memory_step()],
+        &["grow", "sleeping buffer", "sleeping arena", "prefetch"],
     );
 }
 

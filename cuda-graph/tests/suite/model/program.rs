@@ -4,7 +4,7 @@ use std::fmt;
 
 /// Elements in each buffer.
 pub const LEN: usize = 8;
-/// Slots below this hold device buffers.
+/// Slots below this hold device memory, and those after it memory that the host can see.
 pub const FIRST_PINNED: usize = 4;
 /// Slots from this one on hold scratch, which is made when it is first used.
 pub const FIRST_SCRATCH: usize = 6;
@@ -114,6 +114,12 @@ pub enum Step {
     LaunchWhileReading(usize, usize),
     HostWrite(usize, u32),
     Reallocate(usize),
+    /// Grows a slot's buffer, if it is one that can.
+    Grow(usize),
+    /// Tries to launch an exec while a slot's buffer, or else the shared arena, is asleep.
+    LaunchWhileAsleep(usize, usize),
+    /// Moves a slot's pages, if they are managed, to the host or else to the device.
+    Prefetch(usize, bool),
     ReplaceStream,
     /// Launches the exec that all threads share without a lock.
     Tick,
@@ -125,6 +131,8 @@ pub enum Step {
 pub struct Program {
     /// The simulator's seed.
     pub schedule: u64,
+    /// Whether it has every kind of memory, and scratch that is large enough for an arena's pages.
+    pub varied: bool,
     pub scripts: [(Recipe, Vec<Op>); SCRIPTS],
     /// Each with the stream that it uses.
     pub steps: Vec<(usize, Step)>,
@@ -210,7 +218,7 @@ impl fmt::Debug for Leaf {
 
 impl fmt::Debug for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "schedule {}", self.schedule)?;
+        writeln!(f, "schedule {}, varied {}", self.schedule, self.varied)?;
         for (index, (recipe, ops)) in self.scripts.iter().enumerate() {
             writeln!(f, "script {index}, {recipe:?}: {ops:?}")?;
         }

@@ -9,7 +9,7 @@ use cuda_graph::{
     Arena, Error, ErrorKind, GraphOptions, ManagerOptions, Outcome, Priority, Result,
 };
 
-use super::buffers::{Buffer, Buffers, Real};
+use super::buffers::{Buffer, Buffers, SEAM};
 use super::issue::Issuer;
 use super::program::*;
 use super::sequential::{Effect, count, ramp};
@@ -25,8 +25,10 @@ pub struct Shared<'a> {
     pub manager: GraphManager<usize>,
     tally: &'a Tally,
     streams: [RwLock<Stream>; OWNED_STREAMS],
-    pool: MemoryPool,
-    arena: Arena,
+    pub pool: MemoryPool,
+    pub arena: Arena,
+    /// Whether several programs use it at once.
+    pub is_crowded: bool,
     ticker: GraphExec,
     ticks: (DeviceBuffer<u32>, AtomicU32),
 }
@@ -61,7 +63,12 @@ fn is_arena_clash(error: &Error) -> bool {
 }
 
 impl<'a> Shared<'a> {
-    pub fn new(rig: &'a Rig, pool: &MemoryPool, tally: &'a Tally) -> Result<Self> {
+    pub fn new(
+        rig: &'a Rig,
+        pool: &MemoryPool,
+        tally: &'a Tally,
+        is_crowded: bool,
+    ) -> Result<Self> {
         let (streams, arena) = ([(); OWNED_STREAMS].map(|()| rig.stream()), Arena::new(pool));
         let mut ticks = streams[0].zeroed(1)?;
         Ok(Self {
@@ -75,6 +82,7 @@ impl<'a> Shared<'a> {
             streams: streams.map(RwLock::new),
             pool: pool.clone(),
             arena,
+            is_crowded,
             ticker: Graph::record(&rig.device, |q| rig.add(q, &mut ticks, 1))?.instantiate()?,
             ticks: (ticks, AtomicU32::new(0)),
         })
@@ -94,7 +102,7 @@ impl<'a> Shared<'a> {
         })
     }
 
-    fn on<T>(&self, lane: Lane<'_>, work: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
+    pub fn on<T>(&self, lane: Lane<'_>, work: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
         if lane.index > OWNED_STREAMS {
             return work(lane.per_thread);
         }
@@ -188,15 +196,13 @@ impl<'a> World<'a> {
             Step::Check(slot) => self.check(slot, lane)?,
             Step::LaunchWhileReading(exec, slot) => self.launch_while_reading(exec, slot, lane)?,
             Step::HostWrite(slot, value) => {
-                if let Buffer {
-                    real: Real::Pinned(buffer),
-                    id,
-                } = self.buffers.slots[slot].as_mut().unwrap()
-                {
-                    buffer.write()?[1..].fill(value);
-                    self.buffers.memory.0[*id][1..].fill(value);
-                }
+                self.buffers.get_mut(slot).write().unwrap()?[1..].fill(value);
+                let id = self.buffers.get(slot).id;
+                self.buffers.memory.0[id][1..].fill(value);
             }
+            Step::Grow(slot) => self.grow(slot)?,
+            Step::LaunchWhileAsleep(exec, slot) => self.launch_while_asleep(exec, slot, lane)?,
+            Step::Prefetch(slot, to_host) => self.prefetch(slot, to_host, lane)?,
             Step::Reallocate(slot) => {
                 self.buffers.slots[slot] = None;
                 self.allocate(slot, lane)?;
@@ -219,14 +225,15 @@ impl<'a> World<'a> {
 
     /// Puts a new buffer in a slot, and returns the old one.
     pub fn allocate(&mut self, slot: usize, lane: Lane<'_>) -> Result<Option<Buffer>> {
-        let (shared, contents) = (self.shared, ramp((self.next * slot) as u32));
-        let real = match slot {
-            FIRST_PINNED.. => {
-                Real::Pinned(PinnedBuffer::from_slice(&shared.rig.device, &contents)?)
-            }
-            0 => Real::Device(shared.on(lane, |stream| stream.upload(&contents))?),
-            _ => Real::Device(shared.on(lane, |stream| shared.pool.upload(stream, &contents))?),
+        let contents = ramp((self.next * slot) as u32);
+        let variety = if self.program.varied {
+            (self.next + slot) % 3
+        } else {
+            0
         };
+        let real = self.shared.on(lane, |stream| {
+            self.shared.make(slot, variety, &contents, stream)
+        })?;
         Ok(self.buffers.put(slot, real, contents))
     }
 
@@ -236,6 +243,7 @@ impl<'a> World<'a> {
             buffers: &mut self.buffers,
             graphs: &mut self.graphs,
             in_body: false,
+            longest: if self.program.varied { SEAM } else { 300 },
         }
         .scope(q, ops)
     }
@@ -328,20 +336,14 @@ impl<'a> World<'a> {
 
     fn launch_while_reading(&mut self, exec: usize, slot: usize, lane: Lane<'_>) -> Result<()> {
         let mut exec = self.exec(exec, lane)?;
-        let Buffer {
-            real: Real::Pinned(buffer),
-            id,
-        } = self.buffers.get(slot)
-        else {
-            unreachable!()
-        };
+        let buffer @ Buffer { id, .. } = self.buffers.get(slot);
         let mut writes = |least| {
             count(
                 &mut exec.effects,
                 |effect| matches!(effect, Effect::Write(write) if write.to.0 == *id && write.len >= least),
             ) > 0
         };
-        let guard = buffer.read()?;
+        let guard = buffer.read().unwrap()?;
         match self.shared.on(lane, |stream| exec.real.launch(stream)) {
             Err(error) if error.kind() == ErrorKind::Busy && writes(0) => self.shared.note("busy"),
             result => {
@@ -357,10 +359,12 @@ impl<'a> World<'a> {
     }
 
     fn check(&self, slot: usize, lane: Lane<'_>) -> Result<()> {
-        let Buffer { real, id } = self.buffers.get(slot);
-        let found = match real {
-            Real::Device(buffer) => self.shared.on(lane, |stream| stream.download(buffer))?,
-            Real::Pinned(buffer) => buffer.read()?.to_vec(),
+        let buffer @ Buffer { id, .. } = self.buffers.get(slot);
+        let found = match buffer.read() {
+            Some(guard) => guard?.to_vec(),
+            None => self
+                .shared
+                .on(lane, |stream| stream.download(&buffer.view()?))?,
         };
         let expected = self.buffers.memory.0[*id];
         ensure(found == expected, || {

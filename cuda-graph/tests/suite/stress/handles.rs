@@ -21,10 +21,14 @@ const KINDS: [(&str, &str, &str); 9] = [
     ("pools", "MemPoolCreate", "MemPoolDestroy"),
     (
         "device blocks",
-        "Malloc MallocAsync MallocFromPoolAsync",
+        "Malloc MallocAsync MallocFromPoolAsync MallocManaged",
         "Free FreeAsync",
     ),
-    ("pinned blocks", "HostAlloc", "FreeHost"),
+    (
+        "pinned blocks",
+        "HostAlloc HostRegister",
+        "FreeHost HostUnregister",
+    ),
 ];
 
 /// By kind, how many more objects were made than released. Kinds that are even are left out.

@@ -156,9 +156,16 @@ fn lose_device(device: &Device, index: usize, workload: Workload) -> Option<&'st
     // A release has nobody to tell, so it is a later call that reports the loss.
     let named = errors.first().zip(struck).is_none_or(|(first, call)| {
         names(first, call)
-            || ["Destroy", "Free", "Unload"]
-                .iter()
-                .any(|verb| call.contains(verb))
+            || [
+                "Destroy",
+                "Free",
+                "Unload",
+                "Unregister",
+                "Unmap",
+                "Release",
+            ]
+            .iter()
+            .any(|verb| call.contains(verb))
     });
     assert!(lost && named, "{struck:?} failed: {errors:?}");
     // The simulator now runs what was still pending, so it shows whatever was released too soon.
@@ -194,6 +201,8 @@ macro_rules! sweeps {
 sweeps!(
     streams,
     memory,
+    pages,
+    host_memory,
     guards,
     kernels,
     eager,
@@ -249,6 +258,22 @@ fn faults_at_every_call_of_a_copy_between_devices() {
         copy(&Trial::default()).unwrap();
         sweep("two devices", |point| {
             survive(&to, Fault::nth(point).code(TRANSIENT[1]), copy).0
+        })
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn faults_at_every_call_of_sharing_a_pool() {
+    on_many_devices(Config::default(), || {
+        let rig = Rig::new(&unused_device(0)).unwrap();
+        let share = |trial: &Trial| workloads::sharing(trial, &rig);
+        survive(&rig.device, Fault::nth(usize::MAX), share);
+        sweep("sharing", |point| {
+            let before = live();
+            let (struck, _) = survive(&rig.device, Fault::nth(point).code(TRANSIENT[1]), share);
+            assert_eq!(live(), before, "{struck:?} failed, and something leaked");
+            struck
         })
     });
 }

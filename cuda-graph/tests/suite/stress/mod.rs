@@ -20,7 +20,7 @@ fn test_with_deadline(body: impl FnOnce(&Rig) -> cuda_graph::Result<()>) {
 }
 
 /// Prints past libtest's capture.
-fn report(line: &str) {
+pub fn report(line: &str) {
     let line = format!("{line}\n");
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }

@@ -2,11 +2,13 @@
 
 mod changes;
 mod graphs;
+mod memory_kinds;
 mod raw;
 mod resources;
 
 pub use changes::*;
 pub use graphs::*;
+pub use memory_kinds::*;
 pub use raw::*;
 pub use resources::*;
 

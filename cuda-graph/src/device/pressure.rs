@@ -1,0 +1,153 @@
+//! What happens when memory runs out: whatever holds some that it can spare gives it up, and the call is
+//! tried again.
+//!
+//! The steps go from cheap to dear, with a new try after each:
+//!
+//! 1. Release what the GPU has finished with, and empty the caches.
+//! 2. Do the same after waiting for the GPU.
+//! 3. Evict, one at a time, the graphs that a manager can make again.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Device;
+use super::release::is_deferring_releases;
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::{forked, lock};
+
+/// Tells a pool from the others that are alive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PoolId(pub(crate) usize);
+
+/// Memory that is held only for the sake of speed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Spare {
+    /// One graph that a manager can make again, and that keeps memory alive.
+    Graph,
+    /// An arena's blocks that no graph uses.
+    ArenaBlocks,
+    /// The blocks on a pool's free list.
+    FreeList,
+    /// What the driver keeps for a pool's later allocations.
+    Reservation,
+}
+
+/// An arena, a pool or a manager.
+pub(crate) trait SpareHolder: Send + Sync {
+    /// Gives up what it has of this kind, in `pool` or else in any. Says whether it has evicted a graph.
+    fn give_up(&self, spare: Spare, pool: Option<PoolId>) -> Result<bool>;
+}
+
+#[derive(Default)]
+pub(super) struct SpareHolders(Mutex<Vec<Weak<dyn SpareHolder>>>);
+
+/// A call that wants memory from a pool.
+#[derive(Clone, Copy)]
+pub(crate) struct PoolRequest<'a> {
+    pub(crate) pool: PoolId,
+    /// Whether it would fit if no graph kept anything alive. If not, no graph is evicted for it.
+    pub(crate) could_fit: &'a dyn Fn() -> bool,
+}
+
+impl Device {
+    /// Asks `holder` for memory whenever that runs out, for as long as it lives.
+    pub(crate) fn add_spare_holder(&self, holder: &Arc<impl SpareHolder + 'static>) {
+        if forked() {
+            return;
+        }
+        let mut holders = lock(&self.0.spare_holders.0);
+        if holders.len() == holders.capacity() {
+            holders.retain(|holder| holder.strong_count() > 0);
+            let live = holders.len();
+            holders.reserve(live);
+        }
+        holders.push(Arc::downgrade(holder) as _);
+    }
+
+    /// Runs `attempt`, and again while the device is full and memory can be found for it.
+    ///
+    /// Finding it runs users' destructors. So under an exec's lock this tries only once, and leaves the
+    /// rest to whoever took the lock.
+    #[inline(always)]
+    pub(crate) fn with_room<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        match attempt() {
+            Err(error) if is_device_full(&error) && !is_deferring_releases() => {
+                self.retry(error, None, &mut attempt)
+            }
+            result => result,
+        }
+    }
+
+    /// [`with_room`](Self::with_room) for an attempt that may also meet the limit of a pool.
+    pub(crate) fn with_room_for<T>(
+        &self,
+        request: PoolRequest<'_>,
+        mut attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                self.retry(error, Some(request), &mut attempt)
+            }
+            result => result,
+        }
+    }
+
+    #[cold]
+    fn retry<T>(
+        &self,
+        mut error: Error,
+        request: Option<PoolRequest<'_>>,
+        attempt: &mut dyn FnMut() -> Result<T>,
+    ) -> Result<T> {
+        for step in 1.. {
+            // At a pool's limit only that pool's memory helps, and its caches do not count.
+            let pool = request
+                .filter(|_| !is_device_full(&error))
+                .map(|one| one.pool);
+            let could_fit = || request.is_none_or(|request| (request.could_fit)());
+            if step > 2 && !(could_fit() && self.ask_for(Spare::Graph, pool)?) {
+                break;
+            }
+            match pool {
+                Some(_) => self.release_unused(pool, step > 1)?,
+                None => self.give_back(None, step > 1)?,
+            }
+            match attempt() {
+                Err(again) if again.kind() == ErrorKind::OutOfMemory => error = again,
+                result => return result,
+            }
+        }
+        Err(error)
+    }
+
+    /// Gives the device all the memory that `pool`, or else every pool, holds and nothing uses. With
+    /// `wait`, that includes what was dropped while running work still uses it.
+    pub(crate) fn give_back(&self, pool: Option<PoolId>, wait: bool) -> Result<()> {
+        self.release_unused(pool, wait)?;
+        self.ask_for(Spare::FreeList, pool)?;
+        self.release_all(wait)?;
+        self.ask_for(Spare::Reservation, pool).map(drop)
+    }
+
+    /// Returns to their pools the buffers and blocks that nothing uses.
+    fn release_unused(&self, pool: Option<PoolId>, wait: bool) -> Result<()> {
+        self.release_all(wait)?;
+        self.ask_for(Spare::ArenaBlocks, pool).map(drop)
+    }
+
+    /// Asks each holder, until one has evicted a graph.
+    fn ask_for(&self, spare: Spare, pool: Option<PoolId>) -> Result<bool> {
+        let holders = lock(&self.0.spare_holders.0).clone();
+        for holder in holders.iter().filter_map(Weak::upgrade) {
+            if holder.give_up(spare, pool)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// Whether CUDA found no memory. A pool's limit gives the same kind of error, with no code.
+#[inline]
+pub(crate) fn is_device_full(error: &Error) -> bool {
+    error.kind() == ErrorKind::OutOfMemory && error.code().is_some()
+}

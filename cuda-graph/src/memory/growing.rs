@@ -1,0 +1,270 @@
+//! [`GrowingBuffer`].
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cuda_graph_sys::cudaMemcpyKind;
+
+use super::pages::page_size;
+use super::range::ReservedRange;
+use super::view::{length_methods, view_methods};
+use super::{MemoryPool, Region, allocate_pinned, byte_len, sealed};
+use crate::device::{Device, MemoryKind, Point, Resource, Stream};
+use crate::error::{Result, bail};
+use crate::runtime::{cuda, forked, retry_once};
+use crate::track::Span;
+
+/// An array in device memory that grows without moving, and that can give its memory back for a while.
+///
+/// It reserves addresses for its whole capacity, and takes memory only for its length. So a cache can grow
+/// under graphs that are never recorded again.
+///
+/// Pass the buffer itself to such a graph's kernels or foreign work. That stands for all of it, however far it
+/// has grown when the graph is launched. A copy, a fill or a view has the length that it was made with.
+///
+/// ```
+/// # use cuda_graph::{prelude::*, Contents, GrowingBuffer};
+/// # cuda_graph_sim::init();
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let mut cache = GrowingBuffer::<u32>::new(device.pool()?, 1 << 30)?.named("keys");
+/// cache.grow_to(2)?;
+/// stream.queue().fill(&mut cache, 7)?;
+/// cache.grow_to(1 << 20)?;
+///
+/// cache.sleep(Contents::Keep)?; // the device has its memory back
+/// assert!(stream.download(&cache).is_err());
+/// cache.wake()?;
+/// assert_eq!(stream.download(&cache.view(..2)?)?, [7, 7]);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[doc(alias = "cuMemAddressReserve", alias = "cuMemMap")]
+pub struct GrowingBuffer<T> {
+    /// The resource's share is the last to go, since that one is released and not just dropped.
+    range: Arc<ReservedRange>,
+    /// It stands for the whole capacity.
+    resource: Arc<Resource>,
+    bytes: usize,
+    /// While it is asleep, its contents. Pinning takes far longer than copying, so this stays for the next sleep.
+    host_copy: Option<Arc<Resource>>,
+    element: PhantomData<T>,
+}
+
+/// What becomes of a [`GrowingBuffer`]'s elements while it sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// They are lost, and it wakes with unspecified contents.
+    Discard,
+    /// They wait in pinned host memory. The buffer keeps that for its next sleep, until it is dropped or
+    /// discards its contents.
+    Keep,
+}
+
+impl<T: Pod> GrowingBuffer<T> {
+    /// An empty buffer that can grow to `capacity` elements, and counts against the limit of `pool` as it does.
+    ///
+    /// The capacity costs only address space, of which a process has about 128 TiB. The length takes pages of
+    /// 2 MiB.
+    ///
+    /// # Errors
+    /// `Unsupported` on a device without virtual memory.
+    pub fn new(pool: &MemoryPool, capacity: usize) -> Result<Self> {
+        let bytes = byte_len::<T>(capacity)?;
+        let Some(page) = page_size(pool.device())? else {
+            bail!(
+                Unsupported,
+                "the device has no virtual memory, so no buffer can grow in place"
+            );
+        };
+        let (range, resource) = ReservedRange::reserve(pool, MemoryKind::Device, bytes, page)?;
+        Ok(Self {
+            range,
+            resource,
+            bytes: 0,
+            host_copy: None,
+            element: PhantomData,
+        })
+    }
+
+    /// Makes it at least `len` elements long. The new ones have unspecified contents.
+    ///
+    /// It waits for no work, and may be called during a capture. It never shrinks, since graphs may point
+    /// anywhere in it.
+    ///
+    /// # Errors
+    /// `InvalidArgument` past its capacity, `OutOfMemory` and `Asleep`. Each leaves it as it was.
+    pub fn grow_to(&mut self, len: usize) -> Result<()> {
+        self.device().usable()?;
+        self.resource.check_awake()?;
+        if len > self.capacity() {
+            bail!(
+                InvalidArgument,
+                "the buffer cannot grow to {len} elements: its capacity is {}",
+                self.capacity()
+            );
+        }
+        let bytes = self.bytes.max(len * size_of::<T>());
+        let grow = || self.range.grow_to(bytes);
+        self.range.pool.0.with_room(bytes - self.bytes, grow)?;
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    /// Waits for the work that uses it, and gives its memory back to the device. If it is asleep already, this
+    /// only discards its contents, if that is asked for.
+    ///
+    /// Until it is [woken](Self::wake), work that uses it fails with
+    /// [`ErrorKind::Asleep`](crate::ErrorKind::Asleep). The library does not see uses of its address or
+    /// launches of a raw handle, and those would fault.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the host has no room for its contents. After any error it is as it was.
+    pub fn sleep(&mut self, contents: Contents) -> Result<()> {
+        let device = self.device();
+        device.usable()?;
+        if !self.is_asleep() {
+            let work = device.begin_sleep(&self.resource)?;
+            let saved = device
+                .run(|| work.iter().try_for_each(Point::wait))
+                .and_then(|()| match contents {
+                    Contents::Keep => self.save(),
+                    Contents::Discard => Ok(()),
+                });
+            saved.inspect_err(|_| self.resource.set_asleep(false))?;
+            // SAFETY: it refuses new work, and the rest has finished.
+            unsafe { self.range.shrink_to(0) };
+        }
+        if contents == Contents::Discard {
+            self.host_copy = None;
+        }
+        Ok(())
+    }
+
+    /// Takes memory again, at the same address, and brings back the contents that it kept. Every graph then
+    /// works as before. If it is awake, this does nothing.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if there is no room. It is then still asleep, with its contents, and the call can be
+    /// repeated.
+    pub fn wake(&mut self) -> Result<()> {
+        self.device().usable()?;
+        if !self.is_asleep() {
+            return Ok(());
+        }
+        self.range
+            .pool
+            .0
+            .with_room(self.bytes, || self.range.grow_to(self.bytes))?;
+        if let Some(copy) = &self.host_copy {
+            // SAFETY: both hold its length. It still refuses work, and a failed copy is not running.
+            unsafe {
+                self.copy_and_wait(copy, &self.resource)
+                    .inspect_err(|_| self.range.shrink_to(0))
+            }?;
+        }
+        self.resource.set_asleep(false);
+        Ok(())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.host_copy.take_if(|copy| copy.bytes < self.bytes);
+        let copy = match &self.host_copy {
+            Some(copy) => copy.clone(),
+            None => allocate_pinned(self.device(), MemoryKind::Pinned, self.bytes)?,
+        };
+        // SAFETY: both hold its length, it refuses new work, and the rest has finished.
+        unsafe { self.copy_and_wait(&self.resource, &copy) }?;
+        self.host_copy = Some(copy);
+        Ok(())
+    }
+
+    /// # Safety
+    /// Both have memory for the buffer's length, and no other work uses either.
+    unsafe fn copy_and_wait(&self, from: &Resource, to: &Resource) -> Result<()> {
+        let (device, direction) = (self.device(), cudaMemcpyKind::cudaMemcpyDefault);
+        let stream = Stream::new(&device)?;
+        let [from, to] = [from, to].map(|one| one.address as *mut c_void);
+        // SAFETY: the caller's promise, and the wait below.
+        device.run_relaxed(|| unsafe {
+            cuda!(cudaMemcpyAsync(
+                to,
+                from,
+                self.bytes,
+                direction,
+                stream.as_raw()
+            ))
+        })?;
+        // Nothing else knows of the copy, so this must not return early unless the device has stopped for good.
+        retry_once(|| stream.synchronize()).map_err(|error| device.lose(error))
+    }
+}
+
+impl<T> GrowingBuffer<T> {
+    length_methods!();
+    view_methods!();
+
+    /// The number of elements that it can grow to.
+    pub fn capacity(&self) -> usize {
+        self.resource.bytes / size_of::<T>()
+    }
+
+    /// Whether it is asleep.
+    pub fn is_asleep(&self) -> bool {
+        self.resource.is_asleep()
+    }
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        self.resource.device
+    }
+
+    /// Names it for pictures and error messages.
+    pub fn named(self, name: &str) -> Self {
+        self.resource.set_name(name);
+        self
+    }
+
+    /// Its device address, which never changes. The library does not see accesses through it.
+    pub fn as_raw(&self) -> *mut T {
+        self.resource.address as *mut T
+    }
+}
+
+impl<T> sealed::Memory for GrowingBuffer<T> {
+    #[inline]
+    fn region(&self) -> Region<'_> {
+        Region {
+            span: Span::new(0, self.bytes),
+            ..Region::whole(&self.resource)
+        }
+    }
+
+    #[inline]
+    fn reachable_region(&self) -> Region<'_> {
+        Region::whole(&self.resource)
+    }
+}
+
+impl<T> Drop for GrowingBuffer<T> {
+    fn drop(&mut self) {
+        if !forked() {
+            self.resource.leave_to_graphs();
+            self.range.leave_to_graphs();
+        }
+    }
+}
+
+impl<T> fmt::Debug for GrowingBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GrowingBuffer")
+            .field("len", &self.len())
+            .field("capacity", &self.capacity())
+            .field("asleep", &self.is_asleep())
+            .field("device", &self.device())
+            .finish()
+    }
+}

@@ -1,0 +1,126 @@
+//! How the host gets a guard on pinned or managed memory.
+
+use std::sync::{Arc, Mutex};
+
+use super::guard::GuardClaim;
+use crate::device::{Completion, Point, Points, Resource};
+use crate::error::{Result, bail};
+use crate::runtime::lock;
+use crate::track::Access;
+
+/// Memory that the host reaches through guards.
+pub(super) struct GuardedMemory {
+    pub(super) resource: Arc<Resource>,
+    /// Work whose host panic a guard has reported. Reporting it again would lock the host out.
+    reported: Mutex<Points>,
+}
+
+impl GuardedMemory {
+    pub(super) fn new(resource: Arc<Resource>) -> Self {
+        Self {
+            resource,
+            reported: Mutex::default(),
+        }
+    }
+
+    fn claim(&self, access: Access) -> Result<(GuardClaim<'_>, Points)> {
+        self.resource.device.usable()?;
+        self.resource.check_allowed(access)?;
+        if !self.resource.kind.is_host_accessible() {
+            bail!(
+                Unsupported,
+                "on this device the host may not touch managed memory while any kernel runs, so no guard would be \
+                 safe; upload and download instead"
+            );
+        }
+        let points = self.resource.device.add_guard(&self.resource, access)?;
+        Ok((GuardClaim(&self.resource, access), points))
+    }
+
+    pub(super) fn wait_for(&self, access: Access) -> Result<GuardClaim<'_>> {
+        let (claim, points) = self.claim(access)?;
+        self.resource
+            .device
+            .run(|| points.iter().try_for_each(Point::wait))?;
+        self.report(points).map(|()| claim)
+    }
+
+    pub(super) fn poll_for(&self, access: Access) -> Result<Option<GuardClaim<'_>>> {
+        let (claim, points) = self.claim(access)?;
+        if !self.resource.device.run(|| Point::poll_all(&points))? {
+            return Ok(None);
+        }
+        self.report(points).map(|()| Some(claim))
+    }
+
+    pub(super) async fn await_for(&self, access: Access) -> Result<GuardClaim<'_>> {
+        let (claim, points) = self.claim(access)?;
+        Completion::of(self.resource.device, points.clone()).await?;
+        self.report(points).map(|()| claim)
+    }
+
+    fn report(&self, mut points: Points) -> Result<()> {
+        let mut reported = lock(&self.reported);
+        points.retain(|point| {
+            !reported
+                .iter()
+                .any(|told| told.line.id() == point.line.id() && told.seq >= point.seq)
+        });
+        self.resource
+            .device
+            .report_panics(&points)
+            .inspect_err(|_| points.iter().for_each(|point| point.join(&mut reported)))
+    }
+}
+
+/// The methods of a buffer whose field `memory` is a [`GuardedMemory`].
+macro_rules! guard_methods {
+    () => {
+        /// Waits for the work that writes it, and lends it to the host.
+        pub fn read(&self) -> Result<ReadGuard<'_, T>> {
+            self.memory
+                .wait_for(Access::Read)
+                .map(|claim| ReadGuard(claim, PhantomData))
+        }
+
+        /// Waits for all work that uses it, and lends it to the host.
+        pub fn write(&mut self) -> Result<WriteGuard<'_, T>> {
+            self.memory
+                .wait_for(Access::Write)
+                .map(|claim| WriteGuard(claim, PhantomData))
+        }
+
+        /// [`read`](Self::read), or `None` if that would have to wait.
+        pub fn try_read(&self) -> Result<Option<ReadGuard<'_, T>>> {
+            Ok(self
+                .memory
+                .poll_for(Access::Read)?
+                .map(|claim| ReadGuard(claim, PhantomData)))
+        }
+
+        /// [`write`](Self::write), or `None` if that would have to wait.
+        pub fn try_write(&mut self) -> Result<Option<WriteGuard<'_, T>>> {
+            Ok(self
+                .memory
+                .poll_for(Access::Write)?
+                .map(|claim| WriteGuard(claim, PhantomData)))
+        }
+
+        /// [`read`](Self::read) as a future. From its first poll it counts as a guard.
+        pub async fn read_async(&self) -> Result<ReadGuard<'_, T>> {
+            self.memory
+                .await_for(Access::Read)
+                .await
+                .map(|claim| ReadGuard(claim, PhantomData))
+        }
+
+        /// [`write`](Self::write) as a future. From its first poll it counts as a guard.
+        pub async fn write_async(&mut self) -> Result<WriteGuard<'_, T>> {
+            self.memory
+                .await_for(Access::Write)
+                .await
+                .map(|claim| WriteGuard(claim, PhantomData))
+        }
+    };
+}
+pub(super) use guard_methods;

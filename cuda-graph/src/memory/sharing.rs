@@ -1,0 +1,243 @@
+//! Pools that another process can map.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::fmt;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Pod;
+use cuda_graph_sys::{self as sys, cudaMemAllocationHandleType as HandleType};
+
+use super::{Allocation, DeviceBuffer, MemoryPool, byte_len, sealed::Memory};
+use crate::device::{Device, MemoryKind, Point, Resource, UserValue};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::runtime::{cuda, lock, out};
+use crate::track::Span;
+
+const DESCRIPTOR: HandleType = HandleType::cudaMemHandleTypePosixFileDescriptor;
+
+/// A ticket is this, the buffer's size in eight little-endian bytes, and the 64 bytes that CUDA exports.
+const TICKET_START: &[u8; 8] = b"cugraph1";
+
+/// By raw handle or address, how many imports there are. Importing a thing again gives the same one, and CUDA
+/// does not count how often.
+static IMPORTS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
+impl MemoryPool {
+    /// A file descriptor through which another process can map this pool, as an [`ImportedPool`]. The pool must
+    /// be [shareable](crate::PoolOptions::shareable).
+    ///
+    /// Send it over a Unix socket, or make it a child's standard input. Whoever has it can read and write all
+    /// of the pool's memory.
+    #[doc(alias = "cudaMemPoolExportToShareableHandle")]
+    pub fn export(&self) -> Result<OwnedFd> {
+        let (pool, mut raw) = (self.shareable_handle()?, -1);
+        // SAFETY: the pool is ours, and the output takes a new descriptor, which is then ours too.
+        let inheritable = self.device().run_relaxed(|| unsafe {
+            cuda!(cudaMemPoolExportToShareableHandle(
+                (&raw mut raw).cast(),
+                pool,
+                DESCRIPTOR,
+                0
+            ))?;
+            Ok(OwnedFd::from_raw_fd(raw))
+        })?;
+        // Every child process would inherit CUDA's descriptor, and none inherits a duplicate.
+        inheritable.try_clone().map_err(Error::other)
+    }
+
+    /// Waits for the work on one of this pool's buffers, and returns a ticket with which the other process can
+    /// [map it](ImportedPool::buffer). Keep the buffer until that process has released its own.
+    #[doc(alias = "cudaMemPoolExportPointer")]
+    pub fn export_buffer<T: Pod>(&self, buffer: &DeviceBuffer<T>) -> Result<Vec<u8>> {
+        self.shareable_handle()?;
+        let (device, region) = (self.device(), buffer.region());
+        let Some(resource) = region
+            .resource()
+            .filter(|one| one.pool() == Some(self.id()))
+        else {
+            bail!(
+                InvalidArgument,
+                "the buffer is empty, or was not allocated from this pool"
+            );
+        };
+        let work = device.unfinished_work(resource.slot, Span::ALL);
+        let exported: sys::cudaMemPoolPtrExportData = device.run_relaxed(|| {
+            work.iter().try_for_each(Point::wait)?;
+            // SAFETY: the address is that of a live allocation, and the output is a valid place.
+            out(|data| unsafe {
+                cuda!(cudaMemPoolExportPointer(
+                    data,
+                    resource.address as *mut c_void
+                ))
+            })
+        })?;
+        Ok([
+            TICKET_START,
+            &(resource.bytes as u64).to_le_bytes(),
+            &exported.reserved[..],
+        ]
+        .concat())
+    }
+
+    fn shareable_handle(&self) -> Result<sys::cudaMemPool_t> {
+        self.device().usable()?;
+        match self.as_raw() {
+            Some(pool) if self.0.shareable => Ok(pool),
+            _ => bail!(
+                InvalidArgument,
+                "the pool was not made with PoolOptions::shareable"
+            ),
+        }
+    }
+}
+
+/// Another process's [`MemoryPool`], whose buffers this one can map.
+///
+/// A mapped buffer is ordered and kept alive within this process, as any other is. Between the two processes
+/// nothing is: they must tell each other when they have finished with it.
+///
+/// ```no_run
+/// # use cuda_graph::{prelude::*, ImportedPool};
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// # let ticket: Vec<u8> = Vec::new();
+/// // SAFETY: the parent gave us its pool as our input. It keeps its weights, unchanged, until we have exited.
+/// let weights = unsafe { ImportedPool::new(&device, std::io::stdin())?.buffer::<f32>(&ticket) }?;
+/// println!("{:?}", stream.download(&weights.view(..4)?)?);
+/// # Ok::<(), cuda_graph::Error>(())
+/// ```
+#[derive(Clone)]
+#[doc(alias = "IPC")]
+pub struct ImportedPool(Device, Arc<UserValue<Import>>);
+
+/// One import of a pool, or of an allocation from it.
+struct Import {
+    device: Device,
+    raw: usize,
+    /// For an allocation, its pool.
+    pool: Option<ImportedPool>,
+}
+
+impl Import {
+    fn new(
+        device: Device,
+        pool: Option<ImportedPool>,
+        import: impl FnOnce() -> Result<usize>,
+    ) -> Result<Self> {
+        device
+            .run_relaxed(|| {
+                let mut imports = lock(&IMPORTS);
+                let raw = import()?;
+                *imports.entry(raw).or_default() += 1;
+                Ok(raw)
+            })
+            .map(|raw| Self { device, raw, pool })
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        let mut imports = lock(&IMPORTS);
+        if let Some(others @ 1..) = imports.remove(&self.raw).map(|count| count - 1) {
+            imports.insert(self.raw, others);
+            return;
+        }
+        // SAFETY: this was the last import, and each was dropped only after its work had finished.
+        self.device.release("imported memory", || unsafe {
+            match self.pool {
+                Some(_) => cuda!(cudaFree(self.raw as *mut c_void)),
+                None => cuda!(cudaMemPoolDestroy(self.raw as sys::cudaMemPool_t)),
+            }
+        });
+    }
+}
+
+impl ImportedPool {
+    /// Opens the pool behind `descriptor`, which stays the caller's.
+    ///
+    /// # Safety
+    /// Another process [exported](MemoryPool::export) it, from a pool on the GPU that is `device` here.
+    #[doc(alias = "cudaMemPoolImportFromShareableHandle")]
+    pub unsafe fn new(device: &Device, descriptor: impl AsFd) -> Result<Self> {
+        let descriptor = descriptor.as_fd().as_raw_fd() as usize as *mut c_void;
+        // SAFETY: the caller's promise; the output is a valid place.
+        let import = |pool: &mut _| unsafe {
+            cuda!(cudaMemPoolImportFromShareableHandle(
+                pool, descriptor, DESCRIPTOR, 0
+            ))
+        };
+        let pool = Import::new(*device, None, || {
+            out(import).map(|pool: sys::cudaMemPool_t| pool as usize)
+        })?;
+        Ok(Self(*device, Arc::new(UserValue::new(*device, pool))))
+    }
+
+    /// Maps the buffer that `ticket` stands for.
+    ///
+    /// It is released once it is dropped, no graph uses it, and its work has finished. To be sure of that,
+    /// [synchronize](Device::synchronize) and then [collect](Device::collect).
+    ///
+    /// # Safety
+    /// [`export_buffer`](MemoryPool::export_buffer) of this pool made the ticket, and that process keeps its
+    /// buffer until this one is released. The caller orders that process's accesses with this one's, and those
+    /// through another mapping of the same buffer.
+    #[doc(alias = "cudaMemPoolImportPointer")]
+    pub unsafe fn buffer<T: Pod>(&self, ticket: &[u8]) -> Result<DeviceBuffer<T>> {
+        let (bytes, mut exported) = parse(ticket).ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidArgument,
+                "the ticket is not one that export_buffer made, or is cut short",
+            )
+        })?;
+        if !bytes.is_multiple_of(byte_len::<T>(1)?) {
+            bail!(
+                InvalidArgument,
+                "the buffer's {bytes} bytes are not a whole number of {}",
+                std::any::type_name::<T>()
+            );
+        }
+        let (device, pool) = (self.0, self.1.get().raw as sys::cudaMemPool_t);
+        // SAFETY: the caller's promise; the output is a valid place.
+        let import = |address: &mut _| unsafe {
+            cuda!(cudaMemPoolImportPointer(address, pool, &mut exported))
+        };
+        let import = Import::new(device, Some(self.clone()), || {
+            out(import).map(|address: *mut c_void| address as usize)
+        })?;
+        let address = import.raw;
+        let resource = Resource::of_owner(device, MemoryKind::Device, address, bytes, import);
+        if device
+            .run(|| Allocation::at(address))?
+            .is_none_or(|found| found.bytes < bytes)
+        {
+            bail!(
+                InvalidArgument,
+                "the ticket speaks of {bytes} bytes, and its allocation has fewer"
+            );
+        }
+        Ok(DeviceBuffer::of(resource))
+    }
+
+    /// Its device.
+    pub fn device(&self) -> Device {
+        self.0
+    }
+}
+
+fn parse(ticket: &[u8]) -> Option<(usize, sys::cudaMemPoolPtrExportData)> {
+    let (bytes, exported) = ticket.strip_prefix(TICKET_START)?.split_first_chunk()?;
+    let exported = sys::cudaMemPoolPtrExportData {
+        reserved: exported.try_into().ok()?,
+    };
+    Some((u64::from_le_bytes(*bytes).try_into().ok()?, exported))
+}
+
+impl fmt::Debug for ImportedPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ImportedPool")
+            .field("device", &self.0)
+            .finish_non_exhaustive()
+    }
+}

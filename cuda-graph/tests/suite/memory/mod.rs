@@ -1,0 +1,43 @@
+//! Memory under pressure, and the kinds of it beyond plain buffers.
+
+mod arenas;
+mod casts;
+mod growing;
+mod managed;
+mod pressure;
+mod registered;
+mod server;
+#[cfg(unix)]
+mod sharing;
+mod sleep;
+
+use cuda_graph::prelude::*;
+use cuda_graph::{Arena, GraphOptions, PoolOptions, Result, Target};
+
+use crate::basics::support::MIB;
+use crate::rig::Rig;
+
+/// The `u32`s in a mebibyte.
+const WORDS: usize = MIB / 4;
+
+fn limited(rig: &Rig, mebibytes: usize) -> Result<MemoryPool> {
+    MemoryPool::with_options(&rig.device, PoolOptions::new().limit(mebibytes * MIB))
+}
+
+/// Adds `value` to the one element of `out`, by way of the last of `len` elements of scratch.
+fn add_by_scratch(
+    rig: &Rig,
+    q: &mut Queue<'_>,
+    out: &mut impl Target<u32>,
+    len: usize,
+    value: u32,
+) -> Result<NodeId> {
+    let mut scratch = q.scratch(len)?;
+    q.fill(&mut scratch, value)?;
+    rig.mix(q, out, &scratch.view(len - 1..)?, 1, 0)
+}
+
+fn record_in<T>(arena: &Arena, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<Graph> {
+    let options = GraphOptions::new().arena(arena);
+    Ok(Graph::record_with(&arena.device(), options, work)?.0)
+}
