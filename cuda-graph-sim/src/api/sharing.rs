@@ -32,6 +32,7 @@ pub unsafe fn export_pool(
         live(sim, pool)?.shareable && is_descriptor && cfg!(unix),
         INVALID,
     )?;
+    sim.pools[pool].exported = true;
     #[cfg(unix)]
     {
         let file = std::fs::File::open("/dev/null").map_err(|_| INVALID)?;
@@ -61,7 +62,7 @@ pub fn export_pointer(sim: &mut Lock, out: Out<ExportData>, address: usize) -> R
         return Err(INVALID.into());
     };
     sim.check_device(sim.pools[pool].device)?;
-    ensure(sim.pools[pool].shareable, INVALID)?;
+    ensure(sim.pools[pool].exported, INVALID)?;
     let mut data = ExportData::default();
     *data.reserved.first_chunk_mut().ok_or(INVALID)? = address.to_le_bytes();
     out.set(data)

@@ -30,6 +30,8 @@ pub struct Pool {
     /// A destroyed pool lingers until its last allocation is freed.
     pub destroyed: bool,
     pub shareable: bool,
+    /// Until it is, none of its allocations can be.
+    pub exported: bool,
     /// Zero for no limit.
     pub limit: usize,
     pub release_threshold: usize,

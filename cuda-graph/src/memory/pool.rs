@@ -51,7 +51,9 @@ pub(super) struct PoolInner {
     pub(super) driver: Arc<DriverPool>,
     pub(super) limit: usize,
     caches: bool,
-    pub(super) shareable: bool,
+    /// Present if it is shareable.
+    #[cfg(unix)]
+    pub(super) descriptor: Option<std::os::fd::OwnedFd>,
     pub(super) inventory: &'static PoolInventory,
 }
 
@@ -76,11 +78,12 @@ impl MemoryPool {
         };
         let pool = Arc::new(PoolInner {
             device: *device,
+            #[cfg(unix)]
+            descriptor: options.shareable.then(|| driver.export()).transpose()?,
             inventory: PoolInventory::open(driver.clone(), most_cached),
             driver,
             limit: options.limit,
             caches: most_cached > 0,
-            shareable: options.shareable,
         });
         pool.driver.pool.get_or_init(|| pool.inventory.id());
         device.add_spare_holder(&pool.driver);

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use bytemuck::Pod;
 use cuda_graph_sys::{self as sys, cudaMemAllocationHandleType as HandleType};
 
+use super::driver_pool::DriverPool;
 use super::{Allocation, DeviceBuffer, MemoryPool, byte_len, sealed::Memory};
 use crate::device::{Device, MemoryKind, Point, Resource, UserValue};
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -32,26 +33,14 @@ impl MemoryPool {
     /// of the pool's memory.
     #[doc(alias = "cudaMemPoolExportToShareableHandle")]
     pub fn export(&self) -> Result<OwnedFd> {
-        let (pool, mut raw) = (self.shareable_handle()?, -1);
-        // SAFETY: the pool is ours, and the output takes a new descriptor, which is then ours too.
-        let inheritable = self.device().run_relaxed(|| unsafe {
-            cuda!(cudaMemPoolExportToShareableHandle(
-                (&raw mut raw).cast(),
-                pool,
-                DESCRIPTOR,
-                0
-            ))?;
-            Ok(OwnedFd::from_raw_fd(raw))
-        })?;
-        // Every child process would inherit CUDA's descriptor, and none inherits a duplicate.
-        inheritable.try_clone().map_err(Error::other)
+        self.descriptor()?.try_clone().map_err(Error::other)
     }
 
     /// Waits for the work on one of this pool's buffers, and returns a ticket with which the other process can
     /// [map it](ImportedPool::buffer). Keep the buffer until that process has released its own.
     #[doc(alias = "cudaMemPoolExportPointer")]
     pub fn export_buffer<T: Pod>(&self, buffer: &DeviceBuffer<T>) -> Result<Vec<u8>> {
-        self.shareable_handle()?;
+        self.descriptor()?;
         let (device, region) = (self.device(), buffer.region());
         let Some(resource) = region
             .resource()
@@ -81,15 +70,34 @@ impl MemoryPool {
         .concat())
     }
 
-    fn shareable_handle(&self) -> Result<sys::cudaMemPool_t> {
+    fn descriptor(&self) -> Result<&OwnedFd> {
         self.device().usable()?;
-        match self.as_raw() {
-            Some(pool) if self.0.shareable => Ok(pool),
-            _ => bail!(
+        match &self.0.descriptor {
+            Some(descriptor) => Ok(descriptor),
+            None => bail!(
                 InvalidArgument,
                 "the pool was not made with PoolOptions::shareable"
             ),
         }
+    }
+}
+
+impl DriverPool {
+    /// Exports a shareable pool. CUDA exports none of its buffers until that has been done.
+    pub(super) fn export(&self) -> Result<OwnedFd> {
+        let (pool, mut raw) = (self.raw().unwrap_or_default(), -1);
+        // SAFETY: the pool is ours, and the output takes a new descriptor, which is then ours too.
+        let inheritable = self.device.run_relaxed(|| unsafe {
+            cuda!(cudaMemPoolExportToShareableHandle(
+                (&raw mut raw).cast(),
+                pool,
+                DESCRIPTOR,
+                0
+            ))?;
+            Ok(OwnedFd::from_raw_fd(raw))
+        })?;
+        // Every child process would inherit CUDA's descriptor, and none inherits a duplicate.
+        inheritable.try_clone().map_err(Error::other)
     }
 }
 
