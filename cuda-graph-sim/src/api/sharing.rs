@@ -48,10 +48,11 @@ pub unsafe fn export_pool(
 pub fn import_pool(
     sim: &mut Lock,
     out: Out<cudaMemPool_t>,
-    _descriptor: usize,
+    descriptor: usize,
     _: HandleType,
     _flags: u32,
 ) -> Result {
+    ensure(descriptor != 0, INVALID)?;
     let mut pool = Pool::on(sim.current_device()?);
     pool.created = true;
     out.set_pointer(sim.pools.insert(pool))
