@@ -51,7 +51,7 @@ pub use event::Event;
 pub(crate) use exec_ordering::{ExecOrdering, Footprint};
 pub(crate) use issue::{EnqueueKind, ResourceUse, SharedUse, UseOf, in_foreign};
 pub(crate) use memory_kind::MemoryKind;
-pub(crate) use pressure::{PoolId, PoolRequest, Spare, SpareHolder, is_device_full};
+pub(crate) use pressure::{MemoryRequest, PoolId, Spare, SpareHolder, is_device_full};
 pub(crate) use release::{ReleaseAfter, UserValue};
 pub(crate) use resource::{Backing, Block, BlockCache, Resource};
 pub use stream::{Priority, Stream};

@@ -5,7 +5,7 @@
 //!
 //! 1. Release what the GPU has finished with, and empty the caches.
 //! 2. Do the same after waiting for the GPU.
-//! 3. Evict, one at a time, the graphs that a manager can make again.
+//! 3. Evict, a few at a time, the graphs that a manager can make again.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -21,8 +21,11 @@ pub(crate) struct PoolId(pub(crate) usize);
 /// Memory that is held only for the sake of speed.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Spare {
-    /// One graph that a manager can make again, and that keeps memory alive.
-    Graph,
+    /// A graph that a manager can make again, and that keeps alive buffers which the program has dropped. No later
+    /// run can be given those, so it is the first to go.
+    GraphWithDroppedBuffers,
+    /// The graphs that a manager can make again, and without which their arena would shrink.
+    GraphsWithScratch,
     /// An arena's blocks that no graph uses.
     ArenaBlocks,
     /// The blocks on a pool's free list.
@@ -40,10 +43,11 @@ pub(crate) trait SpareHolder: Send + Sync {
 #[derive(Default)]
 pub(super) struct SpareHolders(Mutex<Vec<Weak<dyn SpareHolder>>>);
 
-/// A call that wants memory from a pool.
+/// A call that wants a known amount of memory.
 #[derive(Clone, Copy)]
-pub(crate) struct PoolRequest<'a> {
-    pub(crate) pool: PoolId,
+pub(crate) struct MemoryRequest<'a> {
+    /// The pool whose limit it may meet.
+    pub(crate) pool: Option<PoolId>,
     /// Whether it would fit if no graph kept anything alive. If not, no graph is evicted for it.
     pub(crate) could_fit: &'a dyn Fn() -> bool,
 }
@@ -77,10 +81,10 @@ impl Device {
         }
     }
 
-    /// [`with_room`](Self::with_room) for an attempt that may also meet the limit of a pool.
+    /// [`with_room`](Self::with_room) for an attempt that wants a known amount.
     pub(crate) fn with_room_for<T>(
         &self,
-        request: PoolRequest<'_>,
+        request: MemoryRequest<'_>,
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
         match attempt() {
@@ -95,16 +99,16 @@ impl Device {
     fn retry<T>(
         &self,
         mut error: Error,
-        request: Option<PoolRequest<'_>>,
+        request: Option<MemoryRequest<'_>>,
         attempt: &mut dyn FnMut() -> Result<T>,
     ) -> Result<T> {
         for step in 1.. {
             // At a pool's limit only that pool's memory helps, and its caches do not count.
             let pool = request
                 .filter(|_| !is_device_full(&error))
-                .map(|one| one.pool);
+                .and_then(|one| one.pool);
             let could_fit = || request.is_none_or(|request| (request.could_fit)());
-            if step > 2 && !(could_fit() && self.ask_for(Spare::Graph, pool)?) {
+            if step > 2 && !(could_fit() && self.evict_graphs(pool)?) {
                 break;
             }
             match pool {
@@ -132,6 +136,12 @@ impl Device {
     fn release_unused(&self, pool: Option<PoolId>, wait: bool) -> Result<()> {
         self.release_all(wait)?;
         self.ask_for(Spare::ArenaBlocks, pool).map(drop)
+    }
+
+    /// Says whether there were any to evict.
+    fn evict_graphs(&self, pool: Option<PoolId>) -> Result<bool> {
+        Ok(self.ask_for(Spare::GraphWithDroppedBuffers, pool)?
+            || self.ask_for(Spare::GraphsWithScratch, pool)?)
     }
 
     /// Asks each holder, until one has evicted a graph.

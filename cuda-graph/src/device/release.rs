@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use super::{Device, Point, Points, Timeline};
 use crate::error::Result;
@@ -54,6 +54,8 @@ struct PendingRelease {
 #[derive(Default)]
 pub(super) struct ReleaseQueue {
     lists: Mutex<ReleaseLists>,
+    /// Signalled when a thread stops collecting.
+    collected: Condvar,
 }
 
 #[derive(Default)]
@@ -62,6 +64,8 @@ struct ReleaseLists {
     waiting: VecDeque<PendingRelease>,
     blocking: VecDeque<PendingRelease>,
     blocking_bytes: usize,
+    /// How many threads are collecting, and so may have taken items off the lists that they have yet to release.
+    collectors: usize,
 }
 
 /// While it lives, what this thread retires is only queued. For code that holds a lock.
@@ -161,32 +165,52 @@ impl Device {
         if due { self.collect() } else { Ok(()) }
     }
 
-    /// Collects, and if `wait` also what the GPU has yet to finish with.
+    /// Collects, and if `wait` also what the GPU has yet to finish with, or another thread is releasing.
     pub(crate) fn release_all(&self, wait: bool) -> Result<()> {
+        let queue = &self.0.retired;
         self.run_relaxed(|| {
-            let _deferring = ThreadFlag::raise(&DEFERRING);
+            let deferring = ThreadFlag::raise(&DEFERRING);
+            let wait_for_others = || {
+                if wait && deferring.is_outermost() {
+                    let lists = queue
+                        .collected
+                        .wait_while(lock(&queue.lists), |lists| lists.collectors > 0);
+                    drop(lists.unwrap_or_else(PoisonError::into_inner));
+                }
+            };
             // A release may retire more, as an exec does its buffers.
             loop {
-                self.release_new();
-                let mut lists = lock(&self.0.retired.lists);
-                let mut items = mem::take(&mut lists.waiting);
-                items.append(&mut lists.blocking);
-                lists.blocking_bytes = 0;
-                drop(lists);
-                let mut result = Ok(false);
-                for item in items {
-                    let passed = item.has_passed(wait);
-                    self.release_or_requeue(item, matches!(passed, Ok(true)));
-                    result = result.and_then(|any| Ok(any | passed?));
-                }
-                if !result? {
+                wait_for_others();
+                lock(&queue.lists).collectors += 1;
+                let released = self.release_listed(wait);
+                lock(&queue.lists).collectors -= 1;
+                queue.collected.notify_all();
+                if !released? {
                     break;
                 }
             }
+            wait_for_others();
             release_orphans();
             self.forget_finished_timelines();
             Ok(())
         })
+    }
+
+    /// Goes through every list once, and says whether it released anything that had been waiting.
+    fn release_listed(&self, wait: bool) -> Result<bool> {
+        self.release_new();
+        let mut lists = lock(&self.0.retired.lists);
+        let mut items = mem::take(&mut lists.waiting);
+        items.append(&mut lists.blocking);
+        lists.blocking_bytes = 0;
+        drop(lists);
+        let mut result = Ok(false);
+        for item in items {
+            let passed = item.has_passed(wait);
+            self.release_or_requeue(item, matches!(passed, Ok(true)));
+            result = result.and_then(|any| Ok(any | passed?));
+        }
+        result
     }
 
     fn enqueue(&self, item: PendingRelease) {

@@ -9,8 +9,8 @@ use cuda_graph_sys::{self as sys, cudaError_t};
 use super::ExecOptions;
 use super::description::ExecDescription;
 use super::instance::Instance;
-use super::uses::{ExecUses, SpareMemory};
-use crate::device::{Device, PoolId, Resource, Stream, Timeline, UserValue, in_foreign};
+use super::uses::ExecUses;
+use crate::device::{Device, PoolId, Resource, Spare, Stream, Timeline, UserValue, in_foreign};
 use crate::error::{Error, Result, bail};
 use crate::foreign::allocated_bytes;
 use crate::graph::{Graph, GraphMemory};
@@ -112,8 +112,8 @@ impl GraphExec {
         let line = self.timeline_of(stream)?;
         self.0.device.with_room(|| {
             let mut state = self.lock()?;
-            if state.instance.is_stale() {
-                // Mending it may release things, which must wait until the lock is given up.
+            if state.instance.is_stale() | state.options.timed {
+                // Mending it, or making events, may release things. That must wait until the lock is given up.
                 drop(state);
                 return self.change_once(|state| self.launch_locked(state, line));
             }
@@ -234,11 +234,12 @@ impl GraphExec {
         Ok(self.lock()?.stats(visit))
     }
 
-    /// What dropping this handle would free in `pool`, or in any pool, if that is anything.
-    pub(crate) fn spare_memory(&self, pool: Option<PoolId>) -> Option<SpareMemory> {
+    /// Whether dropping this handle would help to free such memory in `pool`, or in any pool.
+    pub(crate) fn holds_spare(&self, spare: Spare, pool: Option<PoolId>) -> bool {
         let is_last = Arc::strong_count(&self.0) == 1;
-        let state = is_last.then(|| self.0.state.get().try_lock().ok())??;
-        state.uses.spare_memory(pool)
+        is_last
+            && (self.0.state.get().try_lock())
+                .is_ok_and(|state| state.uses.holds_spare(spare, pool))
     }
 
     /// Its figures at the last such call, and now.

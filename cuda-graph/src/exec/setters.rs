@@ -220,6 +220,9 @@ impl ExecState {
     }
 
     pub(super) fn patch_by_hand(&mut self, changes: &mut [NodeChange]) -> Result<()> {
+        for one in changes.iter().flat_map(|change| change.work.uses()) {
+            one.resource.check_allowed(one.access)?;
+        }
         if !changes.is_empty() {
             self.apply(Edit::Work(changes), Via::SetNodes)?;
             self.description.note_patched_by_hand();

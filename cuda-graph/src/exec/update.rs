@@ -10,7 +10,7 @@ use super::description::Edit;
 use super::disable::DisabledNodes;
 use super::exec::ExecState;
 use super::instance::Instance;
-use crate::device::Stream;
+use crate::device::{Stream, is_device_full};
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::node_id::NodeId;
@@ -95,7 +95,9 @@ impl GraphExec {
     ) -> Result<Option<Outcome>> {
         let line = self.timeline_of(stream)?;
         recorder.usable()?;
-        self.change_once(|state| {
+        // What to run again once there is room, since another thread may patch the exec meanwhile.
+        let mut unlaunched = None;
+        let outcome = self.change_once(|state| {
             let as_planned =
                 state.description.disabled().is_empty() && state.instance.updated_to().is_none();
             let Some((changes, kept)) =
@@ -108,14 +110,19 @@ impl GraphExec {
             if !(kept.is_empty() && state.plan().kept.is_empty()) {
                 state.apply(Edit::Kept(kept), Via::SetNodes)?;
             }
-            self.launch_locked(state, line)?;
+            match self.launch_locked(state, line) {
+                Err(error) if is_device_full(&error) => unlaunched = Some(state.plan().clone()),
+                result => result?,
+            }
             Ok(Some(patched(nodes, rebuilt)))
-        })
+        })?;
+        unlaunched.map(|plan| self.run(plan, stream)).transpose()?;
+        Ok(outcome)
     }
 
     /// Makes it do what a complete `plan` does, and launches it before any other thread can change it.
-    pub(crate) fn run(&self, plan: Plan, stream: &Stream) -> Result<Outcome> {
-        let (line, plan) = (self.timeline_of(stream)?, Arc::new(plan));
+    pub(crate) fn run(&self, plan: Arc<Plan>, stream: &Stream) -> Result<Outcome> {
+        let line = self.timeline_of(stream)?;
         self.change(|state| {
             let plan = plan.clone();
             let outcome = match PlanDiff::of(state.plan(), &plan) {

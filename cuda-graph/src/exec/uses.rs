@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::description::{Edit, ExecDescription};
 use super::disable::StandIn;
 use crate::device::{
-    Device, ExecOrdering, Footprint, MemoryKind, Point, PoolId, ReleaseAfter, Resource, SharedUse,
+    Device, ExecOrdering, Footprint, MemoryKind, Point, PoolId, ReleaseAfter, SharedUse, Spare,
     Timeline,
 };
 use crate::error::Result;
@@ -17,7 +17,6 @@ use crate::foreign::OutsideAllocations;
 use crate::measure::LaunchTimer;
 use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan};
 use crate::runtime::cuda;
-use crate::track::Usage;
 
 /// What an exec's launches use, and their place in program order.
 ///
@@ -32,15 +31,6 @@ pub(super) struct ExecUses {
     /// What foreign nodes point at. Built by the first launch that checks it.
     outside: Option<OutsideAllocations>,
     checks_outside: bool,
-}
-
-/// The memory that lives for an exec, and for other graphs at most. The greater is the better one to evict.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum SpareMemory {
-    /// So many bytes of scratch. An arena shrinks only when its largest graph goes.
-    Scratch(usize),
-    /// Buffers that the program has dropped, and that no later run can therefore be given.
-    DroppedBuffers,
 }
 
 impl ExecUses {
@@ -60,18 +50,23 @@ impl ExecUses {
         &self.footprint
     }
 
-    pub(super) fn spare_memory(&self, pool: Option<PoolId>) -> Option<SpareMemory> {
-        let spare = |(resource, usage): &(Arc<Resource>, Usage)| {
-            let counts =
-                resource.is_held_by_graphs() && pool.is_none_or(|_| resource.pool() == pool);
-            counts.then(|| match resource.kind {
-                MemoryKind::Arena => {
-                    SpareMemory::Scratch(usage.iter().map(|(span, _)| span.len()).sum())
+    /// Whether it uses such memory that lives only for graphs, in `pool` or in any.
+    pub(super) fn holds_spare(&self, spare: Spare, pool: Option<PoolId>) -> bool {
+        self.footprint.iter().any(|(resource, usage)| {
+            // An arena shrinks only from its end, and not at all while it sleeps.
+            let is_at_end = || {
+                usage
+                    .iter()
+                    .any(|(span, _)| span.end >= resource.usable_and_held().0)
+            };
+            resource.is_held_by_graphs()
+                && !resource.is_asleep()
+                && pool.is_none_or(|_| resource.pool() == pool)
+                && match resource.kind {
+                    MemoryKind::Arena => spare == Spare::GraphsWithScratch && is_at_end(),
+                    _ => spare == Spare::GraphWithDroppedBuffers,
                 }
-                _ => SpareMemory::DroppedBuffers,
-            })
-        };
-        self.footprint.iter().filter_map(spare).max()
+        })
     }
 
     pub(super) fn last_launch(&self) -> Option<Point> {

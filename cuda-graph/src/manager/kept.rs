@@ -64,6 +64,21 @@ impl<K: Hash + Eq> KeptExecs<K> {
         Some(lock(&self.execs.0).by_number.get(number)?.0.clone())
     }
 
+    /// Notes that `run` would not make the exec under `key` as it now is.
+    pub(super) fn keep_for_user<Q: Hash + Eq + ?Sized>(&self, key: &Q)
+    where
+        K: Borrow<Q>,
+    {
+        let by_number = &mut lock(&self.execs.0).by_number;
+        if let Some(kept) = self
+            .numbers
+            .peek(key)
+            .and_then(|number| by_number.peek_mut(number))
+        {
+            kept.1 = Origin::User;
+        }
+    }
+
     pub(super) fn has<Q: Hash + Eq + ?Sized>(&self, key: &Q, exec: &GraphExec) -> bool
     where
         K: Borrow<Q>,
@@ -140,24 +155,25 @@ impl<K: Hash + Eq> KeptExecs<K> {
 
 impl SpareHolder for NumberedExecs {
     fn give_up(&self, spare: Spare, pool: Option<PoolId>) -> Result<bool> {
-        if spare != Spare::Graph {
-            return Ok(false);
-        }
-        let mut state = lock(&self.0);
-        let made_by_run = state
-            .by_number
-            .iter()
-            .filter(|(_, kept)| kept.1 == Origin::Run);
-        let candidates =
-            made_by_run.filter_map(|(&number, kept)| Some((number, kept.0.spare_memory(pool)?)));
-        // Of equals this takes the last, which is the one used longest ago.
-        let best = candidates.max_by_key(|&(_, spare)| spare);
-        let Some((exec, _)) = best.and_then(|(number, _)| state.by_number.pop(&number)) else {
-            return Ok(false);
+        let most = match spare {
+            Spare::GraphWithDroppedBuffers => 1,
+            Spare::GraphsWithScratch => usize::MAX,
+            Spare::ArenaBlocks | Spare::FreeList | Spare::Reservation => return Ok(false),
         };
-        state.gave_way.push(exec.hand_over_stats().ok());
-        // Dropping the exec can run users' destructors.
+        let mut state = lock(&self.0);
+        let oldest_first = state.by_number.iter().rev();
+        let made_by_run = oldest_first.filter(|(_, kept)| kept.1 == Origin::Run);
+        let holders = made_by_run.filter(|(_, kept)| kept.0.holds_spare(spare, pool));
+        let numbers: Vec<u64> = holders.map(|(&number, _)| number).take(most).collect();
+        let gone: Vec<_> = numbers
+            .iter()
+            .filter_map(|number| state.by_number.pop(number))
+            .collect();
+        state
+            .gave_way
+            .extend(gone.iter().map(|(exec, _)| exec.hand_over_stats().ok()));
+        // Dropping the execs can run users' destructors.
         drop(state);
-        Ok(true)
+        Ok(!gone.is_empty())
     }
 }

@@ -90,8 +90,10 @@ impl<K: Hash + Eq> GraphManager<K> {
         K: Borrow<Q>,
     {
         let exec = self.existing(key)?;
-        exec.update_or_rebuild(graph)
-            .inspect(|_| self.count_if_departed(key, &exec))
+        let outcome = exec.update_or_rebuild(graph)?;
+        self.peek(|store| store.graphs.keep_for_user(key));
+        self.count_if_departed(key, &exec);
+        Ok(outcome)
     }
 
     fn existing<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Result<GraphExec>

@@ -104,7 +104,7 @@ impl<K: Hash + Eq> GraphManager<K> {
                     recorder.forget_previous();
                     return self.build(key.to_owned(), recorder, stream);
                 }
-                plan => exec.run(plan?, stream)?,
+                plan => exec.run(plan?.into(), stream)?,
             },
         };
         self.count_if_departed(key, &exec);

@@ -118,9 +118,8 @@ impl Arena {
                 "the arena cannot sleep: the device has no virtual memory, or other arenas have taken the address space"
             );
         }
-        if std::mem::replace(&mut state.asleep, true) {
-            return Ok(());
-        }
+        // If it is asleep already, another thread may still be waiting to give the pages back, so go on.
+        state.asleep = true;
         let work: Result<Vec<Points>> = state
             .resources()
             .map(|one| device.begin_sleep(one))

@@ -68,7 +68,7 @@ impl<T: Pod> GrowingBuffer<T> {
     /// An empty buffer that can grow to `capacity` elements, and counts against the limit of `pool` as it does.
     ///
     /// The capacity costs only address space, of which a process has about 128 TiB. The length takes pages of
-    /// 2 MiB.
+    /// 2 MiB, and the limit counts whole ones.
     ///
     /// # Errors
     /// `Unsupported` on a device without virtual memory.

@@ -11,7 +11,9 @@ use cuda_graph_sys::{self as sys, cudaMemoryAdvise as RawAdvice};
 use super::host_access::{GuardedMemory, guard_methods};
 use super::view::{length_methods, view_methods};
 use super::{Allocator, FreeOnDrop, ReadGuard, Region, Source, WriteGuard, byte_len, sealed};
-use crate::device::{Device, EnqueueKind, MemoryKind, Resource, ResourceUse, Stream};
+use crate::device::{
+    Device, EnqueueKind, MemoryKind, MemoryRequest, Resource, ResourceUse, Stream,
+};
 use crate::error::{Result, bail};
 use crate::runtime::{cuda, out};
 use crate::track::Access;
@@ -91,9 +93,14 @@ impl<T: Pod> ManagedBuffer<T> {
                 cuda!(cudaMallocManaged(address, bytes, sys::cudaMemAttachGlobal))
             })
         };
+        // It takes no device memory until it is touched, so no graph is in its way.
+        let request = MemoryRequest {
+            pool: None,
+            could_fit: &|| false,
+        };
         let address = match bytes {
             0 => 0,
-            _ => device.with_room(|| device.run_relaxed(allocate))? as usize,
+            _ => device.with_room_for(request, || device.run_relaxed(allocate))? as usize,
         };
         // SAFETY: the allocation is new, and `cudaFree` frees it.
         let owner = unsafe { FreeOnDrop::new(*device, Allocator::Device, address, bytes) };

@@ -12,7 +12,7 @@ use super::free_list::capacity_for;
 use super::pool_inventory::{InventoryState, PoolInventory};
 use super::{DeviceBuffer, PoolOptions, PoolStats, byte_len, pinned_cache};
 use crate::device::{
-    Block, Device, MemoryKind, PerDevice, PoolId, PoolRequest, Resource, Spare, SpareHolder,
+    Block, Device, MemoryKind, MemoryRequest, PerDevice, PoolId, Resource, Spare, SpareHolder,
     Stream, Timeline, is_device_full,
 };
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -204,12 +204,12 @@ impl PoolInner {
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
         let could_fit = || {
-            let state = self.inventory.lock();
-            let held_by_graphs = state.in_arenas + state.in_dropped_buffers;
-            state.in_use.saturating_sub(held_by_graphs) + bytes <= self.capacity()
+            let own = self.inventory.lock().live_bytes();
+            let all = PoolInventory::sum_on(self.device, InventoryState::live_bytes);
+            own + bytes <= self.limit && all + bytes <= self.device.properties().totalGlobalMem
         };
-        let request = PoolRequest {
-            pool: self.inventory.id(),
+        let request = MemoryRequest {
+            pool: Some(self.inventory.id()),
             could_fit: &could_fit,
         };
         let result = match bytes <= self.capacity() {
@@ -329,7 +329,7 @@ impl Device {
     /// The bytes that buffers and arenas hold, over all the library's pools on this device.
     pub fn allocated(&self) -> Result<usize> {
         self.usable()?;
-        Ok(PoolInventory::in_use_on(*self))
+        Ok(PoolInventory::sum_on(*self, |state| state.in_use))
     }
 
     /// [Trims](MemoryPool::trim) every pool of this device, and frees cached pinned memory.

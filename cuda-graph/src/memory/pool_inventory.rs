@@ -54,6 +54,12 @@ pub(super) struct InventoryState {
 }
 
 impl InventoryState {
+    /// The bytes that would be in use if there were no graphs.
+    pub(super) fn live_bytes(&self) -> usize {
+        self.in_use
+            .saturating_sub(self.in_arenas + self.in_dropped_buffers)
+    }
+
     #[inline]
     pub(super) fn occupy(&mut self, block: &Block, hit: bool) {
         self.peak = self.peak.max(self.in_use);
@@ -95,14 +101,14 @@ impl PoolInventory {
         PoolId(std::ptr::from_ref(self).addr())
     }
 
-    /// The bytes in use in all the pools of a device.
-    pub(super) fn in_use_on(device: Device) -> usize {
-        let in_use = |inventory: &Self| {
+    /// The sum of a figure over all the pools of a device.
+    pub(super) fn sum_on(device: Device, figure: fn(&InventoryState) -> usize) -> usize {
+        let of_device = |inventory: &Self| {
             let state = inventory.lock();
-            (state.driver.as_ref()?.device == device).then_some(state.in_use)
+            (state.driver.as_ref()?.device == device).then(|| figure(&state))
         };
         let all = lock(&ALL).clone();
-        all.into_iter().filter_map(in_use).sum()
+        all.into_iter().filter_map(of_device).sum()
     }
 
     #[inline]

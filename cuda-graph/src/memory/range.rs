@@ -62,6 +62,12 @@ impl ReservedRange {
     ///
     /// It looks for no memory elsewhere, so it may be called under a lock.
     pub(super) fn grow_to(&self, bytes: usize) -> Result<()> {
+        // A buffer counts whole pages, or many small ones would hold far more than their pool's limit. An arena
+        // does not, so that scratch which fits eagerly fits in a graph.
+        let bytes = match self.kind {
+            MemoryKind::Arena => bytes,
+            _ => bytes.next_multiple_of(self.page),
+        };
         let mut state = lock(&self.state);
         let Some(more) = bytes.checked_sub(state.usable).filter(|&more| more > 0) else {
             return Ok(());

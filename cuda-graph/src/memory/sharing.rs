@@ -170,7 +170,10 @@ impl ImportedPool {
     #[doc(alias = "cudaMemPoolImportFromShareableHandle")]
     pub unsafe fn new(device: &Device, descriptor: impl AsFd) -> Result<Self> {
         // CUDA takes descriptor 0 for a null pointer, and a duplicate never has that number.
-        let duplicate = descriptor.as_fd().try_clone_to_owned().map_err(Error::other)?;
+        let duplicate = descriptor
+            .as_fd()
+            .try_clone_to_owned()
+            .map_err(Error::other)?;
         let descriptor = duplicate.as_raw_fd() as usize as *mut c_void;
         // SAFETY: the caller's promise; the output is a valid place.
         let import = |pool: &mut _| unsafe {

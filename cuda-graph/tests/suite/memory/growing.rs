@@ -39,7 +39,7 @@ fn it_keeps_its_address_and_contents_and_takes_memory_only_for_its_length() {
         x.grow_to(1)?;
         assert_eq!(
             (x.as_raw(), x.len(), figures()?),
-            (address, 5 * WORDS, (5 * MIB, 6 * MIB))
+            (address, 5 * WORDS, (6 * MIB, 6 * MIB))
         );
         stream.queue().fill(&mut x.view_mut(3..)?, 9)?;
         let all = stream.download(&x)?;
@@ -139,7 +139,7 @@ fn growing_past_its_capacity_or_the_limit_loses_nothing() {
         fails(x.grow_to(3 * WORDS), OutOfMemory, "limit of 6291456");
         assert_eq!(
             (stream.download(&x)?, pool.stats()?.in_use),
-            (vec![7], 4 * MIB + 4)
+            (vec![7], 6 * MIB)
         );
         drop(other);
         x.grow_to(6 * WORDS)?;
@@ -191,6 +191,20 @@ fn a_graph_keeps_it_alive_and_is_named_as_what_holds_the_memory() {
         drop(graph);
         pool.alloc::<u8>(&stream, 1)?;
         assert_eq!(stream.download(&out)?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn small_ones_count_their_whole_pages_against_the_limit() {
+    test(|rig| {
+        let pool = limited(rig, 4)?;
+        let small = || {
+            let mut one = GrowingBuffer::<u8>::new(&pool, 1024)?;
+            one.grow_to(1).map(|()| one)
+        };
+        let _two = [small()?, small()?];
+        fails(small(), OutOfMemory, "limit of 4194304");
         Ok(())
     });
 }

@@ -2,6 +2,7 @@
 
 mod arenas;
 mod casts;
+mod eviction;
 mod growing;
 mod managed;
 mod pressure;
@@ -10,9 +11,10 @@ mod server;
 #[cfg(unix)]
 mod sharing;
 mod sleep;
+mod threads;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{Arena, GraphOptions, PoolOptions, Result, Target};
+use cuda_graph::{Arena, GraphOptions, ManagerOptions, PoolOptions, Result, Target};
 
 use crate::basics::support::MIB;
 use crate::rig::Rig;
@@ -40,4 +42,8 @@ fn add_by_scratch(
 fn record_in<T>(arena: &Arena, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<Graph> {
     let options = GraphOptions::new().arena(arena);
     Ok(Graph::record_with(&arena.device(), options, work)?.0)
+}
+
+fn manager_in(arena: &Arena) -> Result<GraphManager<usize>> {
+    GraphManager::with_options(&arena.device(), ManagerOptions::new().arena(arena))
 }

@@ -1,11 +1,13 @@
 //! What gives way when memory runs out.
 
+use std::time::Duration;
+
 use cuda_graph::ErrorKind::{NotFound, OutOfMemory};
 use cuda_graph::prelude::*;
-use cuda_graph::{Arena, ManagerOptions, Outcome, PoolOptions, Result};
-use cuda_graph_sim::{Fault, hold_back, kernels};
+use cuda_graph::{Arena, ExecOptions, ManagerOptions, Outcome, PoolOptions, Result};
+use cuda_graph_sim::{Child, Config, Fault, hold_back, kernels};
 
-use super::{WORDS, add_by_scratch, limited};
+use super::{WORDS, add_by_scratch, limited, record_in};
 use crate::basics::support::*;
 use crate::rig::{Rig, test};
 
@@ -230,5 +232,70 @@ fn a_block_that_is_evicted_while_its_stream_is_captured_leaves_the_capture_whole
         })?;
         assert_eq!(graph.len(), 1);
         assert_usable(rig, &mut stream)
+    });
+}
+
+#[test]
+fn a_timed_launch_that_finds_no_room_does_not_deadlock() {
+    let child = Child::simulated(Config::default()).timeout(Duration::from_secs(60));
+    in_child(child, |rig| {
+        let (stream, arena) = (rig.stream(), Arena::new(rig.device.pool()?));
+        let mut sum = stream.zeroed(1)?;
+        // With a host node, a dropped exec keeps its plan and its lease until its launch has finished.
+        let mut graph = || {
+            record_in(&arena, |q| {
+                q.host((), |()| {})?;
+                add_by_scratch(rig, q, &mut sum, 8 * WORDS, 1)
+            })
+        };
+        let old = graph()?.instantiate()?;
+        let timed = graph()?.instantiate_with(ExecOptions::new().timed(true))?;
+        hold_back(|| old.launch(&stream).map(|()| drop(old)))?;
+        stream.synchronize()?;
+        let (result, struck) =
+            Fault::named("cudaEventCreateWithFlags").during(|| timed.launch(&stream));
+        assert!(struck.is_some());
+        result
+    });
+}
+
+#[test]
+fn a_timed_launch_runs_no_destructor_under_its_lock() {
+    struct Asks(GraphExec);
+    impl Drop for Asks {
+        fn drop(&mut self) {
+            drop(self.0.stats());
+        }
+    }
+    let child = Child::simulated(Config::default()).timeout(Duration::from_secs(60));
+    in_child(child, |rig| {
+        let stream = rig.stream();
+        let mut x = stream.zeroed::<u32>(1)?;
+        let timed = Graph::record(&rig.device, |q| q.fill(&mut x, 1))?
+            .instantiate_with(ExecOptions::new().timed(true))?;
+        hold_back(|| {
+            let mut q = stream.queue();
+            q.keep_alive(Asks(timed.clone()));
+            rig.slow_fill(&mut q, &mut x, 1, SLOW)
+        })?;
+        stream.synchronize()?;
+        Fault::named("cudaEventCreateWithFlags")
+            .during(|| timed.launch(&stream))
+            .0
+    });
+}
+
+#[test]
+fn a_steady_run_that_finds_the_device_full_tries_again() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        let mut x = stream.zeroed(1)?;
+        let mut run = || graphs.run(&0, &stream, |q| rig.add(q, &mut x, 1));
+        run()?;
+        assert_eq!(
+            Fault::named("cudaGraphLaunch").during(run).0?,
+            Outcome::Unchanged
+        );
+        Ok(())
     });
 }

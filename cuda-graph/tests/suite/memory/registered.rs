@@ -200,3 +200,20 @@ fn a_mapped_file_is_copied_as_the_numbers_that_it_holds() {
         Ok(())
     });
 }
+
+#[test]
+fn a_patch_that_would_write_read_only_memory_is_refused() {
+    test(|rig| {
+        let stream = rig.stream();
+        let mut fixed = PinnedBuffer::register_read_only(&rig.device, vec![0u32; 4]).unwrap();
+        let (source, mut target) = (stream.zeroed::<u32>(4)?, PinnedBuffer::new(&rig.device, 4)?);
+        let (graph, copy) = Graph::record_with(&rig.device, Default::default(), |q| {
+            q.copy(&source, &mut target)
+        })?;
+        let exec = graph.instantiate()?;
+        exec.launch(&stream)?;
+        let patched = exec.set_copy(copy, &source, &mut fixed).is_ok();
+        assert_eq!((patched, exec.launch(&stream).is_ok()), (false, true));
+        Ok(())
+    });
+}

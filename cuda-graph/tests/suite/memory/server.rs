@@ -34,7 +34,8 @@ impl Server<'_> {
     /// The units that live data leaves free.
     fn room(&self) -> usize {
         let awake = self.caches.iter().filter(|(cache, _)| !cache.is_asleep());
-        (LIMIT * WORDS - awake.map(|(cache, _)| cache.len()).sum::<usize>()) / UNIT
+        let in_pages = awake.map(|(cache, _)| cache.len().next_multiple_of(2 * WORDS));
+        (LIMIT * WORDS - in_pages.sum::<usize>()) / UNIT
     }
 
     fn serve(&mut self) -> Result<()> {
