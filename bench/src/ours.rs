@@ -1,7 +1,7 @@
 //! The sides that use `cuda-graph`.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{Result, Source, Target};
+use cuda_graph::{Result, Source, Target, View, ViewMut};
 
 use crate::measure::Lane;
 use crate::model::Start;
@@ -97,6 +97,25 @@ impl Kernels {
         unsafe { q.launch(&self.weigh, config, (x, weights, n)) }
     }
 
+    /// [`weigh`](Self::weigh) for views.
+    pub fn weigh_part(
+        &self,
+        q: &mut Queue<'_>,
+        x: &mut Floats,
+        weights: View<'_, f32>,
+    ) -> Result<NodeId> {
+        let (config, n) = shape(x.len().min(weights.len()));
+        // SAFETY: it writes `n` elements of `x`, and reads as many weights.
+        unsafe { q.launch(&self.weigh, config, (x, weights, n)) }
+    }
+
+    /// A step that adds 1 to a view.
+    pub fn step_part(&self, q: &mut Queue<'_>, x: ViewMut<'_, f32>) -> Result<NodeId> {
+        let (config, n) = shape(x.len());
+        // SAFETY: it writes the `n` elements of `x`.
+        unsafe { q.launch(&self.step, config, (x, 1.0f32, n)) }
+    }
+
     pub fn heavy(&self, q: &mut Queue<'_>, x: &mut Floats, rounds: u32) -> Result<NodeId> {
         let (config, n) = shape(x.len());
         // SAFETY: it writes the `n` elements of `x`.
@@ -119,13 +138,15 @@ impl Kernels {
     pub fn combine(
         &self,
         q: &mut Queue<'_>,
-        to: &mut Floats,
-        a: &Floats,
-        b: &Floats,
+        to: &mut impl Target<f32>,
+        a: &impl Source<f32>,
+        b: &impl Source<f32>,
     ) -> Result<NodeId> {
+        let (to, a, b) = (to.as_view_mut(), a.as_view(), b.as_view());
+        let [a_len, b_len] = [a.len() as u32, b.len() as u32];
         assert!(!a.is_empty() && !b.is_empty());
         let (config, n) = shape(to.len());
-        let args = (to, n, a, a.len() as u32, b, b.len() as u32);
+        let args = (to, n, a, a_len, b, b_len);
         // SAFETY: it writes only `to`, and stays within the length given for each buffer.
         unsafe { q.launch(&self.combine, config, args) }
     }

@@ -68,6 +68,8 @@ macro_rules! rows {
 }
 
 rows! {
-    replay replay_buffers eager threads branches branches_scratch patch rerecord pool churn arena
-    arena_any_order grow wake pipeline device_loop early_launch build build_growth
+    replay replay_buffers alternate eager threads threads_shared branches branches_scratch shapes
+    shapes_launch wide patch rerecord rerecord_view rerecord_buffer rerecord_edge pool churn arena
+    arena_any_order scratch_layers grow wake pipeline device_loop early_launch build wide_build
+    build_growth
 }

@@ -2,6 +2,7 @@
 
 use std::array;
 use std::ffi::{CStr, CString, c_void};
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use anyhow::Result;
@@ -117,6 +118,9 @@ pub struct Kernels {
     _library: Library,
 }
 
+// SAFETY: it never changes, and any thread may launch a kernel by its handle.
+unsafe impl Sync for Kernels {}
+
 impl Kernels {
     pub fn load() -> Result<Self> {
         let library = Library::load(WORK_PTX)?;
@@ -135,11 +139,26 @@ impl Kernels {
     }
 
     pub fn weigh(&self, x: &Buffer<f32>, weights: &Buffer<f32>) -> Call {
-        let len = x.len().min(weights.len());
+        self.weigh_part(x, weights, 0..x.len().min(weights.len()))
+    }
+
+    pub fn weigh_part(&self, x: &Buffer<f32>, weights: &Buffer<f32>, part: Range<usize>) -> Call {
+        assert!(part.len() <= x.len() && part.end <= weights.len());
+        let first = weights.as_ptr().wrapping_add(part.start);
         Call::new(
             self.weigh,
+            part.len(),
+            [x.as_ptr() as u64, first as u64, part.len() as u64, 0],
+        )
+    }
+
+    /// A step that adds 1 to the first `len` elements.
+    pub fn step_part(&self, x: &Buffer<f32>, len: usize) -> Call {
+        assert!(len <= x.len());
+        Call::new(
+            self.step,
             len,
-            [x.as_ptr() as u64, weights.as_ptr() as u64, len as u64, 0],
+            [x.as_ptr() as u64, 1f32.to_bits().into(), len as u64, 0],
         )
     }
 

@@ -1,4 +1,4 @@
-//! The cost of starting work: `replay`, `replay_buffers`, `eager` and `early_launch`.
+//! The cost of starting work: `replay`, `replay_buffers`, `alternate`, `eager` and `early_launch`.
 
 use std::iter::repeat_n;
 
@@ -92,6 +92,56 @@ pub fn replay_buffers(bench: &Bench) -> Result<Figures> {
         0 => (0..schedule.runs * nodes).fold(x, |x, i| model::step(x, weight(i % nodes))),
         _ => (0..schedule.runs).fold(x, |x, run| model::step(x, weight(read_aside(run)))),
     });
+    Ok(contest.run(&expected)?.against(RAW))
+}
+
+/// Launches a chain in which each node reads weights of its own, on two streams in turn. The time is for each launch.
+pub fn alternate(bench: &Bench) -> Result<Figures> {
+    const LAUNCHES: usize = 4;
+    let (len, nodes) = (bench.elements(), bench.chain());
+    let (start, schedule) = (Start::huge(1, len), Schedule::new(bench, 30, 4));
+    let (kernels, raw_kernels) = (ours::Kernels::load(bench)?, raw::Kernels::load()?);
+    let (mut lane, raw_lane, launched) = (
+        Ours::new(bench, 2, &start)?,
+        Raw::new(2, &start)?,
+        raw::Event::new()?,
+    );
+    let (mut weights, mut raw_weights, data) = (Vec::new(), Vec::new(), vec![1.0; len]);
+    for node in 0..nodes {
+        weights.push(lane.streams[0].upload(&data)?);
+        raw_weights.push(raw::Buffer::device(len)?);
+        raw_weights[node].write(&raw_lane.streams[0], &data)?;
+    }
+    let weigh_all = |q: &mut cuda_graph::Queue<'_>| {
+        (weights.iter()).try_for_each(|weights| kernels.weigh(q, &mut lane.x[0], weights).map(drop))
+    };
+    let exec = Graph::record(&bench.device, weigh_all)?.instantiate()?;
+    let calls = raw_weights
+        .iter()
+        .map(|weights| raw_kernels.weigh(&raw_lane.x[0], weights));
+    let raw_exec = raw::Graph::of(calls)?.instantiate()?;
+
+    let mut contest = Contest::new(schedule, &start);
+    contest.side(OURS, lane, |lane, _| {
+        let mut streams = lane.streams.iter().cycle().take(LAUNCHES);
+        Ok(timed(|| streams.try_for_each(|stream| exec.launch(stream)))? / LAUNCHES as f64)
+    });
+    contest.side(RAW, raw_lane, |lane, _| {
+        let launch = |stream: &raw::Stream| {
+            stream.wait(&launched)?;
+            // SAFETY: it uses the lane's buffer, `raw_weights` and `raw_kernels`.
+            unsafe { raw_exec.launch(stream) }?;
+            stream.record(&launched)
+        };
+        Ok(timed(|| {
+            lane.streams
+                .iter()
+                .cycle()
+                .take(LAUNCHES)
+                .try_for_each(launch)
+        })? / LAUNCHES as f64)
+    });
+    let expected = start.after(|_, x| model::steps(x, 1.0, schedule.runs * LAUNCHES * nodes));
     Ok(contest.run(&expected)?.against(RAW))
 }
 

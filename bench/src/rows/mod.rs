@@ -9,9 +9,11 @@ mod build;
 mod churn;
 mod device_loop;
 mod launch;
+mod operands;
 mod pages;
 mod pipeline;
 mod pool;
+mod shapes;
 mod threads;
 mod update;
 
@@ -33,22 +35,32 @@ const fn row(id: &'static str, target: Target, run: fn(&Bench) -> Result<Figures
 pub const ROWS: &[Row] = &[
     row("replay", AtMost(1.10), launch::replay),
     row("replay_buffers", AtMost(1.15), launch::replay_buffers),
+    row("alternate", AtMost(2.0), launch::alternate),
     row("eager", AtMost(1.05), launch::eager),
     row("threads", AtMost(1.25), threads::threads),
+    row("threads_shared", AtMost(1.15), threads::shared),
     row("branches", AtLeast(6.0), branches::in_place),
     row("branches_scratch", AtLeast(6.0), branches::with_scratch),
+    row("shapes", AtMost(1.05), shapes::shapes),
+    row("shapes_launch", AtMost(0.12), shapes::launch),
+    row("wide", AtLeast(4.0), shapes::wide),
     row("patch", AtMost(1.25), update::patch),
     row("rerecord", AtLeast(15.0), update::rerecord),
+    row("rerecord_view", AtLeast(12.0), operands::view),
+    row("rerecord_buffer", AtLeast(12.0), operands::buffer),
+    row("rerecord_edge", AtLeast(5.0), operands::edge),
     row("pool", AtLeast(10.0), pool::pool),
     row("churn", AtMost(1.5), churn::churn),
     row("arena", AtMost(1.25), arena::arena),
     row("arena_any_order", AtMost(1.15), arena::any_order),
+    row("scratch_layers", AtMost(2.15), shapes::scratch_layers),
     row("grow", AtMost(1.25), pages::grow),
     row("wake", AtMost(1.25), pages::wake),
     row("pipeline", AtMost(1.10), pipeline::pipeline),
     row("device_loop", AtLeast(2.0), device_loop::device_loop),
     row("early_launch", AtLeast(1.2), launch::early_launch),
     row("build", AtMost(1.25), build::build),
+    row("wide_build", AtMost(1.5), shapes::wide_build),
     row("build_growth", AtMost(1.5), build::growth),
 ];
 

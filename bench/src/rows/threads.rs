@@ -1,13 +1,13 @@
-//! `threads`: each of several threads replays its own graph on its own stream.
+//! `threads` and `threads_shared`: several threads, each with its own stream.
 
 use std::iter::once;
 use std::panic::resume_unwind;
-use std::sync::Barrier;
+use std::sync::{Barrier, Mutex};
 use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
-use cuda_graph::Graph;
+use cuda_graph::{Graph, Stream};
 
 use crate::Bench;
 use crate::measure::{Contest, Schedule, micros};
@@ -18,6 +18,7 @@ use crate::report::Figures;
 
 const THREADS: usize = 8;
 
+/// Each replays its own graph.
 pub fn threads(bench: &Bench) -> Result<Figures> {
     let launches = bench.size(200, 3);
     let (start, schedule) = (
@@ -43,6 +44,44 @@ pub fn threads(bench: &Bench) -> Result<Figures> {
         // SAFETY: each uses one of the lane's buffers, and `raw_kernels`.
         together(launches, |i| unsafe {
             raw_execs[i].launch(&lane.streams[i])
+        })
+    });
+    let expected = start.after(|_, x| model::steps(x, 1.0, schedule.runs * (1 + launches)));
+    Ok(contest.run(&expected)?.against(RAW))
+}
+
+/// Each launches eagerly. They all read weights that another stream has loaded, and that the host never waited for.
+pub fn shared(bench: &Bench) -> Result<Figures> {
+    let (launches, len) = (bench.size(200, 3), bench.elements());
+    let (start, schedule) = (Start::new(THREADS, len), Schedule::new(bench, 30, 5));
+    let (kernels, raw_kernels) = (ours::Kernels::load(bench)?, raw::Kernels::load()?);
+    let (loader, raw_lane, raw_weights) = (
+        Stream::new(&bench.device)?,
+        Raw::new(THREADS, &start)?,
+        raw::Buffer::device(len)?,
+    );
+    let mut weights = loader.alloc(len)?;
+    loader.queue().fill(&mut weights, 1.0)?;
+    raw_weights.write(&raw_lane.streams[0], &vec![1.0; len])?;
+
+    let mut contest = Contest::new(schedule, &start);
+    contest.side(OURS, Ours::new(bench, THREADS, &start)?, |lane, _| {
+        // Each thread takes only its own lock.
+        let (streams, x) = (
+            &lane.streams,
+            Vec::from_iter(lane.x.iter_mut().map(Mutex::new)),
+        );
+        together(launches, |i| {
+            let mut x = x[i].lock().expect("no thread panics");
+            Ok(kernels
+                .weigh(&mut streams[i].queue(), &mut x, &weights)
+                .map(drop)?)
+        })
+    });
+    contest.side(RAW, raw_lane, |lane, _| {
+        // SAFETY: each uses one of the lane's buffers, `raw_weights` and `raw_kernels`.
+        together(launches, |i| unsafe {
+            lane.streams[i].launch(raw_kernels.weigh(&lane.x[i], &raw_weights), 1)
         })
     });
     let expected = start.after(|_, x| model::steps(x, 1.0, schedule.runs * (1 + launches)));

@@ -68,24 +68,24 @@ fn linear(k: &Launch<'_>) {
 }
 
 fn attend(k: &Launch<'_>) {
-    let [size, context, position] = sizes(k, 3);
+    let [size, stride, position] = sizes(k, 3);
     let [heads, batch, _] = k.grid().map(|n| n as usize);
-    let mut cache = k.write::<f32>(k.arg(1), batch * heads * 2 * context * size);
+    let mut cache = k.write::<f32>(k.arg(1), (position + 1) * stride);
     let mut out = Vec::new();
-    for (i, cache) in cache.chunks_mut(2 * context * size).enumerate() {
+    for i in 0..batch * heads {
         let [query, key, value] =
             [0, 1, 2].map(|part| row(k, 2, (i / heads * 3 + part) * heads + i % heads, size));
-        let (keys, values) = cache.split_at_mut(context * size);
-        keys[position * size..][..size].copy_from_slice(&key);
-        values[position * size..][..size].copy_from_slice(&value);
+        let [keys, values] = [0, 1].map(|part| ((i / heads * 2 + part) * heads + i % heads) * size);
+        cache[position * stride + keys..][..size].copy_from_slice(&key);
+        cache[position * stride + values..][..size].copy_from_slice(&value);
 
         let score = |key| dot(&query, key) / (size as f32).sqrt();
-        let scores: Vec<f32> = keys.chunks(size).take(position + 1).map(score).collect();
+        let scores: Vec<f32> = cache[keys..].chunks(stride).map(score).collect();
         let highest = scores.iter().copied().fold(f32::MIN, f32::max);
         let shares: Vec<f32> = scores.iter().map(|score| (score - highest).exp()).collect();
         let total: f32 = shares.iter().sum();
         out.extend((0..size).map(|d| {
-            let terms = shares.iter().zip(values.chunks(size));
+            let terms = shares.iter().zip(cache[values..].chunks(stride));
             terms.map(|(share, value)| share * value[d]).sum::<f32>() / total
         }));
     }

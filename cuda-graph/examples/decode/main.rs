@@ -1,7 +1,7 @@
 //! Greedy decoding with a small transformer. The step is written once, in model.rs, and runs eagerly,
 //! by capturing it anew to update a graph, and through a `GraphManager`, with the same tokens.
 //!
-//! The position changes on every step, and the batch shrinks as sequences finish.
+//! The position and the length of the caches change on every step, and the batch shrinks as sequences finish.
 //!
 //! - `--dump FOLDER` writes the model and its logits. `python reference.py FOLDER` then checks them
 //!   against PyTorch, and times PyTorch on the same work.
@@ -55,7 +55,7 @@ fn decode(device: &Device) -> Checked {
         execs[&step.batch].launch(stream)
     };
 
-    // The manager finds the nodes that take the position, and patches only those.
+    // The manager finds the nodes that take the position or a longer view of a cache, and patches only those.
     let graphs = GraphManager::<usize>::new(device)?;
     let managed: Way = &mut |model, stream, step| {
         graphs

@@ -13,7 +13,7 @@ struct Layer {
     mlp_norm: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    /// The keys and values of the positions so far.
+    /// A row of keys and values for each position. A step uses the rows so far.
     cache: Tensor,
 }
 
@@ -72,17 +72,12 @@ impl Model {
         let (ops, config) = (&self.ops, self.config);
         let (tokens, tables) = (self.tokens.view(..batch)?, [&self.words, &self.places]);
         let mut x = ops.embed(q, tokens, tables, config.width, position)?;
+        let cached = (position + 1) * self.tokens.len() * 2 * config.width;
         for layer in &mut self.layers {
             let h = ops.norm(q, &x, &layer.attention_norm)?;
             let h = ops.linear(q, &h, &layer.qkv)?;
-            let h = ops.attend(
-                q,
-                &h,
-                &mut layer.cache,
-                config.heads,
-                config.context(),
-                position,
-            )?;
+            let cache = layer.cache.view_mut(..cached)?;
+            let h = ops.attend(q, &h, cache, config.heads, position)?;
             ops.add_linear(q, &mut x, &h, &layer.out)?;
 
             let h = ops.norm(q, &x, &layer.mlp_norm)?;

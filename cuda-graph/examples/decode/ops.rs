@@ -128,28 +128,28 @@ impl Ops {
         unsafe { q.launch(&self.linear, warp_per_output, args) }.map(drop)
     }
 
-    /// Extends `cache`, which has room for `context` positions, and attends over it.
+    /// Fills the last row of `cache`, which has one for each position up to this one, and attends over them all.
     pub fn attend(
         &self,
         q: &mut Queue<'_>,
         qkv: &Rows,
-        cache: &mut Tensor,
+        cache: ViewMut<'_, f32>,
         heads: usize,
-        context: usize,
         position: usize,
     ) -> Result<Rows> {
         let mut out = Rows::new(q, qkv.batch, qkv.width / 3)?;
         let size = (out.width / heads) as u32;
         assert!(size.is_multiple_of(4) && BLOCK.is_multiple_of(size));
-        assert!(position < context && cache.len() >= 2 * context * out.data.len());
+        let stride = cache.len() / (position + 1);
+        assert!(stride.is_multiple_of(4) && stride >= 2 * out.data.len());
         let config = LaunchConfig::new((heads as u32, qkv.batch as u32), BLOCK)
-            .shared_memory(4 * (context as u32 + BLOCK));
+            .shared_memory(4 * (BLOCK + position as u32 + 1));
         let args = (
             &mut out.data,
             cache,
             &qkv.data,
             size,
-            context as u32,
+            stride as u32,
             position as u32,
         );
         // SAFETY: the cache has room, and the block and its shared memory are as the kernel asks.

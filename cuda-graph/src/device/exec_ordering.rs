@@ -1,15 +1,16 @@
 //! Ordering an exec's launches without visiting its buffers.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::tracker::Requester;
 use super::{Device, Point, Points, Resource, SharedUse, Timeline};
 use crate::error::Result;
 use crate::runtime::{Relaxed, lock};
-use crate::track::{HandOvers, Usage};
+use crate::track::{HandOvers, Usage, count_steps};
 
 /// The resources that a graph owns a share of, and how it uses each.
 #[derive(Clone, Default)]
@@ -68,6 +69,10 @@ impl Footprint {
         self.by_slot.get(&slot)
     }
 
+    pub(crate) fn usage_mut(&mut self, slot: u32) -> Option<&mut Usage> {
+        self.by_slot.get_mut(&slot).map(|(_, usage)| usage)
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = &(Arc<Resource>, Usage)> + Clone {
         self.by_slot.values()
     }
@@ -75,35 +80,58 @@ impl Footprint {
 
 /// An exec as the tracker sees it: its latest launch, and what the next one must check.
 ///
-/// Each of its slots points here. Whoever else uses such a slot in a conflicting way marks it *dirty*, so a
-/// launch looks only at the dirty slots, which are usually none.
+/// Each of its slots points here, and says when it has become dirty or tied (`slot_execs.rs`). So a launch looks
+/// only at the dirty slots, which are usually none, and on another stream at the tied ones too.
 #[derive(Default)]
-pub(crate) struct ExecOrdering(Mutex<LaunchHistory>);
+pub(crate) struct ExecOrdering {
+    /// The stream on which every slot but the dirty ones is in order; 0 for none. It changes only under both the
+    /// tracker's lock and that of the history.
+    line: AtomicU64,
+    history: Mutex<LaunchHistory>,
+}
 
 #[derive(Default)]
 struct LaunchHistory {
     last: Option<Point>,
-    /// The stream on which every slot but the dirty ones is in order; 0 for none.
-    line: u64,
     dirty: Vec<u32>,
+    tied: FxHashSet<u32>,
+    /// Whether it has been on more than one stream, which its resources then know.
+    has_moved: bool,
     hand_overs: HandOvers,
 }
 
 impl ExecOrdering {
-    pub(crate) fn last(&self) -> Option<Point> {
-        lock(&self.0).last.clone()
+    #[cfg(test)]
+    pub(super) fn on(line: &Timeline) -> Self {
+        Self {
+            line: line.id().into(),
+            ..Self::default()
+        }
     }
 
-    /// Notes a conflicting use from the stream `line`, or from the host if that is 0, which the next launch
-    /// must follow. Returns the launch that the use must wait for.
-    pub(super) fn conflict(&self, newly_dirty: Option<u32>, line: u64) -> Option<Point> {
-        let mut state = lock(&self.0);
-        state.dirty.extend(newly_dirty);
-        let last = state.last.clone().filter(|last| last.line.id() != line)?;
-        if line != 0 && !last.is_known_past() {
+    pub(crate) fn last(&self) -> Option<Point> {
+        lock(&self.history).last.clone()
+    }
+
+    #[inline]
+    pub(super) fn line(&self) -> u64 {
+        self.line.load(Ordering::Relaxed)
+    }
+
+    /// Notes a conflicting use of `slot` from `line` or the host, which the next launch must follow. Returns the
+    /// launch that the use must wait for.
+    pub(super) fn note_dirty(&self, slot: u32, line: Option<&Timeline>) -> Option<Point> {
+        let mut state = lock(&self.history);
+        state.dirty.push(slot);
+        let last = state.last.clone()?;
+        if line.is_some_and(|line| line.must_wait_for(&last)) {
             state.hand_overs.crossed();
         }
         Some(last)
+    }
+
+    pub(super) fn note_tied(&self, slot: u32) {
+        lock(&self.history).tied.insert(slot);
     }
 
     /// Runs `enqueue`, which launches the exec, in its place in program order.
@@ -116,10 +144,10 @@ impl ExecOrdering {
         footprint: &Footprint,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let mut state = lock(&self.0);
+        let mut state = lock(&self.history);
         let mut _relaxed = None;
-        if state.line != line.id() || !state.dirty.is_empty() {
-            if state.line != line.id() {
+        if self.line() != line.id() || !state.dirty.is_empty() {
+            if self.line() != line.id() {
                 // The first launch on a stream may allocate inside the driver.
                 _relaxed = Some(Relaxed::enter()?);
             }
@@ -144,12 +172,23 @@ impl ExecOrdering {
     ) -> Result<std::sync::MutexGuard<'a, LaunchHistory>> {
         let device = line.device();
         let mut tracker = lock(&device.0.tracker);
+        let (is_first, moves) = (self.line() == 0, self.line() != line.id());
         let mut state = loop {
-            let mut state = lock(&self.0);
-            if state.line != line.id() {
-                state.dirty.clear();
-                state.dirty.extend(footprint.by_slot.keys());
+            let mut state = lock(&self.history);
+            let LaunchHistory {
+                dirty,
+                tied,
+                has_moved,
+                ..
+            } = &mut *state;
+            match (moves, *has_moved) {
+                (true, false) => dirty.extend(footprint.slots()),
+                (true, true) => dirty.extend(tied.iter()),
+                (false, _) => {}
             }
+            dirty.sort_unstable();
+            dirty.dedup();
+            count_steps(dirty.len());
             let mut entries = state.dirty.iter().filter_map(|&slot| footprint.get(slot));
             if !entries.any(|(resource, usage)| tracker.slot(resource.slot).is_held(usage.access()))
             {
@@ -159,32 +198,48 @@ impl ExecOrdering {
             tracker = device.wait_for_turn(tracker)?;
         };
 
-        let entries = state.dirty.iter().filter_map(|&slot| footprint.get(slot));
+        let LaunchHistory {
+            last,
+            dirty,
+            tied,
+            has_moved,
+            hand_overs,
+        } = &mut *state;
+        let entries = dirty.iter().filter_map(|&slot| footprint.get(slot));
         entries
             .clone()
             .try_for_each(|(resource, usage)| resource.check_guards(usage.access()))?;
         let requester = Requester {
-            line: line.id(),
+            line: Some(line),
             exclusive: false,
-            exec: Some(self),
         };
-        let mut points = Points::new();
-        if state.line != line.id() {
-            points.extend(state.last.clone());
+        let mut points = Points::from_iter(last.clone().filter(|_| moves));
+        if points.iter().any(|last| line.must_wait_for(last)) {
+            hand_overs.crossed();
         }
         for (resource, usage) in entries.clone() {
+            let slot = tracker.slot(resource.slot);
+            slot.withdraw(self, last.as_ref());
             for (span, access) in usage.iter() {
-                let slot = tracker.slot(resource.slot);
                 slot.conflicts(resource.slot, span, access, requester, &mut points);
             }
         }
         points.iter().try_for_each(|point| line.wait_for(point))?;
-        for (resource, usage) in entries {
-            tracker.slot(resource.slot).add_exec(self, usage, line.id());
-            resource.note_user(line);
+        *has_moved |= moves && !is_first;
+        if moves {
+            tied.clear();
         }
-        state.dirty.clear();
-        state.line = line.id();
+        for (resource, usage) in entries {
+            if tracker.slot(resource.slot).add_exec(self, usage, line.id()) {
+                tied.insert(resource.slot);
+            }
+            match *has_moved {
+                true => resource.note_many_users(),
+                false => resource.note_user(line),
+            }
+        }
+        dirty.clear();
+        self.line.store(line.id(), Ordering::Relaxed);
         Ok(state)
     }
 
@@ -192,9 +247,10 @@ impl ExecOrdering {
     /// record there, and the next one enters again those that are then in the footprint.
     pub(crate) fn withdraw(self: &Arc<Self>, device: Device, slots: impl Iterator<Item = u32>) {
         let mut tracker = lock(&device.0.tracker);
-        let state = &mut *lock(&self.0);
+        let state = &mut *lock(&self.history);
         for slot in slots {
             tracker.slot(slot).withdraw(self, state.last.as_ref());
+            state.tied.remove(&slot);
             // Keeps the list bounded however many patches come between two launches.
             if state.dirty.len() == state.dirty.capacity() && state.dirty.len() >= 1024 {
                 state.dirty.sort_unstable();

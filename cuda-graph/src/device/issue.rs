@@ -133,15 +133,14 @@ impl Device {
         let accesses = nonempty(uses).map(|one| (one.resource, one.access));
         let mut tracker = self.wait_until_unheld(tracker, accesses)?;
         let requester = Requester {
-            line: line.id(),
+            line: Some(line),
             exclusive: mode == EnqueueKind::Foreign,
-            exec: None,
         };
         for one in nonempty(uses) {
             let (resource, span, access) = (one.resource, one.span, one.access);
             resource.check_guards(access)?;
             let slot = tracker.slot(resource.slot);
-            if requester.exclusive || !slot.continues(requester.line, span, access) {
+            if requester.exclusive || !slot.continues(line.id(), span, access) {
                 slot.conflicts(resource.slot, span, access, requester, points);
                 resource.note_user(line);
             }

@@ -31,12 +31,15 @@ mod device;
 mod discover;
 mod event;
 mod exec_ordering;
+#[cfg(test)]
+mod growth_tests;
 mod issue;
 mod memory_kind;
 mod panics;
 mod pressure;
 mod release;
 mod resource;
+mod slot_execs;
 mod stream;
 mod stream_pool;
 mod timeline;

@@ -7,13 +7,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::{Device, Point};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::lock;
+use crate::track::count_steps;
 
 const MOST_KEPT: usize = 256;
 
 #[derive(Default)]
 pub(super) struct PanicLog {
     any: AtomicBool,
-    log: Mutex<VecDeque<PanicEntry>>,
+    log: Mutex<PanicEntries>,
+}
+
+#[derive(Default)]
+struct PanicEntries {
+    all: VecDeque<PanicEntry>,
+    /// The latest horizon, once every panic that a stream can hear of has one. A wait past it covers none.
+    horizon: Option<HashMap<u64, u64>>,
 }
 
 struct PanicEntry {
@@ -30,7 +38,9 @@ impl Device {
     pub(crate) fn log_panic(&self, at: Option<(u64, u64)>, message: &str) {
         let message = format!("a host function panicked: {message}");
         let error = Error::new(ErrorKind::HostPanic, message);
-        let mut log = lock(&self.0.panics.log);
+        let mut entries = lock(&self.0.panics.log);
+        entries.horizon.take_if(|_| at.is_some());
+        let log = &mut entries.all;
         if log.len() == MOST_KEPT {
             let reported = log.iter().position(|panic| panic.horizon.is_some());
             log.remove(reported.unwrap_or(MOST_KEPT - 1));
@@ -50,19 +60,23 @@ impl Device {
         if !self.0.panics.any.load(Ordering::SeqCst) {
             return Ok(());
         }
+        if let Some(horizon) = &lock(&self.0.panics.log).horizon
+            && !points.iter().any(|point| is_within(horizon, point))
+        {
+            return Ok(());
+        }
         let now = self.latest_points();
+        count_steps(now.len());
         let cover = |point| (point, covered_by(point, &now));
         let covered: Vec<_> = points.iter().map(cover).collect();
         self.0.panics.report(&now, |panic| {
             covered.iter().any(|(point, covered)| {
-                let in_time = |horizon: &HashMap<u64, u64>| {
-                    horizon
-                        .get(&point.line.id())
-                        .is_some_and(|&last| point.seq <= last)
-                };
                 panic.at.is_some_and(|(line, seq)| {
                     covered.get(&line).is_some_and(|&reached| reached >= seq)
-                }) && panic.horizon.as_ref().is_none_or(in_time)
+                }) && panic
+                    .horizon
+                    .as_ref()
+                    .is_none_or(|horizon| is_within(horizon, point))
             })
         })
     }
@@ -77,19 +91,35 @@ impl PanicLog {
     }
 
     fn report(&self, now: &[Point], mut covers: impl FnMut(&mut PanicEntry) -> bool) -> Result<()> {
-        let mut result = Ok(());
-        for panic in lock(&self.log).iter_mut() {
+        let (mut result, mut entries) = (Ok(()), lock(&self.log));
+        let horizon = || {
+            now.iter()
+                .map(|point| (point.line.id(), point.seq))
+                .collect()
+        };
+        for panic in &mut entries.all {
             if covers(panic) {
-                panic.horizon.get_or_insert_with(|| {
-                    now.iter()
-                        .map(|point| (point.line.id(), point.seq))
-                        .collect()
-                });
+                panic.horizon.get_or_insert_with(horizon);
                 result = result.and(Err(panic.error.clone()));
             }
         }
+        let of_streams = entries.all.iter().filter(|panic| panic.at.is_some());
+        if entries.horizon.is_none() && of_streams.clone().all(|panic| panic.horizon.is_some()) {
+            let mut latest = HashMap::new();
+            for (&line, &seq) in of_streams.flat_map(|panic| panic.horizon.iter().flatten()) {
+                let known = latest.entry(line).or_default();
+                *known = seq.max(*known);
+            }
+            entries.horizon = Some(latest);
+        }
         result
     }
+}
+
+fn is_within(horizon: &HashMap<u64, u64>, point: &Point) -> bool {
+    horizon
+        .get(&point.line.id())
+        .is_some_and(|&last| point.seq <= last)
 }
 
 /// How far along each timeline `point` waits, directly or through others. May overstate.

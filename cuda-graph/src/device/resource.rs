@@ -268,6 +268,11 @@ impl Resource {
         }
     }
 
+    /// Called under the tracker's lock, for a user that may go to any stream without saying so.
+    pub(super) fn note_many_users(&self) {
+        self.user.store(MANY, Ordering::Relaxed);
+    }
+
     #[inline]
     pub(super) fn check_guards(&self, access: Access) -> Result<()> {
         let guards = self.guards.load(Ordering::Acquire);

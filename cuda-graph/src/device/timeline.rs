@@ -186,11 +186,20 @@ impl Timeline {
         Ok(seq)
     }
 
-    /// Makes later work on this stream wait for `point`.
-    pub(crate) fn wait_for(&self, point: &Point) -> Result<()> {
+    fn has_awaited(&self, point: &Point) -> bool {
         let covers =
             |awaited: &AwaitedTimeline| awaited.id == point.line.id && awaited.surely >= point.seq;
-        if point.line.id == self.id || lock(&self.marks).awaited.iter().any(covers) {
+        point.line.id == self.id || lock(&self.marks).awaited.iter().any(covers)
+    }
+
+    /// Whether later work on this stream is not yet known to follow `point`.
+    pub(super) fn must_wait_for(&self, point: &Point) -> bool {
+        !point.is_known_past() && !self.has_awaited(point)
+    }
+
+    /// Makes later work on this stream wait for `point`.
+    pub(crate) fn wait_for(&self, point: &Point) -> Result<()> {
+        if self.has_awaited(point) {
             return Ok(());
         }
         let mut seq = point.seq;

@@ -1,10 +1,15 @@
 //! The ordering state of every resource on one device, behind the device's lock.
 
-use std::mem;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
+use super::slot_execs::{ExecUse, SlotExecs};
 use super::{ExecOrdering, Point, Points, Timeline};
 use crate::track::{Access, HandOvers, Hazards, Span, Usage};
+
+/// How many streams can each be repeating a read of one slot.
+const MOST_READERS: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Tracker {
@@ -18,12 +23,11 @@ pub(super) struct Tracker {
 pub(super) struct Slot {
     hazards: Hazards<Point>,
     prune_at: usize,
-    /// The latest run of uses of one range on one stream, not yet in `hazards`. While it lasts,
-    /// another such use costs a comparison.
-    repeated: Option<RepeatedUse>,
-    /// The execs that read only, and those that write. Each stands for its latest launch, so that a
-    /// launch need not visit its buffers.
-    execs: [Vec<ExecUse>; 2],
+    /// The latest runs of uses of one range on one stream, not yet in `hazards`. While one lasts, another such
+    /// use costs a comparison. There are several only if all of them are reads.
+    repeated: SmallVec<[RepeatedUse; 1]>,
+    /// The execs that read only, and those that write. Most slots never have any.
+    execs: Option<Box<[SlotExecs; 2]>>,
     /// Operations that have been ordered and are being enqueued, by access.
     holds: [u32; 2],
     hand_overs: HandOvers,
@@ -36,13 +40,11 @@ struct RepeatedUse {
     last: [u64; 2],
 }
 
-struct ExecUse {
-    ordering: Arc<ExecOrdering>,
-    usage: Usage,
-    /// The stream that the exec was last ordered on.
-    line: u64,
-    /// Whether the exec already knows that it must check this slot again.
-    dirty: bool,
+impl RepeatedUse {
+    #[inline]
+    fn has_written(&self) -> bool {
+        self.last[Access::Write as usize] > 0
+    }
 }
 
 impl Tracker {
@@ -54,7 +56,7 @@ impl Tracker {
         if let Some(point) = ready {
             self.slot(index)
                 .hazards
-                .record(Span::ALL, Access::Write, &point);
+                .merge(Span::ALL, Access::Write, &point, |_| false);
         }
         index
     }
@@ -84,18 +86,16 @@ impl Tracker {
 /// Who wants to use a slot.
 #[derive(Clone, Copy)]
 pub(super) struct Requester<'a> {
-    /// Its stream's id; 0 for the host.
-    pub(super) line: u64,
+    /// Its stream, or `None` for the host.
+    pub(super) line: Option<&'a Timeline>,
     /// Whether the use is several CUDA calls. Even an exec on the same stream must then not launch between them.
     pub(super) exclusive: bool,
-    pub(super) exec: Option<&'a ExecOrdering>,
 }
 
 impl Requester<'_> {
     pub(super) const HOST: Self = Self {
-        line: 0,
+        line: None,
         exclusive: true,
-        exec: None,
     };
 }
 
@@ -117,10 +117,10 @@ impl Slot {
     /// Whether a use only repeats the latest ones, and so is already in order.
     #[inline]
     pub(super) fn continues(&self, line: u64, span: Span, access: Access) -> bool {
-        self.repeated.as_ref().is_some_and(|repeated| {
+        self.repeated.iter().any(|repeated| {
             repeated.line.id() == line
                 && repeated.span == span
-                && (access == Access::Read || repeated.last[Access::Write as usize] > 0)
+                && (access == Access::Read || repeated.has_written())
         })
     }
 
@@ -133,38 +133,44 @@ impl Slot {
         requester: Requester<'_>,
         points: &mut Points,
     ) {
-        self.end_repeats();
-        let mut crossed = false;
-        self.hazards.conflicts(span, access, |point| {
-            if point.line.id() != requester.line {
-                crossed |= !point.is_known_past();
-                point.join(points);
-            }
-        });
-        let rivals = &mut self.execs[usize::from(access == Access::Read)..];
-        for exec_use in rivals.iter_mut().flatten() {
-            let same_stream = exec_use.line == requester.line;
-            let itself = requester
-                .exec
-                .is_some_and(|exec| std::ptr::eq(exec, &*exec_use.ordering));
-            if itself
-                || (same_stream && !requester.exclusive)
-                || !exec_use.usage.conflicts(span, access)
-            {
-                continue;
-            }
-            let newly_dirty = !mem::replace(&mut exec_use.dirty, true);
-            if let Some(point) = exec_use
-                .ordering
-                .conflict(newly_dirty.then_some(index), requester.line)
-            {
-                crossed |= !point.is_known_past();
-                point.join(points);
+        if !self.has_only_reads_with(access) {
+            self.end_repeats();
+        }
+        let line = requester.line.map(Timeline::id);
+        let rivals = self
+            .execs
+            .iter_mut()
+            .flat_map(|execs| &mut execs[usize::from(access == Access::Read)..]);
+        for rivals in rivals.filter(|rivals| !rivals.is_empty()) {
+            let in_order = line.filter(|_| !requester.exclusive);
+            for exec in rivals.tell(index, in_order, |usage| usage.conflicts(span, access)) {
+                let last = exec.ordering.note_dirty(index, requester.line);
+                note_launch(&mut self.hazards, &exec.usage, last.as_ref());
             }
         }
-        if crossed && requester.line != 0 {
+        let mut crossed = false;
+        let reduce = |all: &mut Vec<Point>| {
+            let mut latest = Points::new();
+            all.drain(..).for_each(|point| point.join(&mut latest));
+            all.extend(latest);
+        };
+        self.hazards
+            .latest_conflicts(span, access, reduce, |point| {
+                if Some(point.line.id()) != line {
+                    crossed =
+                        crossed || requester.line.is_some_and(|line| line.must_wait_for(point));
+                    point.join(points);
+                }
+            });
+        if crossed {
             self.hand_overs.crossed();
         }
+    }
+
+    /// Whether the runs of uses, and one more with this access, are all reads.
+    #[inline]
+    fn has_only_reads_with(&self, access: Access) -> bool {
+        access == Access::Read && !self.repeated.first().is_some_and(RepeatedUse::has_written)
     }
 
     /// Counts a use, and says whether it deserves an event of its own.
@@ -175,79 +181,107 @@ impl Slot {
 
     #[inline]
     pub(super) fn stamp(&mut self, line: &Arc<Timeline>, seq: u64, span: Span, access: Access) {
-        match &mut self.repeated {
-            Some(repeated) if repeated.line.id() == line.id() && repeated.span == span => {
-                repeated.last[access as usize] = seq
-            }
-            _ => self.begin_repeats(line, seq, span, access),
+        let is_same =
+            |repeated: &&mut RepeatedUse| repeated.line.id() == line.id() && repeated.span == span;
+        match self.repeated.iter_mut().find(is_same) {
+            Some(repeated) => repeated.last[access as usize] = seq,
+            None => self.begin_repeats(line, seq, span, access),
         }
     }
 
     #[inline(never)]
     fn begin_repeats(&mut self, line: &Arc<Timeline>, seq: u64, span: Span, access: Access) {
-        self.end_repeats();
+        if !self.has_only_reads_with(access) || self.repeated.len() == MOST_READERS {
+            self.end_repeats();
+        } else if let Some(own) = self
+            .repeated
+            .iter()
+            .position(|repeated| repeated.line.id() == line.id())
+        {
+            let ended = self.repeated.swap_remove(own);
+            self.note_repeats(ended);
+        }
         let mut last = [0; 2];
         last[access as usize] = seq;
-        self.repeated = Some(RepeatedUse {
+        self.repeated.push(RepeatedUse {
             line: line.clone(),
             span,
             last,
         });
     }
 
-    /// Enters an exec that has just been ordered on `line`.
-    pub(super) fn add_exec(&mut self, ordering: &Arc<ExecOrdering>, usage: &Usage, line: u64) {
-        let execs = &mut self.execs[usage.access() as usize];
-        match execs
-            .iter_mut()
-            .find(|exec_use| Arc::ptr_eq(&exec_use.ordering, ordering))
-        {
-            Some(exec_use) => (exec_use.line, exec_use.dirty) = (line, false),
-            None => execs.push(ExecUse {
-                ordering: ordering.clone(),
-                usage: usage.clone(),
-                line,
-                dirty: false,
-            }),
-        }
+    /// Enters an exec that has just been ordered on `line`. Says whether the slot is tied to that stream for it,
+    /// which it is if other execs there may conflict with it, since their steady launches tell nobody.
+    pub(super) fn add_exec(
+        &mut self,
+        ordering: &Arc<ExecOrdering>,
+        usage: &Usage,
+        line: u64,
+    ) -> bool {
+        let execs = self.execs.get_or_insert_default();
+        let rivals = &execs[usize::from(usage.access() == Access::Read)..];
+        let is_tied = rivals.iter().any(|rivals| rivals.has_any_tied_to(line));
+        let exec = ExecUse {
+            ordering: ordering.clone(),
+            usage: usage.clone(),
+        };
+        execs[usage.access() as usize].insert(exec, is_tied.then_some(line));
+        is_tied
     }
 
     /// Removes an exec, and keeps its `last` launch as an ordinary use.
     pub(super) fn withdraw(&mut self, ordering: &Arc<ExecOrdering>, last: Option<&Point>) {
-        self.end_repeats();
-        for execs in &mut self.execs {
-            if let Some(at) = execs
-                .iter()
-                .position(|exec_use| Arc::ptr_eq(&exec_use.ordering, ordering))
-            {
-                let usage = execs.swap_remove(at).usage;
-                for ((span, access), point) in usage.iter().zip(last.into_iter().cycle()) {
-                    self.hazards.merge(span, access, point);
-                }
-            }
+        let mut all = self.execs.iter_mut().flat_map(|execs| execs.iter_mut());
+        if let Some(exec) = all.find_map(|execs| execs.remove(ordering)) {
+            // A run that was noted after the launch would hide it.
+            self.end_repeats();
+            note_launch(&mut self.hazards, &exec.usage, last);
+            self.forget_finished_uses();
         }
     }
 
     fn end_repeats(&mut self) {
-        let Some(RepeatedUse {
+        while let Some(ended) = self.repeated.pop() {
+            self.note_repeats(ended);
+        }
+    }
+
+    fn note_repeats(
+        &mut self,
+        RepeatedUse {
             line,
             span,
             last: [read, write],
-        }) = self.repeated.take()
-        else {
-            return;
-        };
+        }: RepeatedUse,
+    ) {
         let mut point = Point { line, seq: write };
         if write > 0 {
-            self.hazards.record(span, Access::Write, &point);
+            self.hazards.record(span, Access::Write, &point, |_| false);
         }
         if read > write {
             point.seq = read;
-            self.hazards.record(span, Access::Read, &point);
+            self.hazards.record(span, Access::Read, &point, |earlier| {
+                is_in_order(earlier, &point)
+            });
         }
+        self.forget_finished_uses();
+    }
+
+    fn forget_finished_uses(&mut self) {
         if self.hazards.ranges() > self.prune_at.max(64) {
             self.hazards.retain(|point| !point.is_known_past());
             self.prune_at = 2 * self.hazards.ranges();
         }
     }
+}
+
+/// Keeps the `last` launch of an exec that has left a slot as an ordinary use.
+fn note_launch(hazards: &mut Hazards<Point>, usage: &Usage, last: Option<&Point>) {
+    for ((span, access), point) in usage.iter().zip(last.into_iter().cycle()) {
+        hazards.merge(span, access, point, |earlier| is_in_order(earlier, point));
+    }
+}
+
+fn is_in_order(earlier: &Point, later: &Point) -> bool {
+    earlier.line.id() == later.line.id() && earlier.seq <= later.seq
 }

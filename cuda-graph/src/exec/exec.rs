@@ -206,9 +206,12 @@ impl GraphExec {
         // A first launch may allocate inside the driver.
         let first = !state.instance.was_launched();
         let _relaxed = line.device().note(first.then(Relaxed::enter).transpose())?;
-        let launched = state
-            .uses
-            .launch(state.instance.raw(), line, state.counters.timer());
+        let launched = state.uses.launch(
+            state.description.plan(),
+            state.instance.raw(),
+            line,
+            state.counters.timer(),
+        );
         launched.map_err(|error| state.explain(error))?;
         state.instance.note_launched();
         self.count_launch(state);

@@ -13,7 +13,6 @@ use crate::error::{Error, Refusal, Result, bail};
 use crate::foreign::{Finding, FindingKind, left_allocated};
 use crate::graph::{BuiltGraph, RawExec};
 use crate::memory::{Allocator, FreeOnDrop};
-use crate::op::with_params;
 use crate::plan::Plan;
 use crate::runtime::{Owned, check_mode, copying, cuda};
 
@@ -211,7 +210,7 @@ impl Instance {
         // SAFETY: the node is of the graph that is locked here, and the exec keeps what `params` points at.
         let set =
             |params: &mut _| unsafe { cuda!(cudaGraphExecNodeSetParams(self.raw(), node, params)) };
-        raw.with(|_| with_params(op, &|region| plan.address(region, &handles.conditions), set))
+        raw.with(|_| handles.with_params(plan, op, set))
             .map_err(|error| {
                 let error = plan.explain(error);
                 if !error.is(sys::cudaError_t::cudaErrorInvalidValue) {

@@ -7,7 +7,7 @@ use crate::device::{Event, ReleaseAfter, Stream};
 use crate::error::{Result, bail};
 use crate::graph::BuiltGraph;
 use crate::measure::{Profile, event_pair};
-use crate::plan::{EdgeOrigin, EventPair, Node, NodeWork, Plan, emit};
+use crate::plan::{EdgeOrigin, EventPair, Node, NodeWork, Plan, Vertex, emit};
 use crate::runtime::cuda;
 
 /// How many empty nodes are timed to find the overhead.
@@ -48,7 +48,7 @@ impl GraphExec {
             let (instance, probes) = probed(&blanked, &state.options)?;
             stream.record_event(&origin)?;
             self.device()
-                .run_relaxed(|| state.uses.launch(instance.raw(), line, None))?;
+                .run_relaxed(|| state.uses.launch(&plan, instance.raw(), line, None))?;
             self.count_launch(state);
             state.uses.retire((instance, probes.clone(), plan.clone()));
             Ok((plan, probes))
@@ -77,7 +77,7 @@ fn calibrate(stream: &Stream) -> Result<Vec<Option<EventPair>>> {
     let mut plan = Plan::new(stream.device());
     for index in 0..CALIBRATION {
         let mut node = Node::new(NodeWork::empty(), 0);
-        node.add_edges(EdgeOrigin::Added, index.checked_sub(1));
+        node.add_edges(EdgeOrigin::Added, index.checked_sub(1).map(Vertex::Node));
         plan.push(node);
     }
     let (instance, probes) = probed(&plan, &ExecOptions::default())?;

@@ -134,8 +134,7 @@ impl ExecState {
         check_declared(plan, mapping)?;
         let mut nodes = BTreeSet::new();
         for (old, _) in mapping {
-            let users = self.uses.users(plan, old.slot);
-            nodes.extend(users.iter().map(|&node| node as usize));
+            nodes.extend(self.uses.index(plan).all_users(old.slot));
         }
         let mut changes = Vec::new();
         for index in nodes {

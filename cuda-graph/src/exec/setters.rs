@@ -168,51 +168,44 @@ impl ExecState {
 
     fn set(&mut self, node: NodeId, new: impl FnOnce(&NodeWork) -> Result<NodeWork>) -> Result<()> {
         let index = self.locate(node)?;
-        let work = new(&self.plan().nodes[index].work)
-            .and_then(|work| self.check_patch(index, &work).map(|()| work));
-        let work = work.map_err(|error| error.at(node))?;
-        self.patch_by_hand(&mut [NodeChange { index, work }])
+        let work = new(&self.plan().nodes[index].work).map_err(|error| error.at(node))?;
+        let mut change = NodeChange { index, work };
+        self.check_patch(&change).map_err(|error| error.at(node))?;
+        self.patch_by_hand(std::slice::from_mut(&mut change))
     }
 
-    /// Refuses `work` for node `index` unless CUDA can set it, and the node's edges suffice for it.
-    fn check_patch(&mut self, index: usize, work: &NodeWork) -> Result<()> {
-        let old = &self.plan().nodes[index].work;
+    /// Refuses a change unless CUDA can make it, and the node's edges suffice for it.
+    fn check_patch(&mut self, change: &NodeChange) -> Result<()> {
+        let (old, work) = (&self.plan().nodes[change.index].work, &change.work);
         work.op().check(self.plan().device)?;
         let in_child = || PlanDiff::of(old.child.as_ref()?, work.child.as_ref()?).refusal();
         if let Some(reason) = OpDiff::of(old.op(), work.op()).refusal().or_else(in_child) {
             let advice = "record again and use update_or_rebuild";
             return Err(Error::refused(reason, advice));
         }
-        self.check_edges(index, work)
+        if (old.uses().map(SharedUse::identity)).eq(work.uses().map(SharedUse::identity)) {
+            return Ok(());
+        }
+        self.check_edges(change)
     }
 
-    fn check_edges(&mut self, index: usize, work: &NodeWork) -> Result<()> {
+    fn check_edges(&mut self, change: &NodeChange) -> Result<()> {
         let plan = self.description.plan();
-        let mut old = plan.nodes[index].work.uses().map(SharedUse::identity);
-        let mut rivals = Vec::new();
-        let uses = work.uses().map(SharedUse::identity);
-        for (slot, span, access) in uses.filter(|&new| old.next() != Some(new)) {
-            if plan.layout.memory.overlaps(slot, span) {
-                let advice =
-                    "the child's scratch overlaps its parent's; give it an arena of its own";
-                return Err(Error::refused(Refusal::MissingEdge, advice));
-            }
-            let conflicts = |other: SharedUse<'_>| {
-                other.resource.slot == slot
-                    && other.span.overlaps(span)
-                    && other.access.conflicts(access)
-            };
-            let is_rival = |&&node: &&u32| {
-                node as usize != index && plan.nodes[node as usize].work.uses().any(conflicts)
-            };
-            rivals.extend(self.uses.users(plan, slot).iter().filter(is_rival));
+        if (change.work.uses()).any(|one| plan.layout.memory.overlaps(one.resource.slot, one.span))
+        {
+            let advice = "the child's scratch overlaps its parent's; give it an arena of its own";
+            return Err(Error::refused(Refusal::MissingEdge, advice));
         }
-        match plan.first_unordered(index as u32, rivals) {
-            Some(rival) => Err(Error::refused(
+        match self
+            .uses
+            .index(plan)
+            .missing_edge(plan, std::slice::from_ref(change))
+        {
+            Some((_, rival)) => Err(Error::refused(
                 Refusal::MissingEdge,
                 format_args!(
                     "it would share data with {}, and no path orders the two; record again and use update_or_rebuild",
-                    plan.id_of(rival as usize)
+                    plan.id_of(rival)
                 ),
             )),
             None => Ok(()),

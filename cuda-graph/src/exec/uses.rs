@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use cuda_graph_sys as sys;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::description::{Edit, ExecDescription};
 use super::disable::StandIn;
@@ -15,8 +16,12 @@ use crate::device::{
 use crate::error::Result;
 use crate::foreign::OutsideAllocations;
 use crate::measure::LaunchTimer;
-use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan};
+use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan, UseIndex};
 use crate::runtime::cuda;
+use crate::track::{Access, Span};
+
+/// With more users than this, a slot's usage may lag behind a patch and cover bytes that are no longer used.
+const FEW_USERS: usize = 32;
 
 /// What an exec's launches use, and their place in program order.
 ///
@@ -25,9 +30,12 @@ pub(super) struct ExecUses {
     device: Device,
     ordering: Arc<ExecOrdering>,
     footprint: Footprint,
-    listeners: LaunchListeners,
-    /// By slot, the nodes that use it. Built by the first patch that needs it.
-    users: Option<FxHashMap<u32, Vec<u32>>>,
+    /// Built again by the first launch after a patch that may have changed them.
+    listeners: Option<LaunchListeners>,
+    /// Built by the first patch that needs it.
+    index: Option<UseIndex>,
+    /// For each slot with many users, how many more patches may only widen its usage before that is worked out again.
+    patches_until_recount: FxHashMap<u32, usize>,
     /// What foreign nodes point at. Built by the first launch that checks it.
     outside: Option<OutsideAllocations>,
     checks_outside: bool,
@@ -39,8 +47,9 @@ impl ExecUses {
             device: plan.device,
             ordering: Arc::default(),
             footprint: plan.footprint(),
-            listeners: plan.listeners(),
-            users: None,
+            listeners: Some(plan.listeners()),
+            index: None,
+            patches_until_recount: FxHashMap::default(),
             outside: None,
             checks_outside,
         }
@@ -91,15 +100,17 @@ impl ExecUses {
         self.device.run(|| outside.check())
     }
 
-    /// Launches `exec`, which does what the description says, in its place in program order.
+    /// Launches `exec`, which does what `plan` says, in its place in program order.
     #[inline]
     pub(super) fn launch(
-        &self,
+        &mut self,
+        plan: &Plan,
         exec: sys::cudaGraphExec_t,
         line: &Arc<Timeline>,
         timer: Option<&mut LaunchTimer>,
     ) -> Result<()> {
-        let LaunchListeners { hosts, events } = &self.listeners;
+        let LaunchListeners { hosts, events } =
+            &*self.listeners.get_or_insert_with(|| plan.listeners());
         let launch = || {
             hosts.iter().for_each(|host| host.expect_run(line));
             // SAFETY: both handles are live. The plan keeps what the nodes point at until after the
@@ -119,18 +130,9 @@ impl ExecUses {
         Ok(())
     }
 
-    /// The nodes of `plan` that use `slot`. Some may be listed twice, or have ceased to use it.
-    pub(super) fn users(&mut self, plan: &Plan, slot: u32) -> &mut Vec<u32> {
-        let users = self.users.get_or_insert_with(|| {
-            let mut users = FxHashMap::<u32, Vec<u32>>::default();
-            for (node, index) in plan.nodes.iter().zip(0..) {
-                for one in node.work.uses() {
-                    users.entry(one.resource.slot).or_default().push(index);
-                }
-            }
-            users
-        });
-        users.entry(slot).or_default()
+    /// The index of `plan`, which is the description's.
+    pub(super) fn index(&mut self, plan: &Plan) -> &mut UseIndex {
+        self.index.get_or_insert_with(|| UseIndex::of(plan))
     }
 
     /// Catches up with a description that has been edited, and releases what the edit `replaced` once
@@ -150,7 +152,8 @@ impl ExecUses {
             Edit::Kept(old) => self.retire(mem::take(old)),
             Edit::Everything(old, _) => {
                 self.replace(&Vec::from_iter(self.footprint.slots()), plan.footprint());
-                (self.listeners, self.users) = (plan.listeners(), None);
+                (self.listeners, self.index) = (Some(plan.listeners()), None);
+                self.patches_until_recount.clear();
                 if old.plan().outlives_launch() {
                     self.retire(old);
                 }
@@ -159,55 +162,77 @@ impl ExecUses {
     }
 
     fn account_for_work(&mut self, plan: &Plan, old: &mut [NodeChange]) {
-        let (mut slots, mut any_retired) = (Vec::new(), false);
+        // Each slot whose use has changed, with the new use if there is one.
+        let mut changed = SmallVec::<[_; 4]>::new();
         for NodeChange { index, work } in old {
+            let now = &plan.nodes[*index].work;
             let mut before = work.uses().map(SharedUse::identity);
-            for now in plan.nodes[*index].work.uses().map(SharedUse::identity) {
+            for now in now.uses().map(SharedUse::identity) {
                 let was = before.next();
                 if was != Some(now) {
-                    slots.extend(was.iter().chain([&now]).map(|one| one.0));
-                    self.users(plan, now.0).push(*index as u32);
+                    changed.extend(was.map(|was| (was.0, None)));
+                    changed.push((now.0, Some((now.1, now.2))));
                 }
             }
-            slots.extend(before.map(|one| one.0));
+            changed.extend(before.map(|was| (was.0, None)));
+            if let Some(uses) = &mut self.index {
+                uses.replace(*index, work, now);
+            }
             if work.action.graph().is_some() {
                 self.outside = None;
             }
             if work.action.outlives_launch() {
                 self.retire(mem::replace(work, NodeWork::empty()));
-                any_retired = true;
+                self.listeners = None;
             }
         }
-        if !slots.is_empty() {
-            self.recount(plan, slots);
-        }
-        if any_retired {
-            self.listeners = plan.listeners();
+        changed.sort_unstable();
+        for of_slot in changed.chunk_by(|a, b| a.0 == b.0) {
+            if !self.widen(plan, of_slot) {
+                self.recount(plan, of_slot[0].0);
+            }
         }
     }
 
-    /// Works out again how `slots` are used, from their users alone.
-    fn recount(&mut self, plan: &Plan, mut slots: Vec<u32>) {
-        slots.sort_unstable();
-        slots.dedup();
-        let mut uses = Vec::new();
-        for &slot in &slots {
-            let nodes = self.users(plan, slot);
-            nodes.sort_unstable();
-            nodes.dedup();
-            nodes.retain(|&node| {
-                let known = uses.len();
-                let all = plan.nodes[node as usize].work.uses();
-                uses.extend(all.filter(|one| one.resource.slot == slot));
-                uses.len() > known
-            });
-            if nodes.is_empty()
-                && let Some(users) = &mut self.users
-            {
-                users.remove(&slot);
-            }
+    /// Adds the new uses of one slot to its usage, and leaves the old. Returns false if it is due for a recount.
+    fn widen(&mut self, plan: &Plan, changed: &[(u32, Option<(Span, Access)>)]) -> bool {
+        let slot = changed[0].0;
+        let index = self.index.get_or_insert_with(|| UseIndex::of(plan));
+        let (Some(left), Some(usage)) = (
+            self.patches_until_recount.get_mut(&slot),
+            self.footprint.usage_mut(slot),
+        ) else {
+            return false;
+        };
+        *left = left.saturating_sub(changed.len());
+        // Guards and rebinding depend on the strongest access, so that never lags.
+        if *left == 0 || index.users(slot, usage.access()).next().is_none() {
+            return false;
         }
-        self.replace(&slots, Footprint::of(uses.into_iter()));
+        let new = changed.iter().filter_map(|one| one.1);
+        if new
+            .filter(|&(span, access)| usage.add(span, access))
+            .count()
+            > 0
+        {
+            self.ordering.withdraw(self.device, [slot].into_iter());
+        }
+        true
+    }
+
+    /// Works out again how `slot` is used, from its users alone.
+    fn recount(&mut self, plan: &Plan, slot: u32) {
+        let users: SmallVec<[usize; 8]> = self.index(plan).all_users(slot).collect();
+        match users.len() {
+            ..=FEW_USERS => self.patches_until_recount.remove(&slot),
+            many => self.patches_until_recount.insert(slot, many / 4),
+        };
+        let uses = users.iter().flat_map(|&node| plan.nodes[node].work.uses());
+        let uses = uses.chain(plan.layout.memory.uses());
+        self.replace(
+            &[slot],
+            Footprint::of(uses.filter(|one| one.resource.slot == slot)),
+        );
     }
 
     /// The one way in which the footprint changes: `new` takes the place of `slots`.

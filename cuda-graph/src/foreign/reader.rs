@@ -121,7 +121,7 @@ impl NodeReader {
                     let params: sys::cudaMemAllocNodeParams =
                         out(|params| cuda!(cudaGraphMemAllocNodeGetParams(node.0, params)))?;
                     let span = Span::new(params.dptr.addr(), params.bytesize);
-                    self.allocated.merge(span, Access::Write, &0);
+                    self.allocated.merge(span, Access::Write, &0, |_| false);
                     facts.push(Fact::Allocates(span));
                 }
                 Type::cudaGraphNodeTypeMemFree => {

@@ -6,6 +6,7 @@ use super::{CaptureMode, Graph};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::Arena;
+use crate::plan::ShapeOptions;
 use crate::queue::{Queue, Recorder};
 
 /// How a graph is recorded or captured.
@@ -14,6 +15,7 @@ use crate::queue::{Queue, Recorder};
 pub struct GraphOptions {
     pub(super) arena: Option<Arena>,
     pub(super) capture_mode: CaptureMode,
+    pub(crate) shape: ShapeOptions,
 }
 
 impl GraphOptions {
@@ -31,6 +33,25 @@ impl GraphOptions {
     /// Which of other code's calls a capture forbids. A recording forbids none.
     pub fn capture_mode(mut self, mode: CaptureMode) -> Self {
         self.capture_mode = mode;
+        self
+    }
+
+    /// How much memory a recording's scratch may take. Past that, a temporary waits for an earlier one's memory.
+    ///
+    /// The default is twice the most that is live at once, and at least 4 MiB. A budget is exceeded where more is
+    /// live, or where the wait would be for a host function or an event. If memory runs out, it becomes 0.
+    pub fn scratch_budget(mut self, bytes: usize) -> Self {
+        self.shape.scratch_budget = Some(bytes);
+        self
+    }
+
+    /// Gives CUDA a recording's nodes and edges just as [`Graph::inspect`] shows them.
+    ///
+    /// Otherwise the library adds edges that make a wide graph faster, and keep its scratch within the
+    /// [budget](Self::scratch_budget). Use this for code that reads the raw graph, or for more than 32 slow
+    /// kernels that should all run at once.
+    pub fn exact(mut self, on: bool) -> Self {
+        self.shape.exact = on;
         self
     }
 }
@@ -61,7 +82,11 @@ impl GraphBuilder {
 
     /// An empty graph, with options.
     pub fn with_options(device: &Device, options: GraphOptions) -> Result<Self> {
-        Ok(Self(Box::new(Recorder::new(*device, options.arena)?)))
+        Ok(Self(Box::new(Recorder::new(
+            *device,
+            options.arena,
+            options.shape,
+        )?)))
     }
 
     /// The queue whose operations become nodes.
@@ -76,8 +101,8 @@ impl GraphBuilder {
 }
 
 impl Graph {
-    /// Records what `work` issues, as the widest graph that gives the same result: two nodes are
-    /// ordered only if one writes bytes that the other uses. Nothing runs.
+    /// Records what `work` issues, as a graph that gives the same result. Nodes may run at once unless one writes
+    /// bytes that the other uses, within the [limits](GraphOptions::exact) that keep it fast and small. Nothing runs.
     pub fn record<T>(
         device: &Device,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,

@@ -88,7 +88,7 @@ impl Stream {
             CaptureMode::ThreadLocal => Raw::cudaStreamCaptureModeThreadLocal,
             CaptureMode::Relaxed => Raw::cudaStreamCaptureModeRelaxed,
         };
-        let mut recorder = Box::new(Recorder::new(self.device(), options.arena)?);
+        let mut recorder = Box::new(Recorder::new(self.device(), options.arena, options.shape)?);
         let mut capture = StreamCapture::begin(self.ready()?, mode)?;
         if self.is_open_to_safe_code() {
             capture.add_private_stream()?;

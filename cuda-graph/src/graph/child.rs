@@ -24,6 +24,9 @@ impl Queue<'_> {
                     graph.instantiate()?.launch(stream).map(|()| NodeId::EAGER)
                 }
                 Destination::Recorder(recorder) => {
+                    if let Some(id) = recorder.repeat_child(&graph.built.raw) {
+                        return Ok(id);
+                    }
                     let work = graph.as_child();
                     recorder.submit(work.op(), work.child.as_ref())
                 }

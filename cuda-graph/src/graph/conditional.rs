@@ -8,6 +8,7 @@ use crate::kernel::{Builtin, LaunchConfig};
 use crate::memory::{Arena, DeviceBuffer, MemoryRef, PinnedBuffer, Region, View, ViewMut, sealed};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, ConditionalKind, Op, sealed::KernelArg};
+use crate::plan::ShapeOptions;
 use crate::queue::{Destination, Queue, Recorder};
 use crate::track::{Access, Span};
 
@@ -165,7 +166,12 @@ impl Queue<'_> {
         self.operation(|destination| match destination {
             Destination::Recorder(recorder) => work(recorder),
             Destination::Stream(stream) => {
-                let mut recorder = Recorder::new(stream.device(), pool.map(Arena::for_one_graph))?;
+                let mut recorder = Recorder::new(
+                    stream.device(),
+                    pool.map(Arena::for_one_graph),
+                    ShapeOptions::default(),
+                )?;
+                recorder.runs_at_once = true;
                 let value = work(&mut recorder)?;
                 Graph::of(recorder.finish()?)?
                     .instantiate()?

@@ -1,6 +1,6 @@
 //! A graph as a picture.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Write;
 
 use super::{Graph, NodeInfo, NodeKind, title};
@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::kernel::Builtin;
 use crate::memory::{MemoryRef, Region};
 use crate::op::{Action, ConditionalKind, regions};
-use crate::plan::Plan;
-use crate::track::Access;
+use crate::plan::{MemoryKey, Node, Plan};
+use crate::track::{Access, Usage};
 
 /// Longer lists of buffers, and longer names, are cut short.
 const MOST_NAMES: usize = 3;
@@ -38,11 +38,46 @@ impl Graph {
         (0..self.len())
             .filter(|&index| self.plan.nodes[index].scope == 0)
             .for_each(|index| picture.node(index));
+        let uses: Vec<_> = (self.plan.nodes.iter())
+            .map(|node| uses_of(&self.plan, node))
+            .collect();
         for (from, to) in topology.edges() {
-            picture.edge(from.index(), to.index());
+            let (from, to) = (from.index(), to.index());
+            picture.edge(&uses[from], &uses[to], from, to);
         }
         Ok(picture.text + "}\n")
     }
+}
+
+/// How a node and its bodies use one buffer, and where among their arguments it first stands.
+struct BufferUse<'a> {
+    region: &'a Region<'static>,
+    position: usize,
+    usage: Usage,
+}
+
+type NodeUses<'a> = HashMap<MemoryKey, BufferUse<'a>>;
+
+fn uses_of<'a>(plan: &'a Plan, node: &'a Node) -> NodeUses<'a> {
+    let (mut uses, mut to_do) = (NodeUses::new(), VecDeque::from([node]));
+    while let Some(node) = to_do.pop_front() {
+        for (region, access) in regions(&node.work.args) {
+            let first = BufferUse {
+                region,
+                position: uses.len(),
+                usage: Usage::default(),
+            };
+            uses.entry(MemoryKey::of(region))
+                .or_insert(first)
+                .usage
+                .add(region.span, access);
+        }
+        to_do.extend(
+            plan.members_of(node)
+                .map(|&member| &plan.nodes[member as usize]),
+        );
+    }
+    uses
 }
 
 struct DotWriter<'a> {
@@ -117,16 +152,21 @@ impl<'a> DotWriter<'a> {
         );
     }
 
-    fn edge(&mut self, from: usize, to: usize) {
-        let (earlier, later) = (self.uses(from), self.uses(to));
-        let shared = later.iter().filter(|(region, access)| {
-            earlier.iter().any(|(other, was)| {
-                other.same_memory(region)
-                    && other.span.overlaps(region.span)
-                    && was.conflicts(*access)
-            })
-        });
-        let _ = match self.names(shared.map(|&(region, _)| region)) {
+    fn edge(&mut self, earlier: &NodeUses<'a>, later: &NodeUses<'a>, from: usize, to: usize) {
+        // Only the shorter of each two lists is gone through, since one node may have many uses and many edges.
+        let keys = if earlier.len() < later.len() {
+            earlier
+        } else {
+            later
+        }
+        .keys();
+        let both = keys.filter_map(|key| earlier.get(key).zip(later.get(key)));
+        let mut shared: Vec<_> = both
+            .filter(|(a, b)| a.usage.conflicts_with(&b.usage))
+            .map(|(_, later)| later)
+            .collect();
+        shared.sort_unstable_by_key(|one| one.position);
+        let _ = match self.names(shared.iter().map(|one| one.region)) {
             names if names.is_empty() => writeln!(self.text, "  n{from} -> n{to} [style=dashed];"),
             names => writeln!(
                 self.text,
@@ -134,15 +174,6 @@ impl<'a> DotWriter<'a> {
                 escape(&names)
             ),
         };
-    }
-
-    /// What a node uses, with what its bodies do.
-    fn uses(&self, index: usize) -> Vec<(&'a Region<'static>, Access)> {
-        let node = &self.plan.nodes[index];
-        let mut uses: Vec<_> = regions(&node.work.args).collect();
-        let members = self.plan.members_of(node);
-        uses.extend(members.flat_map(|&member| self.uses(member as usize)));
-        uses
     }
 
     fn names<'r>(&mut self, regions: impl Iterator<Item = &'r Region<'static>>) -> String {

@@ -108,7 +108,8 @@ impl Topology {
 }
 
 impl Graph {
-    /// Its nodes and edges. Fails, naming a node on it, if an adopted graph has a cycle.
+    /// Its nodes and edges, without any that the library [adds](crate::GraphOptions::exact) to a recording for
+    /// speed or memory. Fails, naming a node on it, if an adopted graph has a cycle.
     pub fn inspect(&self) -> Result<Topology> {
         let plan = &self.plan;
         let body_of = |scope: u32| {
@@ -135,18 +136,29 @@ impl Graph {
                     dependencies: Vec::new(),
                 })
             };
-            let deps = dependencies(raw, handles)?;
+            // CUDA's graph of a recording may have other edges, and other code may have added some to any other.
+            let planned = |node| {
+                plan.shown_deps(node)
+                    .into_iter()
+                    .map(|dep| dep as usize)
+                    .collect()
+            };
+            let mut deps = match plan.is_recorded {
+                true => vec![Vec::new(); plan.nodes.len()],
+                false => dependencies(raw, handles)?,
+            };
+            for (deps, node) in deps.iter_mut().zip(&plan.nodes) {
+                if plan.is_recorded || node.scope != 0 {
+                    *deps = planned(node);
+                }
+            }
             let nodes = plan.nodes.iter().enumerate().map(describe);
             Ok((deps, nodes.collect::<Result<Vec<_>>>()?))
         })?;
         let mut levels = Vec::new();
         let distances = levels_of(&deps).map_err(|at| cycle().at(plan.id_of(at)))?;
         for (index, (info, node)) in nodes.iter_mut().zip(&plan.nodes).enumerate() {
-            // CUDA was asked only for the edges outside bodies.
-            info.dependencies = match node.scope {
-                0 => deps[index].iter().map(|&dep| plan.id_of(dep)).collect(),
-                _ => node.deps().map(|dep| plan.id_of(dep as usize)).collect(),
-            };
+            info.dependencies = deps[index].iter().map(|&dep| plan.id_of(dep)).collect();
             let level = distances[index];
             if node.scope == 0 {
                 levels.resize(levels.len().max(level + 1), 0);

@@ -1,7 +1,7 @@
 //! [`ManagerOptions`].
 
 use crate::exec::ExecOptions;
-use crate::graph::CaptureMode;
+use crate::graph::{CaptureMode, GraphOptions};
 use crate::memory::Arena;
 
 /// How a [`GraphManager`](crate::GraphManager) behaves.
@@ -11,7 +11,7 @@ pub struct ManagerOptions {
     pub(super) capacity: usize,
     pub(super) eager_runs: u32,
     pub(super) arena: Option<Arena>,
-    pub(super) capture_mode: CaptureMode,
+    pub(super) graph: GraphOptions,
     pub(super) exec: ExecOptions,
 }
 
@@ -21,7 +21,7 @@ impl Default for ManagerOptions {
             capacity: 256,
             eager_runs: 0,
             arena: None,
-            capture_mode: CaptureMode::default(),
+            graph: GraphOptions::default(),
             exec: ExecOptions::default(),
         }
     }
@@ -54,7 +54,19 @@ impl ManagerOptions {
 
     /// The mode of its captures.
     pub fn capture_mode(mut self, mode: CaptureMode) -> Self {
-        self.capture_mode = mode;
+        self.graph = self.graph.capture_mode(mode);
+        self
+    }
+
+    /// The [scratch budget](GraphOptions::scratch_budget) of each of its recordings.
+    pub fn scratch_budget(mut self, bytes: usize) -> Self {
+        self.graph = self.graph.scratch_budget(bytes);
+        self
+    }
+
+    /// Makes its recordings [exact](GraphOptions::exact). An exec may still keep edges that an earlier run needed.
+    pub fn exact(mut self, on: bool) -> Self {
+        self.graph = self.graph.exact(on);
         self
     }
 

@@ -25,8 +25,8 @@ impl<K: Hash + Eq> GraphManager<K> {
     /// after a rebuild.
     ///
     /// Launches, copies, fills and scratch that differ from the last run only in values and launch
-    /// shapes cost no heap allocation. Other buffers cost one planning of the graph, and then a patch
-    /// if its edges are the same.
+    /// shapes cost no heap allocation. Another view, buffer or size of scratch costs a patch of the nodes that use
+    /// it. If that needs an edge which the graph lacks, it is rebuilt, and keeps the edges of both runs.
     pub fn run<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T>(
         &self,
         key: &Q,
@@ -70,7 +70,14 @@ impl<K: Hash + Eq> GraphManager<K> {
         drop(store);
 
         let mut recorder = spare.map_or_else(
-            || Recorder::new(self.device, Some(self.arena.clone())).map(Box::new),
+            || {
+                Recorder::new(
+                    self.device,
+                    Some(self.arena.clone()),
+                    self.graph_options.shape,
+                )
+                .map(Box::new)
+            },
             Ok,
         )?;
         recorder.compare_with(exec.as_ref().map(GraphExec::plan).transpose()?);

@@ -102,9 +102,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         store.sightings.resize(sightings);
         Ok(Self {
             device: *device,
-            graph_options: GraphOptions::new()
-                .arena(&arena)
-                .capture_mode(options.capture_mode),
+            graph_options: options.graph.arena(&arena),
             arena,
             exec_options: options.exec,
             eager_runs: options.eager_runs,

@@ -89,7 +89,7 @@ impl Profile {
         // the node before it there.
         let mut best = vec![(Duration::ZERO, 0, None); plan.nodes.len()];
         for node in &self.nodes {
-            let deps = plan.nodes[node.id.index()].deps();
+            let deps = plan.shown_deps(&plan.nodes[node.id.index()]).into_iter();
             let before = deps.map(|dep| dep as usize).max_by_key(|&dep| best[dep]);
             let (work, length, _) = before.map_or((Duration::ZERO, 0, None), |dep| best[dep]);
             let own = node.duration.saturating_sub(self.overhead);

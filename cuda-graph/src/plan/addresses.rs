@@ -5,14 +5,15 @@
 //! block, the segment is closed at that size. If it is the arena's range, the segment stays open for good.
 
 use std::collections::{HashMap, HashSet};
+use std::mem;
 use std::sync::Arc;
 
-use super::Plan;
+use super::{Plan, ScratchLayout};
 use crate::device::{Device, Resource, SharedUse};
 use crate::error::{ErrorKind, Result, bail};
 use crate::memory::{ALIGNMENT, Arena, ArenaRange, Lease};
 use crate::op::Arg;
-use crate::track::{FreeRanges, Segment, SegmentRange, Span};
+use crate::track::{Segment, SegmentRange, Span};
 
 /// The capacity of the open segment.
 const OPEN: usize = isize::MAX as usize / 2;
@@ -80,9 +81,7 @@ impl ArenaShare {
             .iter()
             .map(|block| Span::new(block.address, block.bytes));
         let leased = self.lease.as_deref().map(Lease::addresses);
-        blocks
-            .chain(leased)
-            .any(|own| own.start <= addresses.start && addresses.end <= own.end)
+        blocks.chain(leased).any(|own| own.contains(addresses))
     }
 }
 
@@ -101,17 +100,26 @@ pub(super) struct AddressMap<M> {
     /// By slot, where the bytes end that children use. Their scratch is not ours to overlap.
     avoided: HashMap<u32, usize>,
     ranges: Vec<Option<SegmentRange>>,
+    /// Those of an earlier planning, in the same segments.
+    earlier: Vec<Option<SegmentRange>>,
+    /// The sum of the segments' tops.
+    used: usize,
     /// The temporaries whose addresses have yet to be written into the plan.
     unassigned: Vec<(u32, SegmentRange)>,
 }
 
 impl<M: ScratchMemory> AddressMap<M> {
-    /// The `preferred` memory is tried before the rest of `memory`.
-    pub(super) fn new(memory: M, preferred: &ArenaShare) -> Self {
+    /// The memory of the `previous` layout is tried before the rest of `memory`.
+    pub(super) fn new(memory: M, previous: &ScratchLayout) -> Self {
         Self {
             memory,
-            blocks: preferred.blocks.iter().cloned().map(Some).collect(),
-            range: preferred.lease.as_ref().map(|lease| lease.range.clone()),
+            blocks: previous.memory.blocks.iter().cloned().map(Some).collect(),
+            range: previous
+                .memory
+                .lease
+                .as_ref()
+                .map(|lease| lease.range.clone()),
+            earlier: previous.ranges.clone(),
             ..Self::default()
         }
     }
@@ -155,14 +163,8 @@ impl<M: ScratchMemory> AddressMap<M> {
         Ok(())
     }
 
-    /// Places a temporary in a `free` range whose users are all over, or else in unused memory.
-    pub(super) fn place(
-        &mut self,
-        scratch: u32,
-        bytes: usize,
-        free: &mut FreeRanges,
-        is_over: impl Fn(u32) -> bool,
-    ) -> Result<()> {
+    /// Makes sure that there are segments, of which the last is open.
+    pub(super) fn open(&mut self) -> Result<()> {
         let unused = |capacity| Segment { capacity, top: 0 };
         if self.segments.is_empty() {
             let others = self.memory.blocks()?.into_iter();
@@ -191,15 +193,49 @@ impl<M: ScratchMemory> AddressMap<M> {
         if self.segments.len() == self.blocks.len() {
             self.segments.push(unused(OPEN));
         }
-        let bytes = bytes.next_multiple_of(ALIGNMENT);
-        let Some(range) = free.take(&mut self.segments, bytes, is_over) else {
-            bail!(OutOfMemory, "the size of the graph's scratch overflows");
-        };
+        Ok(())
+    }
+
+    pub(super) fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    pub(super) fn used(&self) -> usize {
+        self.used
+    }
+
+    /// The size of the range for a temporary of so many `bytes`. One that has grown a little since the earlier
+    /// planning is likely to go on. If `generous`, it gets an eighth more, so that patches will do for a while.
+    pub(super) fn room_for(&self, scratch: u32, bytes: usize, generous: bool) -> usize {
+        let [least, most] = [bytes, bytes + bytes / 8].map(|size| size.next_multiple_of(ALIGNMENT));
+        let earlier = self.earlier.get(scratch as usize).copied().flatten();
+        match earlier.filter(|_| generous).map(|range| range.span.len()) {
+            Some(room) if (least..=most).contains(&room) => room,
+            Some(room) if (least / 2..least).contains(&room) => most,
+            _ => least,
+        }
+    }
+
+    pub(super) fn earlier_range(&mut self, scratch: u32) -> Result<Option<SegmentRange>> {
+        self.open()?;
+        Ok(self.earlier.get(scratch as usize).copied().flatten())
+    }
+
+    pub(super) fn place(&mut self, scratch: u32, range: SegmentRange) {
+        let growth = range.growth(&self.segments);
+        self.segments[range.segment].top += growth;
+        self.used += growth;
         self.ranges
             .resize(self.ranges.len().max(scratch as usize + 1), None);
         self.ranges[scratch as usize] = Some(range);
         self.unassigned.push((scratch, range));
-        Ok(())
+    }
+
+    /// Makes all its memory unused again. The ranges so far become the earlier ones.
+    pub(super) fn start_again(&mut self) {
+        (self.earlier, self.used) = (mem::take(&mut self.ranges), 0);
+        self.unassigned.clear();
+        self.segments.iter_mut().for_each(|segment| segment.top = 0);
     }
 
     /// Backs the open segment with memory, and writes the new addresses into `plan`. After an error it can
@@ -261,18 +297,24 @@ impl<M: ScratchMemory> AddressMap<M> {
         any
     }
 
-    /// Hands over the memory that holds some scratch, and lets go of the rest.
-    pub(super) fn take_share(&mut self) -> ArenaShare {
-        let blocks = self.blocks.drain(..).zip(&self.segments);
-        let blocks = blocks
-            .filter_map(|(block, segment)| block.filter(|_| segment.top > 0))
-            .collect();
+    /// Gives `layout` the memory that holds some scratch, and lets go of the rest.
+    pub(super) fn hand_over(&mut self, layout: &mut ScratchLayout) {
+        let (mut blocks, mut renumbered) = (Vec::new(), Vec::new());
+        for (block, segment) in self.blocks.drain(..).zip(&self.segments) {
+            renumbered.push(blocks.len());
+            blocks.extend(block.filter(|_| segment.top > 0));
+        }
+        renumbered.push(blocks.len());
+        layout.ranges = mem::take(&mut self.ranges);
+        for range in layout.ranges.iter_mut().flatten() {
+            range.segment = renumbered[range.segment];
+        }
         if self.grew {
             self.memory.shed();
         }
-        ArenaShare {
+        layout.memory = ArenaShare {
             blocks,
             lease: self.lease.take().map(Arc::new),
-        }
+        };
     }
 }

@@ -36,6 +36,10 @@ impl NodeChanges {
         self.len += 1;
     }
 
+    pub(crate) fn as_slice(&self) -> &[NodeChange] {
+        &self.all[..self.len]
+    }
+
     pub(crate) fn as_mut_slice(&mut self) -> &mut [NodeChange] {
         &mut self.all[..self.len]
     }

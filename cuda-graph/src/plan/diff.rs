@@ -28,6 +28,8 @@ pub(crate) enum PlanDiff {
     Same,
     /// The edges are the same, and these nodes must be set.
     Patches(Vec<usize>),
+    /// The user sees the same shape, but this node has other edges to reuse scratch. That takes a new instance.
+    Reordered(NodeId),
     /// No patch will do: the reason, and the first node at fault in the new plan.
     Refused(Refusal, Option<NodeId>),
 }
@@ -109,13 +111,19 @@ impl PlanDiff {
             matches!(region.memory, MemoryRef::Scratch { .. })
                 && old.address(region, &[]) != new.address(region, &[])
         };
-        let mut patches = Vec::new();
+        let (same_joins, mut reordered, mut patches) = (old.joins == new.joins, None, Vec::new());
         for (index, (before, after)) in old.nodes.iter().zip(&new.nodes).enumerate() {
             // The kinds of the edges follow from the launch attributes, which `OpDiff` compares.
-            let same_edges = before.scope == after.scope && before.deps().eq(after.deps());
+            let same_edges =
+                (same_joins && before.edges == after.edges) || old.deps(before) == new.deps(after);
+            if !same_edges {
+                reordered.get_or_insert(new.id_of(index));
+            }
+            let same_shape = before.scope == after.scope
+                && (same_edges || old.shown_deps(before) == new.shown_deps(after));
             match OpDiff::of(before.work.op(), after.work.op()) {
                 OpDiff::Refused(reason) => return refused(reason, Some(index)),
-                _ if !same_edges => return refused(Refusal::Topology, Some(index)),
+                _ if !same_shape => return refused(Refusal::Topology, Some(index)),
                 OpDiff::Same if !regions(&after.work.args).any(moved) => {}
                 _ => patches.push(index),
             }
@@ -124,10 +132,10 @@ impl PlanDiff {
             let first_added = (new.nodes.len() > old.nodes.len()).then_some(old.nodes.len());
             return refused(Refusal::Topology, first_added);
         }
-        if patches.is_empty() {
-            Self::Same
-        } else {
-            Self::Patches(patches)
+        match reordered {
+            Some(node) => Self::Reordered(node),
+            None if patches.is_empty() => Self::Same,
+            None => Self::Patches(patches),
         }
     }
 

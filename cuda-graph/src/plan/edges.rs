@@ -2,22 +2,21 @@
 
 use rustc_hash::FxHashMap;
 
-use super::uses::{KeyedUse, MemoryKey};
-use super::{EdgeOrigin, Node, Plan};
+use super::order::{JOINED, NodeOrder};
+use super::uses::MemoryKey;
+use super::{EdgeOrigin, Plan, Vertex};
 use crate::op::Action;
-use crate::track::{Access, Hazards, Reachability, Span, Stamps};
+use crate::track::{CHAINS_KEPT, Hazards};
 
 #[derive(Default)]
 pub(super) struct EdgePass {
     /// Whether the nodes are a capture's, in which the stream gives event nodes their place.
     in_capture: bool,
-    reachability: Reachability,
-    /// For each node so far, whether an edge leaves it.
-    followed: Vec<bool>,
+    pub(super) order: NodeOrder,
     scopes: Vec<ScopeOrder>,
 }
 
-/// What the next node of one scope may have to follow.
+/// What the next node of one scope may have to follow. The numbers are places in the [`NodeOrder`].
 #[derive(Default)]
 struct ScopeOrder {
     hazards: FxHashMap<MemoryKey, Hazards<u32>>,
@@ -39,91 +38,106 @@ impl EdgePass {
         self.scopes
             .resize_with(plan.scopes.len(), ScopeOrder::default);
         let (mut uses, mut inferred, mut sources) = (Vec::new(), Vec::new(), Vec::new());
-        for index in self.followed.len() as u32..end as u32 {
+        for index in self.order.nodes()..end {
             uses.clear();
-            plan.add_uses(index, &mut uses);
-            let node = &mut plan.nodes[index as usize];
-            let scope = &mut self.scopes[node.scope as usize];
+            plan.add_uses(index as u32, &mut uses);
+            let node = &plan.nodes[index];
+            let (order, scope) = (&mut self.order, &mut self.scopes[node.scope as usize]);
             inferred.clear();
-            scope.find_conflicts(&uses, &mut inferred);
             for &(key, span, access) in &uses {
-                let hazards = scope.hazards.entry(key).or_default();
-                hazards.record(span, access, &index);
+                if let Some(hazards) = scope.hazards.get_mut(&key) {
+                    // Others may imply a part of a join, and that part stays. So only very long lists are joined here.
+                    let shorten = |list: &mut _| order.shorten(list, CHAINS_KEPT, &mut plan.joins);
+                    hazards
+                        .latest_conflicts(span, access, shorten, |&earlier| inferred.push(earlier));
+                }
             }
             sources.clear();
-            sources.extend(node.deps());
+            sources.extend(plan.deps(node).into_iter().map(|dep| order.place_of(dep)));
             sources.extend(scope.barrier);
             // An event shares no data, so unless it is given edges it keeps its place in the program.
             let is_event = matches!(node.work.action, Action::Record(_) | Action::Wait(_));
-            if is_event && node.after.is_none() && !self.in_capture {
+            let is_barrier = is_event && node.after.is_none() && !self.in_capture;
+            if is_barrier {
                 let earlier = scope.since_barrier.drain(..);
-                sources.extend(earlier.filter(|&earlier| !self.followed[earlier as usize]));
-                scope.barrier = Some(index);
-            } else {
-                scope.since_barrier.push(index);
+                sources.extend(earlier.filter(|&earlier| !order.reachability.is_followed(earlier)));
             }
-            self.connect(node, &mut sources, &inferred);
-        }
-    }
-
-    /// Gives `node` its named edges, and those from `sources` and `inferred` that no others imply.
-    fn connect(&mut self, node: &mut Node, sources: &mut Vec<u32>, inferred: &[u32]) {
-        let named = node.after.take();
-        let only_inferred = sources.is_empty() && named.is_none();
-        sources.extend_from_slice(inferred);
-        sources.extend_from_slice(named.as_deref().unwrap_or_default());
-        self.reachability.push(sources);
-        if let Some(named) = &named {
-            sources.extend(named);
-            sources.sort_unstable();
-            sources.dedup();
-        }
-        node.edges.clear();
-        if only_inferred {
-            node.add_edges(EdgeOrigin::Inferred, sources.iter().copied());
-        } else {
-            node.add_edges(EdgeOrigin::Added, sources.iter().copied());
-            let named = named.as_deref().unwrap_or_default();
-            for (origin, list) in [(EdgeOrigin::Inferred, inferred), (EdgeOrigin::Named, named)] {
-                for at in list
-                    .iter()
-                    .filter_map(|from| sources.binary_search(from).ok())
-                {
-                    node.edges[at].origin = origin;
-                }
+            let place = connect(order, plan, index, &mut sources, &inferred);
+            match is_barrier {
+                true => scope.barrier = Some(place),
+                false => scope.since_barrier.push(place),
+            }
+            for &(key, span, access) in &uses {
+                let follows = |&earlier: &u32| order.reachability.precedes(earlier, place);
+                scope
+                    .hazards
+                    .entry(key)
+                    .or_default()
+                    .record(span, access, &place, follows);
             }
         }
-        node.after = named;
-        for &source in sources.iter() {
-            self.followed[source as usize] = true;
-        }
-        self.followed.push(false);
     }
 
-    /// Whether a path is known to lead from `earlier` to `node`. In a wide graph it may miss one.
-    pub(super) fn precedes(&self, earlier: u32, node: u32) -> bool {
-        self.reachability.precedes(earlier, node)
-    }
-
-    /// The nodes that whoever next writes the bytes of some scratch must follow. No later node uses it.
-    pub(super) fn take_last_users(&mut self, scope: u32, scratch: u32) -> Stamps<u32> {
-        let mut users = Stamps::new();
-        if let Some(hazards) = self.scopes[scope as usize]
-            .hazards
-            .remove(&MemoryKey::Scratch(scratch))
-        {
-            hazards.conflicts(Span::ALL, Access::Write, |&user| users.push(user));
-        }
-        users
+    /// Whether an edge from `place` to any node that is still to come would put that behind no further gate.
+    pub(super) fn allows_any_later_edge(&self, place: u32) -> bool {
+        let gates = &self.order.gates;
+        gates.is_clear(place)
+            || self.scopes[0]
+                .barrier
+                .is_some_and(|barrier| gates.allow_edge(place, barrier))
     }
 }
 
-impl ScopeOrder {
-    fn find_conflicts(&self, uses: &[KeyedUse], found: &mut Vec<u32>) {
-        for (key, span, access) in uses {
-            if let Some(hazards) = self.hazards.get(key) {
-                hazards.conflicts(*span, *access, |&earlier| found.push(earlier));
+/// Gives node `index` its named edges, and those from `sources` and `inferred` that no others imply. Returns its place.
+#[inline]
+fn connect(
+    order: &mut NodeOrder,
+    plan: &mut Plan,
+    index: usize,
+    sources: &mut Vec<u32>,
+    inferred: &[u32],
+) -> u32 {
+    let node = &mut plan.nodes[index];
+    let named = node
+        .after
+        .iter()
+        .flatten()
+        .map(|&named| order.place_of(named));
+    let named: Vec<u32> = named.collect();
+    let only_inferred = sources.is_empty() && named.is_empty();
+    sources.extend_from_slice(inferred);
+    sources.extend_from_slice(&named);
+    if sources.len() >= JOINED && named.is_empty() {
+        order.shorten(sources, JOINED - 1, &mut plan.joins);
+    }
+    let place = order.push_node(node.work.is_gate(), sources);
+    if !named.is_empty() {
+        sources.extend(&named);
+        sources.sort_unstable();
+        sources.dedup();
+    }
+    node.edges.clear();
+    node.add_edges(
+        EdgeOrigin::Inferred,
+        sources.iter().map(|&source| order.vertex_at(source)),
+    );
+    if !only_inferred {
+        let from_nodes = node
+            .edges
+            .iter_mut()
+            .filter(|edge| matches!(edge.from, Vertex::Node(_)));
+        from_nodes.for_each(|edge| edge.origin = EdgeOrigin::Added);
+        for (origin, list) in [
+            (EdgeOrigin::Inferred, inferred),
+            (EdgeOrigin::Named, &named),
+        ] {
+            for at in list
+                .iter()
+                .filter_map(|from| sources.binary_search(from).ok())
+            {
+                node.edges[at].origin = origin;
             }
         }
     }
+    place
 }

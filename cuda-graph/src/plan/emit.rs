@@ -6,51 +6,126 @@ use std::ptr;
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphEdgeData, cudaGraphNodeType};
 use smallvec::SmallVec;
 
-use super::{EdgeKind, Plan};
+use super::shape::{ShapedNode, saves_edges, shape};
+use super::verify::debug_verify_shape;
+use super::{EdgeKind, Node, Plan, Vertex};
 use crate::device::Event;
 use crate::error::Result;
 use crate::foreign::{RawNode, node_type};
-use crate::kernel::{Builtin, LaunchConfig};
+use crate::kernel::{Builtin, Kernel, LaunchConfig};
 use crate::op::{Action, ConditionalKind, Op, add_node, set_attributes, with_params};
 use crate::runtime::{Owned, RawHandle, cuda, out};
+
+/// Each of CUDA's own fills costs a launch about a microsecond, and a kernel nothing. So in a recording with this
+/// many, they are kernels.
+const MANY_FILLS: usize = 32;
+
+/// The library's kernels with which a recording is fitted to the driver, if it needs them.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Fitting {
+    idle: Option<&'static Kernel>,
+    fill: Option<&'static Kernel>,
+}
 
 /// What CUDA calls a plan's nodes and conditions.
 #[derive(Default)]
 pub(crate) struct NodeHandles {
     pub(crate) nodes: Vec<RawNode>,
     pub(crate) conditions: Vec<u64>,
+    /// The kernel that the plan's fills were made as.
+    fill: Option<&'static Kernel>,
 }
 
 /// Events to record just before and just after a node.
 pub(crate) type EventPair = [Event; 2];
+
+impl Plan {
+    /// Has its graph fitted to the driver. This may load modules, which cannot wait for [`emit`], since that
+    /// also runs under an exec's lock.
+    pub(crate) fn fit_to_driver(&mut self) {
+        let (mut fills, mut followers) = (0, vec![0; self.joins.len()]);
+        for Node { work, edges, .. } in &self.nodes {
+            fills +=
+                usize::from(matches!(work.action, Action::Fill(None)) && !work.op().does_nothing());
+            for edge in edges {
+                if let Vertex::Join(join) = edge.from {
+                    followers[join as usize] += 1;
+                }
+            }
+        }
+        let has_wide_join = self
+            .joins
+            .iter()
+            .zip(followers)
+            .any(|(sources, followers)| saves_edges(sources.len(), followers));
+        // The graph is right without them, as it must be where the driver may not compile PTX.
+        let load =
+            |kernel: Builtin, is_needed: bool| is_needed.then(|| kernel.on(self.device).ok())?;
+        self.fitting = Some(Fitting {
+            idle: load(Builtin::Idle, has_wide_join),
+            fill: load(Builtin::Fill, fills >= MANY_FILLS),
+        });
+    }
+}
 
 /// Builds the raw graph of a complete plan. `probes` is empty, or has an entry for each node.
 pub(crate) fn emit(
     plan: &Plan,
     probes: &[Option<EventPair>],
 ) -> Result<(Owned<CUgraph_st>, NodeHandles)> {
-    // SAFETY: the graph is new and ours alone, and each node is added after its dependencies.
+    let Fitting { idle, fill } = plan.fitting.unwrap_or_default();
+    let shaped = plan
+        .fitting
+        .and_then(|_| shape(plan, idle.is_some()))
+        .inspect(|shaped| debug_verify_shape(plan, shaped));
+    // SAFETY: the graph is new and ours alone, and each node is added after its dependencies. The idle kernel
+    // takes no arguments, and stays loaded.
     plan.device.run_relaxed(|| unsafe {
         let graph = Owned::create(|raw| cuda!(cudaGraphCreate(raw, 0)))?;
-        let mut handles = NodeHandles::default();
+        let mut handles = NodeHandles {
+            fill,
+            ..NodeHandles::default()
+        };
         handles.prepare(plan, graph.raw())?;
-        // For each node, the one that its followers wait for: itself, or the event after it.
+        // For each node and join, the one that its followers wait for: itself, or the event after it.
         let (mut ends, mut deps) = (handles.nodes.clone(), Vec::new());
+        let mut joins = vec![RawHandle(ptr::null_mut()); plan.joins.len()];
         let record = |event: &Event, deps: &[RawNode]| {
             add_plain_node(graph.raw(), &Action::Record(event.clone()), deps)
         };
-        let nodes = plan.nodes.iter().enumerate();
-        for (index, node) in nodes.filter(|(_, node)| node.scope == 0) {
+        let mut add = |index: usize, deps: &[RawNode]| match probes.get(index) {
+            Some(Some([start, end])) => {
+                let timed = handles.add(plan, graph.raw(), index, &[record(start, deps)?], &[])?;
+                record(end, &[timed])
+            }
+            _ => handles.add_with_edges(plan, graph.raw(), index, deps),
+        };
+        if shaped.is_none() {
+            for (index, node) in plan
+                .nodes
+                .iter()
+                .enumerate()
+                .filter(|(_, node)| node.scope == 0)
+            {
+                deps.clear();
+                deps.extend(plan.deps(node).iter().map(|&dep| ends[dep as usize]));
+                ends[index] = add(index, &deps)?;
+            }
+        }
+        for ShapedNode { vertex, sources } in shaped.iter().flatten() {
             deps.clear();
-            deps.extend(node.deps().map(|dep| ends[dep as usize]));
-            ends[index] = match probes.get(index) {
-                Some(Some([start, end])) => {
-                    let timed =
-                        handles.add(plan, graph.raw(), index, &[record(start, &deps)?], &[])?;
-                    record(end, &[timed])?
+            deps.extend(sources.iter().map(|source| match *source {
+                Vertex::Node(node) => ends[node as usize],
+                Vertex::Join(join) => joins[join as usize],
+            }));
+            match *vertex {
+                Vertex::Node(node) => ends[node as usize] = add(node as usize, &deps)?,
+                Vertex::Join(join) => {
+                    let idle = idle.expect("a join is a node only if there is a kernel for it");
+                    joins[join as usize] =
+                        add_plain_node(graph.raw(), &idle.action(LaunchConfig::new(1, 1)), &deps)?;
                 }
-                _ => handles.add_with_edges(plan, graph.raw(), index, &deps)?,
-            };
+            }
         }
         Ok((graph, handles))
     })
@@ -74,7 +149,20 @@ impl NodeHandles {
         Ok(())
     }
 
-    /// Adds one planned node with the kinds of its own edges, whose sources are `deps`.
+    /// Lends `call` the parameters that make a node of this graph do `op`.
+    #[inline]
+    pub(crate) fn with_params<T>(
+        &self,
+        plan: &Plan,
+        op: Op<'_>,
+        call: impl FnOnce(&mut sys::cudaGraphNodeParams) -> Result<T>,
+    ) -> Result<T> {
+        let fill = matches!(op.action, Action::Fill(None)).then(|| Action::Fill(self.fill));
+        let op = Op::new(fill.as_ref().unwrap_or(op.action), op.args);
+        with_params(op, &|region| plan.address(region, &self.conditions), call)
+    }
+
+    /// Adds one planned node, with edges of its own kind from `deps`.
     ///
     /// # Safety
     /// As for [`add`](Self::add).
@@ -86,7 +174,7 @@ impl NodeHandles {
         index: usize,
         deps: &[RawNode],
     ) -> Result<RawNode> {
-        let kinds = plan.nodes[index].edges.iter().map(|edge| edge.kind);
+        let kinds = std::iter::repeat(plan.nodes[index].common_edge_kind());
         // SAFETY: the caller's promise.
         unsafe { self.add(plan, graph, index, deps, &edge_data(deps, kinds)?) }
     }
@@ -116,13 +204,13 @@ impl NodeHandles {
                 }
                 set_attributes(node, op.action).map(|()| node)
             };
-            self.nodes[index] =
-                with_params(op, &|region| plan.address(region, &self.conditions), add)
-                    .map_err(|error| plan.explain(error).at(plan.id_of(index)))?;
+            self.nodes[index] = self
+                .with_params(plan, op, add)
+                .map_err(|error| plan.explain(error).at(plan.id_of(index)))?;
             for (case, &scope) in plan.nodes[index].bodies().iter().enumerate() {
                 let body = *bodies.add(case);
                 for &member in &plan.scopes[scope as usize].members {
-                    let deps = plan.nodes[member as usize].deps();
+                    let deps = plan.deps(&plan.nodes[member as usize]).into_iter();
                     let deps: SmallVec<[RawNode; 8]> =
                         deps.map(|dep| self.nodes[dep as usize]).collect();
                     self.add_with_edges(plan, body, member as usize, &deps)?;
@@ -157,11 +245,13 @@ impl NodeHandles {
             ) && !op.does_nothing()
         };
         let working = members.iter().filter(|&&index| has_work(index));
-        let followed: HashSet<u32> = working.flat_map(|&index| node(index).deps()).collect();
+        let followed: HashSet<u32> = working.flat_map(|&index| plan.deps(node(index))).collect();
         let lone: Vec<RawNode> = members
             .iter()
             .filter(|&&index| !node(index).work.op().does_nothing())
-            .filter(|&&index| !followed.contains(&index) && !node(index).deps().any(has_work))
+            .filter(|&&index| {
+                !followed.contains(&index) && !plan.deps(node(index)).into_iter().any(has_work)
+            })
             .map(|&index| self.nodes[index as usize])
             .collect();
         if lone.is_empty() {

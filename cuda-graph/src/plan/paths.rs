@@ -1,8 +1,23 @@
 //! Whether a plan's edges order two nodes.
 
 use super::Plan;
+use super::dag::Dag;
+use crate::track::{Reachability, count_steps};
+
+/// A plan's edges, prepared for many questions.
+pub(super) struct Paths {
+    dag: Dag,
+    reachability: Reachability,
+}
 
 impl Plan {
+    /// `scope`, and those around it from the inside out.
+    pub(super) fn scopes_outward(&self, scope: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(scope), |&scope| {
+            (scope != 0).then(|| self.scopes[scope as usize].parent)
+        })
+    }
+
     /// `node`, and the conditionals around it from the inside out.
     pub(super) fn outward(&self, node: u32) -> impl Iterator<Item = u32> {
         std::iter::successors(Some(node), |&node| {
@@ -10,33 +25,57 @@ impl Plan {
             (scope != 0).then(|| self.scopes[scope as usize].owner)
         })
     }
+}
+
+impl Paths {
+    pub(super) fn of(plan: &Plan) -> Self {
+        let (dag, mut reachability, mut sources) =
+            (Dag::of(plan, |_| true), Reachability::default(), Vec::new());
+        for place in dag.places() {
+            dag.sources(place).clone_into(&mut sources);
+            reachability.push(&mut sources);
+        }
+        Self { dag, reachability }
+    }
 
     /// One of `rivals` that no path orders with `node`, in either direction.
     ///
     /// Each is compared with `node` in the innermost scope that holds both. Two bodies of one conditional
     /// never both run, so they count as ordered.
-    pub(crate) fn first_unordered(&self, node: u32, mut rivals: Vec<u32>) -> Option<u32> {
-        let scope_of = |node: u32| self.nodes[node as usize].scope;
-        for here in self.outward(node) {
-            if rivals.is_empty() {
-                break;
-            }
-            // The rivals in this scope, each under the node that stands for it here.
-            let mut beside = Vec::new();
+    pub(super) fn first_unordered(
+        &self,
+        plan: &Plan,
+        node: u32,
+        mut rivals: Vec<u32>,
+    ) -> Option<u32> {
+        let scope_of = |node: u32| plan.nodes[node as usize].scope;
+        for outer in plan.outward(node) {
+            // The rivals in this scope that need a search, each under the place that stands for it here.
+            let (here, mut doubtful) = (self.dag.place_of(outer), Vec::new());
             rivals.retain(|&rival| {
-                let outer = self
+                let beside = plan
                     .outward(rival)
-                    .find(|&outer| scope_of(outer) == scope_of(here));
-                beside.extend(outer.map(|outer| (outer, rival)));
-                outer.is_none()
+                    .find(|&beside| scope_of(beside) == scope_of(outer));
+                let there = beside.map(|beside| self.dag.place_of(beside));
+                let is_known = |&there: &u32| {
+                    there == here || self.reachability.precedes(there.min(here), there.max(here))
+                };
+                doubtful.extend(
+                    there
+                        .filter(|there| !is_known(there))
+                        .map(|there| (there, rival)),
+                );
+                there.is_none()
             });
-            let nodes = beside.iter().map(|&(outer, _)| outer);
-            let low = nodes.clone().fold(here, u32::min);
-            let high = nodes.fold(here, u32::max);
-            let ordered = self.ordered_with(here, low, high);
-            if let Some(&(_, rival)) = beside
+            if doubtful.is_empty() {
+                continue;
+            }
+            let places = doubtful.iter().map(|&(place, _)| place);
+            let low = places.clone().fold(here, u32::min);
+            let ordered = self.ordered_with(here, low, places.fold(here, u32::max));
+            if let Some(&(_, rival)) = doubtful
                 .iter()
-                .find(|(outer, _)| !ordered[(outer - low) as usize])
+                .find(|(place, _)| !ordered[(place - low) as usize])
             {
                 return Some(rival);
             }
@@ -44,22 +83,25 @@ impl Plan {
         None
     }
 
-    /// For each node from `low` to `high`, whether a path leads from it to `node` or from `node` to it.
-    fn ordered_with(&self, node: u32, low: u32, high: u32) -> Vec<bool> {
-        let at = |node: u32| (node - low) as usize;
+    /// For each place from `low` to `high`, whether a path leads from it to `place` or from `place` to it.
+    fn ordered_with(&self, place: u32, low: u32, high: u32) -> Vec<bool> {
+        let at = |place: u32| (place - low) as usize;
         let mut ordered = vec![false; at(high) + 1];
-        ordered[at(node)] = true;
-        for later in node + 1..=high {
-            let mut deps = self.nodes[later as usize].deps();
-            ordered[at(later)] = deps.any(|dep| dep >= node && ordered[at(dep)]);
+        count_steps(ordered.len());
+        ordered[at(place)] = true;
+        for later in place + 1..=high {
+            let mut sources = self.dag.sources(later).iter();
+            ordered[at(later)] = sources.any(|&source| source >= place && ordered[at(source)]);
         }
-        for earlier in (low..=node).rev() {
+        for earlier in (low..=place).rev() {
             if ordered[at(earlier)] {
-                for dep in self.nodes[earlier as usize]
-                    .deps()
-                    .filter(|&dep| dep >= low)
+                for &source in self
+                    .dag
+                    .sources(earlier)
+                    .iter()
+                    .filter(|&&source| source >= low)
                 {
-                    ordered[at(dep)] = true;
+                    ordered[at(source)] = true;
                 }
             }
         }

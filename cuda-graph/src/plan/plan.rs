@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::ArenaShare;
+use super::emit::Fitting;
 use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, GraphSummary};
@@ -13,6 +14,7 @@ use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op, regions};
 use crate::runtime::next_id;
+use crate::track::SegmentRange;
 
 /// What a node does, which a patch replaces.
 #[derive(Clone)]
@@ -31,16 +33,24 @@ pub(crate) struct Node {
     /// The nodes that the user named with `Queue::after`.
     pub(crate) after: Option<Box<[u32]>>,
     pub(crate) label: Option<Box<str>>,
-    /// Sorted by their sources. Until it is planned, only those that a capture's stream order adds.
+    /// Until it is planned, only those that a capture's stream order adds.
     pub(crate) edges: SmallVec<[Edge; 2]>,
 }
 
 /// An edge into a node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Edge {
-    pub(crate) from: u32,
+    pub(crate) from: Vertex,
     pub(crate) origin: EdgeOrigin,
     pub(crate) kind: EdgeKind,
+}
+
+/// Where an edge comes from, by its index in the plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Vertex {
+    Node(u32),
+    /// It stands for an edge from each of the join's sources.
+    Join(u32),
 }
 
 /// Why an edge is there. If several reasons hold, it has the first.
@@ -52,6 +62,8 @@ pub(crate) enum EdgeOrigin {
     Inferred,
     /// The library keeps the two in the order of issue, as it does in a capture and around an event.
     Added,
+    /// The target's scratch lies where the source's did. Inspection does not show it.
+    Reuse,
 }
 
 /// How long an edge's target waits.
@@ -66,7 +78,8 @@ pub(crate) enum EdgeKind {
 /// The graph itself, or a conditional's body. No edge leads from one scope to another.
 #[derive(Clone, Default)]
 pub(crate) struct Scope {
-    /// For a body, its conditional and its nodes.
+    /// For a body: the scope that it lies in, its conditional, and its nodes.
+    pub(crate) parent: u32,
     pub(crate) owner: u32,
     pub(crate) members: Vec<u32>,
     /// Scratch that a loop tests after this body, which may have dropped it by then.
@@ -85,6 +98,8 @@ pub(crate) struct ScratchRequest {
 pub(crate) struct ScratchLayout {
     /// One for each request; 0 if it needs no memory.
     pub(crate) addresses: Vec<usize>,
+    /// The same as a part of `memory`, which may have room for more than was asked for.
+    pub(super) ranges: Vec<Option<SegmentRange>>,
     pub(crate) names: HashMap<u32, Box<str>>,
     pub(crate) memory: ArenaShare,
     /// Each time that the planner ran before the recording had ended.
@@ -109,6 +124,11 @@ pub(crate) struct Plan {
     pub(crate) device: Device,
     /// In the order of issue. A conditional comes after the nodes of its bodies.
     pub(crate) nodes: Vec<Node>,
+    /// Long lists of sources, which many nodes may share. Two wide phases would otherwise need an edge for
+    /// each pair of their nodes.
+    pub(super) joins: Vec<Box<[Vertex]>>,
+    /// Present if CUDA's graph is to be fitted to the driver, and not to have exactly these edges.
+    pub(super) fitting: Option<Fitting>,
     pub(crate) scopes: Vec<Scope>,
     pub(crate) scratch: Vec<ScratchRequest>,
     pub(crate) conditions: u32,
@@ -116,7 +136,7 @@ pub(crate) struct Plan {
     pub(crate) kept: Vec<KeptValue>,
     /// The uses of an adopted graph, which no node of ours accounts for.
     pub(crate) declared: Vec<Arg<'static>>,
-    /// Whether recording its operations again would give its edges. Not so for a capture's, or
+    /// Whether a recording made it, and a manager can compare the next with it. Not so for a capture's, or
     /// after a patch by hand.
     pub(crate) is_recorded: bool,
     /// What was read from the nodes that other code put straight into its capture, or that it was
@@ -146,6 +166,15 @@ impl NodeWork {
         Op::new(&self.action, &self.args)
     }
 
+    /// Whether it waits for something outside the graph.
+    pub(super) fn is_gate(&self) -> bool {
+        matches!(self.action, Action::Host(_) | Action::Wait(_))
+            || self
+                .action
+                .graph()
+                .is_some_and(|child| child.summary.leaves_device)
+    }
+
     /// The kind of the edges that lead into it.
     pub(crate) fn edge_kind(&self) -> EdgeKind {
         match &self.action {
@@ -166,13 +195,12 @@ impl Node {
         }
     }
 
-    /// The nodes that it directly follows.
-    pub(crate) fn deps(&self) -> impl Iterator<Item = u32> + Clone {
-        self.edges.iter().map(|edge| edge.from)
-    }
-
     /// Appends edges from `sources`, of the kind that its work wants.
-    pub(crate) fn add_edges(&mut self, origin: EdgeOrigin, sources: impl IntoIterator<Item = u32>) {
+    pub(crate) fn add_edges(
+        &mut self,
+        origin: EdgeOrigin,
+        sources: impl IntoIterator<Item = Vertex>,
+    ) {
         let kind = self.work.edge_kind();
         for from in sources {
             self.edges.push(Edge { from, origin, kind });
@@ -194,6 +222,8 @@ impl Plan {
             id: next_id(),
             device,
             nodes: Vec::new(),
+            joins: Vec::new(),
+            fitting: None,
             scopes: vec![Scope::default()],
             scratch: Vec::new(),
             conditions: 0,
@@ -203,6 +233,16 @@ impl Plan {
             is_recorded: false,
             facts: Vec::new(),
         }
+    }
+
+    /// Empties it, but keeps its memory.
+    pub(crate) fn clear(&mut self) {
+        (self.conditions, self.layout) = Default::default();
+        self.nodes.clear();
+        self.joins.clear();
+        self.scopes.truncate(1);
+        self.scratch.clear();
+        self.kept.clear();
     }
 
     /// Appends a node, and enters it in its scope.
@@ -246,6 +286,14 @@ impl Plan {
         }
     }
 
+    /// Whether another recording's `request` can take the place of its temporary `index`.
+    pub(crate) fn has_room_for(&self, index: usize, request: ScratchRequest) -> bool {
+        let range = self.layout.ranges.get(index).copied().flatten();
+        let room = range.map_or(0, |range| range.span.len());
+        (self.scratch.get(index))
+            .is_some_and(|own| own.scope == request.scope && request.bytes <= own.bytes.max(room))
+    }
+
     /// The address and the length of each region among `args`, as foreign work is given them.
     pub(crate) fn spans<'a>(&'a self, args: &'a [Arg<'_>]) -> impl Iterator<Item = (usize, usize)> {
         regions(args).map(|(region, _)| (self.address(region, &[]), region.span.len()))
@@ -271,7 +319,7 @@ impl Plan {
         // A body's scope is made after the scope that its conditional lies in.
         let mut depths = vec![0];
         for body in &self.scopes[1..] {
-            depths.push(depths[self.nodes[body.owner as usize].scope as usize] + 1);
+            depths.push(depths[body.parent as usize] + 1);
         }
         let mut summary = GraphSummary::default();
         for node in &self.nodes {

@@ -1,12 +1,20 @@
 //! [`Planner`], which runs the passes in their order.
 
-use super::addresses::{AddressMap, ArenaShare, ScratchMemory};
+use super::addresses::{AddressMap, ScratchMemory};
+use super::budget::Budget;
 use super::edges::EdgePass;
 use super::scratch::ScratchPass;
-use super::verify::verify;
-use super::{Checkpoint, Plan};
-use crate::error::Result;
+use super::verify::debug_verify;
+use super::{Checkpoint, Plan, ScratchLayout};
+use crate::error::{ErrorKind, Result};
 use crate::memory::Arena;
+
+/// What the user has said about the edges that the library may add.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ShapeOptions {
+    pub(crate) exact: bool,
+    pub(crate) scratch_budget: Option<usize>,
+}
 
 /// The state of every pass over one recording.
 pub(crate) struct Planner<M = Option<Arena>> {
@@ -15,27 +23,72 @@ pub(crate) struct Planner<M = Option<Arena>> {
 }
 
 impl<M: ScratchMemory> Planner<M> {
-    /// Scratch goes into the `preferred` memory first, so that a recording which is made again gets
-    /// the addresses that it had.
-    pub(crate) fn new(memory: M, preferred: &ArenaShare, in_capture: bool) -> Self {
+    /// Scratch goes into the memory of the `previous` layout first, so that a recording which is made again
+    /// gets the addresses that it had.
+    pub(crate) fn new(
+        memory: M,
+        previous: &ScratchLayout,
+        options: ShapeOptions,
+        in_capture: bool,
+    ) -> Self {
+        let budget = match options.scratch_budget {
+            _ if in_capture => Budget::Capture,
+            _ if options.exact => Budget::Exact,
+            Some(bytes) => Budget::Bytes(bytes),
+            None => Budget::Default,
+        };
         Self {
             edges: EdgePass::new(in_capture),
-            scratch: ScratchPass::new(AddressMap::new(memory, preferred)),
+            scratch: ScratchPass::new(AddressMap::new(memory, previous), budget),
         }
+    }
+
+    /// Plans up to each of the `checkpoints` of an earlier planning, whose scratch the same nodes used. Foreign work
+    /// may have captured the addresses of that scratch, so it gets them again, with any edges that this takes.
+    pub(crate) fn repeat(&mut self, plan: &mut Plan, checkpoints: &[Checkpoint]) -> Result<()> {
+        plan.layout.checkpoints = checkpoints.to_vec();
+        self.scratch.keeps_addresses = true;
+        let result = checkpoints
+            .iter()
+            .try_for_each(|&end| self.run_passes(plan, Some(end)));
+        self.scratch.keeps_addresses = false;
+        result
     }
 
     /// Plans the nodes up to `end`, while the recording goes on.
     pub(crate) fn run_to(&mut self, plan: &mut Plan, end: Checkpoint) -> Result<()> {
+        self.run_in_the_memory_there_is(plan, Some(end))?;
         plan.layout.checkpoints.push(end);
-        self.run_passes(plan, Some(end))
+        Ok(())
     }
 
     /// Plans the rest of a finished recording. If there is no memory for its scratch, it can be called again.
     pub(crate) fn finish(&mut self, plan: &mut Plan) -> Result<()> {
-        self.run_passes(plan, None)?;
-        plan.layout.memory = self.scratch.addresses.take_share();
-        debug_assert_eq!(verify(plan), Ok(()), "cuda-graph planned an unsafe graph");
+        self.run_in_the_memory_there_is(plan, None)?;
+        self.scratch.addresses.hand_over(&mut plan.layout);
+        debug_verify(plan);
         Ok(())
+    }
+
+    /// If the scratch does not fit, this starts again and reuses all the memory that it can.
+    fn run_in_the_memory_there_is(
+        &mut self,
+        plan: &mut Plan,
+        end: Option<Checkpoint>,
+    ) -> Result<()> {
+        match self.run_passes(plan, end) {
+            Err(error)
+                if error.kind() == ErrorKind::OutOfMemory
+                    && self.scratch.start_again_with_least_memory() =>
+            {
+                self.edges = EdgePass::default();
+                plan.joins.clear();
+                plan.nodes.iter_mut().for_each(|node| node.edges.clear());
+                self.repeat(plan, &plan.layout.checkpoints.clone())?;
+                self.run_passes(plan, end)
+            }
+            result => result,
+        }
     }
 
     fn run_passes(&mut self, plan: &mut Plan, end: Option<Checkpoint>) -> Result<()> {

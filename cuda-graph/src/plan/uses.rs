@@ -13,10 +13,21 @@ use crate::track::{Access, Span, Usage};
 
 /// The identity of some memory, whether or not it has an address yet.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) enum MemoryKey {
+pub(crate) enum MemoryKey {
     Slot(u32),
     Scratch(u32),
     Condition(u32),
+}
+
+impl MemoryKey {
+    #[inline]
+    pub(crate) fn of(region: &Region<'_>) -> Self {
+        match &region.memory {
+            MemoryRef::Real(resource) => Self::Slot(resource.slot),
+            MemoryRef::Scratch { index, .. } => Self::Scratch(*index),
+            MemoryRef::Condition { index, .. } => Self::Condition(*index),
+        }
+    }
 }
 
 pub(super) type KeyedUse = (MemoryKey, Span, Access);
@@ -45,14 +56,10 @@ impl Plan {
     /// was made inside them.
     pub(super) fn add_uses(&self, index: u32, uses: &mut Vec<KeyedUse>) {
         let node = &self.nodes[index as usize];
-        uses.extend(regions(&node.work.args).map(|(region, access)| {
-            let key = match &region.memory {
-                MemoryRef::Real(resource) => MemoryKey::Slot(resource.slot),
-                MemoryRef::Scratch { index, .. } => MemoryKey::Scratch(*index),
-                MemoryRef::Condition { index, .. } => MemoryKey::Condition(*index),
-            };
-            (key, region.span, access)
-        }));
+        uses.extend(
+            regions(&node.work.args)
+                .map(|(region, access)| (MemoryKey::of(region), region.span, access)),
+        );
         if node.bodies().is_empty() {
             return;
         }
@@ -66,9 +73,13 @@ impl Plan {
         inner.sort_by_key(|&(key, ..)| key);
         for group in inner.chunk_by(|a, b| a.0 == b.0) {
             let usage = Usage::of(group.iter().map(|&(_, span, access)| (span, access)));
-            for (span, access) in usage.iter() {
-                uses.push((group[0].0, span, access));
-            }
+            // A temporary's lifetime counts even a use of no bytes, since a patch may make that longer.
+            uses.push((group[0].0, Span::new(0, 0), Access::Read));
+            uses.extend(
+                usage
+                    .iter()
+                    .map(|(span, access)| (group[0].0, span, access)),
+            );
         }
     }
 

@@ -4,12 +4,14 @@
 
 use rustc_hash::FxHashMap;
 
+use super::paths::Paths;
+use super::shape::ShapedNode;
 use super::uses::{KeyedUse, MemoryKey};
-use super::{EdgeOrigin, Node, Plan};
+use super::{EdgeOrigin, Node, Plan, Vertex};
 use crate::device::SharedUse;
 use crate::memory::{ALIGNMENT, MemoryRef};
 use crate::op::{Action, regions};
-use crate::track::{Access, Hazards, Reachability, Span};
+use crate::track::{Access, Hazards, Span};
 
 /// Stands for all scratch at once, where spans are addresses.
 const BY_ADDRESS: MemoryKey = MemoryKey::Scratch(u32::MAX);
@@ -31,6 +33,61 @@ pub(super) enum Violation {
     Moved { node: u32 },
 }
 
+/// Debug builds verify plans of up to this many nodes. It looks at every pair that conflicts, so its time can be
+/// quadratic.
+const MOST_VERIFIED: usize = 2048;
+
+pub(crate) fn debug_verify(plan: &Plan) {
+    if cfg!(debug_assertions) && plan.nodes.len() <= MOST_VERIFIED {
+        assert_eq!(verify(plan), Ok(()), "cuda-graph planned an unsafe graph");
+    }
+}
+
+pub(super) fn debug_verify_shape(plan: &Plan, shaped: &[ShapedNode]) {
+    if cfg!(debug_assertions) && plan.nodes.len() <= MOST_VERIFIED {
+        assert_eq!(
+            verify_shape(plan, shaped),
+            Ok(()),
+            "cuda-graph shaped an unsafe graph"
+        );
+    }
+}
+
+/// The shaped graph has a path for every edge of the plan's top level.
+pub(super) fn verify_shape(plan: &Plan, shaped: &[ShapedNode]) -> Result<(), Violation> {
+    let at = |vertex| match vertex {
+        Vertex::Node(node) => node as usize,
+        Vertex::Join(join) => plan.nodes.len() + join as usize,
+    };
+    // For each vertex, a bit for each that it is or comes after.
+    let count = plan.nodes.len() + plan.joins.len();
+    let mut ancestors = vec![vec![0u64; count.div_ceil(64)]; count];
+    for ShapedNode { vertex, sources } in shaped {
+        let (index, mut own) = (at(*vertex), vec![0; count.div_ceil(64)]);
+        for &source in sources {
+            own.iter_mut()
+                .zip(&ancestors[at(source)])
+                .for_each(|(own, theirs)| *own |= theirs);
+        }
+        own[index / 64] |= 1 << (index % 64);
+        ancestors[index] = own;
+    }
+    for (node, later) in plan
+        .nodes
+        .iter()
+        .zip(0..)
+        .filter(|(node, _)| node.scope == 0)
+    {
+        let is_missing = |&earlier: &u32| {
+            ancestors[later as usize][earlier as usize / 64] >> (earlier % 64) & 1 == 0
+        };
+        if let Some(earlier) = plan.deps(node).into_iter().chain([later]).find(is_missing) {
+            return Err(Violation::Unordered { earlier, later });
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn verify(plan: &Plan) -> Result<(), Violation> {
     for (node, index) in plan.nodes.iter().zip(0..) {
         check_node(plan, node, index)?;
@@ -41,11 +98,11 @@ pub(super) fn verify(plan: &Plan) -> Result<(), Violation> {
 
 fn check_node(plan: &Plan, node: &Node, index: u32) -> Result<(), Violation> {
     let is_earlier = |from: u32| from < index && plan.nodes[from as usize].scope == node.scope;
-    let is_named = |from: &u32| {
-        let found = node.edges.binary_search_by_key(from, |edge| edge.from);
-        found.is_ok_and(|at| node.edges[at].origin == EdgeOrigin::Named)
+    let is_named = |&from: &u32| {
+        (node.edges.iter())
+            .any(|edge| (edge.from, edge.origin) == (Vertex::Node(from), EdgeOrigin::Named))
     };
-    if !node.deps().all(is_earlier) || !node.after.iter().flatten().all(is_named) {
+    if !plan.deps(node).into_iter().all(is_earlier) || !node.after.iter().flatten().all(is_named) {
         return Err(Violation::BadEdge { node: index });
     }
     let is_own = |one: SharedUse<'_>| plan.layout.memory.overlaps(one.resource.slot, one.span);
@@ -65,11 +122,11 @@ fn check_node(plan: &Plan, node: &Node, index: u32) -> Result<(), Violation> {
 /// Every hazard is ordered. Scratch counts by its address, so this covers the reuse of memory too.
 fn check_order(plan: &Plan) -> Result<(), Violation> {
     let mut hazards = FxHashMap::<(u32, MemoryKey), Hazards<u32>>::default();
-    let mut reachability = Reachability::default();
+    let paths = Paths::of(plan);
     for (node, later) in plan.nodes.iter().zip(0..) {
         let mut uses = Vec::new();
         add_uses_by_address(plan, node, &mut uses);
-        let mut required: Vec<u32> = node.deps().collect();
+        let mut required = Vec::new();
         for &(key, span, access) in &uses {
             let hazards = hazards.entry((node.scope, key)).or_default();
             hazards.conflicts(span, access, |&earlier| required.push(earlier));
@@ -78,16 +135,9 @@ fn check_order(plan: &Plan) -> Result<(), Violation> {
             hazards
                 .entry((node.scope, key))
                 .or_default()
-                .record(span, access, &later);
+                .record(span, access, &later, |_| false);
         }
-        // This strikes out nearly all that the edges imply, and a search settles the rest.
-        reachability.push(&mut required);
-        required.retain(|from| {
-            node.edges
-                .binary_search_by_key(from, |edge| edge.from)
-                .is_err()
-        });
-        if let Some(earlier) = plan.first_unordered(later, required) {
+        if let Some(earlier) = paths.first_unordered(plan, later, required) {
             return Err(Violation::Unordered { earlier, later });
         }
     }
@@ -138,7 +188,7 @@ fn check_lifetimes(plan: &Plan) -> Result<(), Violation> {
                 second: scratch,
             });
         }
-        owners.record(span, Access::Write, &position);
+        owners.record(span, Access::Write, &position, |_| false);
     }
     Ok(())
 }

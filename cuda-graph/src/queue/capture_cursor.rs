@@ -16,7 +16,9 @@ use crate::device::{Device, Priority};
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, NodeReader, RawNode, ReadNode, add_missing_edges};
 use crate::op::Action;
-use crate::plan::{EdgeKind, EdgeOrigin, Node, NodeHandles, Plan, add_plain_node, edge_data};
+use crate::plan::{
+    EdgeKind, EdgeOrigin, Node, NodeHandles, Plan, Vertex, add_plain_node, edge_data,
+};
 
 /// A capture, and where in it the next node goes.
 pub(crate) struct CaptureCursor {
@@ -66,7 +68,10 @@ impl CaptureCursor {
     /// Makes a new node follow the stream's last ones, and run at the stream's priority.
     pub(super) fn apply_stream_order(&self, node: &mut Node) {
         if node.scope == 0 {
-            node.add_edges(EdgeOrigin::Added, self.tail.iter().copied());
+            node.add_edges(
+                EdgeOrigin::Added,
+                self.tail.iter().copied().map(Vertex::Node),
+            );
         }
         if let Action::Kernel(_, config) = &mut node.work.action
             && self.priority != 0
@@ -142,7 +147,7 @@ impl CaptureCursor {
             [only] => tail.eq([only.0]),
             ref deps => tail.collect::<HashSet<_>>() == deps.iter().map(|node| node.0).collect(),
         };
-        let deps = plan.nodes[index].deps();
+        let deps = plan.deps(&plan.nodes[index]).into_iter();
         if no_foreign_call_since {
             // Exactly the plan's edges, so that the same graph can be built from the plan again.
             position.deps = deps.map(handle).collect();

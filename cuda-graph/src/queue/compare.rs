@@ -1,19 +1,53 @@
 //! Comparing a recording with the last one while it is being made.
 //!
-//! As long as each operation uses the same memory as its predecessor, the edges and the scratch
-//! addresses cannot have changed. So nothing is stored but the operations that differ, and nothing
-//! is planned. At the first other difference the recording takes a copy of what it has matched.
+//! As long as each operation could be a patch of its predecessor, and uses the same temporaries, the scratch can
+//! stay where it lies. So nothing is stored but the operations that differ, and nothing is planned. The exec then
+//! checks that its edges suffice for those. At the first other difference the recording takes a copy of what it
+//! has matched.
 
 use std::sync::Arc;
 
 use super::{Recorder, RecorderMode};
+use crate::device::MemoryKind;
 use crate::error::Result;
+use crate::foreign::RawGraph;
 use crate::kernel::{KernelInfo, LaunchConfig};
-use crate::memory::{MemoryRef, ScratchLog};
+use crate::memory::{MemoryRef, Region, ScratchLog};
 use crate::node_id::NodeId;
-use crate::op::{Arg, KernelArgs, Op};
-use crate::plan::{KeptValue, Node, NodeChange, OpDiff, Plan, ScratchLayout};
+use crate::op::{Action, Arg, KernelArgs, Op, regions};
+use crate::plan::{KeptValue, MemoryKey, Node, NodeChanges, OpDiff, Plan, ScratchLayout};
 use crate::runtime::{lock, next_id};
+
+/// The operations that differ from the last recording's.
+#[derive(Default)]
+pub(crate) struct Differences {
+    pub(crate) changes: NodeChanges,
+    /// Whether any of those uses other memory, and so may need other edges.
+    pub(crate) use_other_memory: bool,
+    /// Copies and fills of nothing, whose nodes are to be turned off.
+    pub(crate) emptied: NodeChanges,
+}
+
+impl Differences {
+    fn clear(&mut self) {
+        self.changes.clear();
+        self.emptied.clear();
+        self.use_other_memory = false;
+    }
+}
+
+/// Whether both use the same memory of those kinds whose addresses planning gives out, or keeps clear of.
+fn use_same_planned_memory(old: Op<'_>, new: Op<'_>) -> bool {
+    let planned = |(region, _): (&Region<'_>, _)| match region.resource() {
+        Some(resource) => {
+            (resource.kind == MemoryKind::Arena).then(|| (MemoryKey::of(region), Some(region.span)))
+        }
+        None => Some((MemoryKey::of(region), None)),
+    };
+    regions(old.args)
+        .filter_map(planned)
+        .eq(regions(new.args).filter_map(planned))
+}
 
 impl Recorder {
     /// Starts a recording, which is compared with `previous` if that could be recorded again.
@@ -30,32 +64,29 @@ impl Recorder {
     /// Empties it and lets go of all that it owns, but keeps its memory.
     pub(crate) fn reset(&mut self) {
         (self.mode, self.planner, self.failed) = (RecorderMode::RECORD, None, None);
-        (self.count, self.total_nodes, self.plan.conditions) = (0, 0, 0);
-        self.plan.layout = ScratchLayout::default();
-        self.plan.nodes.clear();
-        self.plan.scopes.truncate(1);
-        self.plan.scratch.clear();
-        self.plan.kept.clear();
+        (self.count, self.total_nodes) = (0, 0);
+        self.plan.clear();
         self.bodies.clear();
         self.conditions_taken.clear();
         self.next.clear();
-        self.changes.clear();
+        self.differences.clear();
     }
 
-    /// If the whole recording matched `current` but for changes that a patch can make: those, and
-    /// what the recording keeps alive.
-    pub(crate) fn matched(
-        &mut self,
-        current: &Arc<Plan>,
-    ) -> Option<(&mut [NodeChange], &mut Vec<KeptValue>)> {
-        let compared =
-            matches!(&self.mode, RecorderMode::Compare(previous) if Arc::ptr_eq(previous, current));
-        if !compared || self.count != current.nodes.len() {
-            return None;
+    /// If the whole recording has matched the last but for changes that a patch can make: that plan, and those.
+    pub(crate) fn matched(&self) -> Option<(&Arc<Plan>, &Differences)> {
+        match &self.mode {
+            RecorderMode::Compare(previous) if self.count == previous.nodes.len() => {
+                Some((previous, &self.differences))
+            }
+            _ => None,
         }
+    }
+
+    /// Ends a recording that has [matched](Self::matched), and lends its differences and what it keeps alive.
+    pub(crate) fn end_matched(&mut self) -> (&mut Differences, &mut Vec<KeptValue>) {
         // Leaves the exec's plan unshared, so that it is patched in place.
         self.mode = RecorderMode::RECORD;
-        Some((self.changes.as_mut_slice(), &mut self.plan.kept))
+        (&mut self.differences, &mut self.plan.kept)
     }
 
     /// The node that the next operation is expected to match, if its scope, named edges and label do.
@@ -111,6 +142,14 @@ impl Recorder {
         same.then(|| self.count_node(1))
     }
 
+    /// [`repeat`](Self::repeat) for a child. A graph never changes, so what it uses need not be compared.
+    pub(crate) fn repeat_child(&mut self, graph: &Arc<RawGraph>) -> Option<NodeId> {
+        let action = &self.expected()?.work.action;
+        let nodes = matches!(action, Action::Child(old) if Arc::ptr_eq(old, graph))
+            .then(|| action.nodes())?;
+        Some(self.count_node(nodes))
+    }
+
     #[inline(always)]
     fn repeats(&self, old: &Arg<'_>, new: &Arg<'_>) -> bool {
         old.same(new)
@@ -122,18 +161,32 @@ impl Recorder {
             }
     }
 
-    /// How `op` differs from the expected operation, if there is one.
-    pub(super) fn diff(&self, op: Op<'_>) -> Option<OpDiff> {
-        self.expected().map(|node| OpDiff::of(node.work.op(), op))
+    /// How `op` differs from the expected operation, if there is one and the scratch can stay where it lies.
+    fn diff(&self, op: Op<'_>) -> Option<OpDiff> {
+        let old = self.expected()?.work.op();
+        let diff = OpDiff::of(old, op);
+        let uses_other_memory = matches!(diff, OpDiff::Memory | OpDiff::Refused(_));
+        (!uses_other_memory || use_same_planned_memory(old, op)).then_some(diff)
     }
 
-    /// Takes a checked operation as the expected one, or as a change to it that leaves its edges right.
-    /// Returns false, having done nothing, if it is neither.
+    pub(super) fn could_be_a_patch(&self, op: Op<'_>) -> bool {
+        matches!(self.diff(op), Some(OpDiff::Values | OpDiff::Memory))
+    }
+
+    /// Takes a checked operation as the expected one, or as a patch of it. Returns false, having done nothing, if
+    /// it is neither.
     pub(super) fn take_as_expected(&mut self, op: Op<'_>, child: Option<&Arc<Plan>>) -> bool {
+        let is_emptied = |node: &Node| op.does_nothing() && node.work.action.same(op.action);
         match self.diff(op) {
             Some(OpDiff::Same | OpDiff::SameUpload) => {}
-            Some(OpDiff::Values) => self.changes.push(self.count, op, child),
-            Some(OpDiff::Memory | OpDiff::Refused(_)) | None => return false,
+            Some(diff @ (OpDiff::Values | OpDiff::Memory)) => {
+                self.differences.changes.push(self.count, op, child);
+                self.differences.use_other_memory |= diff == OpDiff::Memory;
+            }
+            Some(OpDiff::Refused(_)) if self.expected().is_some_and(is_emptied) => {
+                self.differences.emptied.push(self.count, op, child)
+            }
+            Some(OpDiff::Refused(_)) | None => return false,
         }
         self.count_node(op.action.nodes());
         true
@@ -173,17 +226,25 @@ impl Recorder {
                 ..node.clone()
             });
         }
-        for change in self.changes.as_mut_slice() {
+        let Differences {
+            changes, emptied, ..
+        } = &mut self.differences;
+        for change in changes
+            .as_mut_slice()
+            .iter_mut()
+            .chain(emptied.as_mut_slice())
+        {
             std::mem::swap(&mut self.plan.nodes[change.index].work, &mut change.work);
         }
-        self.changes.clear();
-        // Foreign work has already been given addresses. Planning in the same steps arrives at them again.
-        let checkpoints = previous.layout.checkpoints.iter();
-        for &end in checkpoints.take_while(|end| end.nodes <= count) {
-            let drops = &mut self.plan.layout.drops;
-            drops.extend_from_slice(&previous.layout.drops[drops.len()..end.drops]);
-            self.or_fail(|this| this.with_planner(|planner, plan| planner.run_to(plan, end)))?;
-        }
-        Ok(())
+        self.differences.clear();
+        let ScratchLayout {
+            checkpoints, drops, ..
+        } = &previous.layout;
+        let passed = &checkpoints[..checkpoints.partition_point(|end| end.nodes <= count)];
+        let Some(last) = passed.last() else {
+            return Ok(());
+        };
+        self.plan.layout.drops = drops[..last.drops].to_vec();
+        self.or_fail(|this| this.with_planner(|planner, plan| planner.repeat(plan, passed)))
     }
 }

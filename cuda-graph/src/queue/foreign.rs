@@ -209,7 +209,8 @@ impl Recorder {
         self.or_fail(|this| {
             // While it matches the last recording, its scratch has the addresses that it had there.
             let mut captured = None;
-            if let (Some(OpDiff::Values), Some(previous)) = (this.diff(op), this.mode.previous())
+            if let Some(previous) = this.mode.previous()
+                && this.could_be_a_patch(op)
                 && (!has_scratch || this.would_plan_alike(&previous.layout))
             {
                 let spans: OperandSpans = previous.spans(args).collect();

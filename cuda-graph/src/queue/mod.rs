@@ -31,6 +31,7 @@ mod stream_capture;
 mod transfer;
 
 pub(crate) use capture_cursor::{CaptureCursor, CaptureReading};
+pub(crate) use compare::Differences;
 pub use foreign::ForeignOptions;
 pub use memory_ops::Strides;
 pub(crate) use memory_ops::{with_copy, with_fill};

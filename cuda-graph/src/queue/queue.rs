@@ -268,7 +268,10 @@ impl Queue<'_> {
     #[doc(alias = "cudaGraphAddDependencies")]
     pub fn after(&mut self, nodes: &[NodeId]) -> &mut Self {
         if let Destination::Recorder(recorder) = &mut self.destination {
-            recorder.next.add_after(nodes);
+            let is_implied = |node: &NodeId| recorder.runs_at_once && *node == NodeId::EAGER;
+            recorder
+                .next
+                .add_after(nodes.iter().copied().filter(|node| !is_implied(node)));
         }
         self
     }

@@ -4,7 +4,7 @@ use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use super::CaptureCursor;
+use super::{CaptureCursor, Differences};
 use crate::device::{Device, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::foreign::GraphSummary;
@@ -12,7 +12,8 @@ use crate::memory::{Arena, MemoryRef, ScratchHandle, ScratchLog};
 use crate::node_id::NodeId;
 use crate::op::Op;
 use crate::plan::{
-    ArenaShare, Checkpoint, Node, NodeChanges, NodeWork, Plan, Planner, Scope, ScratchRequest,
+    Checkpoint, Node, NodeWork, Plan, Planner, Scope, ScratchLayout, ScratchRequest, ShapeOptions,
+    debug_verify,
 };
 use crate::runtime::lock;
 
@@ -22,6 +23,9 @@ pub(crate) struct Recorder {
     pub(crate) plan: Plan,
     pub(super) log: Arc<ScratchLog>,
     arena: Option<Arena>,
+    shape: ShapeOptions,
+    /// Whether it records for an eager queue, whose earlier operations its graph follows anyway.
+    pub(crate) runs_at_once: bool,
     /// Made when it is first needed, which while comparing is never.
     pub(super) planner: Option<Box<Planner>>,
     /// How many operations it has taken, and how many nodes those are with their children's.
@@ -34,8 +38,7 @@ pub(crate) struct Recorder {
     pub(super) next: Annotations,
     /// The first failure that left the plan unusable.
     pub(super) failed: Option<Error>,
-    /// While comparing, the operations that differ.
-    pub(super) changes: NodeChanges,
+    pub(super) differences: Differences,
     /// The stream on which foreign work is captured as a graph of its own.
     pub(super) side_stream: Option<Stream>,
 }
@@ -88,11 +91,11 @@ impl Annotations {
         !(self.has_after | self.has_label)
     }
 
-    pub(super) fn add_after(&mut self, nodes: &[NodeId]) {
+    pub(super) fn add_after(&mut self, nodes: impl Iterator<Item = NodeId>) {
         if !mem::replace(&mut self.has_after, true) {
             self.after.clear();
         }
-        self.after.extend_from_slice(nodes);
+        self.after.extend(nodes);
     }
 
     pub(super) fn set_label(&mut self, label: &str) {
@@ -120,7 +123,7 @@ impl Drop for Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn new(device: Device, arena: Option<Arena>) -> Result<Self> {
+    pub(crate) fn new(device: Device, arena: Option<Arena>, shape: ShapeOptions) -> Result<Self> {
         device.usable()?;
         if let Some(arena) = &arena {
             device.expect(arena.device(), "arena")?;
@@ -130,6 +133,8 @@ impl Recorder {
             plan: Plan::new(device),
             log: ScratchLog::new(device),
             arena,
+            shape,
+            runs_at_once: false,
             planner: None,
             count: 0,
             total_nodes: 0,
@@ -137,7 +142,7 @@ impl Recorder {
             conditions_taken: Vec::new(),
             next: Annotations::default(),
             failed: None,
-            changes: NodeChanges::default(),
+            differences: Differences::default(),
             side_stream: None,
         })
     }
@@ -246,10 +251,15 @@ impl Recorder {
         run: impl FnOnce(&mut Planner, &mut Plan) -> Result<()>,
     ) -> Result<()> {
         let planner = self.planner.get_or_insert_with(|| {
-            let (previous, nothing) = (self.mode.previous(), ArenaShare::default());
-            let preferred = previous.map_or(&nothing, |plan| &plan.layout.memory);
+            let (previous, nothing) = (self.mode.previous(), ScratchLayout::default());
+            let layout = previous.map_or(&nothing, |plan| &plan.layout);
             let in_capture = matches!(self.mode, RecorderMode::Capture(_));
-            Box::new(Planner::new(self.arena.clone(), preferred, in_capture))
+            Box::new(Planner::new(
+                self.arena.clone(),
+                layout,
+                self.shape,
+                in_capture,
+            ))
         });
         run(planner, &mut self.plan)
     }
@@ -262,7 +272,7 @@ impl Recorder {
         let scope = self.scope();
         let request = ScratchRequest { bytes, scope };
         if let RecorderMode::Compare(previous) = &self.mode
-            && previous.scratch.get(index) != Some(&request)
+            && !previous.has_room_for(index, request)
         {
             self.stop_comparing()?;
         }
@@ -295,6 +305,7 @@ impl Recorder {
         let record = |case| {
             let scope = self.plan.scopes.len() as u32;
             self.plan.scopes.push(Scope {
+                parent: self.scope(),
                 tested,
                 ..Scope::default()
             });
@@ -342,6 +353,13 @@ impl Recorder {
         self.planner = None;
         self.plan.layout.names = self.log.names();
         self.plan.is_recorded = !matches!(self.mode, RecorderMode::Capture(_));
+        if let Some(previous) = self.mode.previous() {
+            self.plan.keep_edges_of(previous);
+            debug_verify(&self.plan);
+        }
+        if self.plan.is_recorded && !self.shape.exact {
+            self.plan.fit_to_driver();
+        }
         let fresh = Plan::new(self.plan.device);
         Ok(mem::replace(&mut self.plan, fresh))
     }

@@ -1,9 +1,11 @@
 //! Placing temporaries in memory that earlier ones have left.
 
-use super::{Span, Stamps};
+use std::collections::BTreeMap;
 
-/// Past this many, the range that was freed longest ago is forgotten, which bounds the cost of a placement.
-const MOST_RANGES: usize = 512;
+use super::{Span, Stamps, count_steps};
+
+/// The most ranges that one search looks at, unless it is thorough.
+const MOST_SEARCHED: usize = 256;
 
 /// A stretch of memory that is handed out from the bottom up.
 #[derive(Clone, Copy, Debug)]
@@ -19,77 +21,143 @@ pub(crate) struct SegmentRange {
     pub(crate) span: Span,
 }
 
-struct FreeRange {
-    range: SegmentRange,
-    /// The nodes that the next user must come after.
-    users: Stamps<u32>,
+/// What a search is for.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    pub(crate) len: usize,
+    /// How far the range may reach above its segment's top.
+    pub(crate) most_growth: usize,
+    /// Whether to look at every free range, however many there are.
+    pub(crate) is_thorough: bool,
 }
 
-/// Free stretches, in address order.
+/// Free stretches, each with the nodes that its next user must come after.
 #[derive(Default)]
-pub(crate) struct FreeRanges(Vec<FreeRange>);
+pub(crate) struct FreeRanges {
+    users: BTreeMap<SegmentRange, Stamps<u32>>,
+    /// Where a search starts if it cannot look at them all. Wide graphs free ranges in the order that they took
+    /// them, so the one after the last that was taken is the likeliest.
+    next: Option<SegmentRange>,
+}
+
+impl SegmentRange {
+    /// An empty range, which sorts before all that start there.
+    fn at(segment: usize, offset: usize) -> Self {
+        Self {
+            segment,
+            span: Span::new(offset, 0),
+        }
+    }
+
+    /// How far it reaches above the top of its segment.
+    pub(crate) fn growth(self, segments: &[Segment]) -> usize {
+        self.span.end.saturating_sub(segments[self.segment].top)
+    }
+}
 
 impl FreeRanges {
     pub(crate) fn add(&mut self, range: SegmentRange, users: Stamps<u32>) {
-        if self.0.len() >= MOST_RANGES {
-            let oldest = (0..self.0.len()).min_by_key(|&at| self.0[at].users.iter().max());
-            self.0.remove(oldest.unwrap_or(0));
-        }
-        let at = self.0.partition_point(|free| free.range < range);
-        self.0.insert(at, FreeRange { range, users });
+        self.users.insert(range, users);
     }
 
     pub(crate) fn into_ranges(self) -> impl Iterator<Item = SegmentRange> {
-        self.0.into_iter().map(|free| free.range)
+        self.users.into_keys()
     }
 
-    /// Takes the lowest `len` bytes whose earlier users are all `over`.
+    /// For each range that a search would look at, the last of its users.
+    pub(crate) fn last_users(&self) -> impl Iterator<Item = u32> {
+        self.searched(MOST_SEARCHED)
+            .filter_map(|(_, users)| users.last().copied())
+    }
+
+    fn searched(&self, most: usize) -> impl Iterator<Item = (&SegmentRange, &Stamps<u32>)> {
+        let start = self
+            .next
+            .filter(|_| self.users.len() > most)
+            .unwrap_or(SegmentRange::at(0, 0));
+        let all = self.users.range(start..).chain(self.users.range(..start));
+        all.take(most).inspect(|_| count_steps(1))
+    }
+
+    /// The lowest range whose earlier users are all `over`.
     ///
     /// Lowest first, rather than best fit, gives the same answers again once a segment that grew
     /// has been fixed at its final size.
-    pub(crate) fn take(
-        &mut self,
-        segments: &mut [Segment],
-        len: usize,
+    pub(crate) fn find(
+        &self,
+        segments: &[Segment],
+        wanted: Wanted,
         over: impl Fn(u32) -> bool,
     ) -> Option<SegmentRange> {
-        let mut ranges = self.0.iter().peekable();
-        let range = segments.iter().enumerate().find_map(|(index, segment)| {
-            let mut run = Span::new(0, 0);
-            while run.len() < len
-                && let Some(free) = ranges.next_if(|free| free.range.segment == index)
-            {
-                if free.users.iter().all(|&user| over(user)) {
-                    let start = if free.range.span.start == run.end {
-                        run.start
-                    } else {
-                        free.range.span.start
-                    };
-                    run = Span {
-                        start,
-                        end: free.range.span.end,
-                    };
+        let most = if wanted.is_thorough {
+            usize::MAX
+        } else {
+            MOST_SEARCHED
+        };
+        let is_over = |users: &Stamps<u32>| users.iter().all(|&user| over(user));
+        let sized = |segment, start| SegmentRange {
+            segment,
+            span: Span::new(start, wanted.len),
+        };
+        let mut run = SegmentRange::at(0, 0);
+        let hole = self
+            .searched(most)
+            .filter(|(_, users)| is_over(users))
+            .find_map(|(&free, _)| {
+                match (free.segment, free.span.start) == (run.segment, run.span.end) {
+                    true => run.span.end = free.span.end,
+                    false => run = free,
+                }
+                (run.span.len() >= wanted.len).then(|| sized(run.segment, run.span.start))
+            });
+        let lower = &segments[..hole.map_or(segments.len(), |hole| hole.segment)];
+        let at_top = lower.iter().enumerate().find_map(|(index, segment)| {
+            let mut start = segment.top;
+            let from_top = self
+                .users
+                .range(SegmentRange::at(index, 0)..SegmentRange::at(index + 1, 0))
+                .rev();
+            for (free, users) in from_top.take(most) {
+                count_steps(1);
+                if free.span.end != start || segment.top - start >= wanted.len || !is_over(users) {
+                    break;
+                }
+                start = free.span.start;
+            }
+            let range = (wanted.len <= segment.capacity - start).then(|| sized(index, start))?;
+            (range.growth(segments) <= wanted.most_growth).then_some(range)
+        });
+        at_top.or(hole)
+    }
+
+    /// Takes what it has of `range`, and adds the earlier users of that to `users`.
+    pub(crate) fn take(&mut self, range: SegmentRange, users: &mut Vec<u32>) {
+        let (segment, Span { start, end }) = (range.segment, range.span);
+        self.next = Some(SegmentRange::at(segment, end));
+        while let Some((&free, _)) = self
+            .users
+            .range(..SegmentRange::at(segment, end))
+            .next_back()
+            && free.segment == segment
+            && free.span.end > start
+        {
+            let own = self.users.remove(&free).unwrap_or_default();
+            users.extend_from_slice(&own);
+            for span in [
+                Span {
+                    end: start,
+                    ..free.span
+                },
+                Span {
+                    start: end,
+                    ..free.span
+                },
+            ] {
+                if span.start < span.end {
+                    self.add(SegmentRange { segment, span }, own.clone());
                 }
             }
-            let start = if run.len() >= len || run.end == segment.top {
-                run.start
-            } else {
-                segment.top
-            };
-            (len <= segment.capacity - start).then(|| SegmentRange {
-                segment: index,
-                span: Span::new(start, len),
-            })
-        })?;
-        let top = &mut segments[range.segment].top;
-        *top = (*top).max(range.span.end);
-        self.0.retain_mut(|free| {
-            if free.range.segment == range.segment && free.range.span.overlaps(range.span) {
-                free.range.span.start = range.span.end.min(free.range.span.end);
-            }
-            !free.range.span.is_empty()
-        });
-        Some(range)
+        }
     }
 }
 
@@ -98,6 +166,25 @@ mod tests {
     use smallvec::smallvec;
 
     use super::*;
+
+    impl FreeRanges {
+        fn find_and_take(
+            &mut self,
+            segments: &mut [Segment],
+            len: usize,
+            over: fn(u32) -> bool,
+        ) -> Option<SegmentRange> {
+            let wanted = Wanted {
+                len,
+                most_growth: usize::MAX,
+                is_thorough: false,
+            };
+            let range = self.find(segments, wanted, over)?;
+            self.take(range, &mut Vec::new());
+            segments[range.segment].top += range.growth(segments);
+            Some(range)
+        }
+    }
 
     fn range(segment: usize, start: usize, len: usize) -> SegmentRange {
         SegmentRange {
@@ -116,15 +203,15 @@ mod tests {
         ranges.add(range(0, 10, 10), smallvec![2]);
         ranges.add(range(0, 0, 10), smallvec![1]);
         assert_eq!(
-            ranges.take(&mut segments, 15, |user| user == 1),
+            ranges.find_and_take(&mut segments, 15, |user| user == 1),
             Some(range(0, 30, 15))
         );
         assert_eq!(
-            ranges.take(&mut segments, 15, |_| true),
+            ranges.find_and_take(&mut segments, 15, |_| true),
             Some(range(0, 0, 15))
         );
         assert_eq!(
-            ranges.take(&mut segments, 5, |user| user == 2),
+            ranges.find_and_take(&mut segments, 5, |user| user == 2),
             Some(range(0, 15, 5))
         );
         assert_eq!(ranges.into_ranges().count(), 0);
@@ -145,14 +232,14 @@ mod tests {
         let mut ranges = FreeRanges::default();
         ranges.add(range(0, 20, 10), smallvec![1]);
         assert_eq!(
-            ranges.take(&mut segments, 21, |_| true),
+            ranges.find_and_take(&mut segments, 21, |_| true),
             Some(range(1, 0, 21))
         );
         assert_eq!(
-            ranges.take(&mut segments, 20, |_| true),
+            ranges.find_and_take(&mut segments, 20, |_| true),
             Some(range(0, 20, 20))
         );
-        assert_eq!(ranges.take(&mut segments, 30, |_| true), None);
+        assert_eq!(ranges.find_and_take(&mut segments, 30, |_| true), None);
     }
 
     #[test]
@@ -166,7 +253,7 @@ mod tests {
             ranges.add(range(0, start, 10), smallvec![1]);
         }
         assert_eq!(
-            ranges.take(&mut segments, 10, |_| true),
+            ranges.find_and_take(&mut segments, 10, |_| true),
             Some(range(0, 0, 10))
         );
         assert_eq!(

@@ -1,10 +1,11 @@
 //! Stamps on byte ranges that may overlap, searched by range.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::Span;
+use super::{Span, count_steps};
 
 pub(crate) type Stamps<S> = SmallVec<[S; 1]>;
 
@@ -20,6 +21,27 @@ impl Stamp for u32 {
             stamps.push(*self);
         }
     }
+}
+
+/// How many ranges of a class that must stay are looked at before a tidying gives up.
+const MOST_MISSES: usize = 4;
+
+/// The class that a span which is not empty is filed under.
+pub(crate) fn class_of(span: Span) -> u32 {
+    span.len().ilog2()
+}
+
+/// For each class whose bit is set, where a span of that class starts if it overlaps `span`.
+pub(crate) fn starts_by_class(
+    mut classes: u64,
+    span: Span,
+) -> impl Iterator<Item = (u32, Range<usize>)> {
+    std::iter::from_fn(move || {
+        let class = (classes != 0 && !span.is_empty()).then(|| classes.trailing_zeros())?;
+        classes &= classes - 1;
+        let longest = (1usize << class).saturating_mul(2);
+        Some((class, span.start.saturating_sub(longest)..span.end))
+    })
 }
 
 /// Ranges are filed by the logarithm of their length, which bounds how far before a query an
@@ -51,7 +73,7 @@ impl<S: Stamp> Intervals<S> {
             Some((first, stamps)) if *first == span => stamps,
             first @ None => &mut first.insert((span, Stamps::new())).1,
             Some(_) => {
-                let class = span.len().ilog2();
+                let class = class_of(span);
                 self.classes |= 1 << class;
                 self.rest.entry((class, span)).or_default()
             }
@@ -60,12 +82,73 @@ impl<S: Stamp> Intervals<S> {
     }
 
     pub(super) fn overlapping(&self, span: Span, mut visit: impl FnMut(&S)) {
+        let mut visit_all = |stamps: &Stamps<S>| {
+            count_steps(stamps.len());
+            stamps.iter().for_each(&mut visit);
+        };
         if let Some((first, stamps)) = &self.first
             && first.overlaps(span)
         {
-            stamps.iter().for_each(&mut visit);
+            visit_all(stamps);
         }
-        self.search(span, |_, stamps| stamps.iter().for_each(&mut visit));
+        self.search(span, |_, stamps| visit_all(stamps));
+    }
+
+    /// Has `reduce` shorten each list of at least `long` stamps that lies on `span`.
+    #[inline]
+    pub(super) fn shorten(
+        &mut self,
+        span: Span,
+        long: usize,
+        reduce: &mut impl FnMut(&mut Vec<S>),
+    ) {
+        let mut shorten = |stamps: &mut Stamps<S>| {
+            let mut list = std::mem::take(stamps).into_vec();
+            reduce(&mut list);
+            *stamps = list.into_iter().collect();
+        };
+        if let Some((first, stamps)) = &mut self.first
+            && stamps.len() >= long
+            && first.overlaps(span)
+        {
+            shorten(stamps);
+        }
+        let mut keys = Vec::new();
+        self.search(span, |key, stamps| {
+            keys.extend((stamps.len() >= long).then_some(key))
+        });
+        for key in keys {
+            self.rest.entry(key).and_modify(&mut shorten);
+        }
+    }
+
+    /// Takes the latest stamps off ranges that lie within `span`, for as long as they are `needless`. It gives
+    /// up early, so that its cost is about what it removes.
+    #[inline]
+    pub(super) fn tidy_within(&mut self, span: Span, needless: impl Fn(&S) -> bool) {
+        let empties = |range: Span, stamps: &mut Stamps<S>| {
+            while span.contains(range) && stamps.last().is_some_and(&needless) {
+                stamps.pop();
+            }
+            stamps.is_empty()
+        };
+        self.first
+            .take_if(|(first, stamps)| empties(*first, stamps));
+        for (class, _) in starts_by_class(self.classes, span) {
+            let key = |start| (class, Span { start, end: 0 });
+            let (mut emptied, mut misses) = (SmallVec::<[_; 4]>::new(), 0);
+            for (&key, stamps) in self.rest.range_mut(key(span.start)..key(span.end)) {
+                count_steps(1);
+                match empties(key.1, stamps) {
+                    true => emptied.push(key),
+                    false if misses == MOST_MISSES => break,
+                    false => misses += 1,
+                }
+            }
+            for key in emptied {
+                self.rest.remove(&key);
+            }
+        }
     }
 
     /// Takes every stamp off `span`, and leaves those on the bytes around it.
@@ -101,6 +184,7 @@ impl<S: Stamp> Intervals<S> {
     fn keep_outside(&mut self, cut: Span, old: Span, stamps: &[S]) {
         for (start, end) in [(old.start, cut.start), (cut.end, old.end)] {
             if start < end {
+                count_steps(stamps.len());
                 stamps
                     .iter()
                     .for_each(|stamp| self.insert(Span { start, end }, stamp));
@@ -109,18 +193,17 @@ impl<S: Stamp> Intervals<S> {
     }
 
     fn search(&self, span: Span, mut visit: impl FnMut((u32, Span), &Stamps<S>)) {
-        let mut classes = self.classes;
-        while classes != 0 {
-            let class = classes.trailing_zeros();
-            classes &= classes - 1;
-            let longest = (1usize << class).saturating_mul(2);
-            let key = |start| (class, Span { start, end: 0 });
-            for (&key, stamps) in self
-                .rest
-                .range(key(span.start.saturating_sub(longest))..key(span.end))
-            {
-                if key.1.overlaps(span) {
-                    visit(key, stamps);
+        for (class, starts) in starts_by_class(self.classes, span) {
+            let key = |start, end| (class, Span { start, end });
+            let from = |first| self.rest.range(first..key(starts.end, 0));
+            let (mut ranges, mut missed) = (from(key(starts.start, 0)), None);
+            while let Some((&found, stamps)) = ranges.next() {
+                count_steps(1);
+                if found.1.overlaps(span) {
+                    visit(found, stamps);
+                } else if missed.replace(found.1.start) == Some(found.1.start) {
+                    // A view that grows leaves many ranges with one start. Skip those that end too soon.
+                    ranges = from(key(found.1.start, span.start + 1));
                 }
             }
         }

@@ -1,16 +1,18 @@
 //! Which nodes of a growing DAG come before which, in constant time.
 //!
-//! Nodes are dealt into chains, and each keeps its latest ancestor on each chain. Only the most
-//! recent chains are kept, so in a very wide graph the answer may be a false "no", never a false
-//! "yes". That costs a redundant edge or a missed reuse.
+//! Nodes are dealt into chains, and each keeps its latest ancestor on each chain. Only the most recent chains
+//! are kept. In a wider graph, a short walk along the earlier node's edges usually finds one that was, such as
+//! the node that joins a wide phase. So the answer may be a false "no", never a false "yes". That costs a
+//! redundant edge or a missed reuse.
 
 use smallvec::SmallVec;
 
-const CHAINS_KEPT: usize = 32;
+use super::count_steps;
 
-/// A set of nodes closed under "comes before", as the latest one on each chain.
-#[derive(Clone, Default)]
-struct Ancestors(SmallVec<[ChainPosition; 2]>);
+/// Answers are exact in a graph that is no wider than this.
+pub(crate) const CHAINS_KEPT: usize = 32;
+/// The most edges that such a walk follows.
+const LONGEST_WALK: u32 = 3;
 
 #[derive(Clone, Copy)]
 struct ChainPosition {
@@ -18,19 +20,37 @@ struct ChainPosition {
     node: u32,
 }
 
+struct NodePlace {
+    chain: u32,
+    /// The nodes that come before it, as the latest one on each chain.
+    ancestors: SmallVec<[ChainPosition; 2]>,
+    /// Whether some chains are missing from those.
+    is_partial: bool,
+    /// The first and the latest node that follow it directly, or 0.
+    followers: [u32; 2],
+}
+
 #[derive(Default)]
 pub(crate) struct Reachability {
-    nodes: Vec<(u32, Ancestors)>,
-    tails: Vec<u32>,
+    nodes: Vec<NodePlace>,
+    /// By chain, its last node and its length.
+    tails: Vec<(u32, u32)>,
     /// By chain, one more than the latest node gathered. All zero between calls.
     gathered: Vec<u32>,
 }
 
 impl Reachability {
-    /// Adds the next node. Sorts `deps`, and removes repeats and those that others imply.
-    pub(crate) fn push(&mut self, deps: &mut Vec<u32>) {
-        deps.sort_unstable();
-        deps.dedup();
+    /// Sorts `nodes`, and removes repeats and those that come before another.
+    pub(crate) fn reduce(&mut self, nodes: &mut Vec<u32>) {
+        self.reduce_and_gather(nodes);
+    }
+
+    /// Also returns the latest of them or their ancestors on each chain.
+    #[inline]
+    fn reduce_and_gather(&mut self, nodes: &mut Vec<u32>) -> SmallVec<[ChainPosition; 16]> {
+        count_steps(nodes.len());
+        nodes.sort_unstable();
+        nodes.dedup();
         let mut chains = SmallVec::<[u32; 16]>::new();
         let mut gather = |gathered: &mut [u32], ChainPosition { chain, node }| {
             let latest = &mut gathered[chain as usize];
@@ -40,49 +60,98 @@ impl Reachability {
             *latest = (*latest).max(node + 1);
         };
         // Latest first, since only a later node can imply an earlier one.
-        deps.reverse();
-        deps.retain(|&node| {
-            let (chain, ancestors) = &self.nodes[node as usize];
-            let needed = self.gathered[*chain as usize] <= node;
+        nodes.reverse();
+        nodes.retain(|&node| {
+            let NodePlace {
+                chain,
+                ref ancestors,
+                followers,
+                ..
+            } = self.nodes[node as usize];
+            let is_gathered =
+                |node: u32| self.gathered[self.nodes[node as usize].chain as usize] > node;
+            let needed = !is_gathered(node)
+                && (followers[0] == 0 || !followers.into_iter().any(is_gathered));
             if needed {
-                let chain = *chain;
                 gather(&mut self.gathered, ChainPosition { chain, node });
-                for &latest in &ancestors.0 {
+                for &latest in ancestors {
                     gather(&mut self.gathered, latest);
                 }
             }
             needed
         });
-        deps.reverse();
-
+        nodes.reverse();
         let take = |&chain: &u32| ChainPosition {
             chain,
             node: std::mem::take(&mut self.gathered[chain as usize]) - 1,
         };
-        let mut latest: SmallVec<[ChainPosition; 16]> = chains.iter().map(take).collect();
+        chains.iter().map(take).collect()
+    }
+
+    /// Adds the next node, and [reduces](Self::reduce) `deps`.
+    pub(crate) fn push(&mut self, deps: &mut Vec<u32>) {
+        let mut latest = self.reduce_and_gather(deps);
         latest.sort_unstable_by_key(|latest| std::cmp::Reverse(latest.node));
         let id = self.nodes.len() as u32;
+        // The longest chain goes on, so that a graph's spine stays on one, which is then never forgotten.
         let open = latest
             .iter()
-            .find(|latest| self.tails[latest.chain as usize] == latest.node);
-        let chain = open.map_or(self.tails.len() as u32, |latest| latest.chain);
-        if open.is_none() {
-            self.tails.push(id);
+            .filter(|latest| self.tails[latest.chain as usize].0 == latest.node);
+        let longest = open.max_by_key(|latest| (self.tails[latest.chain as usize].1, latest.node));
+        let chain = longest.map_or(self.tails.len() as u32, |latest| latest.chain);
+        if longest.is_none() {
+            self.tails.push((id, 0));
             self.gathered.push(0);
         }
-        self.tails[chain as usize] = id;
+        self.tails[chain as usize] = (id, self.tails[chain as usize].1 + 1);
+        let mut is_partial = latest.len() > CHAINS_KEPT;
+        for &dep in deps.iter() {
+            let NodePlace {
+                followers: [first, last],
+                is_partial: theirs,
+                ..
+            } = &mut self.nodes[dep as usize];
+            (*first, *last) = (if *first == 0 { id } else { *first }, id);
+            is_partial |= *theirs;
+        }
         latest.truncate(CHAINS_KEPT);
-        self.nodes
-            .push((chain, Ancestors(SmallVec::from_slice(&latest))));
+        let ancestors = SmallVec::from_slice(&latest);
+        self.nodes.push(NodePlace {
+            chain,
+            ancestors,
+            is_partial,
+            followers: [0; 2],
+        });
+    }
+
+    pub(crate) fn is_followed(&self, node: u32) -> bool {
+        self.nodes[node as usize].followers[0] != 0
     }
 
     /// Whether a path is known to lead from `earlier` to `node`.
+    #[inline]
     pub(crate) fn precedes(&self, earlier: u32, node: u32) -> bool {
-        let chain = self.nodes[earlier as usize].0;
-        let Ancestors(latest) = &self.nodes[node as usize].1;
-        latest
-            .iter()
-            .any(|latest| latest.chain == chain && latest.node >= earlier)
+        count_steps(1);
+        let walk = if self.nodes[node as usize].is_partial {
+            LONGEST_WALK
+        } else {
+            0
+        };
+        self.precedes_within(earlier, node, walk)
+    }
+
+    fn precedes_within(&self, earlier: u32, node: u32, walk: u32) -> bool {
+        let NodePlace {
+            chain,
+            followers: [first, last],
+            ..
+        } = self.nodes[earlier as usize];
+        let is_past = |latest: &ChainPosition| latest.chain == chain && latest.node >= earlier;
+        let leads_on = |next: u32| {
+            next == node || (next != 0 && next < node && self.precedes_within(next, node, walk - 1))
+        };
+        self.nodes[node as usize].ancestors.iter().any(is_past)
+            || (walk > 0 && (leads_on(first) || (last != first && leads_on(last))))
     }
 }
 

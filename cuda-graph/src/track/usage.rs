@@ -29,6 +29,11 @@ impl Span {
     }
 
     #[inline]
+    pub(crate) fn contains(self, other: Self) -> bool {
+        self.start <= other.start && other.end <= self.end
+    }
+
+    #[inline]
     pub(crate) fn overlaps(self, other: Self) -> bool {
         self.start.max(other.start) < self.end.min(other.end)
     }
@@ -39,12 +44,6 @@ impl Span {
 pub(crate) enum Access {
     Read,
     Write,
-}
-
-impl Access {
-    pub(crate) fn conflicts(self, other: Self) -> bool {
-        self == Self::Write || other == Self::Write
-    }
 }
 
 /// The bytes of one allocation that a whole graph reads and writes.
@@ -81,6 +80,26 @@ impl Usage {
         usage
     }
 
+    /// Adds a use, and says whether that changed anything.
+    pub(crate) fn add(&mut self, span: Span, access: Access) -> bool {
+        let spans = match access {
+            Access::Read => &mut self.reads,
+            Access::Write => &mut self.writes,
+        };
+        let first = spans.partition_point(|other| other.end < span.start);
+        if span.is_empty() || spans.get(first).is_some_and(|other| other.contains(span)) {
+            return false;
+        }
+        let end = spans.partition_point(|other| other.start <= span.end);
+        let hull = |a: Span, b: Span| Span {
+            start: a.start.min(b.start),
+            end: a.end.max(b.end),
+        };
+        let merged = spans.drain(first..end).fold(span, hull);
+        spans.insert(first, merged);
+        true
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Span, Access)> + Clone {
         let reads = self.reads.iter().map(|&span| (span, Access::Read));
         reads.chain(self.writes.iter().map(|&span| (span, Access::Write)))
@@ -93,6 +112,18 @@ impl Usage {
         } else {
             Access::Write
         }
+    }
+
+    pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
+        let len = |usage: &Self| usage.reads.len() + usage.writes.len();
+        let (short, long) = if len(self) < len(other) {
+            (self, other)
+        } else {
+            (other, self)
+        };
+        short
+            .iter()
+            .any(|(span, access)| long.conflicts(span, access))
     }
 
     pub(crate) fn conflicts(&self, span: Span, access: Access) -> bool {

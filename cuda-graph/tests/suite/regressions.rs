@@ -19,9 +19,12 @@ fn an_arena_lets_go_of_blocks_that_its_graphs_have_outgrown() {
             })?;
             stream.synchronize()?;
         }
-        // The last graph's block, and that of the graph which it replaced.
+        // The last graph's block, and that of the graph which it replaced. Each has an eighth more, to grow into.
         let bytes = graphs.arena().bytes();
-        assert!(bytes <= 2 * STEPS * STEP, "the arena holds {bytes} bytes");
+        assert!(
+            bytes <= 2 * STEPS * STEP * 9 / 8,
+            "the arena holds {bytes} bytes"
+        );
         Ok(())
     });
 }

@@ -75,25 +75,25 @@ extern "C" __global__ void linear(float* __restrict__ out, const float4* __restr
 
 // Puts this position's key and value in the cache, and attends over the cache up to there.
 // The grid is (heads, sequences). `qkv` is [sequence][3][head][size], and `cache` is
-// [sequence][head][2][context][size]. `size` is a multiple of 4 and divides the block, and the shared
-// memory holds `context` floats and one more for each thread.
-extern "C" __global__ void attend(float* out, float* cache, const float* qkv, unsigned size, unsigned context,
+// [position][sequence][2][head][size], with `stride` floats from one position to the next. `size` is a
+// multiple of 4 and divides the block. The shared memory has a float for each thread and each position.
+extern "C" __global__ void attend(float* out, float* cache, const float* qkv, unsigned size, unsigned stride,
                                   unsigned position) {
-    extern __shared__ float scores[];
-    float* partial = scores + context;
+    extern __shared__ float partial[];
+    float* scores = partial + blockDim.x;
     unsigned width = gridDim.x * size, head = blockIdx.y * gridDim.x + blockIdx.x, thread = threadIdx.x;
     const float* query = qkv + blockIdx.y * 3 * width + blockIdx.x * size;
-    float* keys = cache + head * 2 * context * size;
-    float* values = keys + context * size;
+    float* keys = cache + blockIdx.y * 2 * width + blockIdx.x * size;
+    float* values = keys + width;
     if (thread < size) {
-        keys[position * size + thread] = query[width + thread];
-        values[position * size + thread] = query[2 * width + thread];
+        keys[position * stride + thread] = query[width + thread];
+        values[position * stride + thread] = query[2 * width + thread];
     }
     __syncthreads();
 
     float highest = LOWEST;
     for (unsigned t = thread; t <= position; t += blockDim.x) {
-        const float4* key = (const float4*)(keys + t * size);
+        const float4* key = (const float4*)(keys + t * stride);
         float score = 0;
 #pragma unroll 8
         for (unsigned i = 0; i < size / 4; i++) score += dot(((const float4*)query)[i], key[i]);
@@ -112,7 +112,7 @@ extern "C" __global__ void attend(float* out, float* cache, const float* qkv, un
     float sum = 0;
 #pragma unroll 8
     for (unsigned t = thread / size; t <= position; t += blockDim.x / size)
-        sum += scores[t] * values[t * size + thread % size];
+        sum += scores[t] * values[t * stride + thread % size];
     partial[thread] = sum;
     __syncthreads();
     if (thread < size) {

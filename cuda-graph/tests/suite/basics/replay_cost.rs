@@ -202,3 +202,53 @@ fn eager_work_on_one_stream_records_an_event_only_once_in_thousands_of_operation
         Ok(())
     });
 }
+
+#[test]
+fn streams_that_read_what_another_loaded_record_no_event_once_steady() {
+    test(|rig| {
+        let (loader, streams) = (rig.stream(), [rig.stream(), rig.stream()]);
+        let mut weights = loader.alloc::<u32>(1)?;
+        let mut sums = [streams[0].zeroed(1)?, streams[1].zeroed(1)?];
+        let log = cuda_graph_sim::hold_back(|| {
+            loader.queue().fill(&mut weights, 1).unwrap();
+            let mut turns = || {
+                (0..200).try_for_each(|turn| {
+                    rig.mix(
+                        &mut streams[turn % 2].queue(),
+                        &mut sums[turn % 2],
+                        &weights,
+                        1,
+                        0,
+                    )
+                    .map(drop)
+                })
+            };
+            turns().unwrap();
+            calls(turns)
+        });
+        assert_eq!(count(&log, "cudaLaunchKernel"), log.len(), "{log:?}");
+        assert_eq!(streams[0].download(&sums[1])?, [200]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_exec_that_takes_turns_on_two_streams_follows_what_touched_its_buffers_on_either() {
+    test(|rig| {
+        let streams = [rig.stream(), rig.stream()];
+        let mut all = (0..50)
+            .map(|_| streams[0].zeroed(1))
+            .collect::<Result<Vec<_>>>()?;
+        let exec = Graph::record(&rig.device, |q| {
+            all.iter_mut().try_for_each(|x| rig.add(q, x, 1).map(drop))
+        })?
+        .instantiate()?;
+        for turn in 0..12 {
+            exec.launch(&streams[turn % 2])?;
+            rig.add(&mut streams[turn / 2 % 2].queue(), &mut all[turn % 3], 100)?;
+        }
+        let totals = [0, 2, 3].map(|at| streams[0].download(&all[at]).unwrap());
+        assert_eq!(totals, [[412], [412], [12]]);
+        Ok(())
+    });
+}

@@ -1,6 +1,7 @@
 //! Recording, inspecting and patching graphs, and conditionals.
 
 mod answers;
+mod budget;
 mod conditionals;
 mod disabling;
 mod edges;
@@ -11,6 +12,7 @@ mod nodes;
 mod rebinding;
 mod scratch;
 mod setters;
+mod shapes;
 mod updates;
 
 use std::fmt::Debug;

@@ -1,6 +1,7 @@
 //! The graph manager.
 
 mod capacity;
+mod changes;
 mod keyed;
 mod profile;
 mod run;

@@ -76,9 +76,11 @@ fn edit() -> BoxedStrategy<Edit> {
 }
 
 fn recipe() -> impl Strategy<Value = Recipe> {
-    any::<(bool, bool)>().prop_map(|(captured, shared_arena)| Recipe {
+    any::<[bool; 4]>().prop_map(|[captured, shared_arena, exact, frugal]| Recipe {
         captured,
         shared_arena,
+        exact,
+        frugal,
     })
 }
 

@@ -10,6 +10,7 @@ mod issue;
 mod kinds;
 mod program;
 mod sequential;
+mod wide;
 mod world;
 
 use std::sync::Mutex;

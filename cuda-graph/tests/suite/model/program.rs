@@ -80,6 +80,9 @@ pub struct Recipe {
     /// Otherwise it is recorded.
     pub captured: bool,
     pub shared_arena: bool,
+    pub exact: bool,
+    /// With a budget of nothing, all scratch that can share memory does.
+    pub frugal: bool,
 }
 
 /// A graph or an exec that a step needs is made if it is missing.

@@ -261,11 +261,13 @@ impl<'a> World<'a> {
         lane: Lane<'_>,
     ) -> Result<Modelled<Graph>> {
         let (shared, (recipe, ops)) = (self.shared, self.edited(script, edit));
-        let options = if recipe.shared_arena {
-            GraphOptions::new().arena(&shared.arena)
-        } else {
-            GraphOptions::new()
-        };
+        let mut options = GraphOptions::new().exact(recipe.exact);
+        if recipe.shared_arena {
+            options = options.arena(&shared.arena);
+        }
+        if recipe.frugal {
+            options = options.scratch_budget(0);
+        }
         let work = |q: &mut Queue<'_>| self.issue(q, &ops);
         let made = if recipe.captured {
             shared.streams[lane.index % OWNED_STREAMS]

@@ -2,12 +2,14 @@
 
 use std::sync::{Arc, LazyLock};
 
-use super::addresses::ScratchMemory;
-use super::*;
 use crate::device::{Device, MemoryKind, Resource};
 use crate::error::Result;
+use crate::foreign::{GraphSummary, RawGraph};
 use crate::memory::{ArenaRange, MemoryRef, Region, SharedRef};
 use crate::op::{Action, Arg, ConditionalKind, Op};
+use crate::plan::addresses::ScratchMemory;
+use crate::plan::*;
+use crate::runtime::Owned;
 use crate::track::{Access, Span};
 
 pub(super) const BUFFER_BYTES: usize = 64;
@@ -27,6 +29,21 @@ pub(super) fn buffer(index: usize) -> Region<'static> {
         [1, 2, 3, 4].map(|page| resource(MemoryKind::Device, page << 12, BUFFER_BYTES))
     });
     Region::whole(&BUFFERS[index])
+}
+
+/// Some bytes of `region`'s memory. Planning does not mind if they lie past its end.
+pub(super) fn part(region: &Region<'static>, start: usize, len: usize) -> Region<'static> {
+    Region {
+        span: Span::new(start, len),
+        ..region.clone()
+    }
+}
+
+pub(super) fn raw_graph(summary: GraphSummary) -> Arc<RawGraph> {
+    // SAFETY: the handle is never used, and never destroyed since a share of it is forgotten.
+    let graph = RawGraph::new(unsafe { Owned::adopt(std::ptr::dangling_mut()) }, summary);
+    std::mem::forget(graph.clone());
+    graph
 }
 
 pub(super) fn snapshot(bytes: &[u8; BUFFER_BYTES]) -> Region<'static> {
@@ -67,21 +84,21 @@ impl ScratchMemory for FakeArena {
 /// Does for a test what a recorder does for a program.
 pub(super) struct Draft {
     pub(super) plan: Plan,
-    planner: Planner<FakeArena>,
+    pub(super) planner: Planner<FakeArena>,
     open_bodies: Vec<u32>,
 }
 
 impl Draft {
     pub(super) fn new() -> Self {
-        Self::with_blocks(Vec::new())
+        Self::after(&ScratchLayout::default(), ShapeOptions::default())
     }
 
-    pub(super) fn with_blocks(blocks: Vec<Arc<Resource>>) -> Self {
-        let mut preferred = ArenaShare::default();
-        preferred.blocks.clone_from(&blocks);
+    /// A draft in the memory of an earlier one.
+    pub(super) fn after(previous: &ScratchLayout, options: ShapeOptions) -> Self {
+        let arena = FakeArena(previous.memory.blocks.clone());
         Self {
             plan: Plan::new(*DEVICE),
-            planner: Planner::new(FakeArena(blocks), &preferred, false),
+            planner: Planner::new(arena, previous, options, false),
             open_bodies: Vec::new(),
         }
     }
@@ -118,9 +135,24 @@ impl Draft {
         self.add(Action::Empty, args)
     }
 
+    /// A node that waits for the host.
+    pub(super) fn gate(&mut self, args: &[Arg<'_>]) {
+        static WAITING: LazyLock<Arc<RawGraph>> = LazyLock::new(|| {
+            raw_graph(GraphSummary {
+                leaves_device: true,
+                ..GraphSummary::default()
+            })
+        });
+        self.add(Action::Child(WAITING.clone()), args);
+    }
+
     pub(super) fn open_loop(&mut self) {
+        let parent = self.scope();
         self.open_bodies.push(self.plan.scopes.len() as u32);
-        self.plan.scopes.push(Scope::default());
+        self.plan.scopes.push(Scope {
+            parent,
+            ..Scope::default()
+        });
     }
 
     pub(super) fn close_loop(&mut self) {

@@ -1,138 +1,65 @@
-//! The passes, the comparison and `verify`, with no CUDA and no simulator.
+//! Edges, scratch and `verify`.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use proptest::prelude::*;
 
-use super::testing::*;
-use super::verify::{Violation, verify};
-use super::*;
+use super::draft::*;
+use super::programs::*;
 use crate::error::Refusal;
-use crate::foreign::{GraphSummary, RawGraph};
+use crate::foreign::GraphSummary;
 use crate::memory::{ALIGNMENT, Region};
-use crate::op::{Action, Arg, ForeignGraph, Op, regions};
-use crate::runtime::Owned;
-use crate::track::{Access, Span};
-
-#[derive(Clone, Debug)]
-enum Step {
-    /// For each use: which memory, which of its quarters or else all of it, and whether it writes.
-    Node(Vec<(usize, Option<usize>, bool)>),
-    Scratch(usize),
-    Drop(usize),
-    OpenLoop,
-    CloseLoop,
-    /// What foreign work and captures cause.
-    PlanSoFar,
-}
-
-fn programs() -> impl Strategy<Value = Vec<Step>> {
-    let one_use = (
-        0..64usize,
-        prop::option::weighted(0.3, 0..4usize),
-        any::<bool>(),
-    );
-    let step = prop_oneof![
-        10 => prop::collection::vec(one_use, 1..4).prop_map(Step::Node),
-        4 => (1..5usize).prop_map(Step::Scratch),
-        3 => (0..64usize).prop_map(Step::Drop),
-        1 => Just(Step::OpenLoop),
-        1 => Just(Step::CloseLoop),
-        1 => Just(Step::PlanSoFar),
-    ];
-    prop::collection::vec(step, 1..120)
-}
-
-fn run(steps: &[Step], mut draft: Draft) -> Plan {
-    // The memory in reach, each with the scope that made it. The first four are the buffers.
-    let mut memory: Vec<_> = (0..4).map(|index| (buffer(index), 0)).collect();
-    for step in steps {
-        match *step {
-            Step::Node(ref uses) => {
-                let arg = |&(which, quarter, writes): &(usize, Option<usize>, bool)| {
-                    let mut region = memory[which % memory.len()].0.clone();
-                    let len = region.span.len() / 4;
-                    region.span = quarter.map_or(region.span, |at| Span::new(at * len, len));
-                    if writes {
-                        write(&region)
-                    } else {
-                        read(&region)
-                    }
-                };
-                draft.node(&Vec::from_iter(uses.iter().map(arg)));
-            }
-            Step::Scratch(units) => memory.push((draft.scratch(units * ALIGNMENT), draft.scope())),
-            Step::Drop(which) if memory.len() > 4 => {
-                draft.drop_scratch(memory.remove(4 + which % (memory.len() - 4)).0);
-            }
-            Step::OpenLoop => draft.open_loop(),
-            Step::CloseLoop if draft.scope() != 0 => {
-                memory.retain(|one| one.1 != draft.scope());
-                draft.close_loop();
-            }
-            Step::PlanSoFar => draft.plan_so_far(),
-            Step::Drop(_) | Step::CloseLoop => {}
-        }
-    }
-    while draft.scope() != 0 {
-        draft.close_loop();
-    }
-    draft.finish()
-}
-
-/// The addresses that a node touches, its bodies' included.
-fn touched(plan: &Plan, node: &Node) -> Vec<(Span, Access)> {
-    let span = |region: &Region<'_>| Span::new(plan.address(region, &[]), region.span.len());
-    let own = regions(&node.work.args).map(|(region, access)| (span(region), access));
-    let inner = plan
-        .members_of(node)
-        .flat_map(|&member| touched(plan, &plan.nodes[member as usize]));
-    own.chain(inner).collect()
-}
-
-/// Whether two nodes race, by trying every pair against the full closure of the edges.
-fn has_a_race(plan: &Plan) -> bool {
-    let uses: Vec<_> = plan.nodes.iter().map(|node| touched(plan, node)).collect();
-    let mut ancestors: Vec<BTreeSet<usize>> = Vec::new();
-    plan.nodes.iter().enumerate().any(|(later, node)| {
-        let deps = node.deps().map(|dep| dep as usize);
-        ancestors.push(
-            deps.flat_map(|dep| ancestors[dep].iter().copied().chain([dep]))
-                .collect(),
-        );
-        (0..later).any(|earlier| {
-            let conflicts = |a: &(Span, Access)| {
-                uses[later]
-                    .iter()
-                    .any(|b| a.0.overlaps(b.0) && a.1.conflicts(b.1))
-            };
-            plan.nodes[earlier].scope == node.scope
-                && !ancestors[later].contains(&earlier)
-                && uses[earlier].iter().any(conflicts)
-        })
-    })
-}
+use crate::op::{Action, Arg, ForeignGraph, Op};
+use crate::plan::verify::{Violation, verify};
+use crate::plan::*;
 
 proptest! {
     #[test]
-    fn any_program_is_planned_without_a_race(steps in programs()) {
-        let plan = run(&steps, Draft::new());
+    fn any_program_is_planned_without_a_race(steps in programs(), options in options()) {
+        let plan = planned(&steps, options);
         prop_assert_eq!(verify(&plan), Ok(()));
         prop_assert!(!has_a_race(&plan));
     }
 
     #[test]
-    fn planning_again_in_the_same_blocks_gives_the_same_plan(steps in programs()) {
-        let first = run(&steps, Draft::new());
-        let again = run(&steps, Draft::with_blocks(first.layout.memory.blocks.clone()));
+    fn planning_again_in_the_same_blocks_gives_the_same_plan(steps in programs(), options in options()) {
+        let first = planned(&steps, options);
+        let again = drafted(&steps, Draft::after(&first.layout, options)).finish();
         prop_assert_eq!(&first.layout.addresses, &again.layout.addresses);
         prop_assert_eq!(PlanDiff::of(&first, &again), PlanDiff::Same);
     }
 
     #[test]
-    fn verify_agrees_with_the_model_whichever_edge_is_taken_away(steps in programs(), pick in any::<usize>()) {
-        let mut plan = run(&steps, Draft::new());
+    fn an_exact_plan_has_no_edge_for_its_scratch(steps in programs()) {
+        let plan = planned(&steps, ShapeOptions { exact: true, scratch_budget: Some(0) });
+        let ancestors = ancestors(plan.nodes.iter().map(|node| plan.shown_deps(node)));
+        for (node, before) in plan.nodes.iter().zip(ancestors) {
+            prop_assert!(plan.deps(node).iter().all(|&dep| before[dep as usize]));
+        }
+    }
+
+    #[test]
+    fn scratch_keeps_its_addresses_when_the_buffers_around_it_change(steps in programs(), options in options(), turn in 0..4usize) {
+        let first = planned(&steps, options);
+        let mut again = Draft::after(&first.layout, options);
+        again.plan = Plan { joins: Vec::new(), ..first.clone() };
+        for (node, index) in again.plan.nodes.iter_mut().zip(0..) {
+            node.edges.clear();
+            for arg in node.work.args.iter_mut().filter(|arg| arg.as_use().is_some()) {
+                *arg = read(&buffer((turn + index) % 4));
+            }
+        }
+        again.plan.layout.addresses.clear();
+        again.planner.repeat(&mut again.plan, &first.layout.checkpoints).unwrap();
+        for (now, before) in again.plan.layout.addresses.iter().zip(&first.layout.addresses) {
+            prop_assert!(*now == 0 || now == before);
+        }
+        prop_assert!(!has_a_race(&again.finish()));
+    }
+
+    #[test]
+    fn verify_agrees_with_the_model_whichever_edge_is_taken_away(steps in programs(), options in options(), pick in any::<usize>()) {
+        let mut plan = planned(&steps, options);
         let mut with_edges: Vec<_> = plan.nodes.iter_mut().filter(|node| !node.edges.is_empty()).collect();
         prop_assume!(!with_edges.is_empty());
         let count = with_edges.len();
@@ -151,7 +78,7 @@ fn edges_say_why_they_are_there() {
     }
     let last = draft.node(&[read(&buffer(0)), read(&buffer(1))]);
     last.after = Some([0].into());
-    last.add_edges(EdgeOrigin::Added, [1, 2]);
+    last.add_edges(EdgeOrigin::Added, [1, 2].map(Vertex::Node));
     let plan = draft.finish();
     let edges: Vec<_> = plan.nodes[3]
         .edges
@@ -161,9 +88,9 @@ fn edges_say_why_they_are_there() {
     assert_eq!(
         edges,
         [
-            (0, EdgeOrigin::Named),
-            (1, EdgeOrigin::Inferred),
-            (2, EdgeOrigin::Added)
+            (Vertex::Node(0), EdgeOrigin::Named),
+            (Vertex::Node(1), EdgeOrigin::Inferred),
+            (Vertex::Node(2), EdgeOrigin::Added)
         ]
     );
 }
@@ -194,7 +121,7 @@ fn verify_catches_a_missing_edge() {
 #[test]
 fn verify_catches_an_edge_that_points_forward_and_a_named_one_that_is_lost() {
     let mut plan = two_temporaries();
-    plan.nodes[0].add_edges(EdgeOrigin::Added, [2]);
+    plan.nodes[0].add_edges(EdgeOrigin::Added, [Vertex::Node(2)]);
     assert_eq!(verify(&plan), Err(Violation::BadEdge { node: 0 }));
     let mut plan = two_temporaries();
     plan.nodes[2].after = Some([0].into());
@@ -272,12 +199,7 @@ fn verify_catches_a_child_in_its_parents_block() {
 #[test]
 fn verify_catches_scratch_that_moved_after_foreign_work_captured_it() {
     let mut plan = two_temporaries();
-    // SAFETY: the handle is never used, and never destroyed since a share of it is forgotten.
-    let graph = RawGraph::new(
-        unsafe { Owned::adopt(std::ptr::dangling_mut()) },
-        GraphSummary::default(),
-    );
-    std::mem::forget(graph.clone());
+    let graph = raw_graph(GraphSummary::default());
     let spans = plan.spans(&plan.nodes[1].work.args).collect();
     let foreign = ForeignGraph {
         graph,

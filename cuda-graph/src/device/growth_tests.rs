@@ -1,0 +1,79 @@
+//! The tracker's steps grow no faster than the job. No CUDA is called.
+
+use std::sync::Arc;
+
+use super::tracker::{Requester, Slot};
+use super::{Device, ExecOrdering, Points, Timeline};
+use crate::track::{Access, Span, Usage, assert_linear};
+
+fn lines() -> [Arc<Timeline>; 2] {
+    let device = Device::detached();
+    [(); 2].map(|()| Timeline::new(device, std::ptr::null_mut(), None))
+}
+
+/// Does for an eager operation what `Device::issue` does, and returns how many streams it waits for.
+fn issue(slot: &mut Slot, line: &Arc<Timeline>, seq: usize, span: Span, access: Access) -> usize {
+    let mut points = Points::new();
+    if !slot.continues(line.id(), span, access) {
+        slot.conflicts(
+            0,
+            span,
+            access,
+            Requester {
+                line: Some(line),
+                exclusive: false,
+            },
+            &mut points,
+        );
+    }
+    slot.stamp(line, seq as u64 + 1, span, access);
+    points.len()
+}
+
+#[test]
+fn a_cache_that_is_written_a_page_at_a_time_and_read_whole() {
+    for (grows, reader) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
+        assert_linear(|size| {
+            let (mut slot, lines) = (Slot::default(), lines());
+            for page in 0..size {
+                let cache = Span::new(0, if grows { page + 1 } else { size });
+                issue(
+                    &mut slot,
+                    &lines[0],
+                    2 * page,
+                    Span::new(page, 1),
+                    Access::Write,
+                );
+                assert_eq!(
+                    issue(&mut slot, &lines[reader], 2 * page + 1, cache, Access::Read),
+                    reader
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn many_execs_on_one_buffer() {
+    for access in [Access::Read, Access::Write] {
+        assert_linear(|size| {
+            let (mut slot, [line, _], span) = (Slot::default(), lines(), Span::new(0, 8));
+            let execs = Vec::from_iter((0..size).map(|_| Arc::new(ExecOrdering::on(&line))));
+            for (seq, exec) in execs.iter().enumerate() {
+                slot.conflicts(
+                    0,
+                    span,
+                    access,
+                    Requester {
+                        line: Some(&line),
+                        exclusive: false,
+                    },
+                    &mut Points::new(),
+                );
+                slot.add_exec(exec, &Usage::of([(span, access)]), line.id());
+                issue(&mut slot, &line, seq, Span::new(seq % 2, 4), Access::Write);
+            }
+            execs.iter().for_each(|exec| slot.withdraw(exec, None));
+        });
+    }
+}

@@ -1,0 +1,124 @@
+//! Ten times the nodes take at most about fifteen times the steps, and leave a plan that is no larger than that.
+
+use super::draft::*;
+use crate::memory::{ALIGNMENT, Region};
+use crate::plan::shape::shape;
+use crate::plan::*;
+use crate::track::assert_linear;
+
+fn cell(buffer_index: usize, index: usize) -> Region<'static> {
+    part(&buffer(buffer_index), index, 1)
+}
+
+#[track_caller]
+fn assert_planning_is_linear(record: impl Fn(&mut Draft, usize)) {
+    assert_linear(|size| {
+        let mut draft = Draft::after(
+            &ScratchLayout::default(),
+            ShapeOptions {
+                exact: false,
+                scratch_budget: Some(64 * ALIGNMENT),
+            },
+        );
+        record(&mut draft, size);
+        // Shaping goes through every edge and join, so its steps count the plan's size too.
+        drop(shape(&draft.finish(), true));
+    });
+}
+
+#[test]
+fn independent_views() {
+    assert_planning_is_linear(|draft, size| {
+        for index in 0..size {
+            draft.node(&[write(&cell(0, index)), read(&buffer(1))]);
+        }
+    });
+}
+
+#[test]
+fn a_cache_that_is_written_a_page_at_a_time_and_read_whole() {
+    for (grows, is_chained) in [(false, false), (false, true), (true, false), (true, true)] {
+        assert_planning_is_linear(|draft, size| {
+            for index in 0..size {
+                let cache = part(&buffer(0), 0, if grows { index + 1 } else { size });
+                draft.node(&[write(&cell(0, index))]);
+                draft.node(&[
+                    read(&cache),
+                    write(&cell(1, if is_chained { 0 } else { index })),
+                ]);
+            }
+        });
+    }
+}
+
+#[test]
+fn phases_that_each_read_all_of_the_last() {
+    assert_planning_is_linear(|draft, size| {
+        for phase in 0..4 {
+            for index in 0..size {
+                draft.node(&[
+                    read(&part(&buffer(phase % 2), 0, size)),
+                    write(&cell(1 - phase % 2, index)),
+                ]);
+            }
+        }
+    });
+}
+
+#[test]
+fn such_phases_in_scratch() {
+    assert_planning_is_linear(|draft, size| {
+        let mut last = buffer(0);
+        for _ in 0..4 {
+            let next = draft.scratch(size);
+            for index in 0..size {
+                draft.node(&[read(&last), write(&part(&next, index, 1))]);
+            }
+            draft.drop_scratch(std::mem::replace(&mut last, next));
+        }
+    });
+}
+
+#[test]
+fn temporaries_that_are_live_one_at_a_time_or_all_at_once() {
+    for (at_once, plans_each) in [(false, false), (false, true), (true, false)] {
+        assert_planning_is_linear(|draft, size| {
+            for _ in 0..if at_once { 2 } else { size } {
+                let all = Vec::from_iter(
+                    (0..if at_once { size } else { 1 }).map(|_| draft.scratch(ALIGNMENT)),
+                );
+                for access in [write, read] {
+                    for temporary in &all {
+                        draft.node(&[access(temporary)]);
+                    }
+                }
+                if plans_each {
+                    draft.plan_so_far();
+                }
+                all.into_iter()
+                    .for_each(|temporary| draft.drop_scratch(temporary));
+            }
+        });
+    }
+}
+
+#[test]
+fn moving_each_node_of_a_chain_to_another_buffer() {
+    assert_linear(|size| {
+        let mut draft = Draft::new();
+        for index in 0..size {
+            draft.node(&[write(&buffer(0)), read(&cell(2, index))]);
+        }
+        let mut plan = draft.finish();
+        let mut uses = UseIndex::of(&plan);
+        for index in 0..size {
+            let mut work = plan.nodes[index].work.clone();
+            work.args = vec![write(&buffer(1)), write(&cell(2, index + 1))];
+            let change = [NodeChange { index, work }];
+            assert_eq!(uses.missing_edge(&plan, &change), None);
+            let [NodeChange { work, .. }] = change;
+            uses.replace(index, &plan.nodes[index].work, &work);
+            plan.nodes[index].work = work;
+        }
+    });
+}

@@ -1,0 +1,8 @@
+//! The passes, the comparison and `verify`, with no CUDA and no simulator.
+
+mod draft;
+mod growth;
+mod passes;
+mod patches;
+mod programs;
+mod shapes;

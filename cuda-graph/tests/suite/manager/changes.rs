@@ -1,0 +1,184 @@
+//! What a run costs when a view, a buffer or the size of some scratch changes.
+
+use cuda_graph::prelude::*;
+use cuda_graph::{ManagerOptions, Refusal, Result};
+
+use super::{Did, did, manager};
+use crate::basics::support::{calls, count};
+use crate::heap;
+use crate::rig::{Rig, test};
+
+/// The heap allocations of one run in which `middle` changes, with so many nodes around it that do not.
+fn allocations(
+    rig: &Rig,
+    around: usize,
+    mut middle: impl FnMut(&mut Queue<'_>, &mut DeviceBuffer<u32>, usize) -> Result<NodeId>,
+) -> Result<usize> {
+    let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+    let mut x = stream.zeroed(64)?;
+    let mut run = |step| {
+        heap::measure(|| {
+            did(graphs.run(&0, &stream, |q| {
+                (0..around).try_for_each(|_| rig.add(q, &mut x, 1).map(drop))?;
+                middle(q, &mut x, step)?;
+                (0..around).try_for_each(|_| rig.add(q, &mut x, 1).map(drop))
+            }))
+        })
+    };
+    for step in 1..8 {
+        run(step);
+    }
+    let (outcome, heap) = run(8);
+    assert!(matches!(outcome, Did::Patch(1 | 2)), "{outcome:?}");
+    Ok(heap.allocations)
+}
+
+#[test]
+fn a_view_a_buffer_or_a_size_of_scratch_costs_the_same_in_a_graph_of_any_size() {
+    test(|rig| {
+        let stream = rig.stream();
+        let cache = stream.zeroed::<u32>(64)?;
+        let inputs = (0..9)
+            .map(|_| stream.zeroed::<u32>(64))
+            .collect::<Result<Vec<_>>>()?;
+        for around in [50, 500] {
+            let view = allocations(rig, around, |q, x, step| {
+                rig.mix(q, &mut x.view_mut(..step)?, &cache.view(..step)?, 1, 0)
+            })?;
+            let buffer = allocations(rig, around, |q, x, step| rig.mix(q, x, &inputs[step], 1, 0))?;
+            let scratch = allocations(rig, around, |q, x, step| {
+                let mut scores = q.scratch(step)?;
+                q.fill(&mut scores, 1)?;
+                rig.mix(q, &mut x.view_mut(..step)?, &scores, 1, 0)
+            })?;
+            assert!(
+                view.max(buffer).max(scratch) <= 20,
+                "{around}: {view}, {buffer} and {scratch} allocations"
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn scratch_that_grows_by_a_row_is_seldom_placed_again() {
+    test(|rig| {
+        const ROW: usize = 64;
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let (mut sum, mut placed) = (stream.zeroed(1)?, 0);
+        for rows in 1..=400 {
+            let outcome = did(graphs.run(&0, &stream, |q| {
+                let (mut scores, mut other) = (q.scratch(rows * ROW)?, q.scratch(1)?);
+                q.fill(&mut scores, 1)?;
+                q.fill(&mut other, 2)?;
+                rig.mix(q, &mut sum, &scores.view(rows * ROW - 1..)?, 1, 0)?;
+                rig.mix(q, &mut sum, &other, 1, 0)
+            }));
+            assert!(matches!(outcome, Did::Build | Did::Patch(_)), "{outcome:?}");
+            placed += usize::from(outcome != Did::Patch(2));
+        }
+        assert!(placed < 50, "{placed}");
+        assert_eq!(stream.download(&sum)?, [1200]);
+        Ok(())
+    });
+}
+
+#[test]
+fn edges_that_come_and_go_cost_one_rebuild_each() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let (mut sources, mut sum) = (stream.zeroed(3)?, stream.zeroed(1)?);
+        let outcomes = [2, 0, 1, 2, 0, 1].map(|at| {
+            did(graphs.run(&0, &stream, |q| {
+                rig.add(q, &mut sources.view_mut(..1)?, 1)?;
+                rig.add(q, &mut sources.view_mut(1..2)?, 100)?;
+                rig.mix(q, &mut sum, &sources.view(at..=at)?, 1, 0)
+            }))
+        });
+        let (rebuild, patch) = (Did::Rebuild(Refusal::Topology, Some(2)), Did::Patch(1));
+        assert_eq!(
+            outcomes,
+            [Did::Build, rebuild, rebuild, patch, patch, patch]
+        );
+        assert_eq!(stream.download(&sum)?, [2 + 300 + 5 + 600]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_empty_batch_between_full_ones_is_patched() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let (mut sums, mut out) = (stream.zeroed::<u32>(4)?, PinnedBuffer::new(&rig.device, 4)?);
+        let outcomes = [4, 0, 0, 3, 0, 4].map(|batch| {
+            did(graphs.run(&0, &stream, |q| {
+                let (mut ones, mut tens) = (q.scratch(batch)?, q.scratch(batch)?);
+                q.fill(&mut ones, 1)?;
+                q.upload(&[10; 4][..batch], &mut tens)?;
+                rig.mix(q, &mut sums.view_mut(..batch)?, &ones, 1, 0)?;
+                rig.mix(q, &mut sums.view_mut(..batch)?, &tens, 1, 0)?;
+                q.copy(&sums.view(..batch)?, &mut out.view_mut(..batch)?)
+            }))
+        });
+        let patch = Did::Patch(5);
+        assert_eq!(
+            outcomes,
+            [Did::Build, patch, Did::Replay, patch, patch, patch]
+        );
+        assert_eq!(*out.read()?, [33, 33, 33, 22]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_unchanged_child_allocates_nothing() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let mut all = (0..100)
+            .map(|_| stream.zeroed(1))
+            .collect::<Result<Vec<_>>>()?;
+        let child = Graph::record(&rig.device, |q| {
+            all.iter_mut().try_for_each(|x| rig.add(q, x, 1).map(drop))
+        })?;
+        let run = || heap::measure(|| did(graphs.run(&0, &stream, |q| q.child(&child))));
+        let [.., (outcome, heap)] = [run(), run(), run()];
+        assert_eq!((outcome, heap.allocations), (Did::Replay, 0));
+        assert_eq!(stream.download(&all[99])?, [3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_with_many_users_is_ordered_by_what_its_views_have_become() {
+    test(|rig| {
+        let (main, other, graphs) = (
+            rig.stream(),
+            rig.stream(),
+            manager(rig, ManagerOptions::new()),
+        );
+        let (mut rows, mut sum) = (main.zeroed::<u32>(200)?, main.zeroed(1)?);
+        for step in 0..60 {
+            rig.add(
+                &mut other.queue(),
+                &mut rows.view_mut(100 + step..=100 + step)?,
+                1,
+            )?;
+            graphs.run(&0, &main, |q| {
+                let read = (0..50).chain([100 + step]);
+                read.map(|at| rig.mix(q, &mut sum, &rows.view(at..=at)?, 1, 0))
+                    .collect::<Result<Vec<_>>>()
+            })?;
+        }
+        assert_eq!(main.download(&sum)?, [60]);
+        // A view that it left long ago no longer makes another stream wait.
+        graphs.launch(&0, &main)?;
+        assert_eq!(
+            count(
+                &calls(|| rig.add(&mut other.queue(), &mut rows.view_mut(100..101)?, 1)),
+                "cudaStreamWaitEvent"
+            ),
+            0
+        );
+        Ok(())
+    });
+}
