@@ -78,7 +78,7 @@ typedef void (*cgr_destructor)(void *user);
 // Issues a step's operations. Any result but 0 abandons the step.
 typedef int32_t (*cgr_work)(struct cgr_queue *queue, void *user);
 
-// What an operation does with a buffer. Two operations are ordered only if one writes bytes that
+// What an operation does with a buffer. Two operations are ordered if one writes bytes that
 // the other uses.
 typedef int32_t cgr_access;
 

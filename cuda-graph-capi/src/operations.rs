@@ -13,7 +13,7 @@ use crate::kernel::cgr_kernel;
 use crate::queue::{cgr_queue, on_queue};
 use crate::status::{Failure, Result, cgr_status};
 
-/// What an operation does with a buffer. Two operations are ordered only if one writes bytes that
+/// What an operation does with a buffer. Two operations are ordered if one writes bytes that
 /// the other uses.
 pub type cgr_access = i32;
 /// It only reads.

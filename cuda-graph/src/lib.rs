@@ -22,7 +22,7 @@
 //! step(&mut stream.queue(), &mut out, 0)?;
 //! // Captured, in stream order.
 //! stream.capture(|q| step(q, &mut out, 1))?.instantiate()?.launch(&stream)?;
-//! // Recorded, with only the edges that the data needs.
+//! // Recorded, with edges inferred from the data.
 //! Graph::record(&device, |q| step(q, &mut out, 2))?.instantiate()?.launch(&stream)?;
 //! // Managed: patches what changed since last time, then replays.
 //! let graphs = GraphManager::<String>::new(&device)?;

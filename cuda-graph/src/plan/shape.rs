@@ -33,7 +33,9 @@ pub(super) struct ShapedNode {
 type LaneClock = [u32; LANES];
 
 struct Lane {
+    /// The place of its last vertex, and when that ends.
     last: u32,
+    end: u32,
     /// How many vertices the chains that were dealt to it have yet to add.
     promised: u32,
 }
@@ -154,6 +156,9 @@ impl Shaper<'_> {
             (vertex.lane, vertex.clock[lane]) = (Some(lane), place + 1);
         }
         vertex.end += u32::from(matches!(self.dag.vertices[place as usize], Vertex::Node(_)));
+        if let Some(lane) = lane {
+            self.lanes[lane].end = vertex.end;
+        }
         self.shaped.push(vertex);
         sources
     }
@@ -192,6 +197,7 @@ impl Shaper<'_> {
         if lane == Some(self.lanes.len()) {
             self.lanes.push(Lane {
                 last: place,
+                end: 0,
                 promised: 0,
             });
         }
@@ -207,31 +213,29 @@ impl Shaper<'_> {
 
     /// The lane that is likely to delay a new chain least. It may be the next new one.
     fn choose_lane(&self, place: u32, vertex: &ShapedVertex) -> Option<usize> {
-        let allowed = (0..self.lanes.len()).filter(|&lane| self.may_join(lane, place, vertex));
-        let end = |&lane: &usize| self.shaped[self.lanes[lane].last as usize].end;
-        let unpromised = allowed
-            .clone()
-            .filter(|&lane| self.lanes[lane].promised == 0);
+        let all = 0..self.lanes.len();
+        let unpromised = all.clone().filter(|&lane| self.lanes[lane].promised == 0);
+        let is_allowed = |&lane: &usize| self.may_join(lane, place, vertex);
+        let end = |&lane: &usize| self.lanes[lane].end;
         let new_below = |most| (self.lanes.len() < most).then_some(self.lanes.len());
         let start = vertex.end.max(self.chains.wanted_start(place));
+        let few = if self.chains.len() <= LANES {
+            LANES
+        } else {
+            FEW_LANES
+        };
+
         let finished = unpromised
             .clone()
             .find(|&lane| vertex.clock[lane] > self.lanes[lane].last);
+        let free_in_time = unpromised
+            .filter(|lane| end(lane) <= start)
+            .filter(is_allowed);
+        let load = |lane: &usize| end(lane) + self.lanes[*lane].promised;
         finished
-            .or_else(|| {
-                new_below(if self.chains.len() <= LANES {
-                    LANES
-                } else {
-                    FEW_LANES
-                })
-            })
-            .or_else(|| {
-                unpromised
-                    .filter(|lane| end(lane) <= start)
-                    .take(FEW_LANES - 1)
-                    .min_by_key(end)
-            })
+            .or_else(|| new_below(few))
+            .or_else(|| free_in_time.take(FEW_LANES - 1).min_by_key(end))
             .or_else(|| new_below(LANES))
-            .or_else(|| allowed.min_by_key(|lane| end(lane) + self.lanes[*lane].promised))
+            .or_else(|| all.filter(is_allowed).min_by_key(load))
     }
 }
