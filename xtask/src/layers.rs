@@ -21,16 +21,20 @@ pub fn check(src: &Path) -> Result<()> {
             .iter()
             .position(|layer| folder.ends_with(layer))
             .with_context(|| format!("{} is not a known layer", folder.display()))?;
-        for file in fs::read_dir(&folder)? {
-            let file = file?.path();
-            let text = fs::read_to_string(&file)?;
-            faults.extend(
-                upward(&text, layer)
-                    .map(|higher| format!("{} imports from {higher}", file.display())),
-            );
-        }
+        add_faults(&folder, layer, &mut faults)?;
     }
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    Ok(())
+}
+
+fn add_faults(path: &Path, layer: usize, faults: &mut Vec<String>) -> Result<()> {
+    if path.is_dir() {
+        return fs::read_dir(path)?.try_for_each(|entry| add_faults(&entry?.path(), layer, faults));
+    }
+    let text = fs::read_to_string(path)?;
+    faults.extend(
+        upward(&text, layer).map(|higher| format!("{} imports from {higher}", path.display())),
+    );
     Ok(())
 }
 
