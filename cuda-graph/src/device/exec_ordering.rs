@@ -145,8 +145,8 @@ impl ExecOrdering {
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let mut state = lock(&self.history);
-        let mut _relaxed = None;
-        if self.line() != line.id() || !state.dirty.is_empty() {
+        let (mut _relaxed, is_steady) = (None, self.line() == line.id() && state.dirty.is_empty());
+        if !is_steady {
             if self.line() != line.id() {
                 // The first launch on a stream may allocate inside the driver.
                 _relaxed = Some(Relaxed::enter()?);
@@ -154,14 +154,19 @@ impl ExecOrdering {
             drop(state);
             state = self.reorder(line, footprint)?;
         }
-        enqueue()?;
+        // A fault is noted now, or the event that follows would fail too and be reported as the cause.
+        let result = line.device().note(enqueue());
+        // A failed launch still counts if the stream has waited for it, since the next relies on those waits.
+        if result.is_err() && is_steady {
+            return result;
+        }
         let mark = state.hand_overs.used() || footprint.pinned > 0;
         let seq = line.advance(mark);
         match &mut state.last {
             Some(last) if last.line.id() == line.id() => last.seq = seq,
             last => *last = Some(line.point(seq)),
         }
-        Ok(())
+        result
     }
 
     /// Makes `line` wait for whatever has touched the exec's resources since its last launch.

@@ -9,17 +9,15 @@ use std::sync::Arc;
 use super::GraphExec;
 use super::change::Via;
 use super::description::Edit;
-use crate::device::{Device, MemoryKind, Resource, SharedUse};
+use crate::device::{Device, Resource, SharedUse};
 use crate::error::{Error, Refusal, Result};
 use crate::kernel::{Builtin, Dim3, Kernel, LaunchConfig};
-use crate::memory::{Region, allocate_pinned};
+use crate::memory::Region;
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op};
 use crate::plan::{EdgeKind, NodeWork, OpDiff, Plan};
+use crate::queue::sink_for;
 use crate::track::{Access, Span};
-
-/// The widest element of CUDA's own fills.
-const SINK_BYTES: usize = 4;
 
 /// The nodes that are off, by index.
 pub(super) type DisabledNodes = BTreeMap<usize, StandIn>;
@@ -34,7 +32,7 @@ pub(super) enum StandIn {
 }
 
 impl StandIn {
-    pub(super) fn new(device: Device, op: Op<'_>) -> Result<Self> {
+    fn new(device: Device, op: Op<'_>) -> Result<Self> {
         let target = match op.action {
             Action::Kernel(_, config) if config.attributes.programmatic => {
                 return Builtin::Relay.on(device).map(Self::Idle);
@@ -43,12 +41,7 @@ impl StandIn {
             Action::Fill(None) => op.region(0),
             _ => return Builtin::Idle.on(device).map(Self::Idle),
         };
-        // CUDA sets a node only to memory of the kind that it has.
-        let sink = match target.kind().is_on_device() {
-            true => (device.pool()?).allocate(device.service()?, SINK_BYTES, MemoryKind::Device),
-            false => allocate_pinned(device, MemoryKind::Pinned, SINK_BYTES),
-        };
-        sink.map(Self::Sink)
+        sink_for(device, target).map(Self::Sink)
     }
 
     /// Its use of a sink, which is ordered and released as any buffer of the exec's is.
@@ -84,7 +77,7 @@ impl StandIn {
                     first(&Region::whole(sink), 1, Access::Write),
                 ],
             ),
-            (Self::Sink(sink), Action::Fill(None), [_, pattern @ Arg::Value(bytes)]) => (
+            (Self::Sink(sink), Action::Fill(None), [_, pattern @ Arg::Value(bytes), ..]) => (
                 Action::Fill(None),
                 vec![
                     first(&Region::whole(sink), bytes.len(), Access::Write),

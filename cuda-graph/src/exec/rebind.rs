@@ -134,7 +134,12 @@ impl ExecState {
         check_declared(plan, mapping)?;
         let mut nodes = BTreeSet::new();
         for (old, _) in mapping {
-            nodes.extend(self.uses.index(plan).all_users(old.slot));
+            nodes.extend(
+                self.uses
+                    .index(plan)
+                    .all_users(old.slot)
+                    .map(|(node, ..)| node),
+            );
         }
         let mut changes = Vec::new();
         for index in nodes {

@@ -196,16 +196,12 @@ impl ExecState {
             let advice = "the child's scratch overlaps its parent's; give it an arena of its own";
             return Err(Error::refused(Refusal::MissingEdge, advice));
         }
-        match self
-            .uses
-            .index(plan)
-            .missing_edge(plan, std::slice::from_ref(change))
-        {
-            Some((_, rival)) => Err(Error::refused(
+        match self.uses.index(plan).unordered_rival(plan, change) {
+            Some(rival) => Err(Error::refused(
                 Refusal::MissingEdge,
                 format_args!(
                     "it would share data with {}, and no path orders the two; record again and use update_or_rebuild",
-                    plan.id_of(rival)
+                    plan.id_of(rival as usize)
                 ),
             )),
             None => Ok(()),

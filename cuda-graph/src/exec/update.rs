@@ -7,14 +7,14 @@ use cuda_graph_sys::{self as sys, cudaError_t, cudaGraphExecUpdateResult as Reas
 use super::GraphExec;
 use super::change::Via;
 use super::description::Edit;
-use super::disable::{DisabledNodes, StandIn, blanked};
+use super::disable::DisabledNodes;
 use super::exec::ExecState;
 use super::instance::Instance;
 use crate::device::{Stream, is_device_full};
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::node_id::NodeId;
-use crate::plan::{NodeChange, Plan, PlanDiff};
+use crate::plan::{Plan, PlanDiff};
 use crate::queue::Recorder;
 use crate::runtime::{cuda, unlinking};
 
@@ -95,35 +95,23 @@ impl GraphExec {
     ) -> Result<Option<Outcome>> {
         let line = self.timeline_of(stream)?;
         recorder.usable()?;
-        let Some((previous, differences)) = recorder.matched() else {
-            return Ok(None);
-        };
-        // Making a stand-in can run users' destructors, so it is done before the lock is taken.
-        let mut stand_ins = DisabledNodes::new();
-        for &NodeChange { index, .. } in differences.emptied.as_slice() {
-            stand_ins.insert(
-                index,
-                StandIn::new(self.device(), previous.nodes[index].work.op())?,
-            );
-        }
         // What to run again once there is room, since another thread may patch the exec meanwhile.
         let mut unlaunched = None;
         let outcome = self.change_once(|state| {
             if !state.can_be_patched_to(recorder) {
                 return Ok(None);
             }
-            let (differences, kept) = recorder.end_matched();
-            let outcome = state.patch(differences.changes.as_mut_slice(), &stand_ins)?;
+            let (changes, kept) = recorder.end_matched();
+            let nodes = changes.len();
+            let rebuilt = nodes > 0 && state.apply(Edit::Work(changes), Via::SetNodes)?;
             if !(kept.is_empty() && state.plan().kept.is_empty()) {
                 state.apply(Edit::Kept(kept), Via::SetNodes)?;
             }
             match self.launch_locked(state, line) {
-                Err(error) if is_device_full(&error) => {
-                    unlaunched = Some(Arc::new(blanked(state.plan(), stand_ins.keys())))
-                }
+                Err(error) if is_device_full(&error) => unlaunched = Some(state.plan().clone()),
                 result => result?,
             }
-            Ok(Some(outcome))
+            Ok(Some(patched(nodes, rebuilt)))
         })?;
         unlaunched.map(|plan| self.run(plan, stream)).transpose()?;
         Ok(outcome)
@@ -159,42 +147,22 @@ fn patched(nodes: usize, rebuilt: bool) -> Outcome {
 }
 
 impl ExecState {
-    /// Whether the recording has matched its plan, and its edges suffice for the differences.
+    /// Whether the recording has matched its plan, and its edges fit the differences.
     #[inline]
     fn can_be_patched_to(&mut self, recorder: &Recorder) -> bool {
         let plan = self.description.plan();
+        let as_planned =
+            self.description.disabled().is_empty() && self.instance.updated_to().is_none();
         recorder.matched().is_some_and(|(previous, differences)| {
-            Arc::ptr_eq(previous, plan)
-                && self.instance.updated_to().is_none()
-                && (!differences.use_other_memory
-                    || self
-                        .uses
-                        .index(plan)
-                        .missing_edge(plan, differences.changes.as_slice())
-                        .is_none())
+            let mut edges_fit = || {
+                self.uses
+                    .index(plan)
+                    .edges_fit(plan, differences.changes.as_slice())
+            };
+            as_planned
+                && Arc::ptr_eq(previous, plan)
+                && (!differences.use_other_memory || edges_fit())
         })
-    }
-
-    /// Makes `changes`, and leaves just those nodes off that have `stand_ins`.
-    #[inline]
-    fn patch(&mut self, changes: &mut [NodeChange], stand_ins: &DisabledNodes) -> Result<Outcome> {
-        let mut nodes = changes.len();
-        let mut rebuilt = nodes > 0 && self.apply(Edit::Work(changes), Via::SetNodes)?;
-        let off = self.description.disabled();
-        let turned_on = off.keys().filter(|node| !stand_ins.contains_key(node));
-        let turned = turned_on.chain(stand_ins.keys().filter(|node| !off.contains_key(node)));
-        for node in Vec::from_iter(turned.copied()) {
-            rebuilt |= self.apply(
-                Edit::StandIn(node, stand_ins.get(&node).cloned()),
-                Via::SetNodes,
-            )?;
-            nodes += usize::from(
-                changes
-                    .binary_search_by_key(&node, |change| change.index)
-                    .is_err(),
-            );
-        }
-        Ok(patched(nodes, rebuilt))
     }
 
     fn update(&mut self, graph: &Graph) -> Result<Outcome> {

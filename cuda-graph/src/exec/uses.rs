@@ -18,7 +18,6 @@ use crate::foreign::OutsideAllocations;
 use crate::measure::LaunchTimer;
 use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan, UseIndex};
 use crate::runtime::cuda;
-use crate::track::{Access, Span};
 
 /// With more users than this, a slot's usage may lag behind a patch and cover bytes that are no longer used.
 const FEW_USERS: usize = 32;
@@ -167,11 +166,11 @@ impl ExecUses {
         for NodeChange { index, work } in old {
             let now = &plan.nodes[*index].work;
             let mut before = work.uses().map(SharedUse::identity);
-            for now in now.uses().map(SharedUse::identity) {
+            for now in now.uses() {
                 let was = before.next();
-                if was != Some(now) {
+                if was != Some(now.identity()) {
                     changed.extend(was.map(|was| (was.0, None)));
-                    changed.push((now.0, Some((now.1, now.2))));
+                    changed.push((now.resource.slot, Some(now)));
                 }
             }
             changed.extend(before.map(|was| (was.0, None)));
@@ -186,16 +185,16 @@ impl ExecUses {
                 self.listeners = None;
             }
         }
-        changed.sort_unstable();
+        changed.sort_unstable_by_key(|one| one.0);
         for of_slot in changed.chunk_by(|a, b| a.0 == b.0) {
             if !self.widen(plan, of_slot) {
-                self.recount(plan, of_slot[0].0);
+                self.recount(plan, of_slot);
             }
         }
     }
 
     /// Adds the new uses of one slot to its usage, and leaves the old. Returns false if it is due for a recount.
-    fn widen(&mut self, plan: &Plan, changed: &[(u32, Option<(Span, Access)>)]) -> bool {
+    fn widen(&mut self, plan: &Plan, changed: &[(u32, Option<SharedUse<'_>>)]) -> bool {
         let slot = changed[0].0;
         let index = self.index.get_or_insert_with(|| UseIndex::of(plan));
         let (Some(left), Some(usage)) = (
@@ -210,29 +209,36 @@ impl ExecUses {
             return false;
         }
         let new = changed.iter().filter_map(|one| one.1);
-        if new
-            .filter(|&(span, access)| usage.add(span, access))
-            .count()
-            > 0
-        {
+        if new.filter(|one| usage.add(one.span, one.access)).count() > 0 {
             self.ordering.withdraw(self.device, [slot].into_iter());
         }
         true
     }
 
-    /// Works out again how `slot` is used, from its users alone.
-    fn recount(&mut self, plan: &Plan, slot: u32) {
-        let users: SmallVec<[usize; 8]> = self.index(plan).all_users(slot).collect();
+    /// Works out again how the one slot that has `changed` is used.
+    fn recount(&mut self, plan: &Plan, changed: &[(u32, Option<SharedUse<'_>>)]) {
+        let slot = changed[0].0;
+        let users: SmallVec<[_; 8]> = self.index(plan).all_users(slot).collect();
         match users.len() {
             ..=FEW_USERS => self.patches_until_recount.remove(&slot),
             many => self.patches_until_recount.insert(slot, many / 4),
         };
-        let uses = users.iter().flat_map(|&node| plan.nodes[node].work.uses());
-        let uses = uses.chain(plan.layout.memory.uses());
-        self.replace(
-            &[slot],
-            Footprint::of(uses.filter(|one| one.resource.slot == slot)),
-        );
+        let known = self.footprint.get(slot).map(|entry| &entry.0);
+        let resource = known.or_else(|| changed.iter().find_map(|one| Some(one.1?.resource)));
+        let uses = users.iter().filter_map(|&(_, span, access)| {
+            Some(SharedUse {
+                resource: resource?,
+                span,
+                access,
+            })
+        });
+        let own_scratch = plan
+            .layout
+            .memory
+            .uses()
+            .filter(|one| one.resource.slot == slot);
+        let new = Footprint::of(uses.chain(own_scratch));
+        self.replace(&[slot], new);
     }
 
     /// The one way in which the footprint changes: `new` takes the place of `slots`.

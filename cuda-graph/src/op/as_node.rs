@@ -33,7 +33,7 @@ pub(crate) fn with_params<T>(
                 call(&mut kernel(&fill.0, config, args))
             });
         }
-        (Action::Fill(None), [_, Arg::Value(pattern)]) => {
+        (Action::Fill(None), [_, Arg::Value(pattern), ..]) => {
             let mut value = [0; 4];
             value[..pattern.len()].copy_from_slice(pattern);
             let mut fill = sys::cudaMemsetParamsV2::default();

@@ -41,6 +41,8 @@ pub(super) struct Placement<'a> {
     pub(super) edges: &'a EdgePass,
     pub(super) candidates: &'a [Candidate<'a>],
     pub(super) len: usize,
+    /// The place of the first node that uses it.
+    pub(super) first_use: u32,
 }
 
 impl Placement<'_> {
@@ -113,7 +115,7 @@ impl Placement<'_> {
                 _ if !has_more_entries => true,
                 Budget::Exact => false,
                 Budget::Capture => true,
-                _ => !entries.is_empty() && self.edges.allows_any_later_edge(user),
+                _ => !entries.is_empty() && self.edges.allows_any_edge(user, self.first_use),
             }
     }
 
@@ -123,6 +125,6 @@ impl Placement<'_> {
             order.gates.allow_edge(user, entry) || order.reachability.precedes(user, entry)
         };
         candidate.entries.iter().all(allows)
-            && (!candidate.has_more_entries || self.edges.allows_any_later_edge(user))
+            && (!candidate.has_more_entries || self.edges.allows_any_edge(user, self.first_use))
     }
 }

@@ -2,7 +2,9 @@
 
 use std::mem::discriminant;
 
-use super::Plan;
+use rustc_hash::FxHashMap;
+
+use super::{Node, Plan, Vertex};
 use crate::error::Refusal;
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
@@ -100,6 +102,48 @@ fn refusal(old: Op<'_>, new: Op<'_>) -> Option<Refusal> {
     }
 }
 
+/// Compares the edges of two plans without spelling out their joins.
+pub(super) struct EdgeMatcher {
+    /// For each of the new plan's joins, the old plan's that has the same sources.
+    joins: Vec<Option<u32>>,
+}
+
+impl EdgeMatcher {
+    pub(super) fn new(old: &Plan, new: &Plan) -> Self {
+        let known: FxHashMap<&[Vertex], u32> = old
+            .joins
+            .iter()
+            .map(|sources| &**sources)
+            .zip(0..)
+            .collect();
+        let mut matcher = Self { joins: Vec::new() };
+        for sources in &new.joins {
+            let sources: Option<Vec<_>> = sources
+                .iter()
+                .map(|&source| matcher.in_old(source))
+                .collect();
+            matcher
+                .joins
+                .push(sources.and_then(|sources| known.get(&sources[..]).copied()));
+        }
+        matcher
+    }
+
+    fn in_old(&self, vertex: Vertex) -> Option<Vertex> {
+        match vertex {
+            Vertex::Node(_) => Some(vertex),
+            Vertex::Join(join) => self.joins[join as usize].map(Vertex::Join),
+        }
+    }
+
+    /// It may say no of edges that are the same once their joins are spelt out.
+    #[inline]
+    pub(super) fn same_edges(&self, old: &Node, new: &Node) -> bool {
+        (old.edges.iter().map(|edge| Some(edge.from)))
+            .eq(new.edges.iter().map(|edge| self.in_old(edge.from)))
+    }
+}
+
 impl PlanDiff {
     pub(crate) fn of(old: &Plan, new: &Plan) -> Self {
         let refused = |reason, index: Option<usize>| {
@@ -111,11 +155,11 @@ impl PlanDiff {
             matches!(region.memory, MemoryRef::Scratch { .. })
                 && old.address(region, &[]) != new.address(region, &[])
         };
-        let (same_joins, mut reordered, mut patches) = (old.joins == new.joins, None, Vec::new());
+        let (matcher, mut reordered, mut patches) = (EdgeMatcher::new(old, new), None, Vec::new());
         for (index, (before, after)) in old.nodes.iter().zip(&new.nodes).enumerate() {
             // The kinds of the edges follow from the launch attributes, which `OpDiff` compares.
             let same_edges =
-                (same_joins && before.edges == after.edges) || old.deps(before) == new.deps(after);
+                matcher.same_edges(before, after) || old.deps(before) == new.deps(after);
             if !same_edges {
                 reordered.get_or_insert(new.id_of(index));
             }

@@ -20,8 +20,8 @@ pub(super) struct EdgePass {
 #[derive(Default)]
 struct ScopeOrder {
     hazards: FxHashMap<MemoryKey, Hazards<u32>>,
-    /// The last node that everything later must follow, and the nodes since.
-    barrier: Option<u32>,
+    /// The nodes that everything later must follow, and the nodes since the last of them.
+    barriers: Vec<u32>,
     since_barrier: Vec<u32>,
 }
 
@@ -54,7 +54,7 @@ impl EdgePass {
             }
             sources.clear();
             sources.extend(plan.deps(node).into_iter().map(|dep| order.place_of(dep)));
-            sources.extend(scope.barrier);
+            sources.extend(scope.barriers.last());
             // An event shares no data, so unless it is given edges it keeps its place in the program.
             let is_event = matches!(node.work.action, Action::Record(_) | Action::Wait(_));
             let is_barrier = is_event && node.after.is_none() && !self.in_capture;
@@ -64,7 +64,7 @@ impl EdgePass {
             }
             let place = connect(order, plan, index, &mut sources, &inferred);
             match is_barrier {
-                true => scope.barrier = Some(place),
+                true => scope.barriers.push(place),
                 false => scope.since_barrier.push(place),
             }
             for &(key, span, access) in &uses {
@@ -78,13 +78,11 @@ impl EdgePass {
         }
     }
 
-    /// Whether an edge from `place` to any node that is still to come would put that behind no further gate.
-    pub(super) fn allows_any_later_edge(&self, place: u32) -> bool {
-        let gates = &self.order.gates;
-        gates.is_clear(place)
-            || self.scopes[0]
-                .barrier
-                .is_some_and(|barrier| gates.allow_edge(place, barrier))
+    /// Whether an edge from `source` would put no node from place `first` on behind a further gate.
+    pub(super) fn allows_any_edge(&self, source: u32, first: u32) -> bool {
+        let (gates, barriers) = (&self.order.gates, &self.scopes[0].barriers);
+        let barrier = barriers[..barriers.partition_point(|&barrier| barrier < first)].last();
+        gates.is_clear(source) || barrier.is_some_and(|&barrier| gates.allow_edge(source, barrier))
     }
 }
 

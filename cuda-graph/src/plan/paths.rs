@@ -1,13 +1,23 @@
 //! Whether a plan's edges order two nodes.
 
-use super::Plan;
+use std::cell::Cell;
+
 use super::dag::Dag;
-use crate::track::{Reachability, count_steps};
+use super::{Node, Plan, Vertex};
+use crate::op::Action;
+use crate::track::{Gates, Reachability, count_steps};
+
+/// Looking at this many rivals or places costs about as much as planning one node.
+const MOST_WORK: usize = 64;
 
 /// A plan's edges, prepared for many questions.
 pub(super) struct Paths {
     dag: Dag,
     reachability: Reachability,
+    /// Without the waits that every later node follows in any case.
+    gates: Gates,
+    /// How many rivals and places the questions so far have looked at.
+    work: Cell<usize>,
 }
 
 impl Plan {
@@ -27,15 +37,52 @@ impl Plan {
     }
 }
 
+impl Node {
+    /// Whether it is a gate that later nodes follow only if they need to.
+    pub(super) fn is_gate_for_some(&self) -> bool {
+        self.work.is_gate()
+            && (self.after.is_some() || !matches!(self.work.action, Action::Wait(_)))
+    }
+}
+
 impl Paths {
     pub(super) fn of(plan: &Plan) -> Self {
-        let (dag, mut reachability, mut sources) =
-            (Dag::of(plan, |_| true), Reachability::default(), Vec::new());
-        for place in dag.places() {
+        let dag = Dag::of(plan, |_| true);
+        let (mut reachability, mut gates, mut sources) =
+            (Reachability::default(), Gates::default(), Vec::new());
+        for (place, vertex) in dag.places().zip(&dag.vertices) {
             dag.sources(place).clone_into(&mut sources);
             reachability.push(&mut sources);
+            let is_gate = matches!(*vertex, Vertex::Node(node) if plan.nodes[node as usize].is_gate_for_some());
+            gates.push(place, is_gate, &sources);
         }
-        Self { dag, reachability }
+        Self {
+            dag,
+            reachability,
+            gates,
+            work: Cell::new(0),
+        }
+    }
+
+    /// Whether `node` is a gate, or waits for one.
+    pub(super) fn is_gated(&self, node: u32) -> bool {
+        !self.gates.is_clear(self.dag.place_of(node))
+    }
+
+    /// Whether an edge from `source` is known to put `node` behind no further gate.
+    pub(super) fn allow_edge(&self, source: u32, node: u32) -> bool {
+        let [source, node] = [source, node].map(|one| self.dag.place_of(one));
+        self.gates.allow_edge(source, node) || self.reachability.precedes(source, node)
+    }
+
+    /// Counts `more` work, and says whether it would by now have been quicker to plan again.
+    pub(super) fn has_worked_too_long(&self, more: usize) -> bool {
+        self.work.set(self.work.get() + more);
+        self.work.get() > MOST_WORK * self.dag.vertices.len().max(MOST_WORK)
+    }
+
+    pub(super) fn forget_work(&self) {
+        self.work.set(0);
     }
 
     /// One of `rivals` that no path orders with `node`, in either direction.
@@ -88,6 +135,7 @@ impl Paths {
         let at = |place: u32| (place - low) as usize;
         let mut ordered = vec![false; at(high) + 1];
         count_steps(ordered.len());
+        self.work.set(self.work.get() + ordered.len());
         ordered[at(place)] = true;
         for later in place + 1..=high {
             let mut sources = self.dag.sources(later).iter();

@@ -46,7 +46,7 @@ pub(crate) struct Edge {
 }
 
 /// Where an edge comes from, by its index in the plan.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Vertex {
     Node(u32),
     /// It stands for an edge from each of the join's sources.

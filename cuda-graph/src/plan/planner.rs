@@ -46,7 +46,7 @@ impl<M: ScratchMemory> Planner<M> {
     /// Plans up to each of the `checkpoints` of an earlier planning, whose scratch the same nodes used. Foreign work
     /// may have captured the addresses of that scratch, so it gets them again, with any edges that this takes.
     pub(crate) fn repeat(&mut self, plan: &mut Plan, checkpoints: &[Checkpoint]) -> Result<()> {
-        plan.layout.checkpoints = checkpoints.to_vec();
+        plan.layout.checkpoints.extend_from_slice(checkpoints);
         self.scratch.keeps_addresses = true;
         let result = checkpoints
             .iter()
@@ -84,7 +84,8 @@ impl<M: ScratchMemory> Planner<M> {
                 self.edges = EdgePass::default();
                 plan.joins.clear();
                 plan.nodes.iter_mut().for_each(|node| node.edges.clear());
-                self.repeat(plan, &plan.layout.checkpoints.clone())?;
+                let passed = std::mem::take(&mut plan.layout.checkpoints);
+                self.repeat(plan, &passed)?;
                 self.run_passes(plan, end)
             }
             result => result,

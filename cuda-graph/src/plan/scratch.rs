@@ -205,6 +205,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
             segments: self.addresses.segments(),
             edges,
             candidates: &candidates,
+            first_use: order.place_of(self.done as u32),
             len: self
                 .addresses
                 .room_for(scratch, request.bytes, self.budget != Budget::Least),

@@ -1,5 +1,6 @@
 //! [`UseIndex`], which checks and follows a patch at the cost of that patch.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ops::Bound;
 
@@ -7,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::paths::Paths;
 use super::uses::MemoryKey;
-use super::{NodeChange, NodeWork, Plan};
+use super::{Node, NodeChange, NodeWork, Plan};
 use crate::op::{Action, regions};
 use crate::track::{Access, Span, class_of, count_steps, starts_by_class};
 
@@ -15,7 +16,8 @@ use crate::track::{Access, Span, class_of, count_steps, starts_by_class};
 pub(crate) struct UseIndex {
     uses: BTreeSet<IndexedUse>,
     /// Built by the first check that finds two nodes which share data.
-    paths: Option<Paths>,
+    paths: OnceCell<Paths>,
+    has_gates: bool,
 }
 
 /// Sorted by the logarithm of their lengths before their starts, which bounds how far before a span one that
@@ -33,6 +35,17 @@ struct IndexedUse {
 const EMPTY: u32 = u64::BITS;
 
 type IndexedUses = SmallVec<[IndexedUse; 8]>;
+
+/// Given a node and its rivals, names a node that speaks against a change.
+type Objection<'a> = dyn Fn(&Paths, u32, Vec<u32>) -> Option<u32> + 'a;
+
+impl IndexedUse {
+    fn conflicts(&self, other: &Self) -> bool {
+        self.key == other.key
+            && self.span.overlaps(other.span)
+            && self.access.max(other.access) == Access::Write
+    }
+}
 
 /// Sorted.
 fn uses_of(work: &NodeWork, node: usize) -> IndexedUses {
@@ -88,7 +101,8 @@ impl UseIndex {
             .flat_map(|(index, node)| uses_of(&node.work, index));
         Self {
             uses: all.collect(),
-            paths: None,
+            paths: OnceCell::new(),
+            has_gates: plan.nodes.iter().any(Node::is_gate_for_some),
         }
     }
 
@@ -117,8 +131,12 @@ impl UseIndex {
         self.uses.extend(new);
     }
 
-    /// The nodes that use `slot` with `access`. Some may come more than once.
-    pub(crate) fn users(&self, slot: u32, access: Access) -> impl Iterator<Item = usize> {
+    /// The nodes that use `slot` with `access`, and their spans.
+    pub(crate) fn users(
+        &self,
+        slot: u32,
+        access: Access,
+    ) -> impl Iterator<Item = (usize, Span, Access)> {
         let first = IndexedUse {
             key: MemoryKey::Slot(slot),
             access,
@@ -130,20 +148,65 @@ impl UseIndex {
             .uses
             .range(first..)
             .take_while(move |one| (one.key, one.access) == (first.key, access));
-        own.map(|one| one.node as usize).inspect(|_| count_steps(1))
+        own.map(|one| (one.node as usize, one.span, one.access))
+            .inspect(|_| count_steps(1))
     }
 
-    pub(crate) fn all_users(&self, slot: u32) -> impl Iterator<Item = usize> {
+    pub(crate) fn all_users(&self, slot: u32) -> impl Iterator<Item = (usize, Span, Access)> {
         self.users(slot, Access::Read)
             .chain(self.users(slot, Access::Write))
     }
 
-    /// A changed node, and another with which it would share data though no path orders the two.
-    pub(crate) fn missing_edge(
+    /// A node with which the changed one would share data, though no path orders the two.
+    pub(crate) fn unordered_rival(&mut self, plan: &Plan, change: &NodeChange) -> Option<u32> {
+        let find = |paths: &Paths, node, rivals| paths.first_unordered(plan, node, rivals);
+        self.try_changes(plan, std::slice::from_ref(change), None, find)
+    }
+
+    /// Whether the plan's edges suffice for `changes`, which are sorted, and leave no work behind a gate that it
+    /// has ceased to depend on. It also says no if finding out would take longer than planning again.
+    pub(crate) fn edges_fit(&mut self, plan: &Plan, changes: &[NodeChange]) -> bool {
+        let uses_now = |node: u32| {
+            let change = changes.binary_search_by_key(&(node as usize), |change| change.index);
+            uses_of(
+                change.map_or(&plan.nodes[node as usize].work, |at| &changes[at].work),
+                node as usize,
+            )
+        };
+        let freed_from_gate = |paths: &Paths, node: u32, rivals: Vec<u32>| {
+            rivals.into_iter().find(|&rival| {
+                let has_ceased = || {
+                    let [a, b] = [node, rival].map(uses_now);
+                    paths.has_worked_too_long(a.len() * b.len())
+                        || !a.iter().any(|a| b.iter().any(|b| a.conflicts(b)))
+                };
+                paths.has_worked_too_long(1) || (paths.is_gated(rival.min(node)) && has_ceased())
+            })
+        };
+        let unordered =
+            |paths: &Paths, node, rivals: Vec<u32>| match paths.has_worked_too_long(rivals.len()) {
+                true => Some(node),
+                false => paths.first_unordered(plan, node, rivals),
+            };
+        self.paths.get().inspect(|paths| paths.forget_work());
+        self.try_changes(
+            plan,
+            changes,
+            self.has_gates.then_some(&freed_from_gate),
+            unordered,
+        )
+        .is_none()
+    }
+
+    /// Shows each use that `changes` end, and then each that they begin, with its rivals, until there is an
+    /// objection. The index is left as it was.
+    fn try_changes(
         &mut self,
         plan: &Plan,
         changes: &[NodeChange],
-    ) -> Option<(usize, usize)> {
+        ended: Option<&Objection<'_>>,
+        begun: impl Fn(&Paths, u32, Vec<u32>) -> Option<u32>,
+    ) -> Option<u32> {
         let (mut gone, mut new) = Default::default();
         for NodeChange { index, work } in changes {
             compare(
@@ -152,20 +215,24 @@ impl UseIndex {
                 [&mut gone, &mut new],
             );
         }
-        // The new uses go in one at a time, so those in the index are always in order among themselves.
-        self.exchange(&gone, &[]);
-        let missing = new.iter().find_map(|&one| {
-            let rivals = self.rivals(one);
-            self.uses.insert(one);
-            let paths =
-                (!rivals.is_empty()).then(|| self.paths.get_or_insert_with(|| Paths::of(plan)))?;
-            Some((
-                one.node as usize,
-                paths.first_unordered(plan, one.node, rivals)? as usize,
-            ))
+        let ask = |this: &Self, one: IndexedUse, objection: &Objection<'_>| {
+            let rivals = Some(this.rivals(one)).filter(|rivals| !rivals.is_empty())?;
+            objection(this.paths.get_or_init(|| Paths::of(plan)), one.node, rivals)
+        };
+        // The uses go out and in one at a time, so those in the index are always in order among themselves.
+        let objection = gone.iter().find_map(|&one| {
+            self.uses.remove(&one);
+            ask(self, one, ended?)
+        });
+        let objection = objection.or_else(|| {
+            new.iter().find_map(|&one| {
+                let objection = ask(self, one, &begun);
+                self.uses.insert(one);
+                objection
+            })
         });
         self.exchange(&new, &gone);
-        missing
+        objection
     }
 
     /// Nodes that conflict with `new`. One that is in order with those is in order with all that do.

@@ -7,6 +7,7 @@
 
 use std::sync::Arc;
 
+use super::emptied::{emptied, is_emptied};
 use super::{Recorder, RecorderMode};
 use crate::device::MemoryKind;
 use crate::error::Result;
@@ -15,7 +16,9 @@ use crate::kernel::{KernelInfo, LaunchConfig};
 use crate::memory::{MemoryRef, Region, ScratchLog};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, KernelArgs, Op, regions};
-use crate::plan::{KeptValue, MemoryKey, Node, NodeChanges, OpDiff, Plan, ScratchLayout};
+use crate::plan::{
+    KeptValue, MemoryKey, Node, NodeChange, NodeChanges, OpDiff, Plan, ScratchLayout,
+};
 use crate::runtime::{lock, next_id};
 
 /// The operations that differ from the last recording's.
@@ -24,14 +27,16 @@ pub(crate) struct Differences {
     pub(crate) changes: NodeChanges,
     /// Whether any of those uses other memory, and so may need other edges.
     pub(crate) use_other_memory: bool,
-    /// Copies and fills of nothing, whose nodes are to be turned off.
-    pub(crate) emptied: NodeChanges,
 }
 
 impl Differences {
+    fn add(&mut self, node: usize, op: Op<'_>, child: Option<&Arc<Plan>>, diff: OpDiff) {
+        self.changes.push(node, op, child);
+        self.use_other_memory |= diff == OpDiff::Memory;
+    }
+
     fn clear(&mut self) {
         self.changes.clear();
-        self.emptied.clear();
         self.use_other_memory = false;
     }
 }
@@ -82,11 +87,11 @@ impl Recorder {
         }
     }
 
-    /// Ends a recording that has [matched](Self::matched), and lends its differences and what it keeps alive.
-    pub(crate) fn end_matched(&mut self) -> (&mut Differences, &mut Vec<KeptValue>) {
+    /// Ends a recording that has [matched](Self::matched), and lends its changes and what it keeps alive.
+    pub(crate) fn end_matched(&mut self) -> (&mut [NodeChange], &mut Vec<KeptValue>) {
         // Leaves the exec's plan unshared, so that it is patched in place.
         self.mode = RecorderMode::RECORD;
-        (&mut self.differences, &mut self.plan.kept)
+        (self.differences.changes.as_mut_slice(), &mut self.plan.kept)
     }
 
     /// The node that the next operation is expected to match, if its scope, named edges and label do.
@@ -175,24 +180,35 @@ impl Recorder {
 
     /// Takes a checked operation as the expected one, or as a patch of it. Returns false, having done nothing, if
     /// it is neither.
-    pub(super) fn take_as_expected(&mut self, op: Op<'_>, child: Option<&Arc<Plan>>) -> bool {
-        let is_emptied = |node: &Node| op.does_nothing() && node.work.action.same(op.action);
-        match self.diff(op) {
-            Some(OpDiff::Same | OpDiff::SameUpload) => {}
-            Some(diff @ (OpDiff::Values | OpDiff::Memory)) => {
-                self.differences.changes.push(self.count, op, child);
-                self.differences.use_other_memory |= diff == OpDiff::Memory;
+    pub(super) fn take_as_expected(
+        &mut self,
+        op: Op<'_>,
+        child: Option<&Arc<Plan>>,
+    ) -> Result<bool> {
+        let Some((diff, old)) = self
+            .diff(op)
+            .zip(self.expected().map(|node| node.work.op()))
+        else {
+            return Ok(false);
+        };
+        match diff {
+            OpDiff::Same | OpDiff::SameUpload => {}
+            OpDiff::Values | OpDiff::Memory => self.differences.add(self.count, op, child, diff),
+            OpDiff::Refused(_) if !op.does_nothing() || !old.action.same(op.action) => {
+                return Ok(false);
             }
-            Some(OpDiff::Refused(_)) if self.expected().is_some_and(is_emptied) => {
-                self.differences.emptied.push(self.count, op, child)
+            OpDiff::Refused(_) if is_emptied(old) => {}
+            OpDiff::Refused(_) => {
+                let work = emptied(self.plan.device, old, op)?;
+                self.differences
+                    .add(self.count, work.op(), None, OpDiff::Memory);
             }
-            Some(OpDiff::Refused(_)) | None => return false,
         }
         self.count_node(op.action.nodes());
-        true
+        Ok(true)
     }
 
-    /// Whether planning after the next operation would give the addresses that it gave last time.
+    /// Whether the scratch up to the next operation lives as long as it did last time, and so can lie where it did.
     pub(super) fn would_plan_alike(&self, previous: &ScratchLayout) -> bool {
         let ScratchLayout {
             checkpoints, drops, ..
@@ -226,14 +242,7 @@ impl Recorder {
                 ..node.clone()
             });
         }
-        let Differences {
-            changes, emptied, ..
-        } = &mut self.differences;
-        for change in changes
-            .as_mut_slice()
-            .iter_mut()
-            .chain(emptied.as_mut_slice())
-        {
+        for change in self.differences.changes.as_mut_slice() {
             std::mem::swap(&mut self.plan.nodes[change.index].work, &mut change.work);
         }
         self.differences.clear();

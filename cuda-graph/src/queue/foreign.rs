@@ -215,14 +215,18 @@ impl Recorder {
             {
                 let spans: OperandSpans = previous.spans(args).collect();
                 let graph = this.as_child(index, options, op, &spans, call)?;
-                if this.take_as_expected(Op::new(&Action::Foreign(Some(graph.clone())), args), None)
+                if this
+                    .take_as_expected(Op::new(&Action::Foreign(Some(graph.clone())), args), None)?
                 {
                     return Ok(());
                 }
                 captured = Some(graph);
             }
             this.push(NodeWork::new(op, None))?;
-            if has_scratch || this.is_in_capture() {
+            if has_scratch && captured.is_some() {
+                let end = this.checkpoint();
+                this.with_planner(|planner, plan| planner.repeat(plan, &[end]))?;
+            } else if has_scratch || this.is_in_capture() {
                 this.plan_so_far()?;
             }
             let spans: OperandSpans = this.plan.spans(args).collect();
@@ -233,6 +237,10 @@ impl Recorder {
             }
             let foreign =
                 captured.map_or_else(|| this.as_child(index, options, op, &spans, call), Ok)?;
+            assert_eq!(
+                *foreign.spans, *spans,
+                "cuda-graph moved scratch that foreign work has captured"
+            );
             this.total_nodes += foreign.graph.summary.nodes;
             this.plan.nodes[index].work.action = Action::Foreign(Some(foreign));
             Ok(())

@@ -22,6 +22,7 @@
 mod capture_cursor;
 mod checks;
 mod compare;
+mod emptied;
 mod foreign;
 mod lend;
 mod memory_ops;
@@ -32,6 +33,7 @@ mod transfer;
 
 pub(crate) use capture_cursor::{CaptureCursor, CaptureReading};
 pub(crate) use compare::Differences;
+pub(crate) use emptied::sink_for;
 pub use foreign::ForeignOptions;
 pub use memory_ops::Strides;
 pub(crate) use memory_ops::{with_copy, with_fill};

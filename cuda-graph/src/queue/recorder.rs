@@ -169,7 +169,7 @@ impl Recorder {
     fn submit_new(&mut self, op: Op<'_>, child: Option<&Arc<Plan>>) -> Result<NodeId> {
         let id = self.plan.id_of(self.count);
         self.check(op)?;
-        if !self.take_as_expected(op, child) {
+        if !self.take_as_expected(op, child)? {
             self.push(NodeWork::new(op, child))?;
             if self.is_in_capture() {
                 self.or_fail(Self::plan_so_far)?;
@@ -237,13 +237,18 @@ impl Recorder {
 
     /// Plans every node so far, because addresses or edges are needed before the recording ends.
     pub(super) fn plan_so_far(&mut self) -> Result<()> {
+        let end = self.checkpoint();
+        self.with_planner(|planner, plan| planner.run_to(plan, end))
+    }
+
+    /// Where the recording now stands.
+    pub(super) fn checkpoint(&mut self) -> Checkpoint {
         let drops = &mut self.plan.layout.drops;
         drops.extend_from_slice(&lock(&self.log.dropped)[drops.len()..]);
-        let end = Checkpoint {
+        Checkpoint {
             nodes: self.count,
             drops: drops.len(),
-        };
-        self.with_planner(|planner, plan| planner.run_to(plan, end))
+        }
     }
 
     pub(super) fn with_planner(

@@ -3,6 +3,8 @@
 use cuda_graph::prelude::*;
 use cuda_graph::{Error, GraphBuilder, Strides, sys};
 
+use cuda_graph_sim::Fault;
+
 use crate::rig::test;
 
 #[test]
@@ -77,6 +79,24 @@ fn a_refused_operation_does_not_pass_its_edges_on_to_the_next() {
         q.fill(&mut b, 2)?;
         drop(q);
         assert_eq!(builder.finish()?.inspect()?.edges(), []);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failed_launch_does_not_lose_the_waits_that_it_made() {
+    test(|rig| {
+        let [s, t, u, v] = [(); 4].map(|()| rig.stream());
+        let mut x = s.zeroed::<u32>(1)?;
+        let exec = Graph::record(&rig.device, |q| rig.add(q, &mut x, 1))?.instantiate()?;
+        exec.launch(&s)?;
+        exec.launch(&t)?;
+        rig.slow_fill(&mut v.queue(), &mut x, 100, 50)?;
+        let fault = Fault::named("cudaGraphLaunch").code(sys::cudaError_t(12345));
+        assert!(fault.during(|| exec.launch(&t)).0.is_err());
+        exec.launch(&u)?;
+        rig.device.synchronize()?;
+        assert_eq!(u.download(&x)?, [101]);
         Ok(())
     });
 }

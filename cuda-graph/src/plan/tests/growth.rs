@@ -115,10 +115,49 @@ fn moving_each_node_of_a_chain_to_another_buffer() {
             let mut work = plan.nodes[index].work.clone();
             work.args = vec![write(&buffer(1)), write(&cell(2, index + 1))];
             let change = [NodeChange { index, work }];
-            assert_eq!(uses.missing_edge(&plan, &change), None);
+            assert!(uses.edges_fit(&plan, &change));
             let [NodeChange { work, .. }] = change;
             uses.replace(index, &plan.nodes[index].work, &work);
             plan.nodes[index].work = work;
         }
+    });
+}
+
+#[test]
+fn another_buffer_between_wide_phases() {
+    assert_linear(|size| {
+        let [old, mut new] = [0, 1].map(|middle| {
+            let mut draft = Draft::new();
+            // The second has a join that the first lacks, so the others have different numbers.
+            for index in 0..20 {
+                draft.node(&[write(&cell(3, index))]);
+            }
+            draft.node(&[read(&part(&buffer(3), 0, 20 * middle))]);
+            for index in 0..size {
+                draft.node(&[write(&cell(middle, index))]);
+            }
+            for index in 0..size {
+                draft.node(&[
+                    read(&part(&buffer(middle), 0, size)),
+                    write(&cell(2, index)),
+                ]);
+            }
+            draft.finish()
+        });
+        let changes = new
+            .nodes
+            .iter()
+            .enumerate()
+            .skip(21)
+            .map(|(index, node)| NodeChange {
+                index,
+                work: node.work.clone(),
+            });
+        UseIndex::of(&old).edges_fit(&old, &Vec::from_iter(changes));
+        new.keep_edges_of(&old);
+        assert_eq!(
+            PlanDiff::of(&old, &new).refusal(),
+            Some(crate::error::Refusal::Topology)
+        );
     });
 }

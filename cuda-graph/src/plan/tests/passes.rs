@@ -50,6 +50,7 @@ proptest! {
             }
         }
         again.plan.layout.addresses.clear();
+        again.plan.layout.checkpoints.clear();
         again.planner.repeat(&mut again.plan, &first.layout.checkpoints).unwrap();
         for (now, before) in again.plan.layout.addresses.iter().zip(&first.layout.addresses) {
             prop_assert!(*now == 0 || now == before);

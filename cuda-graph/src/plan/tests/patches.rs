@@ -37,7 +37,10 @@ proptest! {
                 patched.nodes[change.index].work = change.work.clone();
             }
             let races = has_a_race(&patched);
-            prop_assert_eq!(index.missing_edge(&plan, &changes).is_some(), races);
+            prop_assert!(!(races && index.edges_fit(&plan, &changes)));
+            if let [change] = &changes[..] {
+                prop_assert_eq!(index.unordered_rival(&plan, change).is_some(), races);
+            }
             if !races {
                 for change in &changes {
                     index.replace(change.index, &plan.nodes[change.index].work, &change.work);

@@ -1,10 +1,10 @@
 //! What a run costs when a view, a buffer or the size of some scratch changes.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ManagerOptions, Refusal, Result};
+use cuda_graph::{ManagerOptions, Refusal, Result, sys};
 
 use super::{Did, did, manager};
-use crate::basics::support::{calls, count};
+use crate::basics::support::{calls, count, ok};
 use crate::heap;
 use crate::rig::{Rig, test};
 
@@ -179,6 +179,86 @@ fn a_buffer_with_many_users_is_ordered_by_what_its_views_have_become() {
             ),
             0
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn foreign_work_that_changes_its_node_count_keeps_the_scratch_that_it_captured() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        let mut out = stream.zeroed::<u32>(2)?;
+        for (len, calls) in [(4096, 1), (16, 2)] {
+            graphs.run(&0, &stream, |q| {
+                let (mut first, mut second) = (q.scratch::<u32>(len)?, q.scratch::<u32>(1)?);
+                q.fill(&mut first, 7)?;
+                // SAFETY: it writes the one element of its buffer.
+                unsafe {
+                    q.foreign((&mut second,), |stream, (second,)| {
+                        for _ in 0..calls {
+                            ok(sys::cudaMemsetAsync(second.cast(), calls, 4, stream));
+                        }
+                        Ok(())
+                    })
+                }?;
+                q.copy(&first.view(..1)?, &mut out.view_mut(..1)?)?;
+                q.copy(&second, &mut out.view_mut(1..)?)
+            })?;
+            assert_eq!(stream.download(&out)?, [7, 0x0101_0101 * calls as u32]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_emptied_copy_does_not_use_the_buffer_of_the_run_before() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        let x = stream.upload(&[5u32; 4])?;
+        let mut a = PinnedBuffer::<u32>::new(&rig.device, 4)?;
+        let mut b = PinnedBuffer::<u32>::new(&rig.device, 4)?;
+        let run = |out: &mut PinnedBuffer<u32>, n: usize| {
+            graphs.run(&0, &stream, |q| {
+                q.copy(&x.view(..n)?, &mut out.view_mut(..n)?)
+            })
+        };
+        run(&mut a, 4)?;
+        let results = a.read()?;
+        run(&mut b, 0)?;
+        assert_eq!(*results, [5; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn no_work_stays_behind_a_host_function_that_it_has_ceased_to_depend_on() {
+    test(|rig| {
+        let stream = rig.stream();
+        let (mut gated, free) = (
+            PinnedBuffer::<u32>::new(&rig.device, 1)?,
+            stream.zeroed::<u32>(1)?,
+        );
+        let (mut x, other) = (stream.zeroed(1)?, PinnedBuffer::<u32>::new(&rig.device, 1)?);
+        // With more scratch the last run is planned, and otherwise it is only compared.
+        for scratch in [1, 4096] {
+            let graphs = manager(rig, ManagerOptions::new());
+            let outcomes = [(true, 1), (true, 1), (false, scratch)].map(|(depends, len)| {
+                did(graphs.run(&0, &stream, |q| {
+                    let mut unrelated = q.scratch::<u32>(len)?;
+                    q.copy(&free, &mut unrelated.view_mut(..1)?)?;
+                    q.host((&mut gated,), |_| {})?;
+                    q.copy(if depends { &gated } else { &other }, &mut x)
+                }))
+            });
+            assert_eq!(
+                outcomes,
+                [
+                    Did::Build,
+                    Did::Patch(1),
+                    Did::Rebuild(Refusal::Topology, Some(2))
+                ]
+            );
+        }
         Ok(())
     });
 }
