@@ -14,6 +14,8 @@ use crate::plan::verify::{Violation, verify};
 use crate::plan::*;
 
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(CASES))]
+
     #[test]
     fn any_program_is_planned_without_a_race(steps in programs(), options in options()) {
         let plan = planned(&steps, options);

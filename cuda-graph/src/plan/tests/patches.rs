@@ -24,6 +24,8 @@ fn changes_to(plan: &Plan, picks: &[(usize, Use)]) -> Vec<NodeChange> {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(CASES))]
+
     #[test]
     fn a_patch_lacks_an_edge_just_if_it_would_race(
         steps in programs(),

@@ -8,6 +8,9 @@ use crate::op::{Arg, regions};
 use crate::plan::*;
 use crate::track::{Access, Span};
 
+/// How many programs each property is tried on, unless `PROPTEST_CASES` says otherwise.
+pub(super) const CASES: u32 = 64;
+
 /// Which memory, which 64th of it or else all of it, and whether it is written.
 pub(super) type Use = (usize, Option<usize>, bool);
 

@@ -16,6 +16,8 @@ fn shaped_ancestors(shaped: &[ShapedNode]) -> Vec<Vec<bool>> {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(CASES))]
+
     #[test]
     fn every_edge_is_kept_and_no_work_goes_behind_a_gate(steps in programs(), options in options(), has_kernel in any::<bool>()) {
         let plan = planned(&steps, options);
