@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::tracker::{Requester, Slot};
 use super::{Device, ExecOrdering, Points, Timeline};
-use crate::track::{Access, Span, Usage, assert_linear};
+use crate::track::{Access, Span, Usage, assert_linear, steps_of};
 
 fn lines() -> [Arc<Timeline>; 2] {
     let device = Device::detached();
@@ -76,4 +76,14 @@ fn many_execs_on_one_buffer() {
             execs.iter().for_each(|exec| slot.withdraw(exec, None));
         });
     }
+}
+
+#[test]
+fn a_panic_slows_waits_only_until_it_is_reported() {
+    let [line, _] = lines();
+    let wait = || line.device().report_panics(&[line.point(line.issued())]);
+    line.device().log_panic(Some((line.id(), 0)), "on purpose");
+    assert!(steps_of(|| assert!(wait().is_err())) > 0);
+    let later = [line.point(line.issued() + 1)];
+    assert_eq!(steps_of(|| line.device().report_panics(&later).unwrap()), 0);
 }

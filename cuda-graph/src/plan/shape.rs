@@ -18,8 +18,9 @@ use crate::track::{Gates, count_steps};
 
 /// More lanes run tiny kernels no faster, and make a launch slower.
 pub(super) const LANES: usize = 32;
-/// Work that would not run at the same time anyway is spread over this many, in case some of it is slow.
-const FEW_LANES: usize = 4;
+/// A graph of many chains gets this many lanes freely, and more only for work that would run at the same time.
+/// A chain whose side inputs come from several lanes runs no faster than its capture, and from one much faster.
+const FREE_LANES: usize = 2;
 /// A join is worth a kernel if it saves about this many edges.
 const EDGES_PER_KERNEL: usize = 100;
 
@@ -219,22 +220,22 @@ impl Shaper<'_> {
         let end = |&lane: &usize| self.lanes[lane].end;
         let new_below = |most| (self.lanes.len() < most).then_some(self.lanes.len());
         let start = vertex.end.max(self.chains.wanted_start(place));
-        let few = if self.chains.len() <= LANES {
+        let free = if self.chains.len() <= LANES {
             LANES
         } else {
-            FEW_LANES
+            FREE_LANES
         };
 
         let finished = unpromised
             .clone()
             .find(|&lane| vertex.clock[lane] > self.lanes[lane].last);
-        let free_in_time = unpromised
+        let mut free_in_time = unpromised
             .filter(|lane| end(lane) <= start)
             .filter(is_allowed);
         let load = |lane: &usize| end(lane) + self.lanes[*lane].promised;
         finished
-            .or_else(|| new_below(few))
-            .or_else(|| free_in_time.take(FEW_LANES - 1).min_by_key(end))
+            .or_else(|| new_below(free))
+            .or_else(|| free_in_time.next())
             .or_else(|| new_below(LANES))
             .or_else(|| all.filter(is_allowed).min_by_key(load))
     }

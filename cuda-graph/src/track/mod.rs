@@ -26,7 +26,7 @@ pub(crate) use hand_overs::HandOvers;
 pub(crate) use hazards::Hazards;
 pub(crate) use intervals::{Stamp, Stamps, class_of, starts_by_class};
 pub(crate) use reachability::{CHAINS_KEPT, Reachability};
-#[cfg(test)]
-pub(crate) use steps::assert_linear;
 pub(crate) use steps::count_steps;
+#[cfg(test)]
+pub(crate) use steps::{assert_linear, steps_of};
 pub(crate) use usage::{Access, Span, Usage};

@@ -117,7 +117,7 @@ fn independent_nodes_and_chains_share_the_lanes_evenly() {
 }
 
 #[test]
-fn side_nodes_take_a_few_lanes_and_do_not_delay_their_chain() {
+fn side_nodes_take_one_lane_and_do_not_delay_their_chain() {
     let inputs = cells(1000, |index| {
         if index % 2 == 1 {
             [earlier(index, 1), earlier(index, 2)].concat()
@@ -129,7 +129,7 @@ fn side_nodes_take_a_few_lanes_and_do_not_delay_their_chain() {
     for plan in [inputs, outputs] {
         let cost = cost(&plan);
         assert!(
-            cost.roots + cost.leaves <= 5 && cost.depth == 501,
+            cost.roots + cost.leaves <= 3 && cost.depth == 501,
             "{cost:?}"
         );
     }
