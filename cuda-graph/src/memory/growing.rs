@@ -268,3 +268,25 @@ impl<T> fmt::Debug for GrowingBuffer<T> {
             .finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// cudarc's slice of it takes its length from this.
+    #[test]
+    fn what_may_be_used_is_its_length_and_the_pool_counts_whole_pages() -> Result<()> {
+        cuda_graph_sim::init();
+        let pool = MemoryPool::new(&Device::new(0)?)?;
+        let mut buffer = GrowingBuffer::<u32>::new(&pool, 1 << 24)?;
+        let page = buffer.range.page;
+        for (len, pages) in [(2, 1), (3, 1), (page / 4 + 1, 2)] {
+            buffer.grow_to(len)?;
+            assert_eq!(buffer.resource.usable_and_held(), (4 * len, pages * page));
+            assert_eq!(pool.stats()?.in_use, pages * page);
+        }
+        buffer.sleep(Contents::Discard)?;
+        assert_eq!(pool.stats()?.in_use, 0);
+        Ok(())
+    }
+}

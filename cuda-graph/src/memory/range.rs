@@ -24,7 +24,7 @@ pub(super) struct ReservedRange {
 struct RangeState {
     /// From the start of the range upwards, with no gap.
     mappings: Vec<Mapping>,
-    /// The bytes that may be used, which are those that the pool counts as in use.
+    /// The bytes that may be used.
     usable: usize,
     held_by_graphs: bool,
 }
@@ -62,16 +62,11 @@ impl ReservedRange {
     ///
     /// It looks for no memory elsewhere, so it may be called under a lock.
     pub(super) fn grow_to(&self, bytes: usize) -> Result<()> {
-        // A buffer counts whole pages, or many small ones would hold far more than their pool's limit. An arena
-        // does not, so that scratch which fits eagerly fits in a graph.
-        let bytes = match self.kind {
-            MemoryKind::Arena => bytes,
-            _ => bytes.next_multiple_of(self.page),
-        };
         let mut state = lock(&self.state);
-        let Some(more) = bytes.checked_sub(state.usable).filter(|&more| more > 0) else {
+        if bytes <= state.usable {
             return Ok(());
-        };
+        }
+        let more = self.counted(bytes) - self.counted(state.usable);
         let pool = &self.pool.0;
         pool.claim(more)?;
         let before = self.mapped(&state);
@@ -122,13 +117,14 @@ impl ReservedRange {
     /// No work uses that memory, and none will until it has grown again.
     pub(super) unsafe fn shrink_to(&self, bytes: usize) {
         let mut state = lock(&self.state);
-        let (before, fewer) = (self.mapped(&state), state.usable.saturating_sub(bytes));
+        let (before, usable) = (self.mapped(&state), state.usable.min(bytes));
+        let fewer = self.counted(state.usable) - self.counted(usable);
         let end = self.reservation.address + bytes;
         let kept = state
             .mappings
             .partition_point(|mapping| mapping.start() < end);
         state.mappings.truncate(kept);
-        state.usable -= fewer;
+        state.usable = usable;
         self.count_held_by_graphs(&state, -(fewer as isize));
         let mut accounts = self.pool.0.inventory.lock();
         accounts.mapped -= before - self.mapped(&state);
@@ -139,7 +135,17 @@ impl ReservedRange {
     pub(super) fn leave_to_graphs(&self) {
         let mut state = lock(&self.state);
         state.held_by_graphs = true;
-        self.count_held_by_graphs(&state, state.usable as isize);
+        self.count_held_by_graphs(&state, self.counted(state.usable) as isize);
+    }
+
+    /// What the pool counts as in use while `usable` bytes may be used.
+    fn counted(&self, usable: usize) -> usize {
+        // A buffer counts whole pages, or many small ones would hold far more than their pool's limit. An arena
+        // does not, so that scratch which fits eagerly fits in a graph.
+        match self.kind {
+            MemoryKind::Arena => usable,
+            _ => usable.next_multiple_of(self.page),
+        }
     }
 
     fn count_held_by_graphs(&self, state: &RangeState, change: isize) {
