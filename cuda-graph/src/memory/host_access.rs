@@ -124,3 +124,46 @@ macro_rules! guard_methods {
     };
 }
 pub(super) use guard_methods;
+
+/// What such a buffer has whatever its element type.
+macro_rules! guarded_buffer_impls {
+    ($buffer:ident) => {
+        impl<T> $buffer<T> {
+            length_methods!();
+            view_methods!();
+
+            /// The device whose work it is ordered with.
+            pub fn device(&self) -> Device {
+                self.memory.resource.device
+            }
+
+            /// Names it for pictures and error messages.
+            pub fn named(self, name: &str) -> Self {
+                self.memory.resource.set_name(name);
+                self
+            }
+
+            /// Its address, on the host and on the device. The library does not see accesses through it.
+            pub fn as_raw(&self) -> *mut T {
+                self.memory.resource.address as *mut T
+            }
+        }
+
+        impl<T> sealed::Memory for $buffer<T> {
+            #[inline]
+            fn region(&self) -> Region<'_> {
+                Region::whole(&self.memory.resource)
+            }
+        }
+
+        impl<T> fmt::Debug for $buffer<T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($buffer))
+                    .field("len", &self.len())
+                    .field("device", &self.device())
+                    .finish()
+            }
+        }
+    };
+}
+pub(super) use guarded_buffer_impls;

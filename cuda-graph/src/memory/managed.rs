@@ -8,7 +8,7 @@ use std::ops::RangeBounds;
 use bytemuck::Pod;
 use cuda_graph_sys::{self as sys, cudaMemoryAdvise as RawAdvice};
 
-use super::host_access::{GuardedMemory, guard_methods};
+use super::host_access::{GuardedMemory, guard_methods, guarded_buffer_impls};
 use super::view::{length_methods, view_methods};
 use super::{Allocator, FreeOnDrop, ReadGuard, Region, Source, WriteGuard, byte_len, sealed};
 use crate::device::{
@@ -205,39 +205,4 @@ impl Stream {
     }
 }
 
-impl<T> ManagedBuffer<T> {
-    length_methods!();
-    view_methods!();
-
-    /// The device whose work it is ordered with.
-    pub fn device(&self) -> Device {
-        self.memory.resource.device
-    }
-
-    /// Names it for pictures and error messages.
-    pub fn named(self, name: &str) -> Self {
-        self.memory.resource.set_name(name);
-        self
-    }
-
-    /// Its address, on the host and on the device. The library does not see accesses through it.
-    pub fn as_raw(&self) -> *mut T {
-        self.memory.resource.address as *mut T
-    }
-}
-
-impl<T> sealed::Memory for ManagedBuffer<T> {
-    #[inline]
-    fn region(&self) -> Region<'_> {
-        Region::whole(&self.memory.resource)
-    }
-}
-
-impl<T> fmt::Debug for ManagedBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ManagedBuffer")
-            .field("len", &self.len())
-            .field("device", &self.device())
-            .finish()
-    }
-}
+guarded_buffer_impls!(ManagedBuffer);

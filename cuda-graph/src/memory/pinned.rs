@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::host_access::{GuardedMemory, guard_methods};
+use super::host_access::{GuardedMemory, guard_methods, guarded_buffer_impls};
 use super::registered::Registration;
 use super::{
     ReadGuard, Region, WriteGuard, allocate_pinned, byte_len, sealed, view::length_methods,
@@ -66,39 +66,4 @@ impl<T: Pod> PinnedBuffer<T> {
     guard_methods!();
 }
 
-impl<T> PinnedBuffer<T> {
-    length_methods!();
-    view_methods!();
-
-    /// The device whose work it is ordered with.
-    pub fn device(&self) -> Device {
-        self.memory.resource.device
-    }
-
-    /// Names it for pictures and error messages.
-    pub fn named(self, name: &str) -> Self {
-        self.memory.resource.set_name(name);
-        self
-    }
-
-    /// Its address, on the host and on the device. The library does not see accesses through it.
-    pub fn as_raw(&self) -> *mut T {
-        self.memory.resource.address as *mut T
-    }
-}
-
-impl<T> sealed::Memory for PinnedBuffer<T> {
-    #[inline]
-    fn region(&self) -> Region<'_> {
-        Region::whole(&self.memory.resource)
-    }
-}
-
-impl<T> fmt::Debug for PinnedBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PinnedBuffer")
-            .field("len", &self.len())
-            .field("device", &self.device())
-            .finish()
-    }
-}
+guarded_buffer_impls!(PinnedBuffer);
