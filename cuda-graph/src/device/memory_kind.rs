@@ -1,5 +1,7 @@
 //! [`MemoryKind`].
 
+use crate::error::{Error, ErrorKind};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MemoryKind {
     Device,
@@ -45,6 +47,12 @@ impl MemoryKind {
             _ => "the buffer",
         };
         name.map_or(kind.into(), |name| format!("{kind} {name:?}"))
+    }
+
+    /// The refusal of work on such memory while it sleeps.
+    pub(crate) fn asleep_error(self, name: Option<&str>) -> Error {
+        let message = format!("{} is asleep; wake it first", self.describe(name));
+        Error::new(ErrorKind::Asleep, message)
     }
 
     /// Whether the library wrote it once and for all, so that it needs no ordering.

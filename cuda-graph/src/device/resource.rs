@@ -313,12 +313,12 @@ impl Resource {
     /// Says why work may not use it.
     #[cold]
     fn refusal(&self, asleep: bool) -> Error {
-        let what = self.kind.describe(self.name().as_deref());
+        let name = self.name();
+        if asleep {
+            return self.kind.asleep_error(name.as_deref());
+        }
+        let what = self.kind.describe(name.as_deref());
         let (kind, message) = match self.kind {
-            _ if asleep => (
-                ErrorKind::Asleep,
-                format!("{what} is asleep; wake it first"),
-            ),
             MemoryKind::PinnedReadOnly => (
                 ErrorKind::InvalidArgument,
                 format!("{what} was registered as read-only, and cannot be written"),

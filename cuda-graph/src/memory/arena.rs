@@ -172,7 +172,7 @@ impl Arena {
     pub(crate) fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
         let mut state = self.state()?;
         state.check_awake()?;
-        if state.only_blocks || state.range.as_ref().is_some_and(|range| range.needed() > 0) {
+        if state.only_blocks || state.uses_range() {
             return Ok(state.range.clone());
         }
         let Some(page) = page_size(self.device())? else {
@@ -209,8 +209,7 @@ impl Arena {
 
     /// Lets go of the blocks that no graph uses, except the largest while the range is empty.
     pub(crate) fn shed(&self) {
-        let in_range =
-            self.peek(|state| state.range.as_ref().is_some_and(|range| range.needed() > 0));
+        let in_range = self.peek(|state| state.uses_range());
         let largest = self.peek(|state| state.blocks.iter().map(|block| block.bytes).max());
         self.0.drop_unused_blocks(largest.filter(|_| !in_range));
     }
@@ -235,10 +234,14 @@ impl ArenaState {
             .chain(self.range.iter().map(|range| &range.resource))
     }
 
+    /// Whether some graph has scratch in the range.
+    fn uses_range(&self) -> bool {
+        self.range.as_ref().is_some_and(|range| range.needed() > 0)
+    }
+
     fn check_awake(&self) -> Result<()> {
         if self.asleep {
-            let arena = MemoryKind::Arena.describe(self.name.as_deref());
-            bail!(Asleep, "{arena} is asleep; wake it first");
+            return Err(MemoryKind::Arena.asleep_error(self.name.as_deref()));
         }
         Ok(())
     }

@@ -43,7 +43,7 @@ impl IndexedUse {
     fn conflicts(&self, other: &Self) -> bool {
         self.key == other.key
             && self.span.overlaps(other.span)
-            && self.access.max(other.access) == Access::Write
+            && self.access.conflicts(other.access)
     }
 }
 

@@ -46,6 +46,12 @@ pub(crate) enum Access {
     Write,
 }
 
+impl Access {
+    pub(crate) fn conflicts(self, other: Self) -> bool {
+        self == Self::Write || other == Self::Write
+    }
+}
+
 /// The bytes of one allocation that a whole graph reads and writes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Usage {

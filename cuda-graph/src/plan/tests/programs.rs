@@ -154,7 +154,7 @@ pub(super) fn has_a_race(plan: &Plan) -> bool {
             let conflicts = |a: &(Span, Access)| {
                 uses[later]
                     .iter()
-                    .any(|b| a.0.overlaps(b.0) && a.1.max(b.1) == Access::Write)
+                    .any(|b| a.0.overlaps(b.0) && a.1.conflicts(b.1))
             };
             plan.nodes[earlier].scope == node.scope
                 && !ancestors[later][earlier]
