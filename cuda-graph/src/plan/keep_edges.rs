@@ -2,6 +2,7 @@
 
 use super::diff::EdgeMatcher;
 use super::paths::Paths;
+use super::verify::debug_verify;
 use super::{EdgeOrigin, Node, OpDiff, Plan, Vertex};
 
 /// Edges are kept only if no more than one node in this many lacks some. Otherwise it is another program, and
@@ -14,6 +15,9 @@ impl Plan {
     ///
     /// It does not if that would leave work behind a gate that it has ceased to depend on.
     pub(crate) fn keep_edges_of(&mut self, old: &Plan) {
+        if old.nodes.len() != self.nodes.len() {
+            return;
+        }
         let pairs = || old.nodes.iter().zip(&self.nodes);
         let matcher = EdgeMatcher::new(old, self);
         let differing = pairs()
@@ -26,8 +30,7 @@ impl Plan {
                     .refusal()
                     .is_none()
         };
-        if old.nodes.len() != self.nodes.len() || differing.is_empty() || !pairs().all(is_patchable)
-        {
+        if differing.is_empty() || !pairs().all(is_patchable) {
             return;
         }
         let (old_paths, new_paths, mut lacking) = (Paths::of(old), Paths::of(self), Vec::new());
@@ -57,5 +60,6 @@ impl Plan {
             self.nodes[index as usize]
                 .add_edges(EdgeOrigin::Inferred, deps.into_iter().map(Vertex::Node));
         }
+        debug_verify(self);
     }
 }

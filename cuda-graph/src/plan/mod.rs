@@ -59,4 +59,3 @@ pub(crate) use plan::{
 pub(crate) use planner::{Planner, ShapeOptions};
 pub(crate) use use_index::UseIndex;
 pub(crate) use uses::{LaunchListeners, MemoryKey};
-pub(crate) use verify::debug_verify;

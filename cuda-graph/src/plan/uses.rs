@@ -97,8 +97,8 @@ impl Plan {
     /// CUDA refuses a node that points at memory which is asleep, and does not say why. This does.
     #[cold]
     pub(crate) fn explain(&self, error: Error) -> Error {
-        match self.footprint().check_awake() {
-            Err(asleep) if error.kind() == ErrorKind::Cuda => asleep,
+        match error.kind() {
+            ErrorKind::Cuda => self.footprint().check_awake().err().unwrap_or(error),
             _ => error,
         }
     }

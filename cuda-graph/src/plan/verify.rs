@@ -37,7 +37,7 @@ pub(super) enum Violation {
 /// quadratic.
 const MOST_VERIFIED: usize = 2048;
 
-pub(crate) fn debug_verify(plan: &Plan) {
+pub(super) fn debug_verify(plan: &Plan) {
     if cfg!(debug_assertions) && plan.nodes.len() <= MOST_VERIFIED {
         assert_eq!(verify(plan), Ok(()), "cuda-graph planned an unsafe graph");
     }

@@ -13,7 +13,6 @@ use crate::node_id::NodeId;
 use crate::op::Op;
 use crate::plan::{
     Checkpoint, Node, NodeWork, Plan, Planner, Scope, ScratchLayout, ScratchRequest, ShapeOptions,
-    debug_verify,
 };
 use crate::runtime::lock;
 
@@ -360,7 +359,6 @@ impl Recorder {
         self.plan.is_recorded = !matches!(self.mode, RecorderMode::Capture(_));
         if let Some(previous) = self.mode.previous() {
             self.plan.keep_edges_of(previous);
-            debug_verify(&self.plan);
         }
         if self.plan.is_recorded && !self.shape.exact {
             self.plan.fit_to_driver();
