@@ -21,15 +21,15 @@ pub(super) struct ExecUse {
     pub(super) usage: Usage,
 }
 
-/// By the address of their ordering.
-type ExecUses = FxHashMap<usize, ExecUse>;
+/// The address is that of their ordering.
+type ExecsByAddress = FxHashMap<usize, ExecUse>;
 
 /// The execs that use a slot with one kind of access.
 #[derive(Default)]
 pub(super) struct SlotExecs {
-    untied: ExecUses,
+    untied: ExecsByAddress,
     /// By stream. No entry is empty.
-    tied: SmallVec<[(u64, ExecUses); 1]>,
+    tied: SmallVec<[(u64, ExecsByAddress); 1]>,
 }
 
 fn key(ordering: &Arc<ExecOrdering>) -> usize {
@@ -43,7 +43,7 @@ impl SlotExecs {
             Some(line) => {
                 let at = self.tied.iter().position(|(own, _)| *own == line);
                 let at = at.unwrap_or_else(|| {
-                    self.tied.push((line, ExecUses::default()));
+                    self.tied.push((line, ExecsByAddress::default()));
                     self.tied.len() - 1
                 });
                 &mut self.tied[at].1
@@ -96,7 +96,7 @@ impl SlotExecs {
     }
 }
 
-fn take(execs: &mut ExecUses, wanted: impl Fn(&ExecUse) -> bool) -> Vec<ExecUse> {
+fn take(execs: &mut ExecsByAddress, wanted: impl Fn(&ExecUse) -> bool) -> Vec<ExecUse> {
     if execs.is_empty() {
         return Vec::new();
     }

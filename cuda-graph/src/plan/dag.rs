@@ -26,7 +26,7 @@ impl Plan {
     }
 
     #[inline]
-    pub(super) fn sources_of<'a>(&self, edges: impl Iterator<Item = &'a Edge>) -> Deps {
+    fn sources_of<'a>(&self, edges: impl Iterator<Item = &'a Edge>) -> Deps {
         let mut deps = Deps::new();
         for edge in edges {
             match edge.from {

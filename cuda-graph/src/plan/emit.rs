@@ -174,9 +174,9 @@ impl NodeHandles {
         index: usize,
         deps: &[RawNode],
     ) -> Result<RawNode> {
-        let kinds = std::iter::repeat(plan.nodes[index].common_edge_kind());
+        let kind = plan.nodes[index].common_edge_kind();
         // SAFETY: the caller's promise.
-        unsafe { self.add(plan, graph, index, deps, &edge_data(deps, kinds)?) }
+        unsafe { self.add(plan, graph, index, deps, &edge_data(deps, kind)?) }
     }
 
     /// Adds one planned node, with its bodies.
@@ -280,21 +280,19 @@ pub(crate) unsafe fn add_plain_node(
     })
 }
 
-/// CUDA's description of edges from `deps` that have these `kinds`. It is empty if all are full edges.
+/// CUDA's description of edges from `deps` that are of this `kind`. It is empty if all are full edges.
 ///
 /// # Safety
 /// The nodes are live, and no other thread uses their graph.
 #[inline]
-pub(crate) unsafe fn edge_data(
-    deps: &[RawNode],
-    kinds: impl Iterator<Item = EdgeKind>,
-) -> Result<Vec<cudaGraphEdgeData>> {
+pub(crate) unsafe fn edge_data(deps: &[RawNode], kind: EdgeKind) -> Result<Vec<cudaGraphEdgeData>> {
     let mut data = Vec::new();
-    for (at, (&dep, kind)) in deps.iter().zip(kinds).enumerate() {
-        if kind == EdgeKind::Programmatic
-            // SAFETY: the caller's promise.
-            && unsafe { node_type(dep) }? == cudaGraphNodeType::cudaGraphNodeTypeKernel
-        {
+    if kind == EdgeKind::Full {
+        return Ok(data);
+    }
+    for (at, &dep) in deps.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        if unsafe { node_type(dep) }? == cudaGraphNodeType::cudaGraphNodeTypeKernel {
             data.resize(deps.len(), cudaGraphEdgeData::default());
             data[at].from_port = sys::cudaGraphKernelNodePortProgrammatic as u8;
             data[at].type_ =

@@ -169,7 +169,7 @@ impl CaptureCursor {
         // SAFETY: as in `position_for`; the dependencies are that graph's.
         plan.device.run_relaxed(|| unsafe {
             if kind != EdgeKind::Full {
-                data = edge_data(&deps, std::iter::repeat(kind))?;
+                data = edge_data(&deps, kind)?;
             }
             self.handles.add(plan, graph.0, index, &deps, &data)
         })?;

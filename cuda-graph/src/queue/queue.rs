@@ -173,11 +173,10 @@ impl Queue<'_> {
 
     /// A temporary buffer with unspecified contents.
     ///
-    /// In a graph it lies in the graph's [`Arena`](crate::Arena), and reuses the memory of earlier
-    /// scratch wherever a path already orders the two, or its [budget](crate::GraphOptions::scratch_budget) is
-    /// spent. It can be used only in the recording, or the
-    /// conditional's body, that made it. An eager queue takes it from [`Device::pool`], or in a
-    /// manager's run from the arena's pool, and does not check where it is used.
+    /// In a graph it lies in the graph's [`Arena`](crate::Arena), and reuses the memory of earlier scratch
+    /// wherever a path already orders the two, or its [budget](crate::GraphOptions::scratch_budget) is spent.
+    /// It can be used only in the recording, or the conditional's body, that made it. An eager queue takes it
+    /// from [`Device::pool`], or in a manager's run from the arena's pool, and does not check where it is used.
     #[inline]
     pub fn scratch<T: Pod>(&mut self, len: usize) -> Result<DeviceBuffer<T>> {
         match &mut self.destination {
