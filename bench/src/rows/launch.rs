@@ -3,7 +3,7 @@
 use std::iter::repeat_n;
 
 use anyhow::{Result, ensure};
-use cuda_graph::Graph;
+use cuda_graph::{DeviceBuffer, Graph, GraphExec};
 
 use super::Until;
 use crate::measure::{Contest, Schedule, timed};
@@ -41,6 +41,43 @@ pub fn replay(bench: &Bench) -> Result<Figures> {
     Ok(contest.run(&expected)?.against(RAW))
 }
 
+/// A buffer of weights for each node of a chain, on both sides.
+struct Weights {
+    ours: Vec<DeviceBuffer<f32>>,
+    raw: Vec<raw::Buffer<f32>>,
+}
+
+impl Weights {
+    /// One buffer for each of `values`, filled with it, and as long as the lanes' first.
+    fn upload(lane: &Ours, raw_lane: &Raw, values: impl Iterator<Item = f32>) -> Result<Self> {
+        let (len, mut ours, mut raw) = (lane.x[0].len(), Vec::new(), Vec::new());
+        for (node, value) in values.enumerate() {
+            let data = vec![value; len];
+            ours.push(lane.streams[0].upload(&data)?);
+            raw.push(raw::Buffer::device(len)?);
+            raw[node].write(&raw_lane.streams[0], &data)?;
+        }
+        Ok(Self { ours, raw })
+    }
+
+    /// Each side's chain, which applies them all to its lane's first buffer.
+    fn chains(
+        &self,
+        kernels: &ours::Kernels,
+        lane: &mut Ours,
+        raw_kernels: &raw::Kernels,
+        raw_lane: &Raw,
+    ) -> Result<(GraphExec, raw::Exec)> {
+        let exec = Graph::record(&lane.streams[0].device(), |q| {
+            (self.ours.iter())
+                .try_for_each(|weights| kernels.weigh(q, &mut lane.x[0], weights).map(drop))
+        })?
+        .instantiate()?;
+        let calls = (self.raw.iter()).map(|weights| raw_kernels.weigh(&raw_lane.x[0], weights));
+        Ok((exec, raw::Graph::of(calls)?.instantiate()?))
+    }
+}
+
 /// Launches a chain in which each node reads weights of its own. Before each launch, a kernel on a
 /// second stream reads some of them too.
 pub fn replay_buffers(bench: &Bench) -> Result<Figures> {
@@ -51,38 +88,25 @@ pub fn replay_buffers(bench: &Bench) -> Result<Figures> {
     let read_aside = move |run: usize| (run * 331) % nodes;
 
     let (mut lane, raw_lane) = (Ours::new(bench, 2, &start)?, Raw::new(2, &start)?);
-    let (mut weights, mut raw_weights) = (Vec::new(), Vec::new());
-    for node in 0..nodes {
-        let data = vec![weight(node); len];
-        weights.push(lane.streams[0].upload(&data)?);
-        raw_weights.push(raw::Buffer::device(len)?);
-        raw_weights[node].write(&raw_lane.streams[0], &data)?;
-    }
+    let weights = Weights::upload(&lane, &raw_lane, (0..nodes).map(weight))?;
     // Every buffer of weights has been on both streams before the first launch.
-    for weights in &weights {
+    for weights in &weights.ours {
         kernels.weigh(&mut lane.streams[1].queue(), &mut lane.x[1], weights)?;
     }
-    let exec = Graph::record(&bench.device, |q| {
-        (weights.iter()).try_for_each(|weights| kernels.weigh(q, &mut lane.x[0], weights).map(drop))
-    })?
-    .instantiate()?;
-    let calls = raw_weights
-        .iter()
-        .map(|weights| raw_kernels.weigh(&raw_lane.x[0], weights));
-    let raw_exec = raw::Graph::of(calls)?.instantiate()?;
+    let (exec, raw_exec) = weights.chains(&kernels, &mut lane, &raw_kernels, &raw_lane)?;
 
     let mut contest = Contest::new(schedule, &start);
     contest.side(OURS, lane, |lane, run| {
         kernels.weigh(
             &mut lane.streams[1].queue(),
             &mut lane.x[1],
-            &weights[read_aside(run)],
+            &weights.ours[read_aside(run)],
         )?;
         timed(|| exec.launch(&lane.streams[0]))
     });
     contest.side(RAW, raw_lane, |lane, run| {
-        let aside = raw_kernels.weigh(&lane.x[1], &raw_weights[read_aside(run)]);
-        // SAFETY: both use the lane's buffers, `raw_weights` and `raw_kernels`.
+        let aside = raw_kernels.weigh(&lane.x[1], &weights.raw[read_aside(run)]);
+        // SAFETY: both use the lane's buffers, `weights` and `raw_kernels`.
         unsafe {
             lane.streams[1].launch(aside, 1)?;
             timed(|| raw_exec.launch(&lane.streams[0]))
@@ -106,20 +130,8 @@ pub fn alternate(bench: &Bench) -> Result<Figures> {
         Raw::new(2, &start)?,
         raw::Event::new()?,
     );
-    let (mut weights, mut raw_weights, data) = (Vec::new(), Vec::new(), vec![1.0; len]);
-    for node in 0..nodes {
-        weights.push(lane.streams[0].upload(&data)?);
-        raw_weights.push(raw::Buffer::device(len)?);
-        raw_weights[node].write(&raw_lane.streams[0], &data)?;
-    }
-    let weigh_all = |q: &mut cuda_graph::Queue<'_>| {
-        (weights.iter()).try_for_each(|weights| kernels.weigh(q, &mut lane.x[0], weights).map(drop))
-    };
-    let exec = Graph::record(&bench.device, weigh_all)?.instantiate()?;
-    let calls = raw_weights
-        .iter()
-        .map(|weights| raw_kernels.weigh(&raw_lane.x[0], weights));
-    let raw_exec = raw::Graph::of(calls)?.instantiate()?;
+    let weights = Weights::upload(&lane, &raw_lane, repeat_n(1.0, nodes))?;
+    let (exec, raw_exec) = weights.chains(&kernels, &mut lane, &raw_kernels, &raw_lane)?;
 
     let mut contest = Contest::new(schedule, &start);
     contest.side(OURS, lane, |lane, _| {
@@ -129,7 +141,7 @@ pub fn alternate(bench: &Bench) -> Result<Figures> {
     contest.side(RAW, raw_lane, |lane, _| {
         let launch = |stream: &raw::Stream| {
             stream.wait(&launched)?;
-            // SAFETY: it uses the lane's buffer, `raw_weights` and `raw_kernels`.
+            // SAFETY: it uses the lane's buffer, `weights` and `raw_kernels`.
             unsafe { raw_exec.launch(stream) }?;
             stream.record(&launched)
         };

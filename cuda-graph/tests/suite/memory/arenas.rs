@@ -1,10 +1,10 @@
 //! How much an arena holds as its graphs come and go.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{Arena, ErrorKind, ForeignOptions, GraphOptions, ManagerOptions, Result, sys};
+use cuda_graph::{Arena, ErrorKind, ForeignOptions, GraphOptions, Result, sys};
 use cuda_graph_sim::{Config, hold_back, log_calls};
 
-use super::{WORDS, add_by_scratch, limited, record_in};
+use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
 use crate::basics::support::*;
 use crate::rig::{Rig, release_all, test};
 
@@ -74,8 +74,7 @@ fn graphs_hold_about_what_the_largest_needs_in_any_order_and_mode() {
 fn a_manager_that_sees_batches_grow_holds_the_largest_and_then_nothing() {
     test(|rig| {
         let (stream, pool) = (rig.stream(), MemoryPool::new(&rig.device)?);
-        let options = ManagerOptions::new().arena(&Arena::new(&pool));
-        let graphs = GraphManager::<usize>::with_options(&rig.device, options)?;
+        let graphs = manager_in(&Arena::new(&pool))?;
         let mut out = stream.zeroed(1)?;
         for batch in 1..=48 {
             graphs.run(&batch, &stream, |q| {

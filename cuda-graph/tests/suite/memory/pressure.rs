@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use cuda_graph::ErrorKind::{NotFound, OutOfMemory};
 use cuda_graph::prelude::*;
-use cuda_graph::{Arena, ExecOptions, ManagerOptions, Outcome, PoolOptions, Result};
+use cuda_graph::{Arena, ExecOptions, Outcome, PoolOptions, Result};
 use cuda_graph_sim::{Child, Config, Fault, hold_back, kernels};
 
-use super::{WORDS, add_by_scratch, limited, record_in};
+use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
 use crate::basics::support::*;
 use crate::rig::{Rig, test};
 
@@ -100,10 +100,7 @@ fn a_request_that_could_never_fit_evicts_nothing() {
 fn the_graph_with_most_scratch_gives_way_to_a_buffer() {
     test(|rig| {
         let (stream, pool) = (rig.stream(), limited(rig, 32)?);
-        let graphs = GraphManager::<usize>::with_options(
-            &rig.device,
-            ManagerOptions::new().arena(&Arena::new(&pool)),
-        )?;
+        let graphs = manager_in(&Arena::new(&pool))?;
         let mut sum = stream.zeroed(1)?;
         for size in [8, 30, 12] {
             graphs.run(&size, &stream, |q| {
@@ -123,10 +120,7 @@ fn the_graph_with_most_scratch_gives_way_to_a_buffer() {
 fn a_keys_own_graph_gives_way_to_its_next_recording() {
     test(|rig| {
         let (stream, pool) = (rig.stream(), limited(rig, 16)?);
-        let graphs = GraphManager::<u8>::with_options(
-            &rig.device,
-            ManagerOptions::new().arena(&Arena::new(&pool)),
-        )?;
+        let graphs = manager_in(&Arena::new(&pool))?;
         let mut sum = stream.zeroed(1)?;
         for (input, scratch) in [(6, 8), (2, 14)] {
             let input = pool.zeroed(&stream, input * WORDS)?;

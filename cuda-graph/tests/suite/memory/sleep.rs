@@ -2,10 +2,10 @@
 
 use cuda_graph::ErrorKind::{Asleep, OutOfMemory};
 use cuda_graph::prelude::*;
-use cuda_graph::{Arena, Contents, GraphOptions, GrowingBuffer, ManagerOptions, Outcome, Result};
+use cuda_graph::{Arena, Contents, GraphOptions, GrowingBuffer, Outcome, Result};
 use cuda_graph_sim::{Config, Fault};
 
-use super::{WORDS, add_by_scratch, limited, record_in};
+use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
 use crate::basics::support::*;
 use crate::rig::{Mode, test};
 
@@ -124,8 +124,7 @@ fn an_arena_sleeps_under_a_manager_and_wakes_to_what_its_graphs_then_need() {
     test(|rig| {
         let (stream, pool) = (rig.stream(), MemoryPool::new(&rig.device)?);
         let arena = Arena::new(&pool).named("decode");
-        let graphs =
-            GraphManager::<usize>::with_options(&rig.device, ManagerOptions::new().arena(&arena))?;
+        let graphs = manager_in(&arena)?;
         let mut out = stream.zeroed(1)?;
         let mut run = |len| graphs.run(&len, &stream, |q| add_by_scratch(rig, q, &mut out, len, 1));
         for len in [64, 8 * WORDS, 32 * WORDS] {
