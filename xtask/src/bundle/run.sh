@@ -53,6 +53,8 @@ beyond_sanitizer=(
     closures_and_kept_values_go_with_the_last_launch
     only_views_that_overlap_are_ordered
     trying_gives_nothing_until_the_work_is_done
+    two_threads_both_wait_for_dropped_memory a_second_sleep_returns_only_when_the_memory_is_back
+    unregister_waits_for_a_dropped_exec_while_another_thread_releases
     work_that_shares_nothing_or_only_reads_gets_no_wait
 )
 summary=()
