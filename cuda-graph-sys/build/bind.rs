@@ -25,6 +25,8 @@ const DRIVER_FUNCTIONS: &[&str] = &[
     "cuDeviceGetAttribute_v2000",
     "cuFuncGetName_v12030",
     "cuFuncGetParamInfo_v12040",
+    "cuGraphAddKernelNode_v12000",
+    "cuGraphExecKernelNodeSetParams_v12000",
     "cuGraphKernelNodeGetParams_v12000",
     "cuMemAddressFree_v10020",
     "cuMemAddressReserve_v10020",
@@ -92,7 +94,13 @@ pub fn generate(include: &[PathBuf], builtin_headers: Option<&Path>) -> Result<B
         .header_contents("wrapper.h", include_str!("../wrapper.h"))
         .allowlist_item("cuda.*|CUDA.*|libraryPropertyType.*"))?;
     // Both APIs use the same handles, so those that the runtime's bindings declare are not declared again.
-    let mut shared = vec!["CUgraphNode_st", "CUfunc_st", "CUkern_st"];
+    let mut shared = vec![
+        "CUgraph_st",
+        "CUgraphExec_st",
+        "CUgraphNode_st",
+        "CUfunc_st",
+        "CUkern_st",
+    ];
     shared.retain(|name| source.contains(&format!("pub struct {name}")));
     let driver = run(common
         .header_contents("driver.h", include_str!("../driver.h"))

@@ -12,7 +12,9 @@ pub struct CUctx_st {
 pub type CUcontext = *mut CUctx_st;
 pub type CUfunction = *mut CUfunc_st;
 pub type CUkernel = *mut CUkern_st;
+pub type CUgraph = *mut CUgraph_st;
 pub type CUgraphNode = *mut CUgraphNode_st;
+pub type CUgraphExec = *mut CUgraphExec_st;
 impl CUdevice_attribute_enum {
     pub const CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: CUdevice_attribute_enum = CUdevice_attribute_enum(
         1,
@@ -946,9 +948,25 @@ pub type PFN_cuFuncGetParamInfo_v12040 = ::core::option::Option<
         paramSize: *mut usize,
     ) -> CUresult,
 >;
+pub type PFN_cuGraphAddKernelNode_v12000 = ::core::option::Option<
+    unsafe extern "C" fn(
+        phGraphNode: *mut CUgraphNode,
+        hGraph: CUgraph,
+        dependencies: *const CUgraphNode,
+        numDependencies: usize,
+        nodeParams: *const CUDA_KERNEL_NODE_PARAMS_v2,
+    ) -> CUresult,
+>;
 pub type PFN_cuGraphKernelNodeGetParams_v12000 = ::core::option::Option<
     unsafe extern "C" fn(
         hNode: CUgraphNode,
         nodeParams: *mut CUDA_KERNEL_NODE_PARAMS_v2,
+    ) -> CUresult,
+>;
+pub type PFN_cuGraphExecKernelNodeSetParams_v12000 = ::core::option::Option<
+    unsafe extern "C" fn(
+        hGraphExec: CUgraphExec,
+        hNode: CUgraphNode,
+        nodeParams: *const CUDA_KERNEL_NODE_PARAMS_v2,
     ) -> CUresult,
 >;

@@ -133,10 +133,22 @@ pub fn peer(
 }
 
 pub fn fill(sim: &mut Lock, to: usize, value: i32, len: usize, stream: Handle) -> Result {
-    let stream = sim.usable(stream)?;
-    if len == 0 {
+    fill_rows(sim, to, len, value, len, 1, stream)
+}
+
+pub fn fill_rows(
+    sim: &mut Lock,
+    to: usize,
+    pitch: usize,
+    value: i32,
+    width: usize,
+    height: usize,
+    stream: Handle,
+) -> Result {
+    let (stream, shape) = (sim.usable(stream)?, Shape { width, height });
+    if shape.is_empty() {
         return Ok(());
     }
-    let fill = Fill::new(&sim.memory, (to, len), Shape::row(len), value as u32, 1)?;
+    let fill = Fill::new(&sim.memory, (to, pitch), shape, value as u32, 1)?;
     sim.submit(stream, Work::Fill(fill))
 }

@@ -1,8 +1,10 @@
-//! The driver API's entry points, and its functions that read nodes and addresses back.
+//! The driver API's entry points, and its functions that read nodes and addresses back, and make kernel nodes.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
 
+use cuda_graph_sys as sys;
 use cuda_graph_sys::driver::{
     self as types, CUDA_KERNEL_NODE_PARAMS_v2 as KernelParams, CUpointer_attribute as Attribute,
     CUresult,
@@ -10,7 +12,7 @@ use cuda_graph_sys::driver::{
 
 use super::argument::{Argument, Out, array, pointer};
 use super::graph::kernel_of;
-use super::{library, virtual_memory};
+use super::{exec, graph, library, virtual_memory};
 use crate::model::error::{Result, unmodelled};
 use crate::model::{Lock, thread};
 
@@ -35,6 +37,10 @@ pub unsafe fn entry_point(
     match unsafe { CStr::from_ptr(name) }.to_bytes() {
         b"cuFuncGetName" => function!(function_name as PFN_cuFuncGetName_v12030),
         b"cuFuncGetParamInfo" => function!(parameter as PFN_cuFuncGetParamInfo_v12040),
+        b"cuGraphAddKernelNode" => function!(add_kernel as PFN_cuGraphAddKernelNode_v12000),
+        b"cuGraphExecKernelNodeSetParams" => {
+            function!(set_kernel as PFN_cuGraphExecKernelNodeSetParams_v12000)
+        }
         b"cuGraphKernelNodeGetParams" => {
             function!(kernel_params as PFN_cuGraphKernelNodeGetParams_v12000)
         }
@@ -91,12 +97,77 @@ unsafe extern "C" fn kernel_params(
                 .map(|value| value.as_ptr().cast_mut().cast())
                 .collect(),
         );
-        // SAFETY: the caller's promise.
-        unsafe { Out::receive(params) }.set(KernelParams {
+        let mut read = KernelParams {
             func: pointer(launch.kernel),
+            sharedMemBytes: launch.geometry.shared as u32,
             kernelParams: ARGUMENTS.with_borrow_mut(Vec::as_mut_ptr),
             ..Default::default()
-        })
+        };
+        [read.gridDimX, read.gridDimY, read.gridDimZ] = launch.geometry.grid;
+        [read.blockDimX, read.blockDimY, read.blockDimZ] = launch.geometry.block;
+        // SAFETY: the caller's promise.
+        unsafe { Out::receive(params) }.set(read)
+    })
+}
+
+/// The same launch as the runtime's calls take it. The model has one kind of handle for both APIs.
+fn for_runtime(params: &KernelParams) -> sys::cudaGraphNodeParams {
+    let size = |x, y, z| sys::dim3 { x, y, z };
+    let mut kernel = sys::cudaKernelNodeParamsV2::default();
+    sys::compat::set_kernel_node_func(&mut kernel, params.func.cast());
+    kernel.gridDim = size(params.gridDimX, params.gridDimY, params.gridDimZ);
+    kernel.blockDim = size(params.blockDimX, params.blockDimY, params.blockDimZ);
+    kernel.sharedMemBytes = params.sharedMemBytes;
+    (kernel.kernelParams, kernel.extra) = (params.kernelParams, params.extra);
+    let mut node = sys::cudaGraphNodeParams {
+        type_: sys::cudaGraphNodeType::cudaGraphNodeTypeKernel,
+        ..Default::default()
+    };
+    node.__bindgen_anon_1.kernel = kernel;
+    node
+}
+
+/// # Safety
+///
+/// As for [`graph::add_node`]. `node` is valid for writes, and `params` for reads.
+unsafe extern "C" fn add_kernel(
+    node: *mut types::CUgraphNode,
+    graph: types::CUgraph,
+    after: *const types::CUgraphNode,
+    count: usize,
+    params: *const KernelParams,
+) -> CUresult {
+    // SAFETY: the caller's promise.
+    enter("cuGraphAddKernelNode", |sim| unsafe {
+        let (node, params) = (Out::receive(node), &mut for_runtime(&*params));
+        graph::add_node(
+            sim,
+            node,
+            graph.addr(),
+            after,
+            ptr::null(),
+            count,
+            Some(params),
+        )
+    })
+}
+
+/// # Safety
+///
+/// As for [`exec::set_node`]. `params` is valid for reads.
+unsafe extern "C" fn set_kernel(
+    exec: types::CUgraphExec,
+    node: types::CUgraphNode,
+    params: *const KernelParams,
+) -> CUresult {
+    // SAFETY: the caller's promise.
+    enter("cuGraphExecKernelNodeSetParams", |sim| unsafe {
+        exec::set_node(
+            sim,
+            exec.addr(),
+            node.addr(),
+            Some(&mut for_runtime(&*params)),
+        )
     })
 }
 

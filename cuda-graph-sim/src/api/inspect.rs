@@ -3,15 +3,16 @@
 use std::iter;
 
 use cuda_graph_sys::{
-    cudaGraph_t, cudaGraphEdgeData, cudaGraphNode_t, cudaGraphNodeType, cudaKernelNodeParams,
-    cudaLaunchAttributeID as Id, cudaLaunchAttributeValue, cudaMemAllocNodeParams,
-    cudaMemcpy3DParms, cudaMemcpyKind, cudaMemsetParams,
+    compat, cudaGraph_t, cudaGraphEdgeData, cudaGraphNode_t, cudaGraphNodeType,
+    cudaKernelNodeParams, cudaLaunchAttributeID as Id, cudaLaunchAttributeValue,
+    cudaLaunchMemSyncDomain, cudaMemAllocNodeParams, cudaMemcpy3DParms, cudaMemcpyKind,
+    cudaMemsetParams,
 };
 
 use super::argument::{Out, pointer};
 use super::graph::kernel_of;
 use crate::model::Lock;
-use crate::model::error::{Code, INVALID, Result, ensure, unmodelled};
+use crate::model::error::{Code, INVALID, Result, ensure};
 use crate::model::graph::{Kind, is_plain, node_handle, split_node};
 use crate::model::handle::Handle;
 use crate::model::work::Work;
@@ -137,6 +138,7 @@ pub fn copy(sim: &mut Lock, node: Handle, out: Out<cudaMemcpy3DParms>) -> Result
         ..Default::default()
     };
     (params.srcPtr.ptr, params.dstPtr.ptr) = (pointer(copy.from.address), pointer(copy.to.address));
+    (params.srcPtr.pitch, params.dstPtr.pitch) = (copy.from.pitch, copy.to.pitch);
     let extent = &mut params.extent;
     (extent.width, extent.height, extent.depth) = (copy.shape.width, copy.shape.height, 1);
     out.set(params)
@@ -188,21 +190,28 @@ pub fn kernel_attribute(
             [value.clusterDim.x, value.clusterDim.y, value.clusterDim.z] =
                 attributes.cluster.unwrap_or_default();
         }
-        _ => return unmodelled(id),
+        Id::cudaLaunchAttributeMemSyncDomain => {
+            value.memSyncDomain = cudaLaunchMemSyncDomain(attributes.sync_domain)
+        }
+        // The driver refuses an attribute that nodes do not have, and the model's nodes have no others.
+        _ => return Err(INVALID.into()),
     }
     out.set(value)
 }
 
-/// Gives only the address and the size.
+/// Gives only the address, the size and the device.
 pub fn allocation(sim: &mut Lock, node: Handle, out: Out<cudaMemAllocNodeParams>) -> Result {
     let Kind::Work(Work::Allocate(address)) = sim.node(node)?.kind else {
         return Err(INVALID.into());
     };
-    out.set(cudaMemAllocNodeParams {
+    let block = sim.memory.block(address);
+    let mut params = cudaMemAllocNodeParams {
         dptr: pointer(address),
-        bytesize: sim.memory.block(address).len,
+        bytesize: block.len,
         ..Default::default()
-    })
+    };
+    params.poolProps.location = compat::device_location(block.device as i32);
+    out.set(params)
 }
 
 /// # Safety

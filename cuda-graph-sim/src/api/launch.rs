@@ -66,6 +66,7 @@ pub unsafe fn apply(
                 let cluster = [value.clusterDim.x, value.clusterDim.y, value.clusterDim.z];
                 attributes.cluster = (cluster != [0; 3]).then_some(cluster);
             }
+            Id::cudaLaunchAttributeMemSyncDomain => attributes.sync_domain = value.memSyncDomain.0,
             _ => return unmodelled(id),
         }
     }

@@ -175,6 +175,7 @@ pub fn install() {
         cudaMemcpyAsync(to, from, len, kind, stream) => copy::linear;
         cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, stream) => copy::pitched;
         cudaMemcpyPeerAsync(to, to_device, from, from_device, len, stream) => copy::peer;
+        cudaMemset2DAsync(to, pitch, value, width, height, stream) => copy::fill_rows;
         cudaMemsetAsync(to, value, len, stream) => copy::fill;
 
         cudaLibraryLoadData(out, image, options, values, count, settings, setting_values, setting_count) => library::load;

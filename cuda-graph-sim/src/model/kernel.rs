@@ -78,6 +78,8 @@ pub struct Attributes {
     pub cooperative: bool,
     pub cluster: Option<[u32; 3]>,
     pub priority: i32,
+    /// It changes nothing in the model, which only keeps it.
+    pub sync_domain: u32,
 }
 
 #[derive(Clone, Copy)]

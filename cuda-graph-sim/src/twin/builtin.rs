@@ -5,6 +5,7 @@ use crate::model::bytes::repeat;
 
 pub const TWINS: &[Pair] = &[
     ("cuda_graph_fill", fill),
+    ("cuda_graph_fill_rows", fill_rows),
     ("cuda_graph_set_condition", set_condition),
     ("cuda_graph_idle", |_| {}),
     ("cuda_graph_relay", |_| {}),
@@ -20,6 +21,17 @@ fn fill(k: &Launch<'_>) {
     let mut to = k.write::<u8>(k.arg(0), k.arg::<u64>(1));
     // SAFETY: `to` is a slice of this length, apart from `pattern`.
     unsafe { repeat(&pattern, to.as_mut_ptr(), to.len()) };
+}
+
+fn fill_rows(k: &Launch<'_>) {
+    let (first, width, height, pitch): (u64, u64, u64, u64) =
+        (k.arg(0), k.arg(1), k.arg(2), k.arg(3));
+    let (value, element): ([u8; 4], u32) = (k.arg(4), k.arg(5));
+    for row in 0..height {
+        let mut to = k.write::<u8>(first + row * pitch, width * u64::from(element));
+        // SAFETY: `to` is a slice of this length, apart from `value`.
+        unsafe { repeat(&value[..element as usize], to.as_mut_ptr(), to.len()) };
+    }
 }
 
 fn set_condition(k: &Launch<'_>) {

@@ -34,7 +34,7 @@ pub(super) enum StandIn {
 impl StandIn {
     fn new(device: Device, op: Op<'_>) -> Result<Self> {
         let target = match op.action {
-            Action::Kernel(_, config) if config.attributes.programmatic => {
+            Action::Kernel(function, config) if function.starts_early(config) => {
                 return Builtin::Relay.on(device).map(Self::Idle);
             }
             Action::Copy(_) => op.region(1),

@@ -13,6 +13,7 @@ use crate::error::{Error, Refusal, Result, bail};
 use crate::foreign::{Finding, FindingKind, left_allocated};
 use crate::graph::{BuiltGraph, RawExec};
 use crate::memory::{Allocator, FreeOnDrop};
+use crate::op::NodeParams;
 use crate::plan::Plan;
 use crate::runtime::{Owned, check_mode, copying, cuda};
 
@@ -206,10 +207,9 @@ impl Instance {
                 return Err(Error::refused(Refusal::Parameters, advice).at(plan.id_of(index)));
             }
         };
-        let node = handles.nodes[index].0;
+        let node = handles.nodes[index];
         // SAFETY: the node is of the graph that is locked here, and the exec keeps what `params` points at.
-        let set =
-            |params: &mut _| unsafe { cuda!(cudaGraphExecNodeSetParams(self.raw(), node, params)) };
+        let set = |params: NodeParams<'_>| unsafe { params.set_node(self.raw(), node) };
         raw.with(|_| handles.with_params(plan, op, set))
             .map_err(|error| {
                 let error = plan.explain(error);

@@ -193,7 +193,9 @@ fn substituted(work: &NodeWork, mapping: &Replacements<'_>) -> Result<NodeWork> 
     for arg in &mut work.args {
         match (replacement(arg, mapping), arg) {
             (None, _) => {}
-            (Some(new), Arg::Direct(region, _)) if !matches!(work.action, Action::Foreign(_)) => {
+            (Some(new), Arg::Direct(region, _) | Arg::Field(region, ..))
+                if !matches!(work.action, Action::Foreign(_)) =>
+            {
                 region.memory = MemoryRef::Real(SharedRef::Owned(new.clone()))
             }
             _ => return Err(address_is_fixed()),

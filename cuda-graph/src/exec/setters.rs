@@ -12,7 +12,7 @@ use crate::graph::Graph;
 use crate::kernel::LaunchConfig;
 use crate::memory::{Source, Target};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, KernelArg, KernelArgs, Op, ValueBytes};
+use crate::op::{Action, Arg, KernelArg, KernelArgs, Op, ValueBytes, places_of};
 use crate::plan::{NodeChange, NodeWork, OpDiff, PlanDiff};
 use crate::queue::{with_copy, with_fill};
 
@@ -139,7 +139,7 @@ impl ExecState {
         let NodeWork { action, args, .. } = &self.plan().nodes[node].work;
         match (action, args.get(at), arg) {
             (Action::Kernel(..), Some(Arg::Value(old)), Arg::Value(new))
-                if old.len() == new.len() =>
+                if old.len() == new.len() && places_of(args, at) == Some(at..at + 1) =>
             {
                 let value = Arg::Value(ValueBytes::copy_of(new));
                 self.apply(Edit::Value { node, at, value }, Via::SetNodes)
@@ -154,12 +154,12 @@ impl ExecState {
         Op::check_real(std::slice::from_ref(arg))?;
         self.set(node, |old| {
             let mut work = kernel(old)?.clone();
-            match work.args.get_mut(at) {
-                Some(place) => place.assign(arg),
+            match places_of(&work.args, at) {
+                Some(places) => drop(work.args.splice(places, [arg.to_static()])),
                 None => bail!(
                     InvalidArgument,
                     "there is no argument {at}: the kernel was given {}",
-                    old.args.len()
+                    (old.args.iter().filter(|arg| !matches!(arg, Arg::Field(..)))).count()
                 ),
             }
             Ok(work)

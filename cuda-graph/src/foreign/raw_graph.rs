@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use cuda_graph_sys::{self as sys, CUgraph_st, CUgraphNode_st, cudaGraphNodeType as Type};
 
 use crate::error::{Error, Result, bail};
-use crate::kernel::{Attributes, Dim3};
+use crate::kernel::{Attributes, CapturedLaunch, Dim3};
 use crate::limits::{MAX_NESTING, MAX_NODES};
 use crate::runtime::{Owned, RawHandle, cuda, list, lock, out};
 
@@ -30,7 +30,7 @@ pub(crate) struct GraphSummary {
     pub(crate) leaves_device: bool,
     pub(crate) prioritized: bool,
     /// By position, since an update may report success and yet keep the old ones.
-    pub(crate) attributes: Vec<(usize, Attributes)>,
+    pub(crate) attributes: Vec<(usize, Attributes, Option<Arc<CapturedLaunch>>)>,
 }
 
 impl RawGraph {
@@ -88,7 +88,9 @@ impl RawGraph {
 
     /// # Safety
     /// As for [`nodes_of`](Self::nodes_of).
-    pub(crate) unsafe fn edges_of(graph: sys::cudaGraph_t) -> Result<Vec<(RawNode, RawNode)>> {
+    pub(crate) unsafe fn edges_of(
+        graph: sys::cudaGraph_t,
+    ) -> Result<Vec<(RawNode, RawNode, sys::cudaGraphEdgeData)>> {
         let (mut to, mut data) = (Vec::new(), Vec::new());
         let from = list(|from: *mut sys::cudaGraphNode_t, count| {
             // Leaving out the edge data is an error if any edge has some.
@@ -104,8 +106,8 @@ impl RawGraph {
             // SAFETY: the caller's promise; each array is null or has room for `count` edges.
             unsafe { cuda!(compat::cudaGraphGetEdges(graph, from, to, data, count)) }
         })?;
-        let edge = |(from, to)| (RawHandle(from), RawHandle(to));
-        Ok(from.into_iter().zip(to).map(edge).collect())
+        let edge = |((from, to), data)| (RawHandle(from), RawHandle(to), data);
+        Ok(from.into_iter().zip(to).zip(data).map(edge).collect())
     }
 }
 
@@ -138,17 +140,24 @@ impl GraphSummary {
         self.allocates || self.conditional
     }
 
-    pub(crate) fn add_kernel(&mut self, attributes: Attributes) {
-        if !attributes.is_plain() {
-            self.attributes.push((self.nodes, attributes));
-            self.prioritized |= attributes.priority.is_some();
+    pub(crate) fn add_kernel(
+        &mut self,
+        attributes: Attributes,
+        captured: Option<&Arc<CapturedLaunch>>,
+    ) {
+        if !attributes.is_plain() || captured.is_some() {
+            self.attributes
+                .push((self.nodes, attributes, captured.cloned()));
+            self.prioritized |= attributes.priority.is_some()
+                || captured.is_some_and(|captured| captured.has_priority());
         }
     }
 
     /// Adds a child that lies `level` levels down.
     pub(crate) fn add_child(&mut self, child: &Self, level: usize) {
-        for &(at, attributes) in &child.attributes {
-            self.attributes.push((self.nodes + at, attributes));
+        for (at, attributes, captured) in &child.attributes {
+            self.attributes
+                .push((self.nodes + at, *attributes, captured.clone()));
         }
         self.nodes += child.nodes;
         self.nesting = self.nesting.max(level + 1 + child.nesting);
@@ -192,10 +201,13 @@ impl GraphSummary {
                             .clusterDim;
                     let cluster =
                         Some(Dim3([size.x, size.y, size.z])).filter(|cluster| cluster.volume() > 1);
-                    self.add_kernel(Attributes {
-                        cluster,
-                        ..Attributes::default()
-                    });
+                    self.add_kernel(
+                        Attributes {
+                            cluster,
+                            ..Attributes::default()
+                        },
+                        None,
+                    );
                     self.prioritized |=
                         read(sys::cudaLaunchAttributeID::cudaLaunchAttributePriority)?.priority
                             != 0;

@@ -197,7 +197,7 @@ unsafe fn dependencies(graph: sys::cudaGraph_t, nodes: &[RawNode]) -> Result<Vec
     let positions: HashMap<_, usize> = nodes.iter().map(|node| node.0).zip(0..).collect();
     let mut deps = vec![Vec::new(); nodes.len()];
     // SAFETY: the caller's promise.
-    for (from, to) in unsafe { RawGraph::edges_of(graph) }? {
+    for (from, to, _) in unsafe { RawGraph::edges_of(graph) }? {
         if let (Some(&from), Some(&to)) = (positions.get(&from.0), positions.get(&to.0)) {
             deps[to].push(from);
         }

@@ -9,6 +9,7 @@ use crate::error::Result;
 #[derive(Clone, Copy)]
 pub(crate) enum Builtin {
     Fill,
+    FillRows,
     SetCondition,
     Idle,
     Relay,
@@ -18,6 +19,7 @@ impl Builtin {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Fill => "cuda_graph_fill",
+            Self::FillRows => "cuda_graph_fill_rows",
             Self::SetCondition => "cuda_graph_set_condition",
             Self::Idle => "cuda_graph_idle",
             Self::Relay => "cuda_graph_relay",
@@ -26,9 +28,10 @@ impl Builtin {
 
     /// Each is a module of its own, so that a device without conditionals can still fill.
     pub(crate) fn on(self, device: Device) -> Result<&'static Kernel> {
-        static LOADED: PerDevice<[OnceCell<Kernel>; 4]> = PerDevice::new();
+        static LOADED: PerDevice<[OnceCell<Kernel>; 5]> = PerDevice::new();
         let ptx = match self {
             Self::Fill => include_str!("../../kernels/fill.ptx"),
+            Self::FillRows => include_str!("../../kernels/fill_rows.ptx"),
             Self::SetCondition => include_str!("../../kernels/condition.ptx"),
             Self::Idle => include_str!("../../kernels/idle.ptx"),
             Self::Relay => include_str!("../../kernels/relay.ptx"),

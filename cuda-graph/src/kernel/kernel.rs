@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use cuda_graph_sys::{self as sys, cudaError_t};
 
-use super::{Attributes, Dim3, LaunchConfig, Module};
+use super::{Attributes, CapturedLaunch, Dim3, LaunchConfig, Module};
 use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::limits::MAX_ARGUMENT_BYTES;
@@ -20,6 +20,9 @@ pub struct Kernel(pub(crate) Arc<KernelInfo>);
 
 pub(crate) struct KernelInfo {
     pub(crate) raw: RawHandle<c_void>,
+    /// Whether `raw` is a `CUfunction` that was read from a capture. The runtime takes none of those.
+    pub(crate) is_driver_function: bool,
+    pub(crate) captured: Option<Arc<CapturedLaunch>>,
     pub(crate) device: Device,
     pub(crate) name: Box<str>,
     pub(crate) parameters: Box<[usize]>,
@@ -89,6 +92,8 @@ impl Kernel {
         }
         Ok(Self(Arc::new(KernelInfo {
             raw: RawHandle(raw),
+            is_driver_function: false,
+            captured: None,
             device,
             name,
             parameters: parameters.into(),
@@ -143,6 +148,40 @@ impl Kernel {
 }
 
 impl KernelInfo {
+    /// The kernel of a captured launch. CUDA has accepted that launch, so the kernel's own limits are not asked for.
+    pub(crate) fn of_capture(
+        device: Device,
+        function: RawHandle<c_void>,
+        name: &str,
+        parameters: &[usize],
+        captured: CapturedLaunch,
+    ) -> Self {
+        Self {
+            raw: function,
+            is_driver_function: true,
+            captured: (captured != CapturedLaunch::default()).then(|| Arc::new(captured)),
+            device,
+            name: name.into(),
+            parameters: parameters.into(),
+            required_cluster: None,
+            most_threads: device.properties().maxThreadsPerBlock as u32,
+            static_shared: 0,
+            shared_allowed: AtomicU32::new(u32::MAX),
+            _module: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn same(&self, other: &Self) -> bool {
+        (self.raw.0, self.device, &self.captured) == (other.raw.0, other.device, &other.captured)
+    }
+
+    /// Whether a launch of it may start while a kernel before it still runs.
+    pub(crate) fn starts_early(&self, config: &LaunchConfig) -> bool {
+        config.attributes.programmatic
+            || (self.captured.as_ref()).is_some_and(|launch| !launch.starts_early_after.is_empty())
+    }
+
     /// What a launch of it runs with.
     pub(crate) fn attributes(&self, config: &LaunchConfig) -> Attributes {
         Attributes {
@@ -266,7 +305,7 @@ impl KernelInfo {
                 "programmatic launch needs compute capability 9.0"
             );
         }
-        if config.attributes.cooperative {
+        if config.attributes.cooperative && !self.is_driver_function {
             if limits.cooperativeLaunch == 0 {
                 bail!(Unsupported, "this device has no cooperative launch");
             }

@@ -9,12 +9,14 @@
 //! - `KernelInfo::accepts_quickly` accepts no launch that the full check would refuse.
 
 mod builtin;
+mod captured;
 mod config;
 mod image;
 mod kernel;
 mod module;
 
 pub(crate) use builtin::Builtin;
+pub(crate) use captured::{CapturedLaunch, RawAttribute};
 pub(crate) use config::Attributes;
 pub use config::{Dim3, LaunchConfig};
 pub use kernel::Kernel;

@@ -46,6 +46,15 @@ pub(crate) struct CopyRows {
     pub(crate) target_pitch: usize,
 }
 
+impl CopyRows {
+    /// Whether two sides that start `distance` apart are different columns of one matrix.
+    fn are_side_by_side(self, distance: usize) -> bool {
+        let pitch = self.source_pitch;
+        pitch == self.target_pitch
+            && (self.width..=pitch - self.width).contains(&(distance % pitch))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ConditionalKind {
     If,
@@ -91,8 +100,7 @@ impl Action<'_> {
         let Self::Kernel(own, shape) = self else {
             return false;
         };
-        (Arc::ptr_eq(own, function) || own.raw.0 == function.raw.0 && own.device == function.device)
-            && shape.same(config)
+        (Arc::ptr_eq(own, function) || own.same(function)) && shape.same(config)
     }
 
     pub(crate) fn same(&self, other: &Action<'_>) -> bool {
@@ -167,18 +175,19 @@ impl<'a> Op<'a> {
                 device.expect(function.device, "kernel")?;
                 function.check(config, self.args.iter().filter_map(Arg::size))
             }
-            Action::Copy(_) => self.check_copy(),
+            Action::Copy(rows) => self.check_copy(*rows),
             Action::Record(event) => device.expect(event.device(), "event"),
             _ => Ok(()),
         }
     }
 
-    fn check_copy(&self) -> Result<()> {
+    fn check_copy(&self, rows: Option<CopyRows>) -> Result<()> {
         let (source, target) = (self.region(0), self.region(1));
         // The borrow checker rules this out, except for raw memory wrapped twice.
         if let (Some(from), Some(to)) = (source.address(), target.address())
             && from < to + target.span.len()
             && to < from + source.span.len()
+            && !rows.is_some_and(|rows| rows.are_side_by_side(from.abs_diff(to)))
         {
             bail!(
                 InvalidArgument,

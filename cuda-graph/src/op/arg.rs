@@ -3,7 +3,7 @@
 //! They borrow from the caller, so that issuing or comparing an operation touches no reference
 //! count, and become `'static` when a graph keeps them.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use crate::device::{Resource, ResourceUse, SharedUse, UseOf};
@@ -52,6 +52,9 @@ pub(crate) enum Arg<'a> {
     Direct(Region<'a>, Access),
     /// Memory that it reaches some other way.
     Indirect(Region<'a>, Access),
+    /// Memory whose address is a part of the value before it, such as a pointer in a struct. The address
+    /// is added to the word at this offset in the value. A value's fields follow it directly.
+    Field(Region<'a>, Access, u32),
 }
 
 impl<'a> Arg<'a> {
@@ -64,9 +67,9 @@ impl<'a> Arg<'a> {
     pub(crate) fn memory(&self) -> Option<(&Region<'a>, Access)> {
         match self {
             Self::Value(_) => None,
-            Self::Direct(region, access) | Self::Indirect(region, access) => {
-                Some((region, *access))
-            }
+            Self::Direct(region, access)
+            | Self::Indirect(region, access)
+            | Self::Field(region, access, _) => Some((region, *access)),
         }
     }
 
@@ -76,7 +79,7 @@ impl<'a> Arg<'a> {
         match self {
             Self::Value(bytes) => Some(bytes.len()),
             Self::Direct(..) => Some(size_of::<usize>()),
-            Self::Indirect(..) => None,
+            Self::Indirect(..) | Self::Field(..) => None,
         }
     }
 
@@ -124,6 +127,7 @@ impl<'a> Arg<'a> {
             Self::Value(bytes) => Arg::Value(ValueBytes::copy_of(bytes)),
             Self::Direct(region, access) => Arg::Direct(region.to_static(), *access),
             Self::Indirect(region, access) => Arg::Indirect(region.to_static(), *access),
+            Self::Field(region, access, at) => Arg::Field(region.to_static(), *access, *at),
         }
     }
 
@@ -135,6 +139,9 @@ impl<'a> Arg<'a> {
             (Self::Direct(a, x), Arg::Direct(b, y))
             | (Self::Indirect(a, x), Arg::Indirect(b, y)) => {
                 x == y && a.span == b.span && a.same_memory(b)
+            }
+            (Self::Field(a, x, i), Arg::Field(b, y, j)) => {
+                (x, i, a.span) == (y, j, b.span) && a.same_memory(b)
             }
             _ => false,
         }
@@ -172,6 +179,14 @@ impl Arg<'static> {
             _ => *self = other.to_static(),
         }
     }
+}
+
+/// The places in `args` of the argument that a user counts as `index`: itself, and its fields.
+pub(crate) fn places_of(args: &[Arg<'_>], index: usize) -> Option<Range<usize>> {
+    let is_field = |arg: &&Arg<'_>| matches!(arg, Arg::Field(..));
+    let mut starts = args.iter().enumerate().filter(|(_, arg)| !is_field(arg));
+    let (start, _) = starts.nth(index)?;
+    Some(start..start + 1 + args[start + 1..].iter().take_while(is_field).count())
 }
 
 /// The regions among `args`, each with its access.

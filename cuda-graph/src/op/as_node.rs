@@ -1,7 +1,9 @@
 //! An operation, as the parameters of a node.
 
 use std::ffi::c_void;
+use std::ptr;
 
+use cuda_graph_sys::driver::CUDA_KERNEL_NODE_PARAMS_v2 as DriverKernelParams;
 use cuda_graph_sys::{self as sys, cudaGraphNodeParams as Params, cudaGraphNodeType as Type};
 
 use super::kernel_call::{launch_attributes, with_fill_launch, with_pointers};
@@ -10,13 +12,20 @@ use crate::error::{Error, Refusal, Result};
 use crate::foreign::RawNode;
 use crate::kernel::{KernelInfo, LaunchConfig};
 use crate::memory::Region;
-use crate::runtime::{RawHandle, cuda, out, unlinking};
+use crate::runtime::{RawHandle, cuda, driver, out, unlinking};
+
+/// What a node does, in the form of the API that can take it.
+pub(crate) enum NodeParams<'a> {
+    Runtime(&'a mut Params),
+    /// A kernel that was read from a capture, whose handle the runtime refuses.
+    Driver(&'a DriverKernelParams),
+}
 
 /// Lends `call` the parameters, for adding a node or for setting one.
 pub(crate) fn with_params<T>(
     op: Op<'_>,
     address: &impl Fn(&Region<'_>) -> usize,
-    call: impl FnOnce(&mut Params) -> Result<T>,
+    call: impl FnOnce(NodeParams<'_>) -> Result<T>,
 ) -> Result<T> {
     let pointer = |index| address(op.region(index)) as *mut c_void;
     let mut params = Params::default();
@@ -25,12 +34,12 @@ pub(crate) fn with_params<T>(
         _ if op.does_nothing() => Type::cudaGraphNodeTypeEmpty,
         (Action::Kernel(function, config), args) => {
             return with_pointers(args, address, |args| {
-                call(&mut kernel(function, config, args))
+                with_kernel(function, config, args, call)
             });
         }
         (Action::Fill(Some(fill)), _) => {
             return with_fill_launch(op, fill, address, |config, args| {
-                call(&mut kernel(&fill.0, config, args))
+                with_kernel(&fill.0, config, args, call)
             });
         }
         (Action::Fill(None), [_, Arg::Value(pattern), ..]) => {
@@ -112,14 +121,28 @@ pub(crate) fn with_params<T>(
                 params.type_ = Type::cudaGraphNodeTypeGraph;
                 params.__bindgen_anon_1.graph.graph = child;
                 // Setting a child may let go of the old one.
-                unlinking(|| call(&mut params))
+                unlinking(|| call(NodeParams::Runtime(&mut params)))
             });
         }
     };
-    call(&mut params)
+    call(NodeParams::Runtime(&mut params))
 }
 
-fn kernel(function: &KernelInfo, config: &LaunchConfig, args: *mut *mut c_void) -> Params {
+/// Lends `call` the parameters of a kernel node.
+fn with_kernel<T>(
+    function: &KernelInfo,
+    config: &LaunchConfig,
+    args: *mut *mut c_void,
+    call: impl FnOnce(NodeParams<'_>) -> Result<T>,
+) -> Result<T> {
+    if function.is_driver_function {
+        let mut node = DriverKernelParams::default();
+        node.func = function.raw.0.cast();
+        [node.gridDimX, node.gridDimY, node.gridDimZ] = config.grid.0;
+        [node.blockDimX, node.blockDimY, node.blockDimZ] = config.block.0;
+        (node.sharedMemBytes, node.kernelParams) = (config.shared_bytes, args);
+        return call(NodeParams::Driver(&node));
+    }
     let mut node = sys::cudaKernelNodeParamsV2::default();
     sys::compat::set_kernel_node_func(&mut node, function.raw.0);
     (node.gridDim, node.blockDim) = (config.grid.raw(), config.block.raw());
@@ -129,51 +152,89 @@ fn kernel(function: &KernelInfo, config: &LaunchConfig, args: *mut *mut c_void) 
         ..Default::default()
     };
     params.__bindgen_anon_1.kernel = node;
-    params
+    call(NodeParams::Runtime(&mut params))
 }
 
-/// # Safety
-/// `graph` is live and no other thread uses it, `deps` are its nodes, `data` is empty or as long as
-/// `deps`, and what `params` points at is valid.
-pub(crate) unsafe fn add_node(
-    graph: sys::cudaGraph_t,
-    deps: &[RawNode],
-    data: &[sys::cudaGraphEdgeData],
-    params: &mut Params,
-) -> Result<RawNode> {
-    let first = if deps.is_empty() {
-        std::ptr::null()
-    } else {
-        deps.as_ptr().cast()
-    };
-    let data = if data.is_empty() {
-        std::ptr::null()
-    } else {
-        data.as_ptr()
-    };
-    // SAFETY: the caller's promise; a `RawHandle` has the layout of its pointer.
-    out(|node| unsafe {
-        cuda!(compat::cudaGraphAddNode(
-            node,
-            graph,
-            first,
-            data,
-            deps.len(),
-            params
-        ))
-    })
-    .map(RawHandle)
+impl NodeParams<'_> {
+    /// # Safety
+    /// `graph` is live and no other thread uses it, `deps` are its nodes, `data` is empty or as long as
+    /// `deps`, and what the parameters point at is valid.
+    pub(crate) unsafe fn add_node(
+        &mut self,
+        graph: sys::cudaGraph_t,
+        deps: &[RawNode],
+        data: &[sys::cudaGraphEdgeData],
+    ) -> Result<RawNode> {
+        fn first<T>(list: &[T]) -> *const T {
+            list.first().map_or(ptr::null(), |_| list.as_ptr())
+        }
+        let (from, count) = (first(deps).cast(), deps.len());
+        // SAFETY: the caller's promise; a `RawHandle` has the layout of its pointer.
+        let node = unsafe {
+            match self {
+                Self::Runtime(params) => out(|node| {
+                    cuda!(compat::cudaGraphAddNode(
+                        node,
+                        graph,
+                        from,
+                        first(data),
+                        count,
+                        *params
+                    ))
+                })?,
+                Self::Driver(params) if data.is_empty() => {
+                    out(|node| driver!(cuGraphAddKernelNode(node, graph, from, count, *params)))?
+                }
+                // The driver's call takes no edge data.
+                Self::Driver(params) => {
+                    let node = out(|node| {
+                        driver!(cuGraphAddKernelNode(node, graph, ptr::null(), 0, *params))
+                    })?;
+                    let (to, data) = (vec![node; count], first(data));
+                    cuda!(compat::cudaGraphAddDependencies(
+                        graph,
+                        from,
+                        to.as_ptr(),
+                        data,
+                        count
+                    ))?;
+                    node
+                }
+            }
+        };
+        Ok(RawHandle(node))
+    }
+
+    /// # Safety
+    /// `node` is of the graph that `exec` was made from, no other thread uses either, and what the parameters
+    /// point at is valid.
+    #[inline]
+    pub(crate) unsafe fn set_node(self, exec: sys::cudaGraphExec_t, node: RawNode) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Runtime(params) => cuda!(cudaGraphExecNodeSetParams(exec, node.0, params)),
+                Self::Driver(params) => {
+                    driver!(cuGraphExecKernelNodeSetParams(exec, node.0, params))
+                }
+            }
+        }
+    }
 }
 
 /// # Safety
 /// `node` was added for `action`, and no other thread uses its graph.
 pub(crate) unsafe fn set_attributes(node: RawNode, action: &Action<'_>) -> Result<()> {
-    let (function, config) = match action {
-        Action::Kernel(function, config) if !config.attributes.is_plain() => (function, config),
-        _ => return Ok(()),
+    let Action::Kernel(function, config) = action else {
+        return Ok(());
     };
+    if config.attributes.is_plain() && function.captured.is_none() {
+        return Ok(());
+    }
+    let captured = function.captured.iter().flat_map(|captured| captured.raw());
     launch_attributes(&config.attributes, function.device)?
-        .iter()
+        .into_iter()
+        .chain(captured)
         // SAFETY: the caller's promise.
         .try_for_each(|attribute| unsafe {
             cuda!(cudaGraphKernelNodeSetAttribute(

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use cuda_graph_sys::{self as sys, cudaLaunchAttributeID as Id};
 use smallvec::SmallVec;
 
-use super::{Arg, Op};
+use super::{Arg, Op, ValueBytes};
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernel::{Attributes, Kernel, LaunchConfig};
@@ -45,10 +45,36 @@ pub(super) fn with_pointers<T>(
                 std::ptr::from_ref(place.write(address(region) as Word)).cast()
             }
             Arg::Indirect(..) => continue,
+            Arg::Field(..) => return with_pointers(&fill_in_fields(args, address), address, call),
         };
         next.next().map(|word| word.write(pointer));
     }
     call(pointers.as_mut_ptr().cast())
+}
+
+/// The same arguments with each field's address written into its value, and so with no fields left.
+#[inline(never)]
+fn fill_in_fields(args: &[Arg<'_>], address: &impl Fn(&Region<'_>) -> usize) -> Vec<Arg<'static>> {
+    let fill_in = |group: &[Arg<'_>]| {
+        let [Arg::Value(value), fields @ ..] = group else {
+            let (region, _) = group[0].memory()?;
+            let word = address(region).to_ne_bytes();
+            return group[0]
+                .size()
+                .map(|_| Arg::Value(ValueBytes::copy_of(&word)));
+        };
+        let mut bytes: Box<[u8]> = (**value).into();
+        for field in fields {
+            if let Arg::Field(region, _, at) = field {
+                let word = bytes[*at as usize..].first_chunk_mut();
+                let word = word.expect("a field lies inside its value");
+                *word = (usize::from_ne_bytes(*word).wrapping_add(address(region))).to_ne_bytes();
+            }
+        }
+        Some(Arg::Value(ValueBytes::Heap(bytes)))
+    };
+    let groups = args.chunk_by(|_, next| matches!(next, Arg::Field(..)));
+    groups.filter_map(fill_in).collect()
 }
 
 /// Lends `call` the launch that carries out a fill.

@@ -52,7 +52,9 @@ pub(crate) unsafe fn launch_quickly(
                     used += 1;
                     std::ptr::from_ref(address.write(one.address())).cast()
                 }
-                Arg::Value(_) | Arg::Direct(..) | Arg::Indirect(..) => return None,
+                Arg::Value(_) | Arg::Direct(..) | Arg::Indirect(..) | Arg::Field(..) => {
+                    return None;
+                }
             });
         }
         // A check that is added to the general way and forgotten here fails every debug build's tests.

@@ -22,8 +22,8 @@ mod operands;
 pub(crate) mod sealed;
 
 pub(crate) use action::{Action, ConditionalKind, CopyRows, ForeignGraph, Op};
-pub(crate) use arg::{Arg, ValueBytes, regions};
-pub(crate) use as_node::{add_node, set_attributes, with_params};
+pub(crate) use arg::{Arg, ValueBytes, places_of, regions};
+pub(crate) use as_node::{NodeParams, set_attributes, with_params};
 pub(crate) use host::{HostCall, HostFn};
 pub use kernel_args::{ArgList, Indirect, KernelArg, KernelArgs, Optional, indirect, optional};
 pub(crate) use kernel_call::NEAR_PATTERN;

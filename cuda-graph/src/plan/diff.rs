@@ -78,9 +78,10 @@ fn refusal(old: Op<'_>, new: Op<'_>) -> Option<Refusal> {
     let same_side =
         |at| old.region(at).kind().is_on_device() == new.region(at).kind().is_on_device();
     match (old.action, new.action) {
-        (Action::Kernel(f, a), Action::Kernel(g, b)) => {
-            unless(f.attributes(a) == g.attributes(b), Refusal::Attributes)
-        }
+        (Action::Kernel(f, a), Action::Kernel(g, b)) => unless(
+            f.attributes(a) == g.attributes(b) && f.captured == g.captured,
+            Refusal::Attributes,
+        ),
         (Action::Copy(a), Action::Copy(b)) => unless(
             a == b && same_node_type() && same_side(0) && same_side(1),
             Refusal::Parameters,

@@ -13,7 +13,7 @@ use crate::device::Event;
 use crate::error::Result;
 use crate::foreign::{RawNode, node_type};
 use crate::kernel::{Builtin, Kernel, LaunchConfig};
-use crate::op::{Action, ConditionalKind, Op, add_node, set_attributes, with_params};
+use crate::op::{Action, ConditionalKind, NodeParams, Op, set_attributes, with_params};
 use crate::runtime::{Owned, RawHandle, cuda, out};
 
 /// Each of CUDA's own fills costs a launch about a microsecond, and a kernel nothing. So in a recording with this
@@ -155,7 +155,7 @@ impl NodeHandles {
         &self,
         plan: &Plan,
         op: Op<'_>,
-        call: impl FnOnce(&mut sys::cudaGraphNodeParams) -> Result<T>,
+        call: impl FnOnce(NodeParams<'_>) -> Result<T>,
     ) -> Result<T> {
         let fill = matches!(op.action, Action::Fill(None)).then(|| Action::Fill(self.fill));
         let op = Op::new(fill.as_ref().unwrap_or(op.action), op.args);
@@ -174,9 +174,21 @@ impl NodeHandles {
         index: usize,
         deps: &[RawNode],
     ) -> Result<RawNode> {
-        let kind = plan.nodes[index].common_edge_kind();
+        let node = &plan.nodes[index];
+        let early = node
+            .work
+            .captured()
+            .map_or(&[][..], |captured| &captured.starts_early_after);
         // SAFETY: the caller's promise.
-        unsafe { self.add(plan, graph, index, deps, &edge_data(deps, kind)?) }
+        unsafe {
+            let data = match early {
+                [] => edge_data(deps, node.common_edge_kind())?,
+                _ => edge_data_where(deps, |dep| {
+                    (early.iter()).any(|&source| self.nodes.get(source as usize) == Some(&dep))
+                })?,
+            };
+            self.add(plan, graph, index, deps, &data)
+        }
     }
 
     /// Adds one planned node, with its bodies.
@@ -197,9 +209,10 @@ impl NodeHandles {
         // SAFETY: the caller's promise. The plan keeps alive what the parameters point at, and CUDA
         // owns the array of bodies, which has one graph for each.
         unsafe {
-            let add = |params: &mut sys::cudaGraphNodeParams| {
-                let node = add_node(graph, deps, data, params)?;
-                if matches!(op.action, Action::Conditional(..)) {
+            let add = |mut params: NodeParams<'_>| {
+                let node = params.add_node(graph, deps, data)?;
+                if let (Action::Conditional(..), NodeParams::Runtime(params)) = (op.action, params)
+                {
                     bodies = params.__bindgen_anon_1.conditional.phGraph_out;
                 }
                 set_attributes(node, op.action).map(|()| node)
@@ -275,8 +288,8 @@ pub(crate) unsafe fn add_plain_node(
     deps: &[RawNode],
 ) -> Result<RawNode> {
     // SAFETY: the caller's promise.
-    with_params(Op::new(action, &[]), &|_| 0, |params| unsafe {
-        add_node(graph, deps, &[], params)
+    with_params(Op::new(action, &[]), &|_| 0, |mut params| unsafe {
+        params.add_node(graph, deps, &[])
     })
 }
 
@@ -286,13 +299,27 @@ pub(crate) unsafe fn add_plain_node(
 /// The nodes are live, and no other thread uses their graph.
 #[inline]
 pub(crate) unsafe fn edge_data(deps: &[RawNode], kind: EdgeKind) -> Result<Vec<cudaGraphEdgeData>> {
-    let mut data = Vec::new();
-    if kind == EdgeKind::Full {
-        return Ok(data);
+    match kind {
+        EdgeKind::Full => Ok(Vec::new()),
+        // SAFETY: the caller's promise.
+        EdgeKind::Programmatic => unsafe { edge_data_where(deps, |_| true) },
     }
+}
+
+/// The same where only the edges from some of `deps` are programmatic.
+///
+/// # Safety
+/// As for [`edge_data`].
+unsafe fn edge_data_where(
+    deps: &[RawNode],
+    is_programmatic: impl Fn(RawNode) -> bool,
+) -> Result<Vec<cudaGraphEdgeData>> {
+    let mut data = Vec::new();
     for (at, &dep) in deps.iter().enumerate() {
         // SAFETY: the caller's promise.
-        if unsafe { node_type(dep) }? == cudaGraphNodeType::cudaGraphNodeTypeKernel {
+        if is_programmatic(dep)
+            && unsafe { node_type(dep) }? == cudaGraphNodeType::cudaGraphNodeTypeKernel
+        {
             data.resize(deps.len(), cudaGraphEdgeData::default());
             data[at].from_port = sys::cudaGraphKernelNodePortProgrammatic as u8;
             data[at].type_ =

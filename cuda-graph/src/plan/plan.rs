@@ -10,6 +10,7 @@ use super::emit::Fitting;
 use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, GraphSummary};
+use crate::kernel::CapturedLaunch;
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op, regions};
@@ -175,6 +176,14 @@ impl NodeWork {
                 .is_some_and(|child| child.summary.leaves_device)
     }
 
+    /// What an imported kernel was launched with, beyond its `LaunchConfig`.
+    pub(crate) fn captured(&self) -> Option<&CapturedLaunch> {
+        match &self.action {
+            Action::Kernel(function, _) => function.captured.as_deref(),
+            _ => None,
+        }
+    }
+
     /// The kind of the edges that lead into it.
     pub(crate) fn edge_kind(&self) -> EdgeKind {
         match &self.action {
@@ -325,7 +334,9 @@ impl Plan {
         for node in &self.nodes {
             match &node.work.action {
                 Action::Opaque(_) | Action::Foreign(None) => continue,
-                Action::Kernel(function, config) => summary.add_kernel(function.attributes(config)),
+                Action::Kernel(function, config) => {
+                    summary.add_kernel(function.attributes(config), function.captured.as_ref())
+                }
                 Action::Host(_) | Action::Record(_) | Action::Wait(_) => {
                     summary.leaves_device = true
                 }

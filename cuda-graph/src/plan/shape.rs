@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::chains::Chains;
 use super::dag::Dag;
 use super::{EdgeKind, NodeWork, Plan, Vertex};
+use crate::kernel::CapturedLaunch;
 use crate::op::Action;
 use crate::track::{Gates, count_steps};
 
@@ -127,7 +128,11 @@ fn is_narrow(plan: &Plan) -> bool {
 fn takes_lane(work: &NodeWork) -> bool {
     match &work.action {
         Action::Kernel(_, config) => {
-            work.edge_kind() == EdgeKind::Full && config.attributes.priority.is_none()
+            work.edge_kind() == EdgeKind::Full
+                && config.attributes.priority.is_none()
+                && !work
+                    .captured()
+                    .is_some_and(CapturedLaunch::cares_when_it_starts)
         }
         Action::Record(_) | Action::Conditional(..) => false,
         _ => !work.is_gate(),

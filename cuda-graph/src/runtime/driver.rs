@@ -35,6 +35,8 @@ table! {
     cuDeviceGetAttribute: PFN_cuDeviceGetAttribute_v2000,
     cuFuncGetName: PFN_cuFuncGetName_v12030,
     cuFuncGetParamInfo: PFN_cuFuncGetParamInfo_v12040,
+    cuGraphAddKernelNode: PFN_cuGraphAddKernelNode_v12000,
+    cuGraphExecKernelNodeSetParams: PFN_cuGraphExecKernelNodeSetParams_v12000,
     cuGraphKernelNodeGetParams: PFN_cuGraphKernelNodeGetParams_v12000,
     cuMemAddressFree: PFN_cuMemAddressFree_v10020,
     cuMemAddressReserve: PFN_cuMemAddressReserve_v10020,
