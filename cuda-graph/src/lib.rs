@@ -57,8 +57,8 @@
 //! | issue work | [`Stream`], [`Queue`], [`Event`], [`Completion`] |
 //! | make graphs | [`Graph`], [`CaptureSession`], [`GraphBuilder`], [`Condition`] |
 //! | run and change them | [`GraphExec`], [`GraphManager`] |
-//! | call other libraries | [`Queue::foreign`], [`Graph::audit`], [`BorrowedStream`], [`Graph::from_raw`], [`sys`] |
-//! | work with cudarc (feature `cudarc`) | `Queue::cudarc`, `DeviceBuffer::from_cudarc`, `Stream::borrow_cudarc` |
+//! | call other libraries | [`Queue::foreign`], [`Graph::import`], [`Graph::audit`], [`BorrowedStream`], [`Graph::from_raw`], [`sys`] |
+//! | work with cudarc (feature `cudarc`) | `Queue::cudarc`, `Graph::import_cudarc`, `DeviceBuffer::from_cudarc`, `Stream::borrow_cudarc` |
 
 #![expect(
     clippy::module_inception,
@@ -72,6 +72,7 @@ mod error;
 mod exec;
 mod foreign;
 mod graph;
+mod import;
 mod kernel;
 pub mod limits;
 mod manager;
@@ -101,6 +102,7 @@ pub use crate::graph::{
     CaptureMode, CaptureSession, CaptureStream, Condition, ConditionHandle, Graph, GraphBuilder,
     GraphMemory, GraphOptions, NodeInfo, NodeKind, Topology,
 };
+pub use crate::import::{ImportOptions, ImportReport};
 pub use crate::kernel::{Dim3, Kernel, LaunchConfig, Module};
 pub use crate::manager::{Buckets, GraphManager, KeyedCapture, ManagerOptions, ManagerStats};
 pub use crate::measure::{ExecStats, NodeTime, Profile, Timings, Trend};

@@ -12,3 +12,6 @@ pub const MAX_ARGUMENT_BYTES: usize = 32_764;
 
 /// Bytes in the image of one module.
 pub const MAX_MODULE_BYTES: usize = 1 << 30;
+
+/// Branches side by side in a capture that is [imported](crate::Graph::import).
+pub const MAX_IMPORTED_BRANCHES: usize = 256;

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-const LAYERS: [&str; 14] = [
+const LAYERS: [&str; 15] = [
     "runtime", "track", "device", "memory", "kernel", "foreign", "op", "plan", "queue", "graph",
-    "measure", "exec", "manager", "cudarc",
+    "import", "measure", "exec", "manager", "cudarc",
 ];
 
 pub fn check(src: &Path) -> Result<()> {

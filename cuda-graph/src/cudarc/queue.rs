@@ -1,15 +1,18 @@
-//! cudarc's work as foreign work.
+//! cudarc's work as foreign work, or as an imported graph.
 
 use std::sync::Arc;
 
 use ::cudarc::driver::{CudaStream, DriverError};
+use cuda_graph_sys as sys;
 use smallvec::SmallVec;
 
 use super::lend::Lend;
 use super::{CudaSlices, CudarcOperands, CudarcStream, from_driver, stream};
 use crate::error::{Error, Result};
+use crate::graph::Graph;
+use crate::import::{ImportOptions, ImportReport};
 use crate::node_id::NodeId;
-use crate::op::regions;
+use crate::op::{Pointers, regions};
 use crate::queue::{ForeignOptions, Queue};
 
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
@@ -84,22 +87,85 @@ impl Queue<'_> {
         buffers: B,
         work: impl FnOnce(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
     ) -> Result<NodeId> {
-        let bytes: SmallVec<[usize; 16]> =
-            buffers.with_args(|args| regions(args).map(|one| one.0.usable_len()).collect());
+        let bytes = lengths(&buffers);
         let shared = self.operation(|destination| stream::check(destination.device(), on))?;
         options.shared_stream = shared.map(|raw| raw as usize);
         // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.
         unsafe {
             self.foreign_with(options, buffers, |ours, pointers| {
-                stream::run_on(on, ours, |stream| {
-                    let mut loans = B::Shape::lend(pointers, &mut bytes.into_iter(), stream);
-                    let result = work(stream, B::Shape::lent(&mut loans)).map_err(unbox);
-                    // cudarc's destructors leave their errors in the context. One is taken even
-                    // after a failure, so that it does not fail an unrelated call later.
-                    result.and(stream.context().check_err().map_err(from_driver))
-                })
+                run::<B>(on, ours, pointers, &bytes, work)
             })
         }
+    }
+}
+
+impl Graph {
+    /// [`import`](Self::import) for cudarc code, which is given its stream and slices as by
+    /// [`Queue::cudarc`]. The closure may allocate. Needs the feature `cudarc`.
+    ///
+    /// # Safety
+    /// As for both [`import`](Self::import) and [`Queue::cudarc`].
+    ///
+    /// ```no_run
+    /// # use cuda_graph::{prelude::*, ImportOptions};
+    /// let context = cudarc::driver::CudaContext::new(0)?;
+    /// let theirs = context.per_thread_stream();
+    /// let stream = Stream::new(&Device::new(0)?)?;
+    /// let (source, mut target) = (stream.upload(&[1u32, 2, 3])?, stream.alloc::<u32>(3)?);
+    /// // SAFETY: the copies touch only the two buffers and the temporary.
+    /// let (graph, report) = unsafe {
+    ///     Graph::import_cudarc(ImportOptions::new(), &theirs, (&source, &mut target), |theirs, (source, target)| {
+    ///         let temporary = theirs.clone_dtod(source)?;
+    ///         Ok(theirs.memcpy_dtod(&temporary, target)?)
+    ///     })?
+    /// };
+    /// assert_eq!(report.temporaries, 1);
+    /// graph.instantiate()?.launch(&stream)?;
+    /// assert_eq!(stream.download(&target)?, [1, 2, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub unsafe fn import_cudarc<B: CudarcOperands>(
+        options: ImportOptions,
+        on: &impl CudarcStream,
+        buffers: B,
+        mut work: impl FnMut(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
+    ) -> Result<(Self, ImportReport)> {
+        let (device, bytes) = (stream::device_for(on)?, lengths(&buffers));
+        stream::check(device, on)?;
+        // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.
+        unsafe {
+            Self::import(&device, options, buffers, |ours, pointers| {
+                run::<B>(on, ours, pointers, &bytes, &mut work)
+            })
+        }
+    }
+}
+
+/// The bytes of each slice that the closure is lent.
+fn lengths(buffers: &impl CudarcOperands) -> SmallVec<[usize; 16]> {
+    buffers.with_args(|args| regions(args).map(|one| one.0.usable_len()).collect())
+}
+
+/// Calls the user's closure, so that its work falls into place on `ours`.
+///
+/// # Safety
+/// As for [`Queue::cudarc`]. `ours` and `pointers` are what foreign work was given, for operands of these lengths.
+unsafe fn run<B: CudarcOperands>(
+    on: &impl CudarcStream,
+    ours: sys::cudaStream_t,
+    pointers: Pointers<B>,
+    bytes: &[usize],
+    work: impl FnOnce(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        stream::run_on(on, ours, |stream| {
+            let mut loans = B::Shape::lend(pointers, &mut bytes.iter().copied(), stream);
+            let result = work(stream, B::Shape::lent(&mut loans)).map_err(unbox);
+            // cudarc's destructors leave their errors in the context. One is taken even
+            // after a failure, so that it does not fail an unrelated call later.
+            result.and(stream.context().check_err().map_err(from_driver))
+        })
     }
 }
 

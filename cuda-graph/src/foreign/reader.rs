@@ -7,15 +7,14 @@ use cuda_graph_sys::{
 };
 use rustc_hash::FxHashSet;
 
-use super::kernel_node::argument_words;
-use super::{Fact, RawGraph, RawNode, node_type};
+use super::{Fact, KernelNode, RawGraph, RawNode, node_type};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Allocation;
 use crate::runtime::{RawHandle, cuda, list, out};
 use crate::track::{Access, Hazards, Span};
 
 /// No system maps memory below this, so smaller words are not worth a question to the driver.
-const LOWEST_ADDRESS: usize = 1 << 16;
+pub(crate) const LOWEST_ADDRESS: usize = 1 << 16;
 
 /// A node, and what was read from it. What a child's nodes give is counted as the child's.
 pub(crate) type ReadNode = (RawNode, Vec<Fact>);
@@ -97,7 +96,7 @@ impl NodeReader {
         unsafe {
             match kind {
                 Type::cudaGraphNodeTypeKernel => {
-                    let mut words = argument_words(node)?;
+                    let mut words = KernelNode::read(node)?.argument_words()?;
                     words.retain(|&word| word >= LOWEST_ADDRESS);
                     words.sort_unstable();
                     words.dedup();

@@ -13,7 +13,7 @@ use crate::queue::{Queue, Recorder};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct GraphOptions {
-    pub(super) arena: Option<Arena>,
+    pub(crate) arena: Option<Arena>,
     pub(super) capture_mode: CaptureMode,
     pub(crate) shape: ShapeOptions,
 }

@@ -7,9 +7,10 @@ use cuda_graph_sys::driver::CUpointer_attribute as Attribute;
 
 use crate::error::Result;
 use crate::runtime::driver;
+use crate::track::Span;
 
 /// One call of `cudaMalloc` or of a relative, for device, pinned or managed memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Allocation {
     /// Unlike an address, it is never given to another allocation.
     pub(crate) id: u64,
@@ -42,6 +43,10 @@ impl Allocation {
             ))
         }?;
         Ok((id != 0).then_some(Self { id, start, bytes }))
+    }
+
+    pub(crate) fn span(self) -> Span {
+        Span::new(self.start, self.bytes)
     }
 
     /// Whether it has not been freed. Another allocation at the same address does not count.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuda_graph_sys::{self as sys, cudaStreamCaptureMode};
+use cuda_graph_sys as sys;
 use smallvec::SmallVec;
 
 use super::{CaptureCursor, Destination, Queue, Recorder, StreamCapture};
@@ -17,8 +17,9 @@ use crate::track::Access;
 
 /// An address and a length in bytes for each operand.
 type OperandSpans = SmallVec<[(usize, usize); 16]>;
-/// The caller's closure, to be called at most once.
-type ForeignCall<'a> = &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Result<()>;
+/// The caller's closure, which takes a stream and those spans.
+pub(crate) type ForeignCall<'a> =
+    &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Result<()>;
 
 /// How [foreign work](Queue::foreign_with) is ordered and compared.
 #[derive(Clone, Debug, Default)]
@@ -131,8 +132,7 @@ impl Queue<'_> {
                 options.may_be_empty |= writes_only_empty_buffers(args);
                 let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
                 if !options.unordered {
-                    let token = Region::whole(order_token(device));
-                    args.push(Arg::Indirect(token, Access::Write));
+                    args.push(foreign_order(device));
                 }
                 match destination {
                     Destination::Stream(stream) => {
@@ -145,14 +145,15 @@ impl Queue<'_> {
     }
 }
 
-/// The token that all ordered foreign work on a device writes.
-fn order_token(device: Device) -> &'static Arc<Resource> {
+/// A write of the token that all ordered foreign work on a device writes.
+pub(crate) fn foreign_order(device: Device) -> Arg<'static> {
     static TOKENS: PerDevice<Arc<Resource>> = PerDevice::new();
-    TOKENS.get(device, |device| {
+    let token = TOKENS.get(device, |device| {
         let token = Resource::token(device);
         token.set_name("foreign order");
         token
-    })
+    });
+    Arg::Indirect(Region::whole(token), Access::Write)
 }
 
 fn issue(stream: &Stream, args: &[Arg<'_>], call: ForeignCall<'_>) -> Result<()> {
@@ -272,11 +273,7 @@ impl Recorder {
             Some(side) => side,
             None => self.side_stream.insert(Stream::new(&device)?),
         };
-        // Relaxed, because libraries often allocate on their first call.
-        let mode = cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
-        let capture = StreamCapture::begin(side.ready()?, mode)?;
-        capture.lend(device, |stream| call(stream, spans))?;
-        let raw = capture.end()?;
+        let raw = StreamCapture::of_foreign(side, |stream| call(stream, spans))?;
         // SAFETY: the graph is ours alone.
         let (nodes, graph) = device.run_relaxed(|| unsafe {
             let nodes = NodeReader::default().read(RawGraph::nodes_of(raw.raw())?)?;

@@ -1,13 +1,25 @@
 //! Lending a capturing stream to other code, and noticing the work that CUDA leaves out of the graph.
 
-use cuda_graph_sys::{self as sys, CUstream_st, cudaError_t, cudaStreamCaptureMode};
+use cuda_graph_sys::{self as sys, CUgraph_st, CUstream_st, cudaError_t, cudaStreamCaptureMode};
 
 use super::StreamCapture;
-use crate::device::Device;
+use crate::device::{Device, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{Owned, check_mode, cuda, new_stream, pending_error, retry_once, unlinking};
 
 impl StreamCapture {
+    /// Captures other code's work as a graph of its own, on a stream that nothing else uses.
+    pub(crate) fn of_foreign(
+        stream: &Stream,
+        work: impl FnOnce(sys::cudaStream_t) -> Result<()>,
+    ) -> Result<Owned<CUgraph_st>> {
+        // Relaxed, because libraries often allocate on their first call.
+        let mode = cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
+        let capture = Self::begin(stream.ready()?, mode)?;
+        capture.lend(stream.device(), work)?;
+        capture.end()
+    }
+
     /// Lets other code issue work, and fails if some of that work is known to be missing.
     pub(super) fn lend(
         &self,

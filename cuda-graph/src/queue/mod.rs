@@ -35,6 +35,7 @@ pub(crate) use capture_cursor::{CaptureCursor, CaptureReading};
 pub(crate) use compare::Differences;
 pub(crate) use emptied::sink_for;
 pub use foreign::ForeignOptions;
+pub(crate) use foreign::{ForeignCall, foreign_order};
 pub use memory_ops::Strides;
 pub(crate) use memory_ops::{with_copy, with_fill};
 pub(crate) use queue::Destination;

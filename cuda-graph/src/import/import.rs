@@ -1,0 +1,153 @@
+//! [`Graph::import`] and its options.
+
+use std::sync::Arc;
+
+use cuda_graph_sys as sys;
+
+use super::ImportReport;
+use super::capture::capture_twice;
+use super::dependencies::Dependencies;
+use super::pointers::CapturedMemory;
+use super::translate::translate;
+use crate::device::Device;
+use crate::error::Result;
+use crate::graph::{Graph, GraphOptions};
+use crate::op::{Action, Arg, Op, Operands, Pointers, sealed::Shape};
+use crate::queue::{ForeignCall, Recorder, foreign_order};
+
+/// How a capture is [imported](Graph::import).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ImportOptions {
+    graph: GraphOptions,
+    unordered: bool,
+}
+
+impl ImportOptions {
+    /// An arena of the graph's own, and launches that are ordered with all other foreign work.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the arena, the scratch budget and the shape, as for a recording.
+    pub fn graph(mut self, options: GraphOptions) -> Self {
+        self.graph = options;
+        self
+    }
+
+    /// Orders the graph's launches by its buffers and its arena alone. Nothing else that it uses may be written by
+    /// other work, or be written by it and used by other work, unless the program orders the two itself.
+    pub fn unordered(mut self, on: bool) -> Self {
+        self.unordered = on;
+        self
+    }
+}
+
+impl Graph {
+    /// Turns other code's work into an ordinary graph, which is faster than a capture of it and can do more.
+    ///
+    /// The closure is given a raw stream and the addresses of `buffers`, as by
+    /// [`Queue::foreign`](crate::Queue::foreign). It may launch kernels, copy, fill, call libraries such as cuBLAS,
+    /// and use `cudaMallocAsync` and `cudaFreeAsync`. Nothing runs. Its allocations become scratch, and two of its
+    /// operations wait for each other only if they point into the same memory. The result can have several execs,
+    /// be a child or a loop's body, be profiled, and have its device buffers [rebound](crate::GraphExec::rebind).
+    ///
+    /// # The closure is captured twice
+    ///
+    /// The second time, its allocations and its device buffers have other addresses, with no memory behind them.
+    /// Comparing the two captures shows which bytes of each kernel's arguments are pointers. So the closure must
+    /// issue the same work both times, free all that it allocates, and keep none of the addresses. If its first
+    /// call ever loads or caches something, run it once before the import.
+    ///
+    /// # Errors
+    ///
+    /// What cannot be kept or proven is [`Unsupported`](crate::ErrorKind::Unsupported), with the node and the
+    /// reason. Examples are a host function, a copy of pageable memory, an NCCL call, and an argument that differs
+    /// between the captures for no known reason. The same closure can then still be captured plainly.
+    ///
+    /// # Safety
+    /// As for [`Queue::foreign`](crate::Queue::foreign), and the options are true. Also, the arguments of each
+    /// kernel hold an address inside every allocation that it uses, other than memory that none of the work writes.
+    /// So no kernel reaches a temporary or a declared buffer through a pointer that is stored in memory, and no two
+    /// kernels that have pointer arguments pass data through a module's variable.
+    ///
+    /// ```
+    /// # use cuda_graph::{prelude::*, sys, ImportOptions};
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let (input, mut output) = (stream.upload(&[1u8, 2, 3, 4])?, stream.alloc::<u8>(4)?);
+    /// // SAFETY: the work uses only the two buffers and its own temporary.
+    /// let (graph, report) = unsafe {
+    ///     Graph::import(&device, ImportOptions::new(), (&input, &mut output), |stream, (input, output)| {
+    ///         let (mut temporary, kind) = (std::ptr::null_mut(), sys::cudaMemcpyKind::cudaMemcpyDefault);
+    ///         let _ = sys::cudaMallocAsync(&mut temporary, 4, stream);
+    ///         let _ = sys::cudaMemcpyAsync(temporary, input.cast(), 4, kind, stream);
+    ///         let _ = sys::cudaMemcpyAsync(output.cast(), temporary, 4, kind, stream);
+    ///         let _ = sys::cudaFreeAsync(temporary, stream);
+    ///         Ok(())
+    ///     })?
+    /// };
+    /// assert_eq!((report.nodes_before, report.nodes_after), (4, 2));
+    ///
+    /// let (exec, next) = (graph.instantiate()?, stream.upload(&[5u8, 6, 7, 8])?);
+    /// exec.rebind_input(&input, &next)?;
+    /// exec.launch(&stream)?;
+    /// assert_eq!(stream.download(&output)?, [5, 6, 7, 8]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    pub unsafe fn import<B: Operands>(
+        device: &Device,
+        options: ImportOptions,
+        buffers: B,
+        mut work: impl FnMut(sys::cudaStream_t, Pointers<B>) -> Result<()>,
+    ) -> Result<(Self, ImportReport)> {
+        let mut call = |stream, spans: &[(usize, usize)]| {
+            let pointers = B::Shape::pointers(&mut spans.iter().copied());
+            // The closure's error is passed around `run`, since it need not be about this device.
+            device.run(|| Ok(work(stream, pointers)))?
+        };
+        buffers.with_args(|buffers| import(*device, options, buffers, &mut call))
+    }
+}
+
+fn import(
+    device: Device,
+    options: ImportOptions,
+    buffers: &[Arg<'_>],
+    call: ForeignCall<'_>,
+) -> Result<(Graph, ImportReport)> {
+    let recorder = Recorder::new(device, options.graph.arena, options.graph.shape)?;
+    Op::check_real(buffers)?;
+    recorder.check(Op::new(&Action::Foreign(None), buffers))?;
+    let uses: Vec<_> = buffers.iter().filter_map(Arg::as_use).collect();
+    let captures = capture_twice(device, &uses, call)?;
+    let (memory, dependencies) = device.run_relaxed(|| {
+        let memory = CapturedMemory::of(&captures)?;
+        Dependencies::of(&captures, &memory).map(|dependencies| (memory, dependencies))
+    })?;
+    let mut plan = translate(recorder, buffers, &captures.first, &memory, &dependencies)?;
+    plan.kept.push(Arc::new(captures.graph));
+    if !options.unordered {
+        plan.declared.push(foreign_order(device));
+    }
+    let graph = Graph::of(plan)?;
+    let pointers = memory.pointers.iter().flatten();
+    let report = ImportReport {
+        nodes_before: captures.first.len(),
+        nodes_after: graph.len(),
+        depth_before: captures.order.depth,
+        depth_after: graph.inspect()?.depth(),
+        temporaries: memory.temporaries.len(),
+        pointers_moved: pointers.filter(|pointer| pointer.moved).count(),
+        scratch_bytes: graph
+            .plan
+            .layout
+            .memory
+            .uses()
+            .map(|one| one.span.len())
+            .sum(),
+        peak_live_bytes: memory.peak_bytes,
+    };
+    Ok((graph, report))
+}

@@ -1,0 +1,32 @@
+//! Turning a capture of other code's work into an ordinary recording.
+//!
+//! A capture is a chain of opaque nodes with allocations among them. Import finds out which memory each node
+//! uses, and issues the nodes again to a `Recorder`, which infers their edges and places their temporaries as it
+//! does for any recording. The steps, one to a file:
+//!
+//! 1. `capture` runs the closure twice. The second time, every temporary and buffer has another address.
+//! 2. `read` copies each node out of CUDA as a `CapturedNode`.
+//! 3. `pointers` compares the two. A word that moved with some memory is a pointer into it. A word that stayed is
+//!    a number, or points at memory that the closure holds itself, such as a model's weights.
+//! 4. `order` says which nodes the capture kept in order, and `dependencies` which of those orders matter.
+//! 5. `translate` records the nodes.
+//!
+//! # Invariants
+//!
+//! - Nothing says how a kernel uses its memory, so any use may be a write, except that of a buffer passed as `&`.
+//! - Two nodes that use the same memory, and that the capture kept in order, stay in that order.
+//! - A word is changed only if it moved with its memory. One that moved in any other way refuses the import.
+//! - No programmatic edge is added, since a kernel that does not expect one would read its input too soon.
+
+mod capture;
+mod dependencies;
+mod import;
+mod node;
+mod order;
+mod pointers;
+mod read;
+mod report;
+mod translate;
+
+pub use import::ImportOptions;
+pub use report::ImportReport;
