@@ -61,7 +61,8 @@ impl<const N: usize, O: Outputs> Graphed<N, O> {
     ///
     /// # Safety
     ///
-    /// As for [`new`](Self::new).
+    /// As for [`new`](Self::new). With [`Options::import`], each kernel is also given every tensor that it uses
+    /// as an argument, and not through a table of addresses in memory. candle's own operations are.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     pub unsafe fn with_options(
         device: &Device,

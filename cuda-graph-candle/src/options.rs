@@ -10,6 +10,7 @@ use crate::NotGraphable;
 pub struct Options {
     pub(crate) capacity: usize,
     pub(crate) eager_fallback: bool,
+    pub(crate) import: bool,
 }
 
 impl Default for Options {
@@ -17,6 +18,7 @@ impl Default for Options {
         Self {
             capacity: 64,
             eager_fallback: false,
+            import: false,
         }
     }
 }
@@ -40,6 +42,17 @@ impl Options {
         self.eager_fallback = on;
         self
     }
+
+    /// Makes the graphs faster, by letting operations that share no tensor run at the same time. The results
+    /// keep the same bits, and all shapes keep their temporaries in one block of memory.
+    ///
+    /// Making a graph then calls the function three times and not once, though its work still runs once. It adds
+    /// a point to the [contract](crate::Graphed::with_options). A function that cannot be imported gets a plain
+    /// graph, and [`Stats::last_import_refusal`] says why.
+    pub fn import(mut self, on: bool) -> Self {
+        self.import = on;
+        self
+    }
 }
 
 /// What a [`Graphed`](crate::Graphed) has done so far.
@@ -52,6 +65,8 @@ pub struct Stats {
     pub eager_calls: u64,
     /// Graphs made.
     pub captures: u64,
+    /// Those of them that were [imported](Options::import).
+    pub imports: u64,
     /// Graphs pushed out by the capacity. Many mean that the shapes vary too much; pad them.
     pub evictions: u64,
     /// Graphs given up because a tensor that they used had been freed.
@@ -59,26 +74,32 @@ pub struct Stats {
     /// Graphs kept now.
     pub graphs: usize,
     /// The device memory of their inputs, outputs and temporaries. CUDA can share the temporaries
-    /// between graphs, so they may take less.
+    /// of graphs that were not imported, so those may take less.
     pub bytes: usize,
     /// Why the function could not be a graph, the last time that it could not.
     pub last_refusal: Option<NotGraphable>,
+    /// Why a graph could not be imported, the last time that one could not.
+    pub last_import_refusal: Option<String>,
 }
 
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "calls: {} as a graph, {} eager; graphs: {} made, {} evicted, {} invalidated, {} kept in {:.1} MiB",
+            "calls: {} as a graph, {} eager; graphs: {} made, {} imported, {} evicted, {} invalidated, {} kept in {:.1} MiB",
             self.graph_calls,
             self.eager_calls,
             self.captures,
+            self.imports,
             self.evictions,
             self.invalidations,
             self.graphs,
             self.bytes as f64 / f64::from(1 << 20)
         )?;
-        match &self.last_refusal {
+        if let Some(refusal) = &self.last_refusal {
+            write!(f, "\n{refusal}")?;
+        }
+        match &self.last_import_refusal {
             Some(refusal) => write!(f, "\n{refusal}"),
             None => Ok(()),
         }

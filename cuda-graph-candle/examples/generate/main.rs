@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use candle_core::{Device, Error, Tensor};
 use candle_transformers::models::llama::{LlamaConfig, LlamaEosToks};
 use clap::Parser;
-use cuda_graph_candle::Graphed;
+use cuda_graph_candle::{Graphed, Options};
 
 use decoder::Decoder;
 
@@ -63,8 +63,13 @@ fn main() -> Result<()> {
     )?;
     let cache = decoder.cache.clone();
 
-    // SAFETY: all that varies is in the inputs, and in the cache, which is updated in place.
-    let step = unsafe { Graphed::new(&device, move |[tokens, at]| decoder.forward(tokens, at)) }?;
+    let options = Options::new().import(true);
+    // SAFETY: all that varies is in the inputs, and in the cache, which is updated in place. The kernels are candle's.
+    let step = unsafe {
+        Graphed::with_options(&device, options, move |[tokens, at]| {
+            decoder.forward(tokens, at)
+        })
+    }?;
 
     let ends = match config.eos_token_id {
         Some(LlamaEosToks::Single(end)) => vec![end],

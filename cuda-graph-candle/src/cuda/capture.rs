@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{Result, Tensor};
-use cuda_graph::{Device, ExecOptions, FindingKind, ForeignOptions, Graph, Stream};
+use cuda_graph::{
+    Arena, Device, ExecOptions, FindingKind, ForeignOptions, Graph, GraphOptions, ImportOptions,
+    Stream,
+};
 
 use super::replay::Replay;
 use super::{Signature, cuda_error, tensors};
@@ -15,7 +18,8 @@ use crate::graphed::{Function, lock};
 /// How a capture ended.
 pub(super) enum Captured {
     /// None of the call's work has run yet.
-    Graph(Replay),
+    /// If an import was asked for, this also says whether it was made.
+    Graph(Replay, Option<cuda_graph::Result<()>>),
     /// None of the call's work has run.
     Refused(NotGraphable),
     /// The function replaced a tensor that it keeps, so the work that was captured has been run: until
@@ -26,12 +30,14 @@ pub(super) enum Captured {
     Ruined,
 }
 
-/// Captures `function` from the fixed `inputs` to the fixed `outputs`. It runs on the worker.
+/// Captures `function` from the fixed `inputs` to the fixed `outputs`, and imports it if it is given an `arena`.
+/// It runs on the worker.
 pub(super) fn capture(
     function: &Function,
     theirs: &Arc<CudaStream>,
     inputs: Vec<Tensor>,
     outputs: Vec<Tensor>,
+    arena: Option<Arena>,
 ) -> Result<Captured> {
     let device = Device::new(theirs.context().ordinal()).map_err(cuda_error)?;
     let mut stream = Stream::new(&device).map_err(cuda_error)?;
@@ -80,16 +86,46 @@ pub(super) fn capture(
         Ok(()) if copies_pageable => return Ok(Captured::Refused(NotGraphable::Uploads)),
         Ok(()) => {}
     }
+    // The plain capture comes first because a function that replaces a tensor needs it run, and an import cannot be.
+    let (graph, imported) =
+        match arena.map(|arena| import(function, theirs, &inputs, &outputs, &arena)) {
+            Some(Ok(imported)) => (imported, Some(Ok(()))),
+            refusal => (graph, refusal.map(|result| result.map(drop))),
+        };
     let exec = graph.instantiate_with(ExecOptions::new().check_allocations(true));
     Ok(match exec {
-        Ok(exec) => Captured::Graph(Replay {
-            exec,
-            inputs,
-            outputs,
-            temporary_bytes: graph.memory().allocation_nodes,
-        }),
+        Ok(exec) => {
+            let replay = Replay {
+                exec,
+                inputs,
+                outputs,
+                temporary_bytes: graph.memory().allocation_nodes,
+            };
+            Captured::Graph(replay, imported)
+        }
         Err(error) => Captured::Refused(NotGraphable::Other(error.to_string())),
     })
+}
+
+fn import(
+    function: &Function,
+    theirs: &Arc<CudaStream>,
+    inputs: &[Tensor],
+    outputs: &[Tensor],
+    arena: &Arena,
+) -> cuda_graph::Result<Graph> {
+    let options = ImportOptions::new()
+        .graph(GraphOptions::new().arena(arena))
+        .unordered(true);
+    let inputs: Vec<_> = inputs.iter().collect();
+    // SAFETY: as for the plain capture. The wrapper's contract also covers what an import asks of the kernels.
+    let (graph, report) = unsafe {
+        Graph::import_cudarc(options, theirs, (), |_, ()| {
+            Ok(store(outputs, &lock(function)(&inputs)?)?)
+        })
+    }?;
+    log::debug!("imported a candle function; {report}");
+    Ok(graph)
 }
 
 fn store(outputs: &[Tensor], results: &[Tensor]) -> Result<()> {

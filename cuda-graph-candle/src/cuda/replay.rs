@@ -10,7 +10,7 @@ pub(super) struct Replay {
     pub(super) exec: GraphExec,
     pub(super) inputs: Vec<Tensor>,
     pub(super) outputs: Vec<Tensor>,
-    /// What the graph allocates on each launch.
+    /// What the graph allocates on each launch, which for an imported one is nothing.
     pub(super) temporary_bytes: usize,
 }
 

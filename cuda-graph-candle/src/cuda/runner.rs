@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{Device, Error, Result, Tensor};
+use cuda_graph::Arena;
 use lru::LruCache;
 
 use super::capture::{Captured, capture};
@@ -12,7 +13,7 @@ use super::growth::{self, Growth, Verdict};
 use super::replay::Replay;
 use super::turns::Turns;
 use super::worker::{Preparing, Worker, is_preparing};
-use super::{Signature, Stage, tensors};
+use super::{Signature, Stage, cuda_error, tensors};
 use crate::graphed::{Function, call_eagerly, lock};
 use crate::{NotGraphable, Options, Stats};
 
@@ -27,6 +28,8 @@ pub(crate) struct Runner {
     options: Options,
     graphs: LruCache<Signature, Replay>,
     stages: LruCache<Signature, Stage>,
+    /// The temporaries of all the graphs, if those are imported.
+    arena: Option<Arena>,
     worker: Worker,
     turns: Turns,
     /// See [`Captured::Ruined`].
@@ -50,8 +53,15 @@ impl Runner {
         let mut stages = LruCache::unbounded();
         let remembered = NonZeroUsize::new(options.capacity.saturating_mul(STAGES_PER_GRAPH));
         stages.resize(remembered.expect("the capacity is not zero"));
+        let new_arena = || {
+            Ok(Arena::new(
+                cuda_graph::Device::new(stream.context().ordinal())?.pool()?,
+            ))
+        };
+        let arena: cuda_graph::Result<_> = options.import.then(new_arena).transpose();
         Ok(Some(Self {
             device: device.clone(),
+            arena: arena.map_err(cuda_error)?,
             options,
             graphs: LruCache::unbounded(),
             stages,
@@ -165,9 +175,8 @@ impl Runner {
             stats.graph_calls += 1;
         } else {
             stats.invalidations += 1;
-            stats.bytes -= replay.bytes();
-            stats.graphs -= 1;
             self.graphs.pop(key);
+            self.count_graphs(stats);
         }
         Ok(outputs)
     }
@@ -223,9 +232,16 @@ impl Runner {
     ) -> Result<Vec<Tensor>> {
         let fixed_inputs = tensors::copies(inputs.iter().copied())?;
         let fixed_outputs = outputs.zeros(&self.device)?;
-        let (shared, stream) = (function.clone(), self.stream.clone());
-        match (self.worker).run(move || capture(&shared, &stream, fixed_inputs, fixed_outputs))? {
-            Captured::Graph(replay) => {
+        let (shared, stream, arena) = (function.clone(), self.stream.clone(), self.arena.clone());
+        match (self.worker)
+            .run(move || capture(&shared, &stream, fixed_inputs, fixed_outputs, arena))?
+        {
+            Captured::Graph(replay, imported) => {
+                match imported {
+                    Some(Ok(())) => stats.imports += 1,
+                    Some(Err(refusal)) => stats.last_import_refusal = Some(refusal.to_string()),
+                    None => {}
+                }
                 self.keep(key, replay, stats);
                 self.call_in_turn(function, inputs, stats)
             }
@@ -265,15 +281,18 @@ impl Runner {
     }
 
     fn keep(&mut self, key: Signature, replay: Replay, stats: &mut Stats) {
-        if self.graphs.len() == self.options.capacity
-            && let Some((_, evicted)) = self.graphs.pop_lru()
-        {
+        if self.graphs.len() == self.options.capacity {
+            self.graphs.pop_lru();
             stats.evictions += 1;
-            stats.bytes -= evicted.bytes();
         }
         stats.captures += 1;
-        stats.bytes += replay.bytes();
         self.graphs.put(key, replay);
+        self.count_graphs(stats);
+    }
+
+    fn count_graphs(&self, stats: &mut Stats) {
+        let own: usize = self.graphs.iter().map(|(_, replay)| replay.bytes()).sum();
+        stats.bytes = own + self.arena.as_ref().map_or(0, Arena::bytes);
         stats.graphs = self.graphs.len();
     }
 }

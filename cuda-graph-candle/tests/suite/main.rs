@@ -10,6 +10,7 @@ mod encoder;
 mod seeded;
 
 mod calls;
+mod import;
 mod kv_cache;
 mod models;
 mod refusals;

@@ -145,46 +145,97 @@ fn a_model_that_cannot_be_found_is_named() -> Result<()> {
     Ok(())
 }
 
-gpu_tests! {
-    fn minilm_equals_plain_candle_bit_for_bit_at_several_shapes(device) {
-        let bert = Arc::new(encoder::load_bert(encoder::MODEL, device)?);
-        let (shared, mut random) = (bert.clone(), fastrand::Rng::with_seed(1));
-        let embed = wrap(device, Options::new(), move |[ids, mask]| encoder::embed(&shared, ids, mask))?;
-        for _ in 0..10 {
-            for (batch, len) in [(1, 16), (8, 64), (3, 32), (2, 256)] {
-                let ids = (0..batch * len).map(|_| random.u32(1000..4000)).collect();
-                let ids = Tensor::from_vec(ids, (batch, len), device)?;
-                let words = random.usize(1..=len);
-                let mask = ids.narrow(1, 0, words)?.ones_like()?.pad_with_zeros(1, 0, len - words)?;
-                churn(device)?;
-                assert_eq!(bits(&embed.call([&ids, &mask])?)?, bits(&encoder::embed(&bert, &ids, &mask)?)?);
-            }
+fn minilm_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
+    let bert = Arc::new(encoder::load_bert(encoder::MODEL, device)?);
+    let (shared, mut random) = (bert.clone(), fastrand::Rng::with_seed(1));
+    let embed = wrap(device, Options::new().import(import), move |[ids, mask]| {
+        encoder::embed(&shared, ids, mask)
+    })?;
+    for _ in 0..10 {
+        for (batch, len) in [(1, 16), (8, 64), (3, 32), (2, 256)] {
+            let ids = (0..batch * len).map(|_| random.u32(1000..4000)).collect();
+            let ids = Tensor::from_vec(ids, (batch, len), device)?;
+            let words = random.usize(1..=len);
+            let mask = ids
+                .narrow(1, 0, words)?
+                .ones_like()?
+                .pad_with_zeros(1, 0, len - words)?;
+            churn(device)?;
+            assert_eq!(
+                bits(&embed.call([&ids, &mask])?)?,
+                bits(&encoder::embed(&bert, &ids, &mask)?)?
+            );
         }
-        let stats = embed.stats();
-        assert_eq!((stats.graphs, stats.graph_calls, stats.invalidations), (4, 32, 0));
-        Ok(())
     }
+    let stats = embed.stats();
+    assert_eq!(
+        (stats.graphs, stats.graph_calls, stats.invalidations),
+        (4, 32, 0)
+    );
+    assert_eq!(stats.imports, 4 * u64::from(import), "{stats}");
+    Ok(())
+}
 
-    fn a_decoder_of_smollm2s_shape_equals_plain_candle_bit_for_bit(device) {
-        let (weights, config) = (seeded_weights(DType::BF16, device), load_config(decoder::MODEL)?);
-        let (plain, decoder) = (Decoder::load(&weights, &config, 64)?, Decoder::load(&weights, &config, 64)?);
-        let cache = decoder.cache.clone();
-        let step = wrap(device, Options::new(), move |[tokens, at]| decoder.forward(tokens, at))?;
-        for sequence in 0..4 {
-            plain.cache.truncate(0)?;
-            tokens(&PROMPT.map(|token| token + sequence), 60, &cache, device, |tokens, at| {
+fn decoder_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
+    let (weights, config) = (
+        seeded_weights(DType::BF16, device),
+        load_config(decoder::MODEL)?,
+    );
+    let (plain, decoder) = (
+        Decoder::load(&weights, &config, 64)?,
+        Decoder::load(&weights, &config, 64)?,
+    );
+    let cache = decoder.cache.clone();
+    let step = wrap(
+        device,
+        Options::new().import(import),
+        move |[tokens, at]| decoder.forward(tokens, at),
+    )?;
+    for sequence in 0..4 {
+        plain.cache.truncate(0)?;
+        tokens(
+            &PROMPT.map(|token| token + sequence),
+            60,
+            &cache,
+            device,
+            |tokens, at| {
                 churn(device).unwrap();
                 let logits = step.call([tokens, at])?;
                 let expected = plain.forward(tokens, &plain.cache.advance(tokens.dim(1)?)?)?;
                 assert!(bits(&logits).unwrap() == bits(&expected).unwrap());
                 Ok(logits)
-            })?;
-        }
-        let stats = step.stats();
-        assert_eq!((stats.graphs, stats.eager_calls, stats.invalidations), (2, 4, 0));
-        let error = tokens(&PROMPT, 61, &cache, device, |tokens, at| step.call([tokens, at])).unwrap_err();
-        assert!(error.to_string().contains("holds 64 of 64"), "{error}");
-        Ok(())
+            },
+        )?;
+    }
+    let stats = step.stats();
+    assert_eq!(
+        (stats.graphs, stats.eager_calls, stats.invalidations),
+        (2, 4, 0)
+    );
+    assert_eq!(stats.imports, 2 * u64::from(import), "{stats}");
+    let error = tokens(&PROMPT, 61, &cache, device, |tokens, at| {
+        step.call([tokens, at])
+    })
+    .unwrap_err();
+    assert!(error.to_string().contains("holds 64 of 64"), "{error}");
+    Ok(())
+}
+
+gpu_tests! {
+    fn minilm_equals_plain_candle_bit_for_bit_at_several_shapes(device) {
+        minilm_equals_plain_candle(device, false)
+    }
+
+    fn imported_minilm_equals_plain_candle_bit_for_bit_at_several_shapes(device) {
+        minilm_equals_plain_candle(device, true)
+    }
+
+    fn a_decoder_of_smollm2s_shape_equals_plain_candle_bit_for_bit(device) {
+        decoder_equals_plain_candle(device, false)
+    }
+
+    fn an_imported_decoder_of_smollm2s_shape_equals_plain_candle_bit_for_bit(device) {
+        decoder_equals_plain_candle(device, true)
     }
 
     fn llama_with_its_growing_cache_is_refused_or_runs_eagerly(device) {

@@ -17,10 +17,6 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn row(width: usize) -> Self {
-        Self { width, height: 1 }
-    }
-
     pub fn is_empty(self) -> bool {
         self.width == 0 || self.height == 0
     }

@@ -10,7 +10,7 @@ usage: run.sh [TASK] [ARGS...]     ARGS go to each program
   sanitize  the same under compute-sanitizer, less the tests listed in beyond_sanitizer
   demo      the stencil example
   examples  every example
-  reference the decode example, checked and timed against PyTorch
+  reference the decode example, checked and timed against PyTorch; for candle, its models in PyTorch
   bench     the benchmarks
   c         the C library, from C, from CUDA C++ and from PyTorch
   matrix    the suite on three runtimes, and a consumer in three link modes
@@ -108,10 +108,14 @@ case $task in
         run stencil "$here/examples/stencil" "$@"
         ;;
     reference)
-        dump=$(mktemp -d) || exit
-        trap 'rm -rf "$dump"' EXIT
-        run decode "$here/examples/decode" --dump "$dump" "$@"
-        run reference.py python3 "$here/reference.py" "$dump"
+        if [ -d "$here/models" ]; then
+            run reference.py python3 "$here/reference.py"
+        else
+            dump=$(mktemp -d) || exit
+            trap 'rm -rf "$dump"' EXIT
+            run decode "$here/examples/decode" --dump "$dump" "$@"
+            run reference.py python3 "$here/reference.py" "$dump"
+        fi
         ;;
     examples | bench)
         for program in "$here/$task"/*; do

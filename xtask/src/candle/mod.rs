@@ -61,6 +61,10 @@ pub fn bundle(dir: &Path) -> Result<()> {
             program.strip_to(&dir.join(folder).join(&program.name))?;
         }
     }
+    fs::copy(
+        workspace().join("cuda-graph-candle/benches/pytorch.py"),
+        dir.join("reference.py"),
+    )?;
     heading("candle: the models");
     // It makes no CUDA call, so the stand-ins are all that it needs to start.
     (build.cargo(&format!("run {release} --example pack_models --")))

@@ -1,0 +1,135 @@
+//! Real models through this crate, beside plain candle and beside a capture made by hand with cudarc.
+//!
+//! The ways take turns in one process, and every result is compared bit for bit with plain candle's.
+
+mod by_hand;
+mod calls;
+#[allow(dead_code, reason = "the rest is for the examples")]
+#[path = "../../examples/common/mod.rs"]
+mod common;
+#[allow(dead_code, reason = "the rest is for the example")]
+#[path = "../../examples/generate/decoder.rs"]
+mod decoder;
+#[allow(dead_code, reason = "the rest is for the example")]
+#[path = "../../examples/embed/encoder.rs"]
+mod encoder;
+mod import;
+mod models;
+#[path = "../../examples/generate/seeded.rs"]
+mod seeded;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use candle_core::Device;
+use clap::Parser;
+
+/// Measures candle models on a GPU
+#[derive(Parser)]
+struct Args {
+    /// Also write a line for each row to this file: id, ratio, ours, baseline
+    #[arg(long)]
+    tsv: Option<PathBuf>,
+    /// `cargo bench` passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+/// Which way a row's ratio is taken, and its target if it has one.
+#[derive(Clone, Copy)]
+enum Ratio {
+    /// The baseline over ours, which should be at least this.
+    Gain(Option<f64>),
+    /// Ours over the baseline, which should be at most this.
+    Cost(Option<f64>),
+}
+
+/// Prints a row, and returns its line for the file.
+fn row(id: &str, [ours, baseline]: [f64; 2], ratio: Ratio) -> String {
+    let (value, target) = match ratio {
+        Ratio::Gain(target) => (
+            baseline / ours,
+            target.map(|least| ("least", least, baseline / ours >= least)),
+        ),
+        Ratio::Cost(target) => (
+            ours / baseline,
+            target.map(|most| ("most", most, ours / baseline <= most)),
+        ),
+    };
+    let verdict = match target {
+        Some((side, bound, true)) => format!("at {side} {bound}"),
+        Some((side, bound, false)) => format!("at {side} {bound}: MISSED"),
+        None => "none".into(),
+    };
+    println!("{id:<22}{ours:>10.0}{baseline:>10.0}{value:>8.3}  {verdict}");
+    format!("{id}\t{value:.4}\t{ours:.4}\t{baseline:.4}\n")
+}
+
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    ensure!(!cfg!(debug_assertions), "a debug build is not worth timing");
+    fastrand::seed(1);
+    let device = &Device::new_cuda(0)?;
+    let mut tsv = format!(
+        "# {}, {}\n",
+        cuda_graph::Device::new(0)?.name(),
+        cuda_graph::versions()
+    );
+    print!("{tsv}");
+    println!("# Times are in microseconds, and memory in KiB.");
+    println!(
+        "{:<22}{:>10}{:>10}{:>8}  target",
+        "row", "ours", "baseline", "ratio"
+    );
+
+    let minilm = models::minilm(device)?;
+    for (suffix, shape) in [("", (1, 16)), ("_8x64", (8, 64))] {
+        let times = calls::measure(&minilm, device, || models::minilm_inputs(shape, device))?;
+        let target = |bound| suffix.is_empty().then_some(bound);
+        for (id, figures, ratio) in [
+            (
+                "candle_eager",
+                [times.captured, times.plain],
+                Ratio::Gain(target(2.5)),
+            ),
+            (
+                "candle_call",
+                [times.captured, times.by_hand],
+                Ratio::Cost(target(1.08)),
+            ),
+            (
+                "import_encoder",
+                [times.imported, times.by_hand],
+                Ratio::Gain(target(1.10)),
+            ),
+        ] {
+            tsv += &row(&format!("{id}{suffix}"), figures, ratio);
+        }
+    }
+    tsv += &row(
+        "import_memory",
+        import::memory(&minilm, device)?,
+        Ratio::Cost(Some(2.25)),
+    );
+
+    let step = models::decoder_step(device)?;
+    let times = calls::measure(&step, device, || models::decoder_inputs(device))?;
+    tsv += &row(
+        "candle_eager_decoder",
+        [times.captured, times.plain],
+        Ratio::Gain(None),
+    );
+    tsv += &row(
+        "import_decoder",
+        [times.imported, times.by_hand],
+        Ratio::Gain(Some(1.18)),
+    );
+    let cost = import::time(&step, &models::decoder_inputs(device)?)?;
+    tsv += &row("import_cost", cost, Ratio::Cost(Some(4.0)));
+    Ok(args.tsv.map_or(Ok(()), |path| std::fs::write(path, tsv))?)
+}

@@ -1,0 +1,51 @@
+//! The models that are timed, and their inputs.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+
+use crate::common::load_config;
+use crate::decoder::{self, Decoder};
+use crate::encoder;
+use crate::seeded::seeded_weights;
+
+/// The tokens that the decoder's cache has room for.
+const CAPACITY: u32 = 256;
+
+pub type Model<const N: usize> =
+    Arc<dyn Fn([&Tensor; N]) -> candle_core::Result<Tensor> + Send + Sync>;
+
+/// MiniLM with its real weights.
+pub fn minilm(device: &Device) -> Result<Model<3>> {
+    let bert = encoder::load_bert(encoder::MODEL, device)?;
+    Ok(Arc::new(move |[ids, types, mask]| {
+        bert.forward(ids, types, Some(mask))
+    }))
+}
+
+pub fn minilm_inputs(shape: (usize, usize), device: &Device) -> Result<[Tensor; 3]> {
+    let ids = (0..shape.0 * shape.1).map(|_| fastrand::u32(1000..4000));
+    let types = Tensor::zeros(shape, DType::U32, device)?;
+    let mask = types.ones_like()?;
+    Ok([Tensor::from_vec(ids.collect(), shape, device)?, types, mask])
+}
+
+/// One step of a decoder in SmolLM2-135M's shape, in bf16 with made-up weights. Running a step again writes the
+/// same keys and values again, so the ways to run it can share one cache.
+pub fn decoder_step(device: &Device) -> Result<Model<2>> {
+    let (weights, config) = (
+        seeded_weights(DType::BF16, device),
+        load_config(decoder::MODEL)?,
+    );
+    let decoder = Decoder::load(&weights, &config, CAPACITY as usize)?;
+    Ok(Arc::new(move |[tokens, at]| decoder.forward(tokens, at)))
+}
+
+pub fn decoder_inputs(device: &Device) -> Result<[Tensor; 2]> {
+    let (token, position) = (fastrand::u32(..4000), fastrand::u32(..CAPACITY));
+    Ok([
+        Tensor::new(&[[token]], device)?,
+        Tensor::new(&[position], device)?,
+    ])
+}
