@@ -47,6 +47,19 @@ struct Affine {
 
 extern "C" __global__ void affine(u64* x, Affine by) { EACH(i, by.n) x[i] = x[i] * by.scale + by.offset; }
 
+struct Blend {
+    u32 scale;
+    u32 n;
+    u32* dst_end;
+    u64 number;
+    const u32* src;
+};
+
+extern "C" __global__ void blend(Blend b) {
+    u32* dst = b.dst_end - b.n;
+    EACH(i, b.n) dst[i] = dst[i] * b.scale + b.src[i] + (u32)b.number + (u32)(b.number >> 32);
+}
+
 extern "C" __global__ void reverse_shared(u32* x, u32 n) {
     extern __shared__ u32 tile[];
     if (blockIdx.x != 0) return;

@@ -21,6 +21,7 @@ use crate::twin::Pair;
 /// | `trap_now()` | faults |
 /// | `count_down(u32* counter, u32* passes)` | `*counter -= 1; *passes += 1` |
 /// | `affine(u64* x, Affine by)` | `x[i] = x[i] * by.scale + by.offset` |
+/// | `blend(Blend b)` | `dst[i] = dst[i] * b.scale + b.src[i]`, plus both halves of `b.number` |
 /// | `reverse_shared(u32* x, u32 n)` | reverses `x` through `4 * n` bytes of dynamic shared memory |
 /// | `sum_indirect(u32* dst, const u32** table, u32 rows, u32 n)` | `dst[i]` = the sum of `table[row][i]` |
 /// | `launch_shape(u32* out)` | writes seven numbers: the grid, the block, the dynamic shared bytes |
@@ -54,6 +55,27 @@ unsafe impl Zeroable for Affine {}
 // SAFETY: all its fields are integers, and it is `repr(C)` with no padding.
 unsafe impl Pod for Affine {}
 
+/// The argument of the kernel `blend`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Blend {
+    /// What to multiply by.
+    pub scale: u32,
+    /// The number of elements.
+    pub n: u32,
+    /// The address just past the last element that is written.
+    pub dst_end: u64,
+    /// A number that may look like an address.
+    pub number: u64,
+    /// The address of the first element that is added.
+    pub src: u64,
+}
+
+// SAFETY: all its fields are integers.
+unsafe impl Zeroable for Blend {}
+// SAFETY: all its fields are integers, and it is `repr(C)` with no padding.
+unsafe impl Pod for Blend {}
+
 pub(crate) const TWINS: &[Pair] = &[
     ("add_scalar", |k| with_scalar(k, u32::wrapping_add)),
     ("mul_scalar", |k| with_scalar(k, u32::wrapping_mul)),
@@ -63,6 +85,7 @@ pub(crate) const TWINS: &[Pair] = &[
     ("trap_now", |k| k.trap()),
     ("count_down", count_down),
     ("affine", affine),
+    ("blend", blend),
     ("reverse_shared", reverse_shared),
     ("sum_indirect", sum_indirect),
     ("launch_shape", launch_shape),
@@ -113,6 +136,19 @@ fn affine(k: &Launch<'_>) {
     let by: Affine = k.arg(1);
     for x in k.write::<u64>(k.arg(0), by.n).iter_mut() {
         *x = x.wrapping_mul(by.scale.into()).wrapping_add(by.offset);
+    }
+}
+
+fn blend(k: &Launch<'_>) {
+    let b: Blend = k.arg(0);
+    let number = (b.number as u32).wrapping_add((b.number >> 32) as u32);
+    let src = k.read::<u32>(b.src, b.n);
+    let mut dst = k.write::<u32>(b.dst_end - 4 * u64::from(b.n), b.n);
+    for (dst, src) in dst.iter_mut().zip(src) {
+        *dst = dst
+            .wrapping_mul(b.scale)
+            .wrapping_add(src)
+            .wrapping_add(number);
     }
 }
 

@@ -1,12 +1,12 @@
-//! A cuBLAS matrix product between two kernels of our own, in every mode.
+//! A cuBLAS matrix product between two kernels of our own, in every mode, and a chain of products imported.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use anyhow::ensure;
 use cuda_graph::prelude::*;
-use cuda_graph::sys::{CUDART_VERSION, cudaStream_t};
-use cuda_graph::{ForeignOptions, Outcome, Result};
+use cuda_graph::sys::{self, CUDART_VERSION, cudaStream_t};
+use cuda_graph::{ForeignOptions, ImportOptions, Outcome, Result};
 use cuda_graph_interop::{Affine, Mode, check, check_refused, need_gpu, open, status};
 
 // So long a sum makes cuBLAS split it, which takes a workspace.
@@ -174,5 +174,95 @@ fn main() -> anyhow::Result<()> {
     let left = device.allocation_node_bytes()?;
     ensure!(left < held, "graph memory went from {held} to {left} bytes");
     println!("ok: graph memory was trimmed from {held} to {left} bytes");
+    import_a_chain(&stream)
+}
+
+/// Imports code that knows nothing of this library: five products with its own temporaries. cuBLAS splits
+/// three of them, and allocates workspaces for that.
+fn import_a_chain(stream: &Stream) -> anyhow::Result<()> {
+    let Cublas {
+        handle,
+        set_stream,
+        sgemm,
+        ..
+    } = Cublas::new()?;
+    // Fractions, so that a sum in another order would have other bits.
+    let values = |step: f32| {
+        (0..SIDE * DEPTH)
+            .map(|i| (i as f32 * step).sin())
+            .collect::<Vec<_>>()
+    };
+    let (a, b) = (stream.upload(&values(0.37))?, stream.upload(&values(0.11))?);
+    let mut output = stream.zeroed::<f32>(SIDE * SIDE)?;
+    let chain = |stream, (a, b, output): (*const f32, *const f32, *mut f32)| {
+        let (side, depth, mut temporaries) = (SIDE as c_int, DEPTH as c_int, [ptr::null_mut(); 3]);
+        // SAFETY: the shapes fit the buffers and the temporaries.
+        unsafe {
+            let product = |[rows, columns, sum]: [c_int; 3], x, y, z| {
+                status(
+                    "cublasSgemm",
+                    sgemm(
+                        handle, 0, 0, rows, columns, sum, &1.0, x, rows, y, sum, &0.0, z, rows,
+                    ),
+                )
+            };
+            status("cublasSetStream", set_stream(handle, stream))?;
+            for (temporary, len) in
+                temporaries
+                    .iter_mut()
+                    .zip([SIDE * SIDE, SIDE * DEPTH, SIDE * DEPTH])
+            {
+                status(
+                    "cudaMallocAsync",
+                    sys::cudaMallocAsync(temporary, 4 * len, stream).0 as c_int,
+                )?;
+            }
+            let [square, wide, tall] = temporaries.map(<*mut c_void>::cast::<f32>);
+            product([side, side, depth], a, b, square)?;
+            product([side, depth, side], square, a, wide)?;
+            product([side, side, depth], b, a, output)?;
+            product([depth, side, side], b, output, tall)?;
+            product([side, side, depth], wide, tall, output)?;
+            (temporaries.into_iter()).try_for_each(|temporary| {
+                status(
+                    "cudaFreeAsync",
+                    sys::cudaFreeAsync(temporary, stream).0 as c_int,
+                )
+            })
+        }
+    };
+    // SAFETY: the work writes only `output` and what it allocates, and cuBLAS passes addresses as arguments.
+    let (graph, report, expected) = unsafe {
+        stream.queue().foreign((&a, &b, &mut output), chain)?;
+        let expected = stream.download(&output)?;
+        let (graph, report) = Graph::import(
+            &stream.device(),
+            ImportOptions::new(),
+            (&a, &b, &mut output),
+            chain,
+        )?;
+        (graph, report, expected)
+    };
+    ensure!(
+        report.temporaries > 3,
+        "cuBLAS allocated no workspace: {report}"
+    );
+    ensure!(
+        report.depth_after < report.nodes_after,
+        "no products run side by side: {report}"
+    );
+    let exec = graph.instantiate()?;
+    for launch in 1..=2 {
+        // Each launch writes a new buffer, so none can pass on an earlier result.
+        let mut next = stream.zeroed(SIDE * SIDE)?;
+        exec.rebind(&output, &mut next)?;
+        exec.launch(stream)?;
+        check(
+            &format!("imported, launch {launch} ({report})"),
+            &stream.download(&next)?,
+            expected.iter().copied(),
+        )?;
+        output = next;
+    }
     Ok(())
 }

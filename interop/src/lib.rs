@@ -82,7 +82,7 @@ pub fn need_gpu() -> anyhow::Result<()> {
     cuda_graph::availability().context("this example needs a GPU")
 }
 
-/// Compares exactly, since the examples keep to small whole numbers.
+/// Compares exactly.
 pub fn check(
     what: &str,
     got: &[f32],

@@ -326,3 +326,32 @@ fn check_mode_refuses_an_upload_the_default_stream_and_a_kept_stream() {
         });
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn work_that_allocates_is_imported_on_a_stream_or_on_a_context() {
+    fn import(rig: &Rig, on: &impl CudarcStream) -> Result<()> {
+        let (source, mut target) = (rig.ours.upload(&[0u32; 4])?, rig.ours.zeroed::<u32>(4)?);
+        let (options, buffers) = (cuda_graph::ImportOptions::new(), (&source, &mut target));
+        // SAFETY: the copies touch only the two buffers and the temporary.
+        let (graph, report) = unsafe {
+            Graph::import_cudarc(options, on, buffers, |theirs, (source, target)| {
+                Ok(theirs.memcpy_dtod(&theirs.clone_dtod(source)?, target)?)
+            })
+        }?;
+        ensure!(
+            (report.temporaries, report.nodes_after) == (1, 2),
+            "{report}"
+        );
+        let exec = graph.instantiate()?;
+        exec.rebind_input(&source, &rig.ours.upload(&VALUES)?)?;
+        exec.launch(&rig.ours)?;
+        assert_eq!(rig.ours.download(&target)?, VALUES);
+        Ok(())
+    }
+    Rig::run(|rig| {
+        import(rig, &rig.theirs)?;
+        import(rig, &rig.context.per_thread_stream())?;
+        import(rig, &rig.context)
+    });
+}

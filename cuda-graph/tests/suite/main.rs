@@ -4,6 +4,7 @@ mod basics;
 mod foreign;
 mod graphs;
 mod heap;
+mod import;
 mod manager;
 mod memory;
 mod model;

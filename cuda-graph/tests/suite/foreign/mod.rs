@@ -9,5 +9,5 @@ mod handles;
 mod keys;
 mod lifetimes;
 mod ordering;
-mod other;
+pub mod other;
 mod strays;

@@ -25,7 +25,7 @@ macro_rules! call {
         }
     };
 }
-pub(super) use call;
+pub(crate) use call;
 
 /// A library with its own ways to launch kernels.
 pub struct Other {

@@ -34,7 +34,7 @@ fn build<T>(rig: &Rig, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result
 }
 
 /// The edges, sorted, between nodes numbered in the order of issue.
-fn edges_of(graph: &Graph) -> Vec<(usize, usize)> {
+pub fn edges_of(graph: &Graph) -> Vec<(usize, usize)> {
     let mut edges: Vec<_> = graph
         .inspect()
         .unwrap()
@@ -87,7 +87,7 @@ pub fn load(rig: &Rig, ptx: &str, name: &str) -> Result<Kernel> {
 }
 
 /// `*left -= 1; *passes += 1`.
-fn count_down(
+pub fn count_down(
     rig: &Rig,
     q: &mut Queue<'_>,
     left: &mut DeviceBuffer<u32>,

@@ -33,7 +33,7 @@ use crate::rig::{Rig, test};
 /// Fewer cases than this need not reach every kind of step.
 const DEFAULT_CASES: u32 = 100;
 
-fn cases() -> u32 {
+pub fn cases() -> u32 {
     std::env::var("CUDA_GRAPH_CASES").map_or(DEFAULT_CASES, |cases| {
         cases.parse().expect("CUDA_GRAPH_CASES must be a number")
     })
