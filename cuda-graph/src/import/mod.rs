@@ -15,7 +15,8 @@
 //!
 //! - Nothing says how a kernel uses its memory, so any use may be a write, except that of a buffer passed as `&`.
 //! - Two nodes that use the same memory, and that the capture kept in order, stay in that order.
-//! - A word is changed only if it moved with its memory. One that moved in any other way refuses the import.
+//! - A word is changed only if it moved with its memory. One that moved in any other way refuses the import,
+//!   unless it is a stale pointer that no kernel can use.
 //! - No programmatic edge is added, since a kernel that does not expect one would read its input too soon.
 
 mod capture;

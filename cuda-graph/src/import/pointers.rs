@@ -222,6 +222,8 @@ impl<'a> PointerFinder<'a> {
                     [one] => pointers.push(moved_pointer(at, old, one)),
                     // Libraries leave old pointers in the unused fields of their structs.
                     [] if self.was_freed(old, new) => {}
+                    // cuBLAS passes the host addresses of its scalars, which no kernel can read, beside their values.
+                    [] if was_on_the_stack(old) && was_on_the_stack(new) => {}
                     [] => return Err(changed(at)),
                     _ => {
                         return Err(first.refusal(format_args!(
@@ -347,6 +349,14 @@ impl<'a> PointerFinder<'a> {
         };
         Ok(allocation.map(|allocation| (Memory::Outside(allocation), allocation.span())))
     }
+}
+
+/// Whether it may be the address of a local variable of a call that this thread has since returned from.
+fn was_on_the_stack(word: usize) -> bool {
+    /// Less than a thread's stack, so that no device memory lies this close.
+    const REACH: usize = 1 << 19;
+    let local = 0u8;
+    std::ptr::from_ref(&local).addr().abs_diff(word) < REACH
 }
 
 fn moved_pointer(at: usize, word: usize, into: MovedMemory) -> Pointer {

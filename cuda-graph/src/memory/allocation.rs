@@ -23,25 +23,18 @@ impl Allocation {
     /// if that has yet to run.
     pub(crate) fn at(address: usize) -> Result<Option<Self>> {
         let (mut id, mut start, mut bytes) = (0u64, 0usize, 0usize);
-        let mut attributes = [
+        let attributes = [
             Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
             Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
             Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         ];
-        let mut outputs: [*mut c_void; 3] = [
+        let outputs = [
             ptr::from_mut(&mut id).cast(),
             ptr::from_mut(&mut start).cast(),
             ptr::from_mut(&mut bytes).cast(),
         ];
-        // SAFETY: each output has its attribute's type. The call accepts any address.
-        unsafe {
-            driver!(cuPointerGetAttributes(
-                3,
-                attributes.as_mut_ptr(),
-                outputs.as_mut_ptr(),
-                address as _
-            ))
-        }?;
+        // SAFETY: each output has its attribute's type.
+        unsafe { ask(address, attributes, outputs) }?;
         Ok((id != 0).then_some(Self { id, start, bytes }))
     }
 
@@ -51,6 +44,33 @@ impl Allocation {
 
     /// Whether it has not been freed. Another allocation at the same address does not count.
     pub(crate) fn is_live(self) -> Result<bool> {
-        Ok(Self::at(self.start)?.is_some_and(|now| now.id == self.id))
+        let mut id = 0u64;
+        // SAFETY: the output has the attribute's type.
+        unsafe {
+            ask(
+                self.start,
+                [Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID],
+                [ptr::from_mut(&mut id).cast()],
+            )
+        }?;
+        Ok(id == self.id)
+    }
+}
+
+/// # Safety
+/// Each output is a place of its attribute's type. The address may be any number.
+unsafe fn ask<const N: usize>(
+    address: usize,
+    mut attributes: [Attribute; N],
+    mut outputs: [*mut c_void; N],
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        driver!(cuPointerGetAttributes(
+            N as _,
+            attributes.as_mut_ptr(),
+            outputs.as_mut_ptr(),
+            address as _
+        ))
     }
 }

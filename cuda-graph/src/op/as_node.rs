@@ -190,14 +190,12 @@ impl NodeParams<'_> {
                     let node = out(|node| {
                         driver!(cuGraphAddKernelNode(node, graph, ptr::null(), 0, *params))
                     })?;
-                    let (to, data) = (vec![node; count], first(data));
-                    cuda!(compat::cudaGraphAddDependencies(
-                        graph,
-                        from,
-                        to.as_ptr(),
-                        data,
-                        count
-                    ))?;
+                    // One at a time, since the driver gives every edge of a call the data of the first.
+                    for (from, data) in deps.iter().zip(data) {
+                        cuda!(compat::cudaGraphAddDependencies(
+                            graph, &from.0, &node, data, 1
+                        ))?;
+                    }
                     node
                 }
             }

@@ -180,3 +180,33 @@ fn an_optional_argument_is_its_buffer_or_a_null_pointer() {
         Ok(())
     });
 }
+
+#[test]
+fn sm90_only_the_edges_from_kernels_are_programmatic() {
+    test(|rig| {
+        let (stream, early) = (
+            rig.stream(),
+            load(rig, cuda_graph_sim::kernels::SM90, "programmatic_add")?,
+        );
+        let [mut a, mut b, mut c, x] = cells(&stream, [0; 4]);
+        let config = LaunchConfig::new(1, 32).programmatic(true);
+        for kernel in 0..2 {
+            let graph = Graph::record(&rig.device, |q| {
+                let sources = match kernel {
+                    0 => [rig.add(q, &mut a, 1)?, q.copy(&x, &mut b)?],
+                    _ => [q.copy(&x, &mut b)?, rig.add(q, &mut a, 1)?],
+                };
+                // SAFETY: the kernel waits for its predecessors, and then writes one element.
+                unsafe {
+                    q.after(&sources)
+                        .launch(&early, config, (&mut c, 1u32, 1u32))
+                }
+            })?;
+            assert_eq!(
+                super::raw_edges(&graph)?,
+                [(0, 2, kernel == 0), (1, 2, kernel == 1)]
+            );
+        }
+        Ok(())
+    });
+}

@@ -18,8 +18,9 @@ mod updates;
 use std::fmt::Debug;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{Error, ErrorKind, GraphOptions, Refusal, Result};
+use cuda_graph::{Error, ErrorKind, GraphOptions, Refusal, Result, sys};
 
+use crate::foreign::other::call;
 use crate::rig::Rig;
 
 /// Records a graph, and returns the closure's value too.
@@ -44,6 +45,45 @@ pub fn edges_of(graph: &Graph) -> Vec<(usize, usize)> {
         .collect();
     edges.sort_unstable();
     edges
+}
+
+/// The nodes that CUDA was given.
+pub fn raw_nodes(graph: &Graph) -> Result<Vec<sys::cudaGraphNode_t>> {
+    let (mut nodes, mut count) = (vec![std::ptr::null_mut(); 64], 64);
+    // SAFETY: the array has room for `count` nodes.
+    unsafe {
+        call!(cudaGraphGetNodes(
+            graph.as_raw(),
+            nodes.as_mut_ptr(),
+            &mut count
+        ))
+    }?;
+    nodes.truncate(count);
+    Ok(nodes)
+}
+
+/// The edges that CUDA was given, sorted, each with whether it is programmatic.
+pub fn raw_edges(graph: &Graph) -> Result<Vec<(usize, usize, bool)>> {
+    let (mut from, mut to) = ([std::ptr::null_mut(); 64], [std::ptr::null_mut(); 64]);
+    let (mut data, mut count) = ([sys::cudaGraphEdgeData::default(); 64], 64);
+    // SAFETY: each array has room for `count` edges.
+    let status = unsafe {
+        sys::compat::cudaGraphGetEdges(
+            graph.as_raw(),
+            from.as_mut_ptr(),
+            to.as_mut_ptr(),
+            data.as_mut_ptr(),
+            &mut count,
+        )
+    };
+    assert_eq!(status.0, 0);
+    let nodes = raw_nodes(graph)?;
+    let index = |node| nodes.iter().position(|&one| one == node).unwrap();
+    let mut edges: Vec<_> = (0..count)
+        .map(|at| (index(from[at]), index(to[at]), data[at].type_ != 0))
+        .collect();
+    edges.sort_unstable();
+    Ok(edges)
 }
 
 /// A buffer of one element for each value.

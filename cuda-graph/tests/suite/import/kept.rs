@@ -7,47 +7,8 @@ use cuda_graph_sim::kernels::SM90;
 
 use super::library::{LEN, Library, arg, attribute, import, import_with};
 use crate::foreign::other::{N, RawMemory, RawStream, call, hand_over};
-use crate::graphs::{edges_of, load};
+use crate::graphs::{edges_of, load, raw_edges, raw_nodes};
 use crate::rig::{Rig, test};
-
-/// The nodes that CUDA was given.
-fn raw_nodes(graph: &Graph) -> Result<Vec<sys::cudaGraphNode_t>> {
-    let (mut nodes, mut count) = (vec![std::ptr::null_mut(); 64], 64);
-    // SAFETY: the array has room for `count` nodes.
-    unsafe {
-        call!(cudaGraphGetNodes(
-            graph.as_raw(),
-            nodes.as_mut_ptr(),
-            &mut count
-        ))
-    }?;
-    nodes.truncate(count);
-    Ok(nodes)
-}
-
-/// The edges that CUDA was given, sorted, each with whether it is programmatic.
-fn raw_edges(graph: &Graph) -> Result<Vec<(usize, usize, bool)>> {
-    let (mut from, mut to) = ([std::ptr::null_mut(); 64], [std::ptr::null_mut(); 64]);
-    let (mut data, mut count) = ([sys::cudaGraphEdgeData::default(); 64], 64);
-    // SAFETY: each array has room for `count` edges.
-    let status = unsafe {
-        sys::compat::cudaGraphGetEdges(
-            graph.as_raw(),
-            from.as_mut_ptr(),
-            to.as_mut_ptr(),
-            data.as_mut_ptr(),
-            &mut count,
-        )
-    };
-    assert_eq!(status.0, 0);
-    let nodes = raw_nodes(graph)?;
-    let index = |node| nodes.iter().position(|&one| one == node).unwrap();
-    let mut edges: Vec<_> = (0..count)
-        .map(|at| (index(from[at]), index(to[at]), data[at].type_ != 0))
-        .collect();
-    edges.sort_unstable();
-    Ok(edges)
-}
 
 #[test]
 fn sm90_launch_attributes_reach_the_node() {
@@ -367,6 +328,28 @@ fn work_on_state_that_no_kernel_points_at_keeps_its_place() {
             })?;
             assert_eq!(edges_of(&graph), [(0, 1), (1, 2)]);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn stale_pointers_that_no_kernel_uses_are_left_alone() {
+    test(|rig| {
+        let (stream, mut calls) = (rig.stream(), 0..);
+        let mut out = stream.zeroed::<u32>(N)?;
+        let (_, report) = import(rig, (&mut out,), |library, (out,)| {
+            let (freed, locals) = (library.alloc(LEN)?, [0u32; 2]);
+            library.free(freed)?;
+            library.blend(out, out, 1, N, freed as u64)?;
+            library.blend(
+                out,
+                out,
+                1,
+                N,
+                &raw const locals[calls.next().unwrap()] as u64,
+            )
+        })?;
+        assert_eq!(report.pointers_moved, 4);
         Ok(())
     });
 }
