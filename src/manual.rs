@@ -9,5 +9,8 @@ mod guide {}
 #[doc = include_str!("../docs/interop.md")]
 mod interop {}
 
+#[doc = include_str!("../docs/import.md")]
+mod import {}
+
 #[doc = include_str!("../docs/memory.md")]
 mod memory {}

@@ -6,8 +6,8 @@ use std::ptr;
 use anyhow::ensure;
 use cuda_graph::prelude::*;
 use cuda_graph::sys::{self, CUDART_VERSION, cudaStream_t};
-use cuda_graph::{ForeignOptions, ImportOptions, Outcome, Result};
-use cuda_graph_interop::{Affine, Mode, check, check_refused, need_gpu, open, status};
+use cuda_graph::{Error, ForeignOptions, ImportOptions, Outcome, Result};
+use cuda_graph_interop::{Affine, Mode, check, check_refused, need_gpu, open};
 
 // So long a sum makes cuBLAS split it, which takes a workspace.
 const SIDE: usize = 64;
@@ -38,7 +38,7 @@ impl Cublas {
             let create: unsafe extern "C" fn(&mut Handle) -> c_int =
                 *library.get("cublasCreate_v2")?;
             let mut handle = ptr::null_mut();
-            status("cublasCreate", create(&mut handle))?;
+            Error::check_status("cublasCreate", create(&mut handle))?;
             Ok(Self {
                 handle,
                 set_stream: *library.get("cublasSetStream_v2")?,
@@ -83,9 +83,9 @@ impl Model {
             q.foreign_with(options, buffers, |stream, (a, b, c, workspace)| {
                 self.calls += 1;
                 // Setting the stream resets the workspace, so it comes first.
-                status("cublasSetStream", set_stream(handle, stream))?;
+                Error::check_status("cublasSetStream", set_stream(handle, stream))?;
                 if bytes > 0 {
-                    status(
+                    Error::check_status(
                         "cublasSetWorkspace",
                         set_workspace(handle, workspace, bytes),
                     )?;
@@ -93,7 +93,7 @@ impl Model {
                 let code = sgemm(
                     handle, 0, 0, side, side, depth, &alpha, a, side, b, depth, &1.0, c, side,
                 );
-                status("cublasSgemm", code)
+                Error::check_status("cublasSgemm", code)
             })?;
         }
         self.affine.launch(q, &mut self.output, &c, (2.0, 1.0))
@@ -199,22 +199,22 @@ fn import_a_chain(stream: &Stream) -> anyhow::Result<()> {
         // SAFETY: the shapes fit the buffers and the temporaries.
         unsafe {
             let product = |[rows, columns, sum]: [c_int; 3], x, y, z| {
-                status(
+                Error::check_status(
                     "cublasSgemm",
                     sgemm(
                         handle, 0, 0, rows, columns, sum, &1.0, x, rows, y, sum, &0.0, z, rows,
                     ),
                 )
             };
-            status("cublasSetStream", set_stream(handle, stream))?;
+            Error::check_status("cublasSetStream", set_stream(handle, stream))?;
             for (temporary, len) in
                 temporaries
                     .iter_mut()
                     .zip([SIDE * SIDE, SIDE * DEPTH, SIDE * DEPTH])
             {
-                status(
+                Error::check_cuda(
                     "cudaMallocAsync",
-                    sys::cudaMallocAsync(temporary, 4 * len, stream).0 as c_int,
+                    sys::cudaMallocAsync(temporary, 4 * len, stream).0,
                 )?;
             }
             let [square, wide, tall] = temporaries.map(<*mut c_void>::cast::<f32>);
@@ -224,10 +224,7 @@ fn import_a_chain(stream: &Stream) -> anyhow::Result<()> {
             product([depth, side, side], b, output, tall)?;
             product([side, side, depth], wide, tall, output)?;
             (temporaries.into_iter()).try_for_each(|temporary| {
-                status(
-                    "cudaFreeAsync",
-                    sys::cudaFreeAsync(temporary, stream).0 as c_int,
-                )
+                Error::check_cuda("cudaFreeAsync", sys::cudaFreeAsync(temporary, stream).0)
             })
         }
     };

@@ -10,8 +10,8 @@ use std::{env, fs, ptr, thread};
 use anyhow::{Context, bail, ensure};
 use cuda_graph::prelude::*;
 use cuda_graph::sys::cudaStream_t;
-use cuda_graph::{ForeignOptions, Result};
-use cuda_graph_interop::{Affine, Mode, check, need_gpu, open, status};
+use cuda_graph::{Error, ForeignOptions, Result};
+use cuda_graph_interop::{Affine, Mode, check, need_gpu, open};
 use libloading::Library;
 
 const LEN: usize = 1024;
@@ -51,7 +51,9 @@ fn main() -> anyhow::Result<()> {
     device.synchronize()?;
     device.collect()?;
     // SAFETY: nothing uses the communicator any more.
-    Ok(status("ncclCommDestroy", unsafe { destroy(comm) })?)
+    Ok(Error::check_status("ncclCommDestroy", unsafe {
+        destroy(comm)
+    })?)
 }
 
 fn run(
@@ -77,7 +79,7 @@ fn run(
             // SAFETY: NCCL reads `mine` and writes `sum`, and the communicator outlives the graphs.
             unsafe {
                 q.foreign_with(options, (&mine, &mut sum), |stream, (mine, sum)| {
-                    status(
+                    Error::check_status(
                         "ncclAllReduce",
                         all_reduce(mine, sum, LEN, FLOAT32, SUM, comm, stream),
                     )
@@ -115,14 +117,14 @@ fn connect(nccl: &Library, rank: u16, ranks: u16, file: Option<&str>) -> anyhow:
     match file {
         Some(file) if rank > 0 => id = wait_for_id(file)?,
         // SAFETY: the output is a valid place.
-        _ => status("ncclGetUniqueId", unsafe { get_id(&mut id) })?,
+        _ => Error::check_status("ncclGetUniqueId", unsafe { get_id(&mut id) })?,
     }
     let written = file.filter(|_| rank == 0);
     if let Some(file) = written {
         fs::write(file, id.0).with_context(|| format!("cannot write {file}"))?;
     }
     // SAFETY: the output is a valid place.
-    status("ncclCommInitRank", unsafe {
+    Error::check_status("ncclCommInitRank", unsafe {
         init(&mut comm, ranks.into(), id, rank.into())
     })?;
     // Every rank has read it by now.

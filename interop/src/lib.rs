@@ -1,11 +1,10 @@
 //! What the examples share: one kernel, the four modes, checks, and loading a library.
 
-use std::ffi::c_int;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
+use cuda_graph::Result;
 use cuda_graph::prelude::*;
-use cuda_graph::{Error, Result};
 use libloading::Library;
 
 /// `affine(f32* y, const f32* x, f32 a, f32 b, u32 n)`: `y[i] = a * x[i] + b`, one thread each.
@@ -113,14 +112,6 @@ pub fn check_refused<T>(what: &str, result: Result<T>, cause: &str) -> anyhow::R
     );
     println!("ok: {what} is refused: {error}");
     Ok(())
-}
-
-/// A C library's status, in which 0 is success.
-pub fn status(call: &str, code: c_int) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        _ => Err(Error::other(format!("{call} failed with status {code}"))),
-    }
 }
 
 /// Opens one of NVIDIA's libraries for good, from the loader's path or else the toolkit's folder.

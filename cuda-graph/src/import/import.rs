@@ -66,13 +66,15 @@ impl Graph {
     /// between the captures for no known reason. The same closure can then still be captured plainly.
     ///
     /// # Safety
-    /// As for [`Queue::foreign`](crate::Queue::foreign), and the options are true. Also, the arguments of each
-    /// kernel hold an address inside every allocation that it uses, other than memory that none of the work writes.
-    /// So no kernel reaches a temporary or a declared buffer through a pointer that is stored in memory, and no two
-    /// kernels that have pointer arguments pass data through a module's variable.
+    /// As for [`Queue::foreign`](crate::Queue::foreign), and the options are true. Also:
+    ///
+    /// - Each kernel's arguments point into every temporary and declared buffer that it uses, or just past its end.
+    ///   It reaches none of them through a pointer that is stored in memory.
+    /// - They also point inside any other allocation that it uses, if any of the work writes that one.
+    /// - Two kernels that have pointer arguments pass no data through a module's variable.
     ///
     /// ```
-    /// # use cuda_graph::{prelude::*, sys, ImportOptions};
+    /// # use cuda_graph::{prelude::*, sys, Error, ImportOptions};
     /// # cuda_graph_sim::init();
     /// # let device = Device::new(0)?;
     /// # let stream = Stream::new(&device)?;
@@ -81,11 +83,10 @@ impl Graph {
     /// let (graph, report) = unsafe {
     ///     Graph::import(&device, ImportOptions::new(), (&input, &mut output), |stream, (input, output)| {
     ///         let (mut temporary, kind) = (std::ptr::null_mut(), sys::cudaMemcpyKind::cudaMemcpyDefault);
-    ///         let _ = sys::cudaMallocAsync(&mut temporary, 4, stream);
-    ///         let _ = sys::cudaMemcpyAsync(temporary, input.cast(), 4, kind, stream);
-    ///         let _ = sys::cudaMemcpyAsync(output.cast(), temporary, 4, kind, stream);
-    ///         let _ = sys::cudaFreeAsync(temporary, stream);
-    ///         Ok(())
+    ///         Error::check_cuda("cudaMallocAsync", sys::cudaMallocAsync(&mut temporary, 4, stream).0)?;
+    ///         Error::check_cuda("cudaMemcpyAsync", sys::cudaMemcpyAsync(temporary, input.cast(), 4, kind, stream).0)?;
+    ///         Error::check_cuda("cudaMemcpyAsync", sys::cudaMemcpyAsync(output.cast(), temporary, 4, kind, stream).0)?;
+    ///         Error::check_cuda("cudaFreeAsync", sys::cudaFreeAsync(temporary, stream).0)
     ///     })?
     /// };
     /// assert_eq!((report.nodes_before, report.nodes_after), (4, 2));

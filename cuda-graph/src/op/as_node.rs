@@ -190,7 +190,7 @@ impl NodeParams<'_> {
                     let node = out(|node| {
                         driver!(cuGraphAddKernelNode(node, graph, ptr::null(), 0, *params))
                     })?;
-                    // One at a time, since the driver gives every edge of a call the data of the first.
+                    // One at a time, since CUDA 13.0 can lose the programmatic edges of a call that mixes kinds.
                     for (from, data) in deps.iter().zip(data) {
                         cuda!(compat::cudaGraphAddDependencies(
                             graph, &from.0, &node, data, 1

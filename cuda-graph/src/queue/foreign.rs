@@ -84,10 +84,7 @@ impl Queue<'_> {
     /// // SAFETY: the call writes the 16 bytes that were declared, on the given stream.
     /// unsafe {
     ///     stream.queue().foreign((&mut bytes,), |stream, (bytes,)| {
-    ///         match sys::cudaMemsetAsync(bytes.cast(), 9, 16, stream).0 {
-    ///             0 => Ok(()),
-    ///             code => Err(Error::from_cuda("cudaMemsetAsync", code)),
-    ///         }
+    ///         Error::check_cuda("cudaMemsetAsync", sys::cudaMemsetAsync(bytes.cast(), 9, 16, stream).0)
     ///     })?;
     /// }
     /// assert_eq!(stream.download(&bytes)?, [9; 16]);

@@ -79,6 +79,23 @@ impl Error {
         self.code() == Some(code.0 as _)
     }
 
+    /// Turns the `cudaError_t` that the caller's own call to `call` returned into a result.
+    pub fn check_cuda(call: &'static str, code: u32) -> Result<()> {
+        match code {
+            0 => Ok(()),
+            _ => Err(Self::from_cuda(call, code)),
+        }
+    }
+
+    /// The same for a library such as cuBLAS, cuDNN or NCCL, whose status is 0 on success and has its own
+    /// meanings otherwise. The error is of the kind [`Other`](ErrorKind::Other), and names the call and the status.
+    pub fn check_status(call: &str, status: impl Into<i64>) -> Result<()> {
+        match status.into() {
+            0 => Ok(()),
+            status => Err(Self::other(format!("{call} failed with status {status}"))),
+        }
+    }
+
     /// Describes a `cudaError_t` that the caller's own call to `call` returned.
     pub fn from_cuda(call: &'static str, code: u32) -> Self {
         let status = Code(code as _);

@@ -19,10 +19,7 @@ pub const GRAPHS: [Mode; 3] = [Mode::Captured, Mode::Recorded, Mode::Managed];
 /// Calls a runtime function and checks its status, leaving any error pending as C code would.
 macro_rules! call {
     ($name:ident($($arg:expr),*)) => {
-        match cuda_graph::sys::$name($($arg),*).0 {
-            0 => Ok(()),
-            code => Err(cuda_graph::Error::from_cuda(stringify!($name), code as _)),
-        }
+        cuda_graph::Error::check_cuda(stringify!($name), cuda_graph::sys::$name($($arg),*).0 as _)
     };
 }
 pub(crate) use call;

@@ -116,7 +116,9 @@ fn transient(name: &str, workload: Workload) {
             report(&sweep(&format!("{name}, error {}", code.0), |point| {
                 let fault = Fault::nth(point * stride + turn * stride / 2).code(code);
                 let before = live();
-                let (struck, left) = survive(&rig.device, fault, |trial| workload(trial, rig));
+                let (struck, mut left) = survive(&rig.device, fault, |trial| workload(trial, rig));
+                // An import's allocations are nodes of graphs that never run, so they need no free.
+                left.retain(|&kind, _| (name, kind) != ("import", "device blocks"));
                 assert_eq!(left, Balance::new(), "{struck:?} failed, and these leaked");
                 assert_eq!(live(), before, "{struck:?} failed, and something leaked");
                 struck
@@ -216,6 +218,7 @@ sweeps!(
     keyed,
     foreign,
     allocations,
+    import,
     raw_graphs
 );
 

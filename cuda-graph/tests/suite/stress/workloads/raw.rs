@@ -146,3 +146,42 @@ fn hand_over_and_adopt(t: &Trial, rig: &Rig, kept: &Arc<()>) -> Result<()> {
     t.step(|| exec.launch(&stream))?;
     t.expect(&borrowed, &x, &[22])
 }
+
+pub fn import(t: &Trial, rig: &Rig) -> Result<()> {
+    let stream = t.stream(&rig.device)?;
+    let (mut x, mut next) = (
+        t.step(|| stream.zeroed::<u32>(1))?,
+        t.step(|| stream.zeroed::<u32>(1))?,
+    );
+    let kernel = t.step(|| rig.module.kernel("add_scalar"))?;
+    // SAFETY: the work uses one element of `x` and of its temporary, on the given stream.
+    let (graph, _) = t.step(|| unsafe {
+        Graph::import(&rig.device, Default::default(), (&mut x,), |raw, (x,)| {
+            let (mut temporary, one) = (std::ptr::null_mut(), sys::dim3 { x: 1, y: 1, z: 1 });
+            checked(
+                "cudaMallocAsync",
+                sys::cudaMallocAsync(&mut temporary, 4, raw),
+            )?;
+            checked(
+                "cudaMemsetAsync",
+                sys::cudaMemsetAsync(temporary, 0, 4, raw),
+            )?;
+            let mut words = [temporary as u64, 7, 1];
+            let mut args = words.each_mut().map(|word| std::ptr::from_mut(word).cast());
+            checked(
+                "cudaLaunchKernel",
+                sys::cudaLaunchKernel(kernel.as_raw(), one, one, args.as_mut_ptr(), 0, raw),
+            )?;
+            let kind = sys::cudaMemcpyKind::cudaMemcpyDeviceToDevice;
+            checked(
+                "cudaMemcpyAsync",
+                sys::cudaMemcpyAsync(x.cast(), temporary, 4, kind, raw),
+            )?;
+            checked("cudaFreeAsync", sys::cudaFreeAsync(temporary, raw))
+        })
+    })?;
+    let exec = t.step(|| graph.instantiate())?;
+    t.step(|| exec.rebind(&x, &mut next))?;
+    t.step(|| exec.launch(&stream))?;
+    t.expect(&stream, &next, &[7])
+}
