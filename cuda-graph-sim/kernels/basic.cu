@@ -60,6 +60,21 @@ extern "C" __global__ void blend(Blend b) {
     EACH(i, b.n) dst[i] = dst[i] * b.scale + b.src[i] + (u32)b.number + (u32)(b.number >> 32);
 }
 
+struct Gather {
+    u32 n;
+    u32* sum;
+    const u32* rows[3];
+    u32 bias;
+};
+
+extern "C" __global__ void gather(Gather g) {
+    EACH(i, g.n) {
+        u32 sum = g.bias;
+        for (const u32* row : g.rows) sum += row ? row[i] : 0;
+        g.sum[i] = sum;
+    }
+}
+
 extern "C" __global__ void reverse_shared(u32* x, u32 n) {
     extern __shared__ u32 tile[];
     if (blockIdx.x != 0) return;

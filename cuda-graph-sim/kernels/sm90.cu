@@ -10,6 +10,10 @@ extern "C" __global__ void cluster_size(u32* out) {
     if (blockIdx.x == 0 && threadIdx.x == 0) *out = blocks;
 }
 
+extern "C" __global__ void __cluster_dims__(2, 1, 1) cluster_of_two(u32* out) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(*out));
+}
+
 extern "C" __global__ void programmatic_add(u32* x, u32 a, u32 n) {
     asm volatile("griddepcontrol.launch_dependents;");
     asm volatile("griddepcontrol.wait;" : : : "memory");

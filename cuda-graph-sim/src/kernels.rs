@@ -22,6 +22,7 @@ use crate::twin::Pair;
 /// | `count_down(u32* counter, u32* passes)` | `*counter -= 1; *passes += 1` |
 /// | `affine(u64* x, Affine by)` | `x[i] = x[i] * by.scale + by.offset` |
 /// | `blend(Blend b)` | `dst[i] = dst[i] * b.scale + b.src[i]`, plus both halves of `b.number` |
+/// | `gather(struct { u32 n; u32* sum; const u32* rows[3]; u32 bias; })` | `sum[i]` = `bias` plus `row[i]` of each row that is not null |
 /// | `reverse_shared(u32* x, u32 n)` | reverses `x` through `4 * n` bytes of dynamic shared memory |
 /// | `sum_indirect(u32* dst, const u32** table, u32 rows, u32 n)` | `dst[i]` = the sum of `table[row][i]` |
 /// | `launch_shape(u32* out)` | writes seven numbers: the grid, the block, the dynamic shared bytes |
@@ -30,11 +31,20 @@ pub const BASIC: &str = include_str!("../kernels/basic.ptx");
 /// `set_conditional(u64 handle, const u32* value)`, which sets a conditional handle to `*value`.
 pub const CONDITIONAL: &str = include_str!("../kernels/conditional.ptx");
 
+/// Kernels with `__constant__ u32 coefficients[2]` and `__device__ u32 launches = 100`.
+///
+/// | Kernel | Effect |
+/// |---|---|
+/// | `line(u32* x, u32 n)` | `x[i] = coefficients[0] * x[i] + coefficients[1]`, in one block |
+/// | `count_launch()` | `launches += 1`, in one block |
+pub const GLOBALS: &str = include_str!("../kernels/globals.ptx");
+
 /// Kernels that need compute capability 9.0.
 ///
 /// | Kernel | Effect |
 /// |---|---|
 /// | `cluster_size(u32* out)` | `*out` = the number of blocks in a cluster |
+/// | `cluster_of_two(u32* out)` | the same, compiled for clusters of two |
 /// | `programmatic_add(u32* x, u32 a, u32 n)` | lets dependents start, waits for its predecessor, then `x[i] += a` |
 pub const SM90: &str = include_str!("../kernels/sm90.ptx");
 
@@ -86,15 +96,19 @@ pub(crate) const TWINS: &[Pair] = &[
     ("count_down", count_down),
     ("affine", affine),
     ("blend", blend),
+    ("gather", gather),
+    ("line", line),
+    ("count_launch", |k| {
+        k.write::<u32>(k.global("launches"), 1)[0] += 1
+    }),
     ("reverse_shared", reverse_shared),
     ("sum_indirect", sum_indirect),
     ("launch_shape", launch_shape),
     ("set_conditional", |k| {
         k.set_conditional(k.arg(0), k.get(k.arg(1)))
     }),
-    ("cluster_size", |k| {
-        k.set(k.arg(0), k.cluster().iter().product::<u32>())
-    }),
+    ("cluster_size", cluster_size),
+    ("cluster_of_two", cluster_size),
     ("programmatic_add", |k| with_scalar(k, u32::wrapping_add)),
 ];
 
@@ -150,6 +164,29 @@ fn blend(k: &Launch<'_>) {
             .wrapping_add(src)
             .wrapping_add(number);
     }
+}
+
+fn gather(k: &Launch<'_>) {
+    let [n, sum, rows @ .., bias]: [u64; 6] = k.arg(0);
+    let (n, rows) = (n as u32, rows.into_iter().filter(|&row| row != 0));
+    let rows: Vec<Vec<u32>> = rows.map(|row| k.read(row, n)).collect();
+    for (i, sum) in k.write(sum, n).iter_mut().enumerate() {
+        *sum = rows
+            .iter()
+            .map(|row| row[i])
+            .fold(bias as u32, u32::wrapping_add);
+    }
+}
+
+fn line(k: &Launch<'_>) {
+    let [slope, offset]: [u32; 2] = k.get(k.global("coefficients"));
+    for x in k.write::<u32>(k.arg(0), k.arg::<u32>(1)).iter_mut() {
+        *x = x.wrapping_mul(slope).wrapping_add(offset);
+    }
+}
+
+fn cluster_size(k: &Launch<'_>) {
+    k.set(k.arg(0), k.cluster().iter().product::<u32>())
 }
 
 fn reverse_shared(k: &Launch<'_>) {

@@ -84,7 +84,7 @@ use load::functions as real;
 pub use defines::*;
 #[cfg(feature = "intercept")]
 pub use intercept::functions::*;
-pub use load::{LoadError, load_error};
+pub use load::{LoadError, load_error, toolkit_library_dirs};
 #[cfg(not(feature = "intercept"))]
 pub use real::*;
 pub use types::*;

@@ -79,8 +79,8 @@ pub enum ErrorKind {
     Cuda,
     /// The caller's own error, from [`Error::other`].
     Other,
-    /// A check of foreign work found something that would go wrong; see
-    /// [`Graph::audit`](crate::Graph::audit). Nothing was launched.
+    /// A check found a mistake. If it is a [finding of the audit](crate::Graph::audit), nothing was launched. If it
+    /// comes from a wait, earlier work changed a buffer that it was passed as `&`.
     Audit,
     /// The work uses an [`Arena`](crate::Arena) or a [`GrowingBuffer`](crate::GrowingBuffer) that is
     /// asleep. Nothing was issued.
@@ -100,7 +100,7 @@ pub enum Refusal {
     Function,
     /// A node's operands differ in a way that CUDA cannot patch, such as their kind of memory.
     Parameters,
-    /// A kernel's cluster size, priority, cooperative or programmatic launch differs.
+    /// A kernel's cluster size, priority, L2 window, cooperative or programmatic launch differs.
     Attributes,
     /// The patched node would share data with a node that no path orders it with.
     MissingEdge,

@@ -53,7 +53,8 @@
 //! | find a GPU | [`is_available`], [`devices`], [`Device`] |
 //! | hold data | [`DeviceBuffer`], [`PinnedBuffer`], [`GrowingBuffer`], [`ManagedBuffer`], [`View`] |
 //! | manage memory | [`MemoryPool`], [`Arena`], [`ImportedPool`] |
-//! | run kernels | [`Module`], [`Kernel`], [`LaunchConfig`], [`KernelArg`] |
+//! | run kernels | [`Module`], [`Kernel`], [`LaunchConfig`], [`KernelArg`], [`StructArg`] |
+//! | compile them from source (feature `nvrtc`) | `Module::compile`, `CompileOptions` |
 //! | issue work | [`Stream`], [`Queue`], [`Event`], [`Completion`] |
 //! | make graphs | [`Graph`], [`CaptureSession`], [`GraphBuilder`], [`Condition`] |
 //! | run and change them | [`GraphExec`], [`GraphManager`] |
@@ -92,8 +93,8 @@ pub use cuda_graph_sys as sys;
 #[cfg(feature = "cudarc")]
 pub use crate::cudarc::{CudaSlices, CudarcOperands, CudarcStream};
 pub use crate::device::{
-    BorrowedStream, Completion, Device, Event, MemoryInfo, Priority, Stream, StreamId, StreamPool,
-    Versions, availability, devices, is_available, versions,
+    BorrowedStream, Completion, Device, DeviceLimits, Event, MemoryInfo, Priority, Stream,
+    StreamId, StreamPool, Versions, availability, devices, is_available, versions,
 };
 pub use crate::error::{Error, ErrorKind, Refusal, Result};
 pub use crate::exec::{ExecOptions, GraphExec, Outcome};
@@ -103,7 +104,11 @@ pub use crate::graph::{
     GraphMemory, GraphOptions, NodeInfo, NodeKind, Topology,
 };
 pub use crate::import::{ImportOptions, ImportReport};
-pub use crate::kernel::{Dim3, Kernel, LaunchConfig, Module};
+#[cfg(feature = "nvrtc")]
+pub use crate::kernel::CompileOptions;
+pub use crate::kernel::{
+    Dim3, Kernel, KernelResources, LaunchConfig, Module, Occupancy, OccupancyLimit,
+};
 pub use crate::manager::{Buckets, GraphManager, KeyedCapture, ManagerOptions, ManagerStats};
 pub use crate::measure::{ExecStats, NodeTime, Profile, Timings, Trend};
 #[cfg(unix)]
@@ -116,7 +121,7 @@ pub use crate::memory::{
 pub use crate::node_id::NodeId;
 pub use crate::op::{
     ArgList, Indirect, KernelArg, KernelArgs, Operand, Operands, Optional, Pointers, Slices,
-    indirect, optional,
+    StructArg, indirect, optional,
 };
 pub use crate::queue::{ForeignOptions, Queue, Strides};
 

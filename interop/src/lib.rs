@@ -1,6 +1,6 @@
 //! What the examples share: one kernel, the four modes, checks, and loading a library.
 
-use std::path::Path;
+use std::iter;
 
 use anyhow::{Context, bail, ensure};
 use cuda_graph::Result;
@@ -116,10 +116,12 @@ pub fn check_refused<T>(what: &str, result: Result<T>, cause: &str) -> anyhow::R
 
 /// Opens one of NVIDIA's libraries for good, from the loader's path or else the toolkit's folder.
 pub fn open(file: &str) -> anyhow::Result<&'static Library> {
-    let in_toolkit = Path::new("/usr/local/cuda/lib64").join(file);
+    let in_toolkits = cuda_graph::sys::toolkit_library_dirs()
+        .into_iter()
+        .map(|folder| folder.join(file));
     // SAFETY: these libraries' initialisers have no preconditions.
-    let library =
-        unsafe { Library::new(file).or_else(|error| Library::new(&in_toolkit).or(Err(error))) }
-            .with_context(|| format!("cannot load {file}; add its folder to LD_LIBRARY_PATH"))?;
+    let library = (iter::once(file.into()).chain(in_toolkits))
+        .find_map(|path| unsafe { Library::new(path.as_os_str()) }.ok())
+        .with_context(|| format!("cannot load {file}; add its folder to LD_LIBRARY_PATH"))?;
     Ok(Box::leak(Box::new(library)))
 }

@@ -1,12 +1,14 @@
 //! `cargo xtask kernels`: keeps the committed PTX equal to its CUDA source.
 
+use std::ffi::CString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::nvrtc::Nvrtc;
+use crate::nvrtc::{Nvrtc, Source};
 use crate::shell::workspace;
+use crate::wheels;
 
 const DEFAULT_ARCH: &str = "compute_75";
 
@@ -16,7 +18,7 @@ pub fn run(check: bool) -> Result<()> {
         !sources.is_empty(),
         "no `.cu` file lies in a folder named `kernels`"
     );
-    let nvrtc = Nvrtc::fetch()?;
+    let nvrtc = Nvrtc::open(&wheels::nvrtc_library()?).map_err(anyhow::Error::msg)?;
     let mut problems = Vec::new();
     for path in &sources {
         let name = path.strip_prefix(workspace())?.display().to_string();
@@ -31,9 +33,22 @@ pub fn run(check: bool) -> Result<()> {
 
 fn refresh(nvrtc: &Nvrtc, path: &Path, name: &str, check: bool) -> Result<()> {
     let source = fs::read_to_string(path)?;
-    let ptx = nvrtc.compile(name, &source, arch(&source))?;
+    let source = Source {
+        name: CString::new(name)?,
+        flags: vec![CString::new(format!(
+            "--gpu-architecture={}",
+            arch(&source)
+        ))?],
+        text: CString::new(source)?,
+        ..Source::default()
+    };
+    let compiled = nvrtc.compile(&source).map_err(anyhow::Error::msg)?;
+    if !compiled.warnings.is_empty() {
+        eprintln!("{}", compiled.warnings);
+    }
+    let ptx = compiled.image;
     let output = path.with_extension("ptx");
-    if !fs::read_to_string(&output).is_ok_and(|committed| committed == ptx) {
+    if !fs::read(&output).is_ok_and(|committed| committed == ptx) {
         ensure!(
             !check,
             "its PTX is stale or missing: run `cargo xtask kernels`"

@@ -11,6 +11,8 @@ mod layers;
 mod lint;
 mod matrix;
 mod msrv;
+#[allow(dead_code, reason = "the rest is for the library")]
+#[path = "../../cuda-graph/src/kernel/compile/nvrtc.rs"]
 mod nvrtc;
 mod package;
 mod packages;

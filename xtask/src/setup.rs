@@ -115,6 +115,25 @@ impl Setup {
         Ok(self)
     }
 
+    /// Lets programs compile kernels from source, with the toolkit's NVRTC if it has one.
+    pub fn with_nvrtc(mut self) -> Result<Self> {
+        let folder = self.shared_library().and_then(Path::parent);
+        let is_installed = folder.is_some_and(|folder| {
+            ["libnvrtc.so.12", "libnvrtc.so.13"]
+                .iter()
+                .any(|file| folder.join(file).exists())
+        });
+        // NVIDIA makes none for other systems.
+        if !is_installed
+            && env::var_os("CUDA_GRAPH_NVRTC").is_none()
+            && cfg!(any(target_os = "linux", windows))
+        {
+            self.variables
+                .push(("CUDA_GRAPH_NVRTC", Some(wheels::nvrtc_library()?.into())));
+        }
+        Ok(self)
+    }
+
     pub fn shared_library(&self) -> Option<&Path> {
         self.toolkit.as_ref()?.shared_library.as_deref()
     }

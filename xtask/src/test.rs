@@ -10,7 +10,7 @@ use crate::shell::{Run, heading};
 use crate::{capi, driver};
 
 /// The test programs that run on a GPU or on the simulator, whichever they find.
-pub const BEHAVIOURAL: &str = "--test suite --test full_device --test conformance";
+pub const BEHAVIOURAL: &str = "--test suite --test compile --test full_device --test conformance";
 
 pub fn run(args: &[String]) -> Result<()> {
     let rust = rust_tests(args);
@@ -22,7 +22,7 @@ pub fn run(args: &[String]) -> Result<()> {
 }
 
 fn rust_tests(args: &[String]) -> Result<()> {
-    let setup = Setup::for_this_machine(Needs::Nvcc)?;
+    let setup = Setup::for_this_machine(Needs::Nvcc)?.with_nvrtc()?;
     let test = |targets: &str| {
         let mut cargo = setup.cargo(&format!("test --workspace --no-fail-fast {targets} --"));
         cargo.args(args);

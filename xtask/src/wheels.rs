@@ -37,7 +37,17 @@ pub const CUDA_13_5: Wheels = wheels!("cuda-13.5":
     "nvidia-cuda-runtime==13.5.76", "nvidia-cuda-crt==13.5.79");
 pub const LIBCLANG: Wheels = wheels!("libclang-18": "libclang==18.1.1");
 /// The oldest release that `cuda-graph` supports, so that every supported driver takes its PTX.
-pub const NVRTC: Wheels = wheels!("nvrtc-12.8.93": "nvidia-cuda-nvrtc-cu12==12.8.93");
+const NVRTC: Wheels = wheels!("nvrtc-12.8.93": "nvidia-cuda-nvrtc-cu12==12.8.93");
+
+/// NVRTC's shared library, fetched if this is its first use.
+pub fn nvrtc_library() -> Result<PathBuf> {
+    let file = if cfg!(windows) {
+        "bin/nvrtc64_120_0.dll"
+    } else {
+        "lib/libnvrtc.so.12"
+    };
+    Ok(NVRTC.fetch()?.join("nvidia/cuda_nvrtc").join(file))
+}
 
 impl Wheels {
     /// The folder, fetched if this is its first use.

@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use cuda_graph_sys::{CUDART_VERSION, cudaDeviceAttr as Attribute, cudaDeviceProp};
+use cuda_graph_sys::{CUDART_VERSION, cudaDeviceAttr as Attribute, cudaDeviceProp, cudaUUID_t};
 
 use super::argument::{Argument, Out};
 use crate::model::error::{Code, Result, unmodelled};
@@ -81,6 +81,14 @@ fn describe(sim: &Lock, device: i32) -> Result<cudaDeviceProp> {
         sharedMemPerBlock: limits::SHARED,
         sharedMemPerBlockOptin: limits::SHARED_OPT_IN,
         sharedMemPerMultiprocessor: limits::SHARED_PER_MULTIPROCESSOR,
+        reservedSharedMemPerBlock: limits::SHARED_RESERVED,
+        regsPerMultiprocessor: limits::REGISTERS,
+        l2CacheSize: limits::L2,
+        accessPolicyMaxWindowSize: limits::L2_WINDOW,
+        uuid: cudaUUID_t {
+            bytes: [device as c_char; 16],
+        },
+        pciBusID: device + 1,
         memPitch: Operand::LARGEST_PITCH,
         memoryPoolsSupported: sim.config.pools.into(),
         memoryPoolSupportedHandleTypes: sim.config.pools.into(),

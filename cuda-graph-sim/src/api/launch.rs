@@ -59,7 +59,8 @@ pub unsafe fn apply(
     // SAFETY: each arm reads the member that `id` names.
     unsafe {
         match id {
-            Id::cudaLaunchAttributeIgnore => {}
+            // The model has no cache.
+            Id::cudaLaunchAttributeIgnore | Id::cudaLaunchAttributeAccessPolicyWindow => {}
             Id::cudaLaunchAttributeCooperative => attributes.cooperative = value.cooperative != 0,
             Id::cudaLaunchAttributePriority => attributes.priority = value.priority,
             Id::cudaLaunchAttributeClusterDimension => {

@@ -1,6 +1,7 @@
 //! Modules, and what can be asked of their kernels.
 
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cuda_graph_sys::{
@@ -11,7 +12,8 @@ use cuda_graph_sys::{
 use super::argument::{Out, array, pointer};
 use crate::model::error::{Code, INVALID, Result, ensure, unmodelled};
 use crate::model::handle::Handle;
-use crate::model::kernel::Kernel;
+use crate::model::kernel::{Kernel, Library};
+use crate::model::variable::Variables;
 use crate::model::{Lock, limits, ptx};
 
 /// # Safety
@@ -42,13 +44,16 @@ pub unsafe fn load(
         )
     };
     let (code, log) = match ptx::parse(image.to_bytes()) {
-        Ok(entries) => {
-            let devices = sim.devices.len();
+        Ok((entries, variables)) => {
+            let (devices, variables) = (sim.devices.len(), Arc::new(Variables::new(variables)));
             let kernels = entries
                 .into_iter()
-                .map(|entry| sim.kernels.insert(Kernel::new(entry, devices)))
+                .map(|entry| {
+                    sim.kernels
+                        .insert(Kernel::new(entry, variables.clone(), devices))
+                })
                 .collect();
-            return out.set_pointer(sim.libraries.insert(Ok(kernels)));
+            return out.set_pointer(sim.libraries.insert(Ok(Library { kernels, variables })));
         }
         Err(refusal) => refusal,
     };
@@ -75,7 +80,9 @@ pub fn unload(sim: &mut Lock, library: Handle) -> Result {
     sim.forbidden_in_capture()?;
     let tails = sim.tails(None);
     sim.wait(&tails, device)?;
-    for kernel in sim.libraries.remove(library)?.unwrap_or_default() {
+    let library = sim.libraries.remove(library)?.unwrap_or_default();
+    library.variables.unload(&mut sim.memory);
+    for kernel in library.kernels {
         sim.kernels
             .remove(kernel)?
             .function
@@ -97,14 +104,60 @@ pub unsafe fn kernel(
     ensure(!name.is_null(), INVALID)?;
     // SAFETY: the caller's promise.
     let name = unsafe { CStr::from_ptr(name) };
-    let found = sim
-        .libraries
-        .get(library)?
-        .as_ref()
-        .map_err(|&code| code)?
-        .iter()
+    let found = (loaded(sim, library)?.kernels.iter())
         .find(|&&kernel| sim.kernels[kernel].function.entry.c_name == name);
     out.set_pointer(*found.ok_or(Code::cudaErrorSymbolNotFound)?)
+}
+
+fn loaded<'a>(sim: &'a Lock, library: Handle) -> Result<&'a Library> {
+    Ok(sim.libraries.get(library)?.as_ref().map_err(|&code| code)?)
+}
+
+pub fn kernel_count(sim: &mut Lock, out: Out<u32>, library: Handle) -> Result {
+    out.set(loaded(sim, library)?.kernels.len() as u32)
+}
+
+/// # Safety
+///
+/// `out` has room for `room` kernels.
+pub unsafe fn kernels(
+    sim: &mut Lock,
+    out: *mut cudaKernel_t,
+    room: u32,
+    library: Handle,
+) -> Result {
+    for (index, &kernel) in loaded(sim, library)?
+        .kernels
+        .iter()
+        .take(room as usize)
+        .enumerate()
+    {
+        // SAFETY: the caller's promise.
+        unsafe { out.add(index).write(pointer(kernel)) };
+    }
+    Ok(())
+}
+
+/// # Safety
+///
+/// `name` is null or a C string.
+pub unsafe fn variable(
+    sim: &mut Lock,
+    out: Out<*mut c_void>,
+    size: Out<usize>,
+    library: Handle,
+    name: *const c_char,
+) -> Result {
+    ensure(!name.is_null(), INVALID)?;
+    // SAFETY: the caller's promise.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    let (variables, device) = (
+        loaded(sim, library)?.variables.clone(),
+        sim.current_device()?,
+    );
+    let (address, len) = variables.find(&name, device, &mut sim.memory)?;
+    size.offer(len);
+    out.set_pointer(address)
 }
 
 pub fn name(sim: &mut Lock, out: Out<*const c_char>, kernel: Handle) -> Result {
@@ -133,7 +186,16 @@ pub fn parameter(
 pub fn attributes(sim: &mut Lock, out: Out<cudaFuncAttributes>, kernel: Handle) -> Result {
     let kernel = sim.kernels.get(kernel)?;
     let allowance = kernel.allowances[sim.current_device()?];
+    let cluster = kernel
+        .function
+        .entry
+        .cluster
+        .unwrap_or_default()
+        .map(|size| size as i32);
     out.set(cudaFuncAttributes {
+        requiredClusterWidth: cluster[0],
+        requiredClusterHeight: cluster[1],
+        requiredClusterDepth: cluster[2],
         sharedSizeBytes: kernel.function.entry.static_shared,
         maxThreadsPerBlock: kernel.function.entry.max_threads as i32,
         maxDynamicSharedSizeBytes: allowance.dynamic_shared as i32,

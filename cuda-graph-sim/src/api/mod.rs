@@ -181,6 +181,9 @@ pub fn install() {
         cudaLibraryLoadData(out, image, options, values, count, settings, setting_values, setting_count) => library::load;
         cudaLibraryUnload(library) => library::unload;
         cudaLibraryGetKernel(out, library, name) => library::kernel;
+        cudaLibraryGetKernelCount(out, library) => library::kernel_count;
+        cudaLibraryEnumerateKernels(out, room, library) => library::kernels;
+        cudaLibraryGetGlobal(out, size, library, name) => library::variable;
         cudaFuncGetName(out, kernel) => library::name;
         cudaFuncGetParamInfo(kernel, index, offset, size) => library::parameter;
         cudaFuncGetAttributes(out, kernel) => library::attributes;

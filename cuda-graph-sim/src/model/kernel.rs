@@ -8,12 +8,21 @@ use cuda_graph_sys::CUDART_VERSION;
 use super::error::{Code, INVALID, Result, ensure};
 use super::handle::Handle;
 use super::ptx::Entry;
+use super::variable::Variables;
 use super::{Sim, limits};
 use crate::{Violation, ViolationKind};
+
+/// A loaded module.
+#[derive(Default)]
+pub struct Library {
+    pub kernels: Vec<Handle>,
+    pub variables: Arc<Variables>,
+}
 
 /// What a launch keeps of its kernel. It does not keep the module loaded.
 pub struct Function {
     pub entry: Entry,
+    pub variables: Arc<Variables>,
     pub unloaded: AtomicBool,
 }
 
@@ -54,7 +63,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn new(entry: Entry, devices: usize) -> Self {
+    pub fn new(entry: Entry, variables: Arc<Variables>, devices: usize) -> Self {
         let dynamic_shared = limits::SHARED.saturating_sub(entry.static_shared);
         let allowances = vec![
             Allowance {
@@ -66,6 +75,7 @@ impl Kernel {
         Self {
             function: Arc::new(Function {
                 entry,
+                variables,
                 unloaded: AtomicBool::new(false),
             }),
             allowances,
@@ -97,6 +107,12 @@ pub struct KernelLaunch {
     pub geometry: Geometry,
     pub attributes: Attributes,
     pub arguments: Arc<[Box<[u8]>]>,
+}
+
+impl KernelLaunch {
+    pub fn cluster(&self) -> Option<[u32; 3]> {
+        self.attributes.cluster.or(self.function.entry.cluster)
+    }
 }
 
 fn volume(extent: [u32; 3]) -> u64 {
@@ -131,7 +147,7 @@ impl Sim {
             bad_shape,
         )?;
         ensure(shared <= allowance.dynamic_shared, INVALID)?;
-        if let Some(cluster) = launch.attributes.cluster {
+        if let Some(cluster) = launch.cluster() {
             let divides = (0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis]));
             ensure(
                 divides && volume(cluster) <= allowance.cluster,

@@ -13,6 +13,9 @@ pub const SHARED_OPT_IN: usize = 227 << 10;
 pub const SHARED_PER_MULTIPROCESSOR: usize = 228 << 10;
 /// What each block takes beyond what it asks for.
 pub const SHARED_RESERVED: usize = 1 << 10;
+pub const REGISTERS: i32 = 64 << 10;
+pub const L2: i32 = 50 << 20;
+pub const L2_WINDOW: i32 = 128 << 20;
 pub const CLUSTER: u64 = 8;
 pub const CLUSTER_OPT_IN: u64 = 16;
 pub const PARAMETER_BYTES: usize = 32764;

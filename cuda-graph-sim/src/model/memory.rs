@@ -124,6 +124,25 @@ impl Memory {
         Ok(address)
     }
 
+    /// Device memory for a module's variable, which holds `start` and then zeros.
+    pub fn allocate_variable(&mut self, len: usize, start: &[u8], device: usize) -> Result<usize> {
+        let mut bytes = Bytes::new(len, [0; 8]).ok_or(Code::cudaErrorMemoryAllocation)?;
+        bytes.fill(0..len, [0; 8]);
+        // SAFETY: the new bytes are `len` long, and lie apart from `start`.
+        unsafe {
+            bytes
+                .start()
+                .copy_from_nonoverlapping(start.as_ptr(), start.len().min(len))
+        };
+        let address = self.allocate(len, device, Source::Malloc)?;
+        self.block(address).bytes = Some(bytes);
+        Ok(address)
+    }
+
+    pub fn remove_variable(&mut self, address: usize) {
+        self.blocks.remove(&address);
+    }
+
     /// # Safety
     ///
     /// The memory is valid until it is unregistered.

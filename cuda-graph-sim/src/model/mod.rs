@@ -23,6 +23,7 @@ pub mod stream;
 pub mod thread;
 pub mod transfer;
 pub mod update;
+pub mod variable;
 pub mod work;
 
 use std::collections::BTreeMap;
@@ -73,7 +74,7 @@ pub struct Sim {
     pub pools: Table<Pool>,
     pub physical: Table<Physical>,
     /// The kernels of each, or why it did not compile.
-    pub libraries: Table<std::result::Result<Vec<Handle>, error::Code>>,
+    pub libraries: Table<std::result::Result<kernel::Library, error::Code>>,
     pub kernels: Table<Kernel>,
     pub graphs: Table<Graph>,
     pub execs: Table<Exec>,

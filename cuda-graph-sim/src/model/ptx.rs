@@ -1,4 +1,4 @@
-//! Reads the kernels' signatures out of PTX. Instructions are not looked at.
+//! Reads the kernels' signatures and the variables out of PTX. Instructions are not looked at.
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
@@ -16,12 +16,22 @@ pub struct Entry {
     pub parameters: Vec<Range<usize>>,
     pub max_threads: u32,
     pub static_shared: usize,
+    /// The size of cluster that it was compiled for.
+    pub cluster: Option<[u32; 3]>,
+}
+
+/// One `.global` or `.const`.
+pub struct Variable {
+    pub name: String,
+    pub len: usize,
+    /// Its first bytes. The rest are zeros.
+    pub start: Vec<u8>,
 }
 
 /// The code of a failed load, and the compiler's log.
 pub type Refusal = (Code, String);
 
-pub fn parse(image: &[u8]) -> Result<Vec<Entry>, Refusal> {
+pub fn parse(image: &[u8]) -> Result<(Vec<Entry>, Vec<Variable>), Refusal> {
     if image.starts_with(b"\x7fELF") || image.starts_with(&0xba55_ed50_u32.to_le_bytes()) {
         return Err((
             Code::cudaErrorNoKernelImageForDevice,
@@ -38,12 +48,14 @@ pub fn parse(image: &[u8]) -> Result<Vec<Entry>, Refusal> {
         spaced
     });
     let tokens: Vec<_> = spaced.split_whitespace().collect();
-    module(&tokens).map_err(|reason| {
-        (
-            Code::cudaErrorInvalidPtx,
-            format!("ptx input; fatal: {reason}"),
-        )
-    })
+    module(&tokens)
+        .map(|entries| (entries, variables(&tokens)))
+        .map_err(|reason| {
+            (
+                Code::cudaErrorInvalidPtx,
+                format!("ptx input; fatal: {reason}"),
+            )
+        })
 }
 
 fn without_comments(mut text: &str) -> String {
@@ -124,14 +136,16 @@ fn entry(tokens: &[&str]) -> Option<Entry> {
             .filter(|&end| end <= limits::PARAMETER_BYTES)?;
         parameters.push(start..end);
     }
-    let bounds = header
-        .iter()
-        .skip_while(|&&token| token != ".maxntid")
-        .skip(1)
-        .filter(|&&token| token != ",");
-    let max_threads = bounds
-        .map_while(|token| token.parse().ok())
-        .reduce(u32::saturating_mul);
+    let sizes = |directive: &str| -> Vec<u32> {
+        let rest = header
+            .iter()
+            .skip_while(|&&token| token != directive)
+            .skip(1);
+        rest.filter(|&&token| token != ",")
+            .map_while(|token| token.parse().ok())
+            .collect()
+    };
+    let max_threads = sizes(".maxntid").into_iter().reduce(u32::saturating_mul);
     let statements = body[1..].split(|&token| token == ";");
     let shared = statements.filter_map(|statement| variable(statement.strip_prefix(&[".shared"])?));
     let c_name = intern(name)?;
@@ -146,7 +160,42 @@ fn entry(tokens: &[&str]) -> Option<Entry> {
             .map(|(size, _)| size)
             .reduce(usize::saturating_add)
             .unwrap_or(0),
+        cluster: sizes(".reqnctapercluster").try_into().ok(),
     })
+}
+
+fn variables(tokens: &[&str]) -> Vec<Variable> {
+    let declared = |statement: &[&str]| {
+        let space = statement
+            .iter()
+            .rposition(|token| matches!(*token, ".global" | ".const"))?;
+        let mut sides = statement[space + 1..].split(|&token| token == "=");
+        let (declaration, values) = (sides.next()?, sides.next().unwrap_or_default());
+        let (name, count) = match declaration {
+            [".align", _, _, name] => (name, 1),
+            [".align", _, _, name, "[", count, "]"] => (name, count.parse().ok()?),
+            _ => return None,
+        };
+        let len = variable(declaration)?.0;
+        let bits = |value: &&str| match value.strip_prefix("0f").or(value.strip_prefix("0d")) {
+            Some(float) => i128::from_str_radix(float, 16).ok(),
+            None => value.parse().ok(),
+        };
+        let element = len.checked_div(count)?;
+        let start = values
+            .iter()
+            .filter_map(bits)
+            .flat_map(|bits| bits.to_le_bytes().into_iter().take(element));
+        Some(Variable {
+            name: name.to_string(),
+            len,
+            start: start.collect(),
+        })
+    };
+    tokens
+        .split(|&token| token == ";")
+        .filter_map(declared)
+        .collect()
 }
 
 /// The size and alignment of `[.align N] .type ... name [[N]]`.
@@ -190,7 +239,7 @@ mod tests {
 
     #[test]
     fn signatures_are_laid_out_with_their_alignment() {
-        let entries = parse(PTX.as_bytes()).unwrap();
+        let (entries, _) = parse(PTX.as_bytes()).unwrap();
         assert_eq!(entries[0].parameters, [0..1, 8..16, 16..36, 36..40]);
         assert_eq!(
             (

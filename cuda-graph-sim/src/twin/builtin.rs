@@ -1,5 +1,9 @@
 //! Twins of the kernels that `cuda-graph` itself launches.
 
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::{Mutex, PoisonError};
+
 use super::{Launch, Pair};
 use crate::model::bytes::repeat;
 
@@ -9,6 +13,7 @@ pub const TWINS: &[Pair] = &[
     ("cuda_graph_set_condition", set_condition),
     ("cuda_graph_idle", |_| {}),
     ("cuda_graph_relay", |_| {}),
+    ("cuda_graph_watch", watch),
 ];
 
 fn fill(k: &Launch<'_>) {
@@ -36,7 +41,10 @@ fn fill_rows(k: &Launch<'_>) {
 
 fn set_condition(k: &Launch<'_>) {
     let (turns, cap, first): (u64, u32, u32) = (k.arg(2), k.arg(3), k.arg(4));
-    let mut value: u32 = k.get(k.arg(1));
+    let mut value: u32 = match k.arg(1) {
+        0 => 1,
+        address => k.get(address),
+    };
     if turns != 0 {
         let turn = if first != 0 {
             0
@@ -49,4 +57,18 @@ fn set_condition(k: &Launch<'_>) {
         }
     }
     k.set_conditional(k.arg(0), value);
+}
+
+fn watch(k: &Launch<'_>) {
+    static HASHES: Mutex<BTreeMap<[u64; 3], u64>> = Mutex::new(BTreeMap::new());
+    let (list, is_after): ([[[u64; 3]; 32]; 5], u32) = (k.arg(0), k.arg(1));
+    for &one @ [start, bytes, flag] in list.as_flattened().iter().filter(|one| one[1] > 0) {
+        let now = BuildHasherDefault::<DefaultHasher>::new().hash_one(k.read::<u8>(start, bytes));
+        let mut hashes = HASHES.lock().unwrap_or_else(PoisonError::into_inner);
+        if is_after == 0 {
+            hashes.insert(one, now);
+        } else if hashes.get(&one) != Some(&now) {
+            k.set(flag, 1u32);
+        }
+    }
 }

@@ -67,6 +67,19 @@ impl Launch<'_> {
         self.write(address, 1)[0] = value;
     }
 
+    /// The address of a `__device__` or `__constant__` variable of the kernel's module.
+    ///
+    /// # Panics
+    ///
+    /// If the module has none of that name.
+    pub fn global(&self, name: &str) -> u64 {
+        let variables = &self.kernel.function.variables;
+        match variables.find(name, self.kernel.device, self.state.borrow_mut().0) {
+            Ok((address, _)) => address as u64,
+            Err(_) => panic!("the module has no variable `{name}`"),
+        }
+    }
+
     /// The size of the grid, in blocks.
     pub fn grid(&self) -> [u32; 3] {
         self.kernel.geometry.grid
@@ -79,7 +92,7 @@ impl Launch<'_> {
 
     /// The size of a cluster, in blocks: one, unless the launch says otherwise.
     pub fn cluster(&self) -> [u32; 3] {
-        self.kernel.attributes.cluster.unwrap_or([1; 3])
+        self.kernel.cluster().unwrap_or([1; 3])
     }
 
     /// The number of threads in the whole grid.

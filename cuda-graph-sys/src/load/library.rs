@@ -3,13 +3,14 @@
 use std::error::Error;
 use std::ffi::{c_int, c_void};
 use std::path::{Path, PathBuf};
+use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::{env, ptr};
 
 use libloading::Library;
 
 use super::LoadError;
+use super::search::{toolkit_library_dirs, variable};
 use crate::{CUDART_VERSION, cudaError_t};
 
 const SONAME: &str = env!("CUDA_GRAPH_SYS_SONAME");
@@ -67,11 +68,6 @@ fn open_best() -> Result<Library, LoadError> {
 }
 
 fn candidates() -> Vec<PathBuf> {
-    let variable = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
     if let Some(file) = variable("CUDA_GRAPH_RUNTIME") {
         return vec![file];
     }
@@ -79,26 +75,9 @@ fn candidates() -> Vec<PathBuf> {
     let mut files = vec![PathBuf::from(SONAME)];
     files.extend(option_env!("CUDA_GRAPH_SYS_SHARED_LIBRARY").map(PathBuf::from));
 
-    let variables = [
-        "CUDA_PATH",
-        "CUDA_HOME",
-        "CUDA_ROOT",
-        "CUDA_TOOLKIT_ROOT_DIR",
-        "CONDA_PREFIX",
-    ];
-    let mut roots: Vec<_> = variables.into_iter().filter_map(variable).collect();
-    if cfg!(unix) {
-        let versioned = format!("/usr/local/cuda-{}", CUDART_VERSION / 1000);
-        roots.extend(["/usr/local/cuda", &versioned, "/opt/cuda"].map(PathBuf::from));
-    }
-    let folders = if cfg!(windows) {
-        ["bin", "bin/x64"]
-    } else {
-        ["lib64", "lib"]
-    };
-    for file in roots
+    for file in toolkit_library_dirs()
         .iter()
-        .flat_map(|root| folders.map(|dir| root.join(dir).join(SONAME)))
+        .map(|folder| folder.join(SONAME))
     {
         if file.is_file() && !files.contains(&file) {
             files.push(file);

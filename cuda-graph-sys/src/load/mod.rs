@@ -4,6 +4,9 @@
 pub(crate) mod functions;
 #[cfg(load)]
 mod library;
+mod search;
+
+pub use search::toolkit_library_dirs;
 
 use crate::CUDART_VERSION;
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use cuda_graph_sys as sys;
 use once_cell::sync::OnceCell;
 
+use super::changed_inputs::ChangedInputs;
 use super::discover::device_states;
 use super::panics::PanicLog;
 use super::pressure::SpareHolders;
@@ -52,6 +53,7 @@ pub(super) struct DeviceState {
     pub(super) retired: ReleaseQueue,
     pub(super) spare_holders: SpareHolders,
     pub(super) panics: PanicLog,
+    pub(super) changed_inputs: OnceCell<ChangedInputs>,
 }
 
 impl DeviceState {
@@ -79,6 +81,7 @@ impl DeviceState {
             retired: ReleaseQueue::default(),
             spare_holders: SpareHolders::default(),
             panics: PanicLog::default(),
+            changed_inputs: OnceCell::new(),
         }
     }
 }
@@ -156,6 +159,7 @@ impl Device {
         self.usable()?;
         let points = self.latest_points();
         self.run_relaxed(|| points.iter().try_for_each(super::Point::wait))?;
+        self.report_changed_inputs()?;
         self.0.panics.report_to_device(&points)
     }
 

@@ -26,6 +26,7 @@
 //!   capture, and a graph's dropped exec, are destroyed under their own locks, which come before all these.
 
 mod borrowed;
+mod changed_inputs;
 mod completion;
 mod device;
 mod discover;
@@ -34,6 +35,7 @@ mod exec_ordering;
 #[cfg(test)]
 mod growth_tests;
 mod issue;
+mod limits;
 mod memory_kind;
 mod panics;
 mod pressure;
@@ -53,6 +55,7 @@ pub use discover::{Versions, availability, devices, is_available, versions};
 pub use event::Event;
 pub(crate) use exec_ordering::{ExecOrdering, Footprint};
 pub(crate) use issue::{EnqueueKind, ResourceUse, SharedUse, UseOf, in_foreign};
+pub use limits::DeviceLimits;
 pub(crate) use memory_kind::MemoryKind;
 pub(crate) use pressure::{MemoryRequest, PoolId, Spare, SpareHolder, is_device_full};
 pub(crate) use release::{ReleaseAfter, UserValue};

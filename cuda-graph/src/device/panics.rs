@@ -54,9 +54,10 @@ impl Device {
         self.0.panics.any.store(true, Ordering::SeqCst);
     }
 
-    /// Fails if a wait for `points`, which have passed, covers a panic.
+    /// Fails if a wait for `points`, which have passed, covers a panic, or if a checked launch has failed.
     #[inline]
     pub(crate) fn report_panics(&self, points: &[Point]) -> Result<()> {
+        self.report_changed_inputs()?;
         if !self.0.panics.any.load(Ordering::SeqCst) {
             return Ok(());
         }

@@ -10,10 +10,10 @@ use super::ExecOptions;
 use super::disable::{DisabledNodes, blanked};
 use super::uses::ExecUses;
 use crate::error::{Error, Refusal, Result, bail};
-use crate::foreign::{Finding, FindingKind, left_allocated};
+use crate::foreign::{Finding, FindingKind, left_allocated, node_type};
 use crate::graph::{BuiltGraph, RawExec};
 use crate::memory::{Allocator, FreeOnDrop};
-use crate::op::NodeParams;
+use crate::op::{InputWatch, NodeParams};
 use crate::plan::Plan;
 use crate::runtime::{Owned, check_mode, copying, cuda};
 
@@ -210,7 +210,13 @@ impl Instance {
         let node = handles.nodes[index];
         // SAFETY: the node is of the graph that is locked here, and the exec keeps what `params` points at.
         let set = |params: NodeParams<'_>| unsafe { params.set_node(self.raw(), node) };
-        raw.with(|_| handles.with_params(plan, op, set))
+        // A stand-in is checked or not as the kernel was that the node was made for.
+        // SAFETY: as above.
+        let is_watched = || {
+            Ok(InputWatch::applies_to(op)
+                && unsafe { node_type(node) }? == sys::cudaGraphNodeType::cudaGraphNodeTypeGraph)
+        };
+        raw.with(|_| handles.with_params(plan, op, is_watched()?, set))
             .map_err(|error| {
                 let error = plan.explain(error);
                 if !error.is(sys::cudaError_t::cudaErrorInvalidValue) {

@@ -179,6 +179,16 @@ fn substituted(work: &NodeWork, mapping: &Replacements<'_>) -> Result<NodeWork> 
     if !work.args.iter().any(is_replaced) {
         return Ok(work);
     }
+    if work
+        .op()
+        .l2_argument()
+        .is_some_and(|arg| replacement(arg, mapping).is_some())
+    {
+        return Err(Error::refused(
+            Refusal::Attributes,
+            "an L2 window lies on the buffer, and cannot be moved",
+        ));
+    }
     if let Some(child) = &work.child {
         check_declared(child, mapping)?;
         if !child.is_complete() {

@@ -56,7 +56,7 @@ impl GraphExec {
     /// # Safety
     /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
     pub unsafe fn set_arg(&self, node: NodeId, index: usize, arg: impl KernelArg) -> Result<()> {
-        self.change(|state| state.set_arg(node, index, &arg.kernel_arg()))
+        self.change(|state| state.set_arg(node, index, &arg.kernel_arg(), arg.fields()))
     }
 
     /// Replaces a kernel's grid, block and shared memory. Its other options must stay as they are.
@@ -134,28 +134,43 @@ impl ExecState {
         self.make_nodes_settable().map(|()| index)
     }
 
-    fn set_arg(&mut self, id: NodeId, at: usize, arg: &Arg<'_>) -> Result<()> {
+    fn set_arg(
+        &mut self,
+        id: NodeId,
+        at: usize,
+        arg: &Arg<'_>,
+        fields: &[Arg<'static>],
+    ) -> Result<()> {
         let node = self.locate(id)?;
         let NodeWork { action, args, .. } = &self.plan().nodes[node].work;
         match (action, args.get(at), arg) {
             (Action::Kernel(..), Some(Arg::Value(old)), Arg::Value(new))
-                if old.len() == new.len() && places_of(args, at) == Some(at..at + 1) =>
+                if old.len() == new.len()
+                    && fields.is_empty()
+                    && places_of(args, at) == Some(at..at + 1) =>
             {
                 let value = Arg::Value(ValueBytes::copy_of(new));
                 self.apply(Edit::Value { node, at, value }, Via::SetNodes)
                     .map(drop)
             }
-            _ => self.replace_arg(id, at, arg),
+            _ => self.replace_arg(id, at, arg, fields),
         }
     }
 
     #[inline(never)]
-    fn replace_arg(&mut self, node: NodeId, at: usize, arg: &Arg<'_>) -> Result<()> {
-        Op::check_real(std::slice::from_ref(arg))?;
+    fn replace_arg(
+        &mut self,
+        node: NodeId,
+        at: usize,
+        arg: &Arg<'_>,
+        fields: &[Arg<'static>],
+    ) -> Result<()> {
+        let new = [&[arg.to_static()], fields].concat();
+        Op::check_real(&new)?;
         self.set(node, |old| {
             let mut work = kernel(old)?.clone();
             match places_of(&work.args, at) {
-                Some(places) => drop(work.args.splice(places, [arg.to_static()])),
+                Some(places) => drop(work.args.splice(places, new.iter().cloned())),
                 None => bail!(
                     InvalidArgument,
                     "there is no argument {at}: the kernel was given {}",

@@ -103,6 +103,22 @@ impl GraphBuilder {
 impl Graph {
     /// Records what `work` issues, as a graph that gives the same result. Nodes may run at once unless one writes
     /// bytes that the other uses, within the [limits](GraphOptions::exact) that keep it fast and small. Nothing runs.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let mut both = stream.alloc::<u32>(2)?;
+    /// let graph = Graph::record(&device, |q| {
+    ///     q.fill(&mut both.view_mut(..1)?, 1)?;
+    ///     q.fill(&mut both.view_mut(1..)?, 2)
+    /// })?;
+    /// assert_eq!(graph.inspect()?.width(), 2); // the fills share no bytes, so they may run at once
+    /// graph.instantiate()?.launch(&stream)?;
+    /// assert_eq!(stream.download(&both)?, [1, 2]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
     pub fn record<T>(
         device: &Device,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,

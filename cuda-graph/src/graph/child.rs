@@ -16,6 +16,22 @@ impl Queue<'_> {
     /// CUDA forbids conditional and allocation nodes in a child. An eager queue instantiates the
     /// graph for this one launch; to repeat it, keep a [`GraphExec`](crate::GraphExec).
     #[doc(alias = "cudaGraphAddChildGraphNode")]
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let (mut input, mut output) = (stream.alloc::<u32>(1)?, stream.alloc::<u32>(1)?);
+    /// let layer = Graph::record(&device, |q| q.copy(&input, &mut output))?;
+    /// let model = Graph::record(&device, |q| {
+    ///     q.fill(&mut input, 3)?;
+    ///     q.child(&layer) // follows the fill, since it reads `input`
+    /// })?;
+    /// model.instantiate()?.launch(&stream)?;
+    /// assert_eq!(stream.download(&output)?, [3]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
     pub fn child(&mut self, graph: &Graph) -> Result<NodeId> {
         self.operation(|destination| {
             destination.device().expect(graph.device(), "graph")?;

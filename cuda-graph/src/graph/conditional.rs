@@ -3,14 +3,16 @@
 use std::fmt;
 
 use super::Graph;
+use super::conditional_node::{BodyRecorder, Conditional, new_handle};
 use crate::error::{Result, bail};
-use crate::kernel::{Builtin, LaunchConfig};
-use crate::memory::{Arena, DeviceBuffer, MemoryRef, PinnedBuffer, Region, View, ViewMut, sealed};
+use crate::memory::{
+    Arena, DeviceBuffer, PinnedBuffer, Region, Source, Target, View, ViewMut, sealed,
+};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, ConditionalKind, Op, sealed::KernelArg};
+use crate::op::{Arg, ConditionalKind, sealed::KernelArg};
 use crate::plan::ShapeOptions;
 use crate::queue::{Destination, Queue, Recorder};
-use crate::track::{Access, Span};
+use crate::track::Access;
 
 /// What a conditional tests: one `u32` or `i32` in a buffer or a view, or a [`ConditionHandle`].
 ///
@@ -51,6 +53,18 @@ impl From<&ConditionHandle> for Condition {
     }
 }
 
+impl Condition {
+    fn of(self, kind: ConditionalKind, cases: usize) -> Conditional {
+        Conditional {
+            kind,
+            test: Some(self.0),
+            cases,
+            cap: None,
+            counter: None,
+        }
+    }
+}
+
 impl KernelArg for &ConditionHandle {
     fn kernel_arg(&self) -> Arg<'_> {
         Arg::Direct(self.0.clone(), Access::Write)
@@ -62,6 +76,21 @@ impl KernelArg for &ConditionHandle {
 /// other conditionals, but no host functions or events. If a closure fails, the recording fails.
 impl Queue<'_> {
     /// Runs `body` if the condition is not zero when the device gets there.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let (mut is_stale, mut cache) = (stream.upload(&[0u32])?, stream.upload(&[7u32])?);
+    /// let exec = Graph::record(&device, |q| q.if_then(&is_stale, |q| q.fill(&mut cache, 0)))?.instantiate()?;
+    /// exec.launch(&stream)?;
+    /// assert_eq!(stream.download(&cache)?, [7]);
+    /// stream.queue().fill(&mut is_stale, 1)?;
+    /// exec.launch(&stream)?;
+    /// assert_eq!(stream.download(&cache)?, [0]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
     pub fn if_then<T>(
         &mut self,
         condition: impl Into<Condition>,
@@ -69,21 +98,42 @@ impl Queue<'_> {
     ) -> Result<NodeId> {
         let mut body = Some(body);
         let body = &mut |q: &mut Queue<'_>, _| call_once(&mut body, q);
-        self.conditional(ConditionalKind::If, condition.into(), 1, None, body)
+        self.conditional(condition.into().of(ConditionalKind::If, 1), body)
     }
 
     /// Runs the body that `body` records for `true` if the condition is not zero, and otherwise the
     /// one for `false`. One closure records both, so that both can write the same buffers.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let stream = Stream::new(&Device::new(0)?)?;
+    /// let (is_even, mut sign) = (stream.upload(&[0u32])?, stream.alloc::<i32>(1)?);
+    /// stream.queue().if_else(&is_even, |q, is_even| q.fill(&mut sign, if is_even { 1 } else { -1 }))?;
+    /// assert_eq!(stream.download(&sign)?, [-1]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
     pub fn if_else<T>(
         &mut self,
         condition: impl Into<Condition>,
         mut body: impl FnMut(&mut Queue<'_>, bool) -> Result<T>,
     ) -> Result<NodeId> {
         let body = &mut |q: &mut Queue<'_>, case| body(q, case == 0).map(drop);
-        self.conditional(ConditionalKind::If, condition.into(), 2, None, body)
+        self.conditional(condition.into().of(ConditionalKind::If, 2), body)
     }
 
     /// Runs the body whose number is the condition's value, or none if there is no such body.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let stream = Stream::new(&Device::new(0)?)?;
+    /// let experts = stream.upload(&[10u32, 20, 30])?;
+    /// let (choice, mut chosen) = (stream.upload(&[2u32])?, stream.alloc(1)?);
+    /// stream.queue().switch(&choice, 3, |q, case| q.copy(&experts.view(case..=case)?, &mut chosen))?;
+    /// assert_eq!(stream.download(&chosen)?, [30]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
     pub fn switch<T>(
         &mut self,
         condition: impl Into<Condition>,
@@ -91,7 +141,7 @@ impl Queue<'_> {
         mut body: impl FnMut(&mut Queue<'_>, usize) -> Result<T>,
     ) -> Result<NodeId> {
         let body = &mut |q: &mut Queue<'_>, case| body(q, case).map(drop);
-        self.conditional(ConditionalKind::Switch, condition.into(), cases, None, body)
+        self.conditional(condition.into().of(ConditionalKind::Switch, cases), body)
     }
 
     /// Tests the condition, and runs `body` again for as long as it is not zero, but at most
@@ -114,13 +164,104 @@ impl Queue<'_> {
     ) -> Result<NodeId> {
         let mut body = Some(body);
         let body = &mut |q: &mut Queue<'_>, _| call_once(&mut body, q);
-        self.conditional(ConditionalKind::While, condition.into(), 1, max_turns, body)
+        let conditional = Conditional {
+            cap: max_turns,
+            ..condition.into().of(ConditionalKind::While, 1)
+        };
+        self.conditional(conditional, body)
+    }
+
+    /// [`while_loop`](Self::while_loop) that leaves in `turns`, which has one element, how many turns ran. The body
+    /// is given that element, which then holds the number of the turn, from 0.
+    ///
+    /// ```
+    /// # use cuda_graph::{prelude::*, Condition};
+    /// # cuda_graph_sim::init();
+    /// # let stream = Stream::new(&Device::new(0)?)?;
+    /// let (mut again, mut turns) = (stream.upload(&[1u32])?, stream.alloc::<u32>(1)?);
+    /// stream.queue().counted_while_loop(Condition::from(&again), None, &mut turns, |q, _| q.fill(&mut again, 0))?;
+    /// assert_eq!(stream.download(&turns)?, [1]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    pub fn counted_while_loop<T>(
+        &mut self,
+        condition: impl Into<Condition>,
+        max_turns: Option<u32>,
+        turns: &mut impl Target<u32>,
+        body: impl FnOnce(&mut Queue<'_>, &View<'_, u32>) -> Result<T>,
+    ) -> Result<NodeId> {
+        self.counted_loop(
+            Some(condition.into().0),
+            max_turns.unwrap_or(u32::MAX),
+            &turns.as_view(),
+            body,
+        )
+    }
+
+    /// Runs `body` so many times. It is recorded once, so the graph stays small however many turns there are. The
+    /// body is given one element that holds the number of the turn, from 0.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let stream = Stream::new(&Device::new(0)?)?;
+    /// let mut last = stream.alloc::<u32>(1)?;
+    /// stream.queue().repeat(10, |q, turn| q.copy(turn, &mut last))?;
+    /// assert_eq!(stream.download(&last)?, [9]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    pub fn repeat<T>(
+        &mut self,
+        turns: u32,
+        body: impl FnOnce(&mut Queue<'_>, &View<'_, u32>) -> Result<T>,
+    ) -> Result<NodeId> {
+        let counter = self.scratch(1).map(|counter| counter.named("turns"));
+        let counter = self.operation(|_| counter)?;
+        self.counted_loop(None, turns, &counter.as_view(), body)
+    }
+
+    fn counted_loop<T>(
+        &mut self,
+        test: Option<Region<'static>>,
+        cap: u32,
+        counter: &View<'_, u32>,
+        body: impl FnOnce(&mut Queue<'_>, &View<'_, u32>) -> Result<T>,
+    ) -> Result<NodeId> {
+        let conditional = Conditional {
+            kind: ConditionalKind::While,
+            test,
+            cases: 1,
+            cap: Some(cap),
+            counter: Some(sealed::Memory::region(counter).to_static()),
+        };
+        let mut body = Some(|q: &mut Queue<'_>| body(q, counter));
+        self.conditional(conditional, &mut |q: &mut Queue<'_>, _| {
+            call_once(&mut body, q)
+        })
     }
 
     /// Gives `work` a condition for its own kernels to set, which saves a small kernel for each test.
     ///
     /// Exactly one conditional inside `work` must test it. It is 0 at the start of each launch, and
     /// then keeps the last value set.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// # let module = unsafe { Module::load(&device, cuda_graph_sim::kernels::CONDITIONAL) }?;
+    /// // set_conditional(handle, const unsigned* value) calls cudaGraphSetConditional(handle, *value).
+    /// let decide = module.kernel("set_conditional")?;
+    /// let (found, mut result) = (stream.upload(&[1u32])?, stream.zeroed::<u32>(1)?);
+    /// stream.queue().with_condition(|q, handle| {
+    ///     // SAFETY: the kernel reads one element.
+    ///     unsafe { q.launch(&decide, LaunchConfig::new(1, 1), (handle, &found)) }?;
+    ///     q.if_then(handle, |q| q.fill(&mut result, 5))
+    /// })?;
+    /// assert_eq!(stream.download(&result)?, [5]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
     #[doc(alias = "cudaGraphConditionalHandleCreate")]
     pub fn with_condition<T>(
         &mut self,
@@ -138,25 +279,8 @@ impl Queue<'_> {
         })
     }
 
-    fn conditional(
-        &mut self,
-        kind: ConditionalKind,
-        Condition(test): Condition,
-        cases: usize,
-        cap: Option<u32>,
-        body: BodyRecorder<'_>,
-    ) -> Result<NodeId> {
-        let id = self.in_graph(|recorder| {
-            check_test(recorder, &test, cases, cap)?;
-            let named = recorder.named_dependencies();
-            recorder.or_fail(|recorder| {
-                let (handle, bodies) = recorder.without_annotations(|recorder| {
-                    record_bodies(recorder, kind, test, cases, cap, &named, body)
-                })?;
-                let args = [Arg::Direct(handle, Access::Read)];
-                recorder.submit(Op::new(&Action::Conditional(kind, bodies), &args), None)
-            })
-        })?;
+    fn conditional(&mut self, conditional: Conditional, body: BodyRecorder<'_>) -> Result<NodeId> {
+        let id = self.in_graph(|recorder| conditional.record(recorder, body))?;
         Ok(if self.is_eager() { NodeId::EAGER } else { id })
     }
 
@@ -188,100 +312,6 @@ fn call_once<T>(
     q: &mut Queue<'_>,
 ) -> Result<()> {
     body.take().map_or(Ok(()), |body| body(q).map(drop))
-}
-
-/// Refuses what a conditional with so many `cases` and this `cap` on its turns cannot test.
-fn check_test(
-    recorder: &Recorder,
-    test: &Region<'_>,
-    cases: usize,
-    cap: Option<u32>,
-) -> Result<()> {
-    let args = [Arg::Direct(test.clone(), Access::Read)];
-    recorder.check(Op::new(&Action::Empty, &args))?;
-    match test.memory {
-        _ if cases == 0 => bail!(InvalidArgument, "a switch needs at least one case"),
-        MemoryRef::Condition { .. } if cap.is_some() => bail!(
-            InvalidArgument,
-            "a loop whose kernels set the condition must count its own turns"
-        ),
-        MemoryRef::Condition { index, .. } if recorder.conditions_taken[index as usize] => bail!(
-            Unsupported,
-            "CUDA allows one conditional for each condition handle"
-        ),
-        MemoryRef::Condition { .. } => Ok(()),
-        _ if test.span.len() != size_of::<u32>() => bail!(
-            InvalidArgument,
-            "the condition has {} elements; pass a view of one",
-            test.span.len() / size_of::<u32>()
-        ),
-        _ => Ok(()),
-    }
-}
-
-/// Records the body with the given number.
-type BodyRecorder<'a> = &'a mut dyn FnMut(&mut Queue<'_>, usize) -> Result<()>;
-
-fn new_handle(recorder: &mut Recorder) -> Result<(usize, Region<'static>)> {
-    let index = recorder.conditions_taken.len();
-    let (memory, span) = (recorder.condition()?, Span::new(0, 1));
-    Ok((index, Region { memory, span }))
-}
-
-/// Records the bodies, and for a test in memory the kernels that copy it to a handle.
-fn record_bodies(
-    recorder: &mut Recorder,
-    kind: ConditionalKind,
-    test: Region<'static>,
-    cases: usize,
-    cap: Option<u32>,
-    named: &[NodeId],
-    body: BodyRecorder<'_>,
-) -> Result<(Region<'static>, Box<[u32]>)> {
-    if kind == ConditionalKind::While {
-        // Building a loop may add an idle kernel to it. That can happen under an exec's lock, where no
-        // module may be loaded, so load it now.
-        Builtin::Idle.on(recorder.plan.device)?;
-    }
-    if let MemoryRef::Condition { index, .. } = test.memory {
-        recorder.conditions_taken[index as usize] = true;
-        let record = |recorder: &mut Recorder, case| body(&mut recorder.queue(), case);
-        return Ok((test, recorder.record_bodies(cases, None, record)?));
-    }
-    let (_, handle) = new_handle(recorder)?;
-    let setter = Builtin::SetCondition.on(recorder.plan.device)?;
-    let setter = setter.action(LaunchConfig::new(1, 1));
-    let turns = cap
-        .map(|_| Result::<_>::Ok(recorder.queue().scratch::<u32>(1)?.named("turns")))
-        .transpose()?;
-    let set = |q: &mut Queue<'_>, first: u32| {
-        let turns = turns.as_ref().map_or(Arg::value(&0usize), |turns| {
-            Arg::Direct(sealed::Memory::region(turns), Access::Write)
-        });
-        let cap = cap.unwrap_or(0);
-        let args = [
-            Arg::Direct(handle.clone(), Access::Write),
-            Arg::Direct(test.clone(), Access::Read),
-            turns,
-            Arg::value(&cap),
-            Arg::value(&first),
-        ];
-        q.submit(Op::new(&setter, &args)).map(drop)
-    };
-    set(recorder.queue().after(named), 1)?;
-    let tested = match (kind, &test.memory) {
-        (ConditionalKind::While, &MemoryRef::Scratch { index, .. }) => Some(index),
-        _ => None,
-    };
-    let bodies = recorder.record_bodies(cases, tested, |recorder, case| {
-        body(&mut recorder.queue(), case)?;
-        if kind == ConditionalKind::While {
-            recorder.without_annotations(|recorder| set(&mut recorder.queue(), 0))
-        } else {
-            Ok(())
-        }
-    })?;
-    Ok((handle, bodies))
 }
 
 impl fmt::Debug for Condition {

@@ -17,6 +17,7 @@ mod capture;
 mod capture_stream;
 mod child;
 mod conditional;
+mod conditional_node;
 mod dot;
 mod dropped_exec;
 mod graph;

@@ -13,6 +13,7 @@ pub(crate) enum Builtin {
     SetCondition,
     Idle,
     Relay,
+    Watch,
 }
 
 impl Builtin {
@@ -23,18 +24,20 @@ impl Builtin {
             Self::SetCondition => "cuda_graph_set_condition",
             Self::Idle => "cuda_graph_idle",
             Self::Relay => "cuda_graph_relay",
+            Self::Watch => "cuda_graph_watch",
         }
     }
 
     /// Each is a module of its own, so that a device without conditionals can still fill.
     pub(crate) fn on(self, device: Device) -> Result<&'static Kernel> {
-        static LOADED: PerDevice<[OnceCell<Kernel>; 5]> = PerDevice::new();
+        static LOADED: PerDevice<[OnceCell<Kernel>; 6]> = PerDevice::new();
         let ptx = match self {
             Self::Fill => include_str!("../../kernels/fill.ptx"),
             Self::FillRows => include_str!("../../kernels/fill_rows.ptx"),
             Self::SetCondition => include_str!("../../kernels/condition.ptx"),
             Self::Idle => include_str!("../../kernels/idle.ptx"),
             Self::Relay => include_str!("../../kernels/relay.ptx"),
+            Self::Watch => include_str!("../../kernels/watch.ptx"),
         };
         let cell = &LOADED.get(device, |_| Default::default())[self as usize];
         if let Some(kernel) = cell.get() {

@@ -94,6 +94,20 @@ pub(crate) struct Attributes {
     pub(crate) priority: Option<Priority>,
     pub(crate) cooperative: bool,
     pub(crate) programmatic: bool,
+    pub(crate) l2_window: Option<L2Window>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct L2Window {
+    pub(crate) argument: u16,
+    /// The bits of an `f32`, which itself cannot be compared or hashed as a config is.
+    hit_ratio: u32,
+}
+
+impl L2Window {
+    pub(crate) fn hit_ratio(self) -> f32 {
+        f32::from_bits(self.hit_ratio)
+    }
 }
 
 impl Attributes {
@@ -104,8 +118,12 @@ impl Attributes {
             priority,
             cooperative,
             programmatic,
+            l2_window,
         } = self;
-        cluster.is_none() && priority.is_none() && !(cooperative | programmatic)
+        cluster.is_none()
+            && priority.is_none()
+            && l2_window.is_none()
+            && !(cooperative | programmatic)
     }
 }
 
@@ -174,7 +192,8 @@ impl LaunchConfig {
         self
     }
 
-    /// Groups blocks into clusters of this size, which must divide the grid.
+    /// Groups blocks into clusters of this size, which must divide the grid. Above 8 blocks the kernel is opted in
+    /// for you; Hopper takes 16.
     pub fn cluster(mut self, blocks: impl Into<Dim3>) -> Self {
         self.attributes.cluster = Some(blocks.into());
         self
@@ -186,10 +205,27 @@ impl LaunchConfig {
         self
     }
 
+    /// Asks the L2 cache to keep the buffer that is the launch's argument number `argument`, for data that kernels
+    /// read again and again. `hit_ratio`, from 0 to 1, is the share of it to keep.
+    ///
+    /// It is only a hint, for at most the buffer's first [`l2_window_bytes`](crate::DeviceLimits::l2_window_bytes).
+    /// The cache keeps no more than the program has set aside with `cudaDeviceSetLimit`. An exec cannot move the
+    /// window, so it refuses a patch of that argument, and a manager rebuilds its graph.
+    #[doc(alias = "cudaAccessPolicyWindow")]
+    pub fn l2_window(mut self, argument: usize, hit_ratio: f32) -> Self {
+        self.attributes.l2_window = Some(L2Window {
+            argument: argument.try_into().unwrap_or(u16::MAX),
+            hit_ratio: hit_ratio.to_bits(),
+        });
+        self
+    }
+
     /// Programmatic dependent launch: the kernel may start while the kernels before it still run.
     ///
     /// Every block of it must call `cudaGridDependencySynchronize` before it touches a buffer, and
-    /// before it ends. That becomes part of the launch's safety contract.
+    /// before it ends. It must not read what an earlier kernel writes through a `const __restrict__` pointer or with
+    /// `__ldg`, since the compiler may move such a load above that call. Both become part of the launch's safety
+    /// contract.
     pub fn programmatic(mut self, on: bool) -> Self {
         self.attributes.programmatic = on;
         self

@@ -1,6 +1,10 @@
 //! Checking a module's image. CUDA is given no length, so a truncated one would be read past its end.
 
-use crate::error::{Result, bail};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::limits::MAX_MODULE_BYTES;
 
 const FATBIN_MAGIC: [u8; 4] = 0xBA55_ED50_u32.to_le_bytes();
@@ -13,6 +17,25 @@ pub(super) fn check_size(bytes: u64) -> Result<()> {
         );
     }
     Ok(())
+}
+
+pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
+    let unreadable = |error: std::io::Error| Error::new(ErrorKind::Module, error.to_string());
+    let (file, mut bytes) = (File::open(path).map_err(unreadable)?, Vec::new());
+    check_size(file.metadata().map_err(unreadable)?.len())?;
+    (file
+        .take(MAX_MODULE_BYTES as u64 + 1)
+        .read_to_end(&mut bytes))
+    .map_err(unreadable)?;
+    Ok(bytes)
+}
+
+/// Text as an editor may have saved it, without its byte-order mark.
+pub(super) fn text<'a>(saved: &'a [u8], what: &str) -> Result<&'a [u8]> {
+    if saved.starts_with(b"\xff\xfe") || saved.starts_with(b"\xfe\xff") {
+        bail!(Module, "{what} is saved as UTF-16; save it as UTF-8");
+    }
+    Ok(saved.strip_prefix(b"\xef\xbb\xbf").unwrap_or(saved))
 }
 
 /// A copy of the image as CUDA wants it: aligned, and ending in a NUL.
@@ -42,10 +65,7 @@ fn whole<'a>(image: &'a [u8], format: &str, extent: Option<u64>) -> Result<&'a [
 }
 
 fn ptx(image: &[u8]) -> Result<&[u8]> {
-    if image.starts_with(b"\xff\xfe") || image.starts_with(b"\xfe\xff") {
-        bail!(Module, "the PTX is saved as UTF-16; save it as UTF-8");
-    }
-    let text = image.strip_prefix(b"\xef\xbb\xbf").unwrap_or(image);
+    let text = text(image, "the PTX")?;
     let is_content = |&byte: &u8| byte != 0 && !byte.is_ascii_whitespace();
     let text = &text[..text.iter().rposition(is_content).map_or(0, |last| last + 1)];
     if text.is_empty() {
@@ -55,6 +75,14 @@ fn ptx(image: &[u8]) -> Result<&[u8]> {
         bail!(
             Module,
             "the module is not a cubin or a fatbin, and not PTX either: it has a NUL at byte {at}"
+        );
+    }
+    let holds = |word: &[u8]| text.windows(word.len()).any(|here| here == word);
+    if !holds(b".version") && holds(b"__global__") {
+        bail!(
+            Module,
+            "this is CUDA C++ source, and a module is compiled code. Compile it with Module::compile, which \
+             needs the feature `nvrtc`, or beforehand with `nvcc --ptx`"
         );
     }
     Ok(text)

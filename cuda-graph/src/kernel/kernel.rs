@@ -1,17 +1,16 @@
-//! [`Kernel`], and the check of a launch against it.
+//! [`Kernel`].
 
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 
 use cuda_graph_sys::{self as sys, cudaError_t};
 
-use super::{Attributes, CapturedLaunch, Dim3, LaunchConfig, Module};
+use super::{Attributes, CapturedLaunch, Dim3, KernelResources, LaunchConfig, Module, Number};
 use crate::device::Device;
 use crate::error::{Result, bail};
-use crate::limits::MAX_ARGUMENT_BYTES;
-use crate::runtime::{RawHandle, cuda, out};
+use crate::runtime::{RawHandle, check_mode, cuda, out};
 
 /// A `__global__` function, with the sizes of its parameters. Clones are the same kernel.
 #[derive(Clone)]
@@ -27,11 +26,14 @@ pub(crate) struct KernelInfo {
     pub(crate) name: Box<str>,
     pub(crate) parameters: Box<[usize]>,
     /// The cluster size that it was compiled with.
-    required_cluster: Option<Dim3>,
-    most_threads: u32,
-    static_shared: u32,
+    pub(super) required_cluster: Option<Dim3>,
+    pub(super) resources: KernelResources,
+    /// The largest block that the quick check accepts. It is 0 if every launch needs the full one.
+    pub(super) quick_threads: u32,
+    /// The kind of each parameter, where checking is on and the PTX tells.
+    pub(super) numbers: Box<[Option<Number>]>,
     /// The dynamic shared memory that it may use without opting in again.
-    shared_allowed: AtomicU32,
+    pub(super) shared_allowed: AtomicU32,
     _module: Option<Module>,
 }
 
@@ -90,30 +92,44 @@ impl Kernel {
                 Err(error) => return Err(error),
             }
         }
+        let cluster = [
+            attributes.requiredClusterWidth,
+            attributes.requiredClusterHeight,
+            attributes.requiredClusterDepth,
+        ];
+        let required_cluster =
+            Some(Dim3(cluster.map(|size| size as u32))).filter(|cluster| cluster.volume() > 0);
+        let resources = KernelResources {
+            registers: attributes.numRegs as u32,
+            shared_bytes: attributes.sharedSizeBytes as u32,
+            local_bytes: attributes.localSizeBytes as u32,
+            threads_per_block: attributes.maxThreadsPerBlock as u32,
+        };
+        let needs_full_check = required_cluster.is_some() || check_mode();
         Ok(Self(Arc::new(KernelInfo {
             raw: RawHandle(raw),
             is_driver_function: false,
             captured: None,
             device,
+            numbers: module
+                .as_ref()
+                .map(|module| module.numbers_of(&name))
+                .unwrap_or_default(),
             name,
             parameters: parameters.into(),
-            required_cluster: Some(Dim3(
-                [
-                    attributes.requiredClusterWidth,
-                    attributes.requiredClusterHeight,
-                    attributes.requiredClusterDepth,
-                ]
-                .map(|size| size as u32),
-            ))
-            .filter(|cluster| cluster.volume() > 0),
-            most_threads: attributes.maxThreadsPerBlock as u32,
-            static_shared: attributes.sharedSizeBytes as u32,
+            required_cluster,
+            resources,
+            quick_threads: if needs_full_check {
+                0
+            } else {
+                resources.threads_per_block
+            },
             shared_allowed: AtomicU32::new(attributes.maxDynamicSharedSizeBytes as u32),
             _module: module,
         })))
     }
 
-    /// Its name, mangled if it is not `extern "C"`.
+    /// The name that it was found by. That of a kernel from [`from_symbol`](Self::from_symbol) may be mangled.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -133,18 +149,6 @@ impl Kernel {
     pub fn as_raw(&self) -> *const c_void {
         self.0.raw.0
     }
-
-    /// At least one thread for each of `len` elements, in the block size that keeps the most
-    /// threads on a multiprocessor when each block has `shared_bytes` of dynamic shared memory.
-    #[doc(alias = "cudaOccupancyMaxPotentialBlockSize")]
-    pub fn config_for(&self, len: usize, shared_bytes: u32) -> Result<LaunchConfig> {
-        self.0.allow_shared(shared_bytes)?;
-        let mut best = (0, self.0.most_threads);
-        for block in (32..=self.0.most_threads).step_by(32) {
-            best = best.max((self.0.resident_blocks(block, shared_bytes)? * block, block));
-        }
-        Ok(LaunchConfig::covering(len, best.1).shared_memory(shared_bytes))
-    }
 }
 
 impl KernelInfo {
@@ -156,6 +160,7 @@ impl KernelInfo {
         parameters: &[usize],
         captured: CapturedLaunch,
     ) -> Self {
+        let threads_per_block = device.limits().threads_per_block;
         Self {
             raw: function,
             is_driver_function: true,
@@ -164,8 +169,12 @@ impl KernelInfo {
             name: name.into(),
             parameters: parameters.into(),
             required_cluster: None,
-            most_threads: device.properties().maxThreadsPerBlock as u32,
-            static_shared: 0,
+            resources: KernelResources {
+                threads_per_block,
+                ..KernelResources::default()
+            },
+            quick_threads: threads_per_block,
+            numbers: Box::default(),
             shared_allowed: AtomicU32::new(u32::MAX),
             _module: None,
         }
@@ -188,175 +197,6 @@ impl KernelInfo {
             cluster: config.attributes.cluster.or(self.required_cluster),
             ..config.attributes
         }
-    }
-
-    /// Refuses what CUDA would refuse with less to say, or only after ruining a capture. `sizes` are
-    /// those of the arguments.
-    #[inline]
-    pub(crate) fn check(
-        &self,
-        config: &LaunchConfig,
-        sizes: impl Iterator<Item = usize> + Clone,
-    ) -> Result<()> {
-        let check_shape = || {
-            if self.accepts_quickly(config) {
-                Ok(())
-            } else {
-                self.check_shape(config)
-            }
-        };
-        (self.check_args(sizes).and_then(|()| check_shape()))
-            .map_err(|error| error.context(format_args!("kernel {:?}", self.name)))
-    }
-
-    /// Accepts the usual shapes in few instructions, and leaves the rest to `check_shape`.
-    ///
-    /// A new field of the config does not compile until it is handled here, and debug builds
-    /// confirm each yes with the full check.
-    #[inline]
-    pub(crate) fn accepts_quickly(&self, config: &LaunchConfig) -> bool {
-        let LaunchConfig {
-            grid,
-            block,
-            shared_bytes,
-            attributes,
-        } = config;
-        let limits = self.device.properties();
-        let within = |size: Dim3, most: [i32; 3]| {
-            (0..3).all(|axis| size.0[axis].wrapping_sub(1) < most[axis] as u32)
-        };
-        let [x, y, z] = block.0;
-        let accepted = within(*grid, limits.maxGridSize)
-            && within(*block, limits.maxThreadsDim)
-            && x * y * z <= self.most_threads
-            && *shared_bytes <= self.shared_allowed.load(Ordering::Acquire)
-            && attributes.is_plain();
-        debug_assert!(!accepted || self.check_shape(config).is_ok());
-        accepted
-    }
-
-    #[inline]
-    fn check_args(&self, sizes: impl Iterator<Item = usize> + Clone) -> Result<()> {
-        if sizes.clone().eq(self.parameters.iter().copied()) {
-            return Ok(());
-        }
-        let (given, total) = (sizes.clone().count(), sizes.clone().sum::<usize>());
-        if total > MAX_ARGUMENT_BYTES {
-            bail!(
-                LimitExceeded,
-                "the arguments are {total} bytes, and the limit is {MAX_ARGUMENT_BYTES}"
-            );
-        }
-        let mut pairs = sizes.zip(&self.parameters).enumerate();
-        match pairs.find(|(_, (size, wanted))| size != *wanted) {
-            Some((index, (size, wanted))) if given == self.parameters.len() => {
-                bail!(
-                    InvalidArgument,
-                    "argument {index} is {size} bytes, but the parameter is {wanted}"
-                )
-            }
-            _ => bail!(
-                InvalidArgument,
-                "it takes {} arguments, but was given {given}",
-                self.parameters.len()
-            ),
-        }
-    }
-
-    fn check_shape(&self, config: &LaunchConfig) -> Result<()> {
-        let limits = self.device.properties();
-        for (what, size, most) in [
-            ("grid", config.grid, limits.maxGridSize),
-            ("block", config.block, limits.maxThreadsDim),
-        ] {
-            if !(0..3).all(|axis| (1..=most[axis] as u32).contains(&size.0[axis])) {
-                bail!(
-                    InvalidArgument,
-                    "the {what} is {size}, but each size must be from 1 to {}",
-                    Dim3(most.map(|most| most as u32))
-                );
-            }
-        }
-        if config.block.volume() > self.most_threads.into() {
-            bail!(
-                InvalidArgument,
-                "the block has {} threads, but this kernel allows {}",
-                config.block.volume(),
-                self.most_threads
-            );
-        }
-        self.allow_shared(config.shared_bytes)?;
-        if let Some(cluster) = config.attributes.cluster {
-            if limits.clusterLaunch == 0 {
-                bail!(Unsupported, "clusters need compute capability 9.0");
-            }
-            let divides = |axis: usize| config.grid.0[axis].checked_rem(cluster.0[axis]) == Some(0);
-            if !(0..3).all(divides) {
-                bail!(
-                    InvalidArgument,
-                    "the cluster, {cluster}, does not divide the grid, {}",
-                    config.grid
-                );
-            }
-        }
-        if config.attributes.programmatic && limits.major < 9 {
-            bail!(
-                Unsupported,
-                "programmatic launch needs compute capability 9.0"
-            );
-        }
-        if config.attributes.cooperative && !self.is_driver_function {
-            if limits.cooperativeLaunch == 0 {
-                bail!(Unsupported, "this device has no cooperative launch");
-            }
-            let most = self.resident_blocks(config.block.volume() as u32, config.shared_bytes)?
-                * self.device.multiprocessors();
-            if config.grid.volume() > most.into() {
-                bail!(
-                    InvalidArgument,
-                    "the cooperative grid has {} blocks, but only {most} can run at once",
-                    config.grid.volume()
-                );
-            }
-        }
-        Ok(())
-    }
-
-    fn allow_shared(&self, bytes: u32) -> Result<()> {
-        if bytes <= self.shared_allowed.load(Ordering::Acquire) {
-            return Ok(());
-        }
-        let most = (self.device.properties().sharedMemPerBlockOptin as u32)
-            .saturating_sub(self.static_shared);
-        if bytes > most {
-            bail!(
-                InvalidArgument,
-                "{bytes} bytes of dynamic shared memory were asked for, but this kernel can have {most}"
-            );
-        }
-        // Always the most, so that threads cannot lower it for each other.
-        let attribute = sys::cudaFuncAttribute::cudaFuncAttributeMaxDynamicSharedMemorySize;
-        // SAFETY: the kernel is loaded.
-        self.device.run_relaxed(|| unsafe {
-            cuda!(cudaFuncSetAttribute(self.raw.0, attribute, most as i32))
-        })?;
-        self.shared_allowed.store(most, Ordering::Release);
-        Ok(())
-    }
-
-    fn resident_blocks(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
-        // SAFETY: the kernel is loaded, and the output is a valid place.
-        let ask = |blocks: &mut i32| unsafe {
-            cuda!(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-                blocks,
-                self.raw.0,
-                threads as i32,
-                shared_bytes as usize
-            ))
-        };
-        self.device
-            .run_relaxed(|| out(ask))
-            .map(|blocks| blocks as u32)
     }
 }
 

@@ -10,15 +10,25 @@
 
 mod builtin;
 mod captured;
+mod check;
+#[cfg(feature = "nvrtc")]
+mod compile;
 mod config;
+mod global;
 mod image;
 mod kernel;
 mod module;
+mod number;
+mod occupancy;
 
 pub(crate) use builtin::Builtin;
 pub(crate) use captured::{CapturedLaunch, RawAttribute};
+#[cfg(feature = "nvrtc")]
+pub use compile::CompileOptions;
 pub(crate) use config::Attributes;
 pub use config::{Dim3, LaunchConfig};
 pub use kernel::Kernel;
 pub(crate) use kernel::KernelInfo;
 pub use module::Module;
+pub(crate) use number::Number;
+pub use occupancy::{KernelResources, Occupancy, OccupancyLimit};

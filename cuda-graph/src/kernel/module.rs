@@ -2,17 +2,17 @@
 
 use std::ffi::{CStr, CString, c_void};
 use std::fmt;
-use std::io::Read;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use cuda_graph_sys::{self as sys, CUlib_st, cudaError_t, cudaJitOption};
 
-use super::{Kernel, image};
-use crate::device::{Device, ReleaseAfter};
+use rustc_hash::FxHashMap;
+
+use super::{Kernel, Number, image};
+use crate::device::{Device, ReleaseAfter, Resource};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::limits::MAX_MODULE_BYTES;
-use crate::runtime::{Owned, cuda, lock, out};
+use crate::runtime::{Owned, check_mode, cuda, lock, out};
 
 const LOG_BYTES: usize = 16 << 10;
 
@@ -32,9 +32,18 @@ const LOG_BYTES: usize = 16 << 10;
 /// ```
 #[derive(Clone)]
 #[doc(alias = "cudaLibrary_t")]
-pub struct Module(Arc<ModuleInner>);
+pub struct Module(pub(super) Arc<ModuleInner>);
 
-struct ModuleInner {
+pub(super) struct ModuleInner {
+    /// Its variables share this and not the module, which keeps them.
+    pub(super) code: Arc<ModuleCode>,
+    /// The variables that have been asked for, by address.
+    pub(super) globals: Mutex<FxHashMap<usize, Arc<Resource>>>,
+    /// The mangled form of each C++ name that it was compiled with.
+    symbols: FxHashMap<String, CString>,
+}
+
+pub(super) struct ModuleCode {
     device: Device,
     /// None only while dropping.
     library: Option<LoadedLibrary>,
@@ -75,8 +84,19 @@ impl Module {
         alias = "from_cubin"
     )]
     pub unsafe fn load(device: &Device, image: impl AsRef<[u8]>) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::load_with_names(device, image.as_ref(), FxHashMap::default()) }
+    }
+
+    /// # Safety
+    /// As for [`load`](Self::load).
+    pub(super) unsafe fn load_with_names(
+        device: &Device,
+        image: &[u8],
+        symbols: FxHashMap<String, CString>,
+    ) -> Result<Self> {
         device.usable()?;
-        let image = image::prepare(image.as_ref())?;
+        let image = image::prepare(image)?;
         device.collect_if_due()?;
         let names = [
             cudaJitOption::cudaJitErrorLogBuffer,
@@ -115,8 +135,12 @@ impl Module {
             options: Mutex::new(options),
         };
         let module = Self(Arc::new(ModuleInner {
-            device: *device,
-            library: Some(library),
+            code: Arc::new(ModuleCode {
+                device: *device,
+                library: Some(library),
+            }),
+            globals: Mutex::default(),
+            symbols,
         }));
         // A lazy driver reports bad code only when asked for a kernel, even one that is not there.
         match module.compiling(|| module.find(c"cuda_graph_any")) {
@@ -131,43 +155,104 @@ impl Module {
     /// As for [`load`](Self::load).
     pub unsafe fn load_file(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let unreadable = |error: std::io::Error| Error::new(ErrorKind::Module, error.to_string());
-        let load = || {
-            let file = std::fs::File::open(path).map_err(unreadable)?;
-            image::check_size(file.metadata().map_err(unreadable)?.len())?;
-            let mut image = Vec::new();
-            file.take(MAX_MODULE_BYTES as u64 + 1)
-                .read_to_end(&mut image)
-                .map_err(unreadable)?;
-            // SAFETY: the caller's promise.
-            unsafe { Self::load(device, image) }
-        };
-        load().map_err(|error| error.context(path.display()))
+        // SAFETY: the caller's promise.
+        let loaded = image::read(path).and_then(|image| unsafe { Self::load(device, image) });
+        loaded.map_err(|error| error.context(path.display()))
     }
 
     /// The kernel of this name.
     #[doc(alias = "cudaLibraryGetKernel")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let Ok(symbol) = CString::new(name) else {
-            bail!(InvalidArgument, "the kernel name {name:?} holds a NUL");
-        };
+        let symbol = self.symbol(name)?;
         let find = || {
             let raw = self.find(&symbol)?;
             // SAFETY: the kernel is this module's, and keeps it loaded.
-            unsafe { Kernel::describe(self.0.device, raw.cast(), name.into(), Some(self.clone())) }
+            unsafe { Kernel::describe(self.device(), raw.cast(), name.into(), Some(self.clone())) }
         };
         self.compiling(find).map_err(|error| match error {
             error if error.is(cudaError_t::cudaErrorSymbolNotFound) => error
                 .with_kind(ErrorKind::NotFound)
                 .context(format_args!("the module has no kernel {name:?}"))
-                .advise("a C++ kernel needs extern \"C\" or its mangled name"),
+                .advise(format_args!(
+                    "a C++ kernel needs extern \"C\", its mangled name, or CompileOptions::instantiate. {}",
+                    self.list_kernels()
+                )),
             error => error,
         })
     }
 
+    /// The names that [`kernel`](Self::kernel) finds its kernels by, in alphabetical order.
+    #[doc(alias = "cudaLibraryEnumerateKernels")]
+    pub fn kernel_names(&self) -> Result<Vec<String>> {
+        let readable: FxHashMap<&CStr, &str> = self
+            .0
+            .symbols
+            .iter()
+            .map(|(name, symbol)| (&**symbol, &**name))
+            .collect();
+        // SAFETY: the library is ours, the array has room for `count` kernels, and CUDA owns each name.
+        let list = || unsafe {
+            let count = out(|count| cuda!(cudaLibraryGetKernelCount(count, self.as_raw())))?;
+            let mut kernels = vec![std::ptr::null_mut(); count as usize];
+            if count > 0 {
+                cuda!(cudaLibraryEnumerateKernels(
+                    kernels.as_mut_ptr(),
+                    count,
+                    self.as_raw()
+                ))?;
+            }
+            let name = |kernel: sys::cudaKernel_t| {
+                let symbol =
+                    CStr::from_ptr(out(|name| cuda!(cudaFuncGetName(name, kernel.cast())))?);
+                Ok(readable
+                    .get(symbol)
+                    .map_or(symbol.to_string_lossy().into_owned(), |&name| name.into()))
+            };
+            kernels
+                .into_iter()
+                .map(name)
+                .collect::<Result<Vec<String>>>()
+        };
+        let mut names = self.compiling(list)?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    fn list_kernels(&self) -> String {
+        const MOST_LISTED: usize = 20;
+        match &self.kernel_names().unwrap_or_default()[..] {
+            [] => "It has none; a template is compiled only if it is instantiated".into(),
+            names if names.len() <= MOST_LISTED => format!("It has {}", names.join(", ")),
+            names => format!(
+                "It has {}, and more that Module::kernel_names lists",
+                names[..MOST_LISTED].join(", ")
+            ),
+        }
+    }
+
+    /// What CUDA calls the kernel or the variable of this name.
+    pub(super) fn symbol(&self, name: &str) -> Result<CString> {
+        match (self.0.symbols.get(name), CString::new(name)) {
+            (Some(symbol), _) => Ok(symbol.clone()),
+            (None, Ok(symbol)) => Ok(symbol),
+            (None, Err(_)) => bail!(InvalidArgument, "the name {name:?} holds a NUL"),
+        }
+    }
+
+    /// The kinds of a kernel's parameters, if checking is on and the image is PTX.
+    pub(super) fn numbers_of(&self, kernel: &str) -> Box<[Option<Number>]> {
+        let (true, Ok(symbol)) = (check_mode(), self.symbol(kernel)) else {
+            return Box::default();
+        };
+        // A binary image has a NUL within its first bytes.
+        let text = CStr::from_bytes_until_nul(bytemuck::cast_slice(&self.library().image))
+            .unwrap_or_default();
+        Number::of_parameters(&text.to_string_lossy(), &symbol.to_string_lossy())
+    }
+
     /// Its device.
     pub fn device(&self) -> Device {
-        self.0.device
+        self.0.code.device
     }
 
     /// The raw handle, which stays ours.
@@ -176,7 +261,7 @@ impl Module {
     }
 
     fn library(&self) -> &LoadedLibrary {
-        self.0.library.as_ref().expect("present until dropped")
+        self.0.code.library.as_ref().expect("present until dropped")
     }
 
     fn find(&self, name: &CStr) -> Result<sys::cudaKernel_t> {
@@ -185,18 +270,17 @@ impl Module {
     }
 
     /// Makes calls that may compile, and so write the log.
-    fn compiling<T>(&self, calls: impl Fn() -> Result<T>) -> Result<T> {
+    pub(super) fn compiling<T>(&self, calls: impl Fn() -> Result<T>) -> Result<T> {
         let attempt = || {
             let options = lock(&self.library().options);
             calls().map_err(|error| options.explain(error))
         };
-        self.0
-            .device
-            .with_room(|| self.0.device.run_relaxed(attempt))
+        let device = self.device();
+        device.with_room(|| device.run_relaxed(attempt))
     }
 }
 
-impl Drop for ModuleInner {
+impl Drop for ModuleCode {
     fn drop(&mut self) {
         let library = self.library.as_ref();
         let bytes = library.map_or(0, |library| size_of_val(&*library.image));
@@ -209,7 +293,7 @@ impl Drop for ModuleInner {
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Module")
-            .field("device", &self.0.device)
+            .field("device", &self.device())
             .finish_non_exhaustive()
     }
 }

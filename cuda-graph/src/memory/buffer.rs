@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use bytemuck::Pod;
 
@@ -118,13 +118,27 @@ impl<T> DeviceBuffer<T> {
         self
     }
 
-    /// Its device address; null for a recording's scratch, which has none yet.
+    /// Its device address. A recording's scratch has none yet, so for that this is null and logs a warning. To put
+    /// an address in a kernel's struct, use a [`StructArg`](crate::StructArg), which works for scratch too.
     ///
     /// The library does not see accesses through it. Declare them with
     /// [`indirect`](crate::indirect) or [`Queue::foreign`](crate::Queue::foreign).
     pub fn as_raw(&self) -> *mut T {
-        sealed::Memory::region(self).address().unwrap_or(0) as *mut T
+        let address = sealed::Memory::region(self).address();
+        address.unwrap_or_else(warn_of_null_scratch) as *mut T
     }
+}
+
+#[cold]
+fn warn_of_null_scratch() -> usize {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        log::warn!(
+            "as_raw was called on a graph's scratch, which has no address yet, and gave null. Pass the buffer \
+             itself, or put it in a StructArg. This is logged once."
+        )
+    });
+    0
 }
 
 impl<T> sealed::Memory for DeviceBuffer<T> {
@@ -147,7 +161,10 @@ impl<T> fmt::Debug for DeviceBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DeviceBuffer")
             .field("len", &self.len())
-            .field("address", &self.as_raw())
+            .field(
+                "address",
+                &(sealed::Memory::region(self).address().unwrap_or(0) as *const T),
+            )
             .field("device", &self.device())
             .finish()
     }

@@ -95,7 +95,6 @@ impl<'a> Region<'a> {
     }
 
     /// Its length, less what a growing buffer has yet to grow into.
-    #[cfg(feature = "cudarc")]
     pub(crate) fn usable_len(&self) -> usize {
         let usable = self
             .resource()

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Arg, HostCall};
+use super::{Arg, HostCall, places_of};
 use crate::device::{Device, Event};
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, RawGraph};
 use crate::kernel::{Kernel, KernelInfo, LaunchConfig};
 use crate::memory::{Region, SharedRef};
+use crate::track::Span;
 
 /// An action and its arguments, which name all the memory that it uses.
 #[derive(Clone, Copy)]
@@ -173,12 +174,56 @@ impl<'a> Op<'a> {
         match self.action {
             Action::Kernel(function, config) => {
                 device.expect(function.device, "kernel")?;
-                function.check(config, self.args.iter().filter_map(Arg::size))
+                function.check(config, self.args.iter().filter_map(Arg::size))?;
+                self.check_l2_window(config)
+                    .map_err(|error| function.name_in(error))
             }
             Action::Copy(rows) => self.check_copy(*rows),
             Action::Record(event) => device.expect(event.device(), "event"),
             _ => Ok(()),
         }
+    }
+
+    /// The argument that its L2 window lies on, if it is a launch that has one.
+    pub(crate) fn l2_argument(&self) -> Option<&'a Arg<'a>> {
+        let Action::Kernel(_, config) = self.action else {
+            return None;
+        };
+        Some(&self.args[places_of(self.args, config.attributes.l2_window?.argument.into())?.start])
+    }
+
+    /// The addresses of that argument, or none.
+    pub(super) fn l2_span(&self, address: &impl Fn(&Region<'_>) -> usize) -> Span {
+        let memory = self.l2_argument().and_then(Arg::memory);
+        memory.map_or(Span::new(0, 0), |(region, _)| {
+            Span::new(address(region), region.usable_len())
+        })
+    }
+
+    #[inline]
+    fn check_l2_window(&self, config: &LaunchConfig) -> Result<()> {
+        let Some(window) = config.attributes.l2_window else {
+            return Ok(());
+        };
+        if !self
+            .l2_argument()
+            .and_then(Arg::memory)
+            .is_some_and(|(region, _)| region.kind().is_memory())
+        {
+            bail!(
+                InvalidArgument,
+                "the L2 window is on argument {}, which is not a buffer",
+                window.argument
+            );
+        }
+        if !(0.0..=1.0).contains(&window.hit_ratio()) {
+            bail!(
+                InvalidArgument,
+                "the L2 window's hit ratio is {}, but must be from 0 to 1",
+                window.hit_ratio()
+            );
+        }
+        Ok(())
     }
 
     fn check_copy(&self, rows: Option<CopyRows>) -> Result<()> {

@@ -221,16 +221,20 @@ impl NodeParams<'_> {
 }
 
 /// # Safety
-/// `node` was added for `action`, and no other thread uses its graph.
-pub(crate) unsafe fn set_attributes(node: RawNode, action: &Action<'_>) -> Result<()> {
-    let Action::Kernel(function, config) = action else {
+/// `node` was added for `op`, and no other thread uses its graph.
+pub(crate) unsafe fn set_attributes(
+    node: RawNode,
+    op: Op<'_>,
+    address: &impl Fn(&Region<'_>) -> usize,
+) -> Result<()> {
+    let Action::Kernel(function, config) = op.action else {
         return Ok(());
     };
     if config.attributes.is_plain() && function.captured.is_none() {
         return Ok(());
     }
     let captured = function.captured.iter().flat_map(|captured| captured.raw());
-    launch_attributes(&config.attributes, function.device)?
+    launch_attributes(&config.attributes, function.device, op.l2_span(address))?
         .into_iter()
         .chain(captured)
         // SAFETY: the caller's promise.

@@ -7,7 +7,9 @@ use std::mem::ManuallyDrop;
 use bytemuck::{NoUninit, Pod};
 
 use super::{Arg, Operand, Operands, ValueBytes, for_tuples, sealed};
+use crate::kernel::Number;
 use crate::memory::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, View, ViewMut};
+use crate::runtime::check_mode;
 
 /// One argument of a kernel.
 ///
@@ -16,6 +18,7 @@ use crate::memory::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, Vi
 /// | `&buffer`, `&view` | `const T*` |
 /// | `&mut buffer`, `&mut view` | `T*` |
 /// | a number, or any [`bytemuck::NoUninit`] struct or array | the same, by value |
+/// | [`&StructArg`](crate::StructArg) | a struct or an array that holds pointers, by value |
 /// | [`&ConditionHandle`](crate::ConditionHandle) | `cudaGraphConditionalHandle` |
 /// | [`optional`]`(Some(&buffer))`, `optional(None)` | `const T*`, which may be null |
 /// | [`indirect`]`(&buffer)` | no parameter |
@@ -33,6 +36,14 @@ impl<T: NoUninit> sealed::KernelArg for T {
     #[inline]
     fn kernel_arg(&self) -> Arg<'_> {
         Arg::value(self)
+    }
+
+    fn alignment(&self) -> usize {
+        align_of::<T>()
+    }
+
+    fn number(&self) -> Option<Number> {
+        Number::of::<T>()
     }
 }
 
@@ -69,7 +80,8 @@ buffers!(
 #[derive(Debug)]
 pub struct Indirect<B>(B);
 
-/// Declares a buffer that a kernel reaches through an address in a struct or in other memory.
+/// Declares a buffer that a kernel is not passed: a module's [variable](crate::Module::global), or one whose address
+/// is stored in device memory. For an address inside an argument, use a [`StructArg`](crate::StructArg).
 ///
 /// It fills no parameter, but the buffer is kept alive and ordered like any other.
 pub fn indirect<B: Operand>(buffer: B) -> Indirect<B> {
@@ -77,6 +89,8 @@ pub fn indirect<B: Operand>(buffer: B) -> Indirect<B> {
 }
 
 impl<B: Operand> sealed::KernelArg for Indirect<B> {
+    const FILLS_PARAMETER: bool = false;
+
     #[inline]
     fn kernel_arg(&self) -> Arg<'_> {
         self.0.arg().into_indirect()
@@ -106,15 +120,32 @@ macro_rules! tuple {
             #[allow(non_snake_case)]
             fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
                 let ($($name,)*) = self;
+                if $($name::HAS_FIELDS ||)* false {
+                    #[allow(unused_mut)]
+                    let mut args = Vec::new();
+                    $($name.add_to(&mut args);)*
+                    return f(&args);
+                }
                 // They only borrow, so there is nothing to drop.
                 f(&*ManuallyDrop::new([$($name.kernel_arg()),*]))
             }
 
             #[inline(always)]
-            #[allow(dead_code, unused_mut, unused_variables)]
+            #[allow(dead_code, non_snake_case, unused_mut, unused_variables)]
             fn all_positions(&self, mut test: impl FnMut(usize) -> bool) -> bool {
                 enum Position { $($name),* }
+                if $($name::HAS_FIELDS ||)* false {
+                    let ($($name,)*) = self;
+                    return (0..$(1 + $name.fields().len() +)* 0).all(test);
+                }
                 $(test(Position::$name as usize) &&)* true
+            }
+
+            #[allow(non_snake_case)]
+            fn numbers(&self) -> Vec<Option<Number>> {
+                let ($($name,)*) = self;
+                let all: &[Option<_>] = &[$($name::FILLS_PARAMETER.then(|| $name.number())),*];
+                all.iter().flatten().copied().collect()
             }
         }
     };
@@ -138,6 +169,8 @@ pub struct ArgList<'a> {
     /// Those past `len` own nothing but memory for later values.
     args: Vec<Arg<'static>>,
     len: usize,
+    /// Empty unless checking is on.
+    numbers: Vec<Option<Number>>,
     borrows: PhantomData<&'a mut ()>,
 }
 
@@ -149,11 +182,19 @@ impl<'a> ArgList<'a> {
 
     /// Adds an argument. A buffer stays borrowed for as long as the list.
     pub fn push(&mut self, arg: impl KernelArg + 'a) -> &mut Self {
-        self.push_arg(&arg.kernel_arg())
+        let own = arg.kernel_arg();
+        if check_mode() && own.size().is_some() {
+            self.numbers.push(arg.number());
+        }
+        self.push_arg(&own);
+        arg.fields().iter().fold(self, Self::push_arg)
     }
 
     /// Adds a by-value argument as its bytes.
     pub fn push_bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        if check_mode() {
+            self.numbers.push(None);
+        }
         self.push_arg(&Arg::Value(ValueBytes::Borrowed(bytes)))
     }
 
@@ -163,6 +204,7 @@ impl<'a> ArgList<'a> {
         ArgList {
             args: self.args,
             len: 0,
+            numbers: Vec::new(),
             borrows: PhantomData,
         }
     }
@@ -184,6 +226,10 @@ impl sealed::KernelArgs for &ArgList<'_> {
 
     fn all_positions(&self, test: impl FnMut(usize) -> bool) -> bool {
         (0..self.len).all(test)
+    }
+
+    fn numbers(&self) -> Vec<Option<Number>> {
+        self.numbers.clone()
     }
 }
 

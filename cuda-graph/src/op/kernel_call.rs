@@ -11,6 +11,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::kernel::{Attributes, Kernel, LaunchConfig};
 use crate::memory::Region;
+use crate::track::Span;
 
 /// The longest pattern that the fill kernel takes by value.
 pub(crate) const NEAR_PATTERN: usize = 64;
@@ -106,10 +107,11 @@ pub(super) fn with_fill_launch<T>(
     with_pointers(&args, address, |pointers| call(&config, pointers))
 }
 
-/// All but programmatic launch, which a graph states on its edges.
+/// All but programmatic launch, which a graph states on its edges. `window` has the addresses of any L2 window.
 pub(super) fn launch_attributes(
     attributes: &Attributes,
     device: Device,
+    window: Span,
 ) -> Result<SmallVec<[sys::cudaLaunchAttribute; 4]>> {
     let mut list = SmallVec::new();
     let mut add = |id, set: &dyn Fn(&mut sys::cudaLaunchAttributeValue)| {
@@ -134,6 +136,18 @@ pub(super) fn launch_attributes(
         let level = priority.level(device)?;
         add(Id::cudaLaunchAttributePriority, &|value| {
             value.priority = level
+        });
+    }
+    let bytes = window.len().min(device.limits().l2_window_bytes);
+    if let Some(hint) = attributes.l2_window.filter(|_| bytes > 0) {
+        add(Id::cudaLaunchAttributeAccessPolicyWindow, &|value| {
+            value.accessPolicyWindow = sys::cudaAccessPolicyWindow {
+                base_ptr: window.start as *mut c_void,
+                num_bytes: bytes,
+                hitRatio: hint.hit_ratio(),
+                hitProp: sys::cudaAccessProperty::cudaAccessPropertyPersisting,
+                missProp: sys::cudaAccessProperty::cudaAccessPropertyStreaming,
+            }
         });
     }
     Ok(list)

@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::kernel::{KernelInfo, LaunchConfig};
 use crate::memory::SharedRef;
 use crate::runtime::cuda;
+use crate::track::Span;
 
 /// Checks and issues the usual launch in one pass over its arguments, since a program makes thousands
 /// of these. Anything else, and every mistake, is left to the general way.
@@ -85,14 +86,16 @@ pub(super) unsafe fn launch(
     function: &KernelInfo,
     config: &LaunchConfig,
     args: *mut *mut c_void,
+    l2_window: Span,
     stream: sys::cudaStream_t,
 ) -> Result<()> {
-    let launch = match config.attributes.is_plain() {
-        true => launch_without_attributes,
-        false => launch_with_attributes,
-    };
     // SAFETY: the caller's promise.
-    unsafe { launch(function, config, args, stream) }
+    unsafe {
+        match config.attributes.is_plain() {
+            true => launch_without_attributes(function, config, args, stream),
+            false => launch_with_attributes(function, config, args, l2_window, stream),
+        }
+    }
 }
 
 /// # Safety
@@ -125,9 +128,10 @@ unsafe fn launch_with_attributes(
     function: &KernelInfo,
     config: &LaunchConfig,
     args: *mut *mut c_void,
+    l2_window: Span,
     stream: sys::cudaStream_t,
 ) -> Result<()> {
-    let mut attributes = launch_attributes(&config.attributes, function.device)?;
+    let mut attributes = launch_attributes(&config.attributes, function.device, l2_window)?;
     if config.attributes.programmatic {
         let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeProgrammaticStreamSerialization;
         let mut attribute = sys::cudaLaunchAttribute {

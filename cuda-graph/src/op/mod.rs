@@ -20,6 +20,8 @@ mod launch;
 mod on_stream;
 mod operands;
 pub(crate) mod sealed;
+mod struct_arg;
+mod watch;
 
 pub(crate) use action::{Action, ConditionalKind, CopyRows, ForeignGraph, Op};
 pub(crate) use arg::{Arg, ValueBytes, places_of, regions};
@@ -30,3 +32,5 @@ pub(crate) use kernel_call::NEAR_PATTERN;
 pub(crate) use launch::launch_quickly;
 pub(crate) use operands::for_tuples;
 pub use operands::{Operand, Operands, Pointers, Slices};
+pub use struct_arg::StructArg;
+pub(crate) use watch::{InputWatch, WatchStep};

@@ -8,11 +8,12 @@ use smallvec::SmallVec;
 
 use super::kernel_call::{with_fill_launch, with_pointers};
 use super::launch::launch;
-use super::{Action, Arg, HostCall, Op, regions};
+use super::{Action, Arg, HostCall, InputWatch, Op, regions};
 use crate::device::{EnqueueKind, MemoryKind, ReleaseAfter, Stream, Timeline};
 use crate::error::{Result, bail};
 use crate::memory::Region;
 use crate::runtime::{Relaxed, cuda};
+use crate::track::Span;
 
 impl Op<'_> {
     /// Checks it, orders it and enqueues it.
@@ -33,8 +34,10 @@ impl Op<'_> {
         };
         let _relaxed = blocks.then(Relaxed::enter).transpose()?;
         let uses: SmallVec<[_; 32]> = self.args.iter().filter_map(Arg::as_use).collect();
+        let watch = InputWatch::of(device, self, &|region| region.address().unwrap_or(0))?;
         // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
-        let enqueue = || unsafe { self.enqueue(line) };
+        let enqueue =
+            || unsafe { InputWatch::around(watch.as_ref(), line.raw(), || self.enqueue(line)) };
         let issue = || device.run(|| device.issue(line, &uses, EnqueueKind::Single, enqueue));
         let Action::Host(call) = self.action else {
             return device.with_room(issue);
@@ -67,7 +70,7 @@ impl Op<'_> {
         unsafe {
             match (self.action, self.args) {
                 (Action::Kernel(function, config), args) => with_pointers(args, &address, |args| {
-                    launch(function, config, args, stream)
+                    launch(function, config, args, self.l2_span(&address), stream)
                 }),
                 (Action::Copy(None), _) => cuda!(cudaMemcpyAsync(
                     pointer(1),
@@ -90,7 +93,7 @@ impl Op<'_> {
                 }
                 (Action::Fill(Some(kernel)), _) => {
                     with_fill_launch(self, kernel, &address, |config, args| {
-                        launch(&kernel.0, config, args, stream)
+                        launch(&kernel.0, config, args, Span::new(0, 0), stream)
                     })
                 }
                 (Action::Fill(None), [_, Arg::Value(pattern)]) => {

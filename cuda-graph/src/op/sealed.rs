@@ -1,9 +1,35 @@
 //! The private halves of the public traits for arguments, which keep users from implementing them.
 
 use super::Arg;
+use crate::kernel::Number;
 
 pub(crate) trait KernelArg {
+    const FILLS_PARAMETER: bool = true;
+    /// Whether [`fields`](Self::fields) can have any. Launches without such an argument pay nothing for them.
+    const HAS_FIELDS: bool = false;
+
     fn kernel_arg(&self) -> Arg<'_>;
+
+    /// The buffers whose addresses lie inside it.
+    #[inline]
+    fn fields(&self) -> &[Arg<'static>] {
+        &[]
+    }
+
+    /// As a field of a struct.
+    fn alignment(&self) -> usize {
+        align_of::<usize>()
+    }
+
+    fn number(&self) -> Option<Number> {
+        None
+    }
+
+    /// Appends itself, and then its fields.
+    fn add_to<'s>(&'s self, args: &mut Vec<Arg<'s>>) {
+        args.push(self.kernel_arg());
+        args.extend_from_slice(self.fields());
+    }
 }
 
 pub(crate) trait KernelArgs {
@@ -12,6 +38,9 @@ pub(crate) trait KernelArgs {
     /// Whether `test` holds for the position of each argument. A tuple has no loop here, so
     /// that each test is compiled for the one kind of argument that it meets.
     fn all_positions(&self, test: impl FnMut(usize) -> bool) -> bool;
+
+    /// The kind of what is passed for each parameter. Only asked when checking is on.
+    fn numbers(&self) -> Vec<Option<Number>>;
 }
 
 pub(crate) trait Operand {

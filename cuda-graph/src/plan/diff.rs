@@ -79,7 +79,12 @@ fn refusal(old: Op<'_>, new: Op<'_>) -> Option<Refusal> {
         |at| old.region(at).kind().is_on_device() == new.region(at).kind().is_on_device();
     match (old.action, new.action) {
         (Action::Kernel(f, a), Action::Kernel(g, b)) => unless(
-            f.attributes(a) == g.attributes(b) && f.captured == g.captured,
+            f.attributes(a) == g.attributes(b)
+                && f.captured == g.captured
+                && old
+                    .l2_argument()
+                    .zip(new.l2_argument())
+                    .is_none_or(|(a, b)| a.same_use(b)),
             Refusal::Attributes,
         ),
         (Action::Copy(a), Action::Copy(b)) => unless(

@@ -13,7 +13,8 @@ use crate::device::Event;
 use crate::error::Result;
 use crate::foreign::{RawNode, node_type};
 use crate::kernel::{Builtin, Kernel, LaunchConfig};
-use crate::op::{Action, ConditionalKind, NodeParams, Op, set_attributes, with_params};
+use crate::memory::Region;
+use crate::op::{Action, ConditionalKind, InputWatch, NodeParams, Op, set_attributes, with_params};
 use crate::runtime::{Owned, RawHandle, cuda, out};
 
 /// Each of CUDA's own fills costs a launch about a microsecond, and a kernel nothing. So in a recording with this
@@ -149,17 +150,24 @@ impl NodeHandles {
         Ok(())
     }
 
-    /// Lends `call` the parameters that make a node of this graph do `op`.
+    /// Lends `call` the parameters that make a node of this graph do `op`. With `is_watched` the node is a child
+    /// that also checks the inputs of `op`.
     #[inline]
     pub(crate) fn with_params<T>(
         &self,
         plan: &Plan,
         op: Op<'_>,
+        is_watched: bool,
         call: impl FnOnce(NodeParams<'_>) -> Result<T>,
     ) -> Result<T> {
+        let address = |region: &Region<'_>| plan.address(region, &self.conditions);
+        if is_watched {
+            let child = Action::Child(InputWatch::graph_around(plan.device, op, &address)?);
+            return with_params(Op::new(&child, &[]), &address, call);
+        }
         let fill = matches!(op.action, Action::Fill(None)).then(|| Action::Fill(self.fill));
         let op = Op::new(fill.as_ref().unwrap_or(op.action), op.args);
-        with_params(op, &|region| plan.address(region, &self.conditions), call)
+        with_params(op, &address, call)
     }
 
     /// Adds one planned node, with edges of its own kind from `deps`.
@@ -205,7 +213,7 @@ impl NodeHandles {
         data: &[cudaGraphEdgeData],
     ) -> Result<RawNode> {
         let op = plan.nodes[index].work.op();
-        let mut bodies = ptr::null_mut();
+        let (mut bodies, is_watched) = (ptr::null_mut(), InputWatch::applies_to(op));
         // SAFETY: the caller's promise. The plan keeps alive what the parameters point at, and CUDA
         // owns the array of bodies, which has one graph for each.
         unsafe {
@@ -215,10 +223,13 @@ impl NodeHandles {
                 {
                     bodies = params.__bindgen_anon_1.conditional.phGraph_out;
                 }
-                set_attributes(node, op.action).map(|()| node)
+                if !is_watched {
+                    set_attributes(node, op, &|region| plan.address(region, &self.conditions))?;
+                }
+                Ok(node)
             };
             self.nodes[index] = self
-                .with_params(plan, op, add)
+                .with_params(plan, op, is_watched, add)
                 .map_err(|error| plan.explain(error).at(plan.id_of(index)))?;
             for (case, &scope) in plan.nodes[index].bodies().iter().enumerate() {
                 let body = *bodies.add(case);

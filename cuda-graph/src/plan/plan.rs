@@ -14,7 +14,7 @@ use crate::kernel::CapturedLaunch;
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op, regions};
-use crate::runtime::next_id;
+use crate::runtime::{check_mode, next_id};
 use crate::track::SegmentRange;
 
 /// What a node does, which a patch replaces.
@@ -187,7 +187,10 @@ impl NodeWork {
     /// The kind of the edges that lead into it.
     pub(crate) fn edge_kind(&self) -> EdgeKind {
         match &self.action {
-            Action::Kernel(_, config) if config.attributes.programmatic => EdgeKind::Programmatic,
+            // A checked kernel lies in a child, and no programmatic edge can lead to one of those.
+            Action::Kernel(_, config) if config.attributes.programmatic && !check_mode() => {
+                EdgeKind::Programmatic
+            }
             _ => EdgeKind::Full,
         }
     }

@@ -15,7 +15,7 @@ use super::stream_capture::CapturePosition;
 use crate::device::{Device, Priority};
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, NodeReader, RawNode, ReadNode, add_missing_edges};
-use crate::op::Action;
+use crate::op::{Action, InputWatch, WatchStep};
 use crate::plan::{
     EdgeKind, EdgeOrigin, Node, NodeHandles, Plan, Vertex, add_plain_node, edge_data,
 };
@@ -174,6 +174,22 @@ impl CaptureCursor {
             self.handles.add(plan, graph.0, index, &deps, &data)
         })?;
         self.move_past(index)
+    }
+
+    /// Moves `position` past one step of `watch`, if there is one.
+    pub(super) fn add_watch(
+        &mut self,
+        watch: Option<&InputWatch>,
+        step: WatchStep,
+        position: &mut CapturePosition,
+    ) -> Result<()> {
+        if let Some(watch) = watch {
+            // SAFETY: as in `add`; the plan keeps the buffers.
+            let add = || unsafe { watch.add_node(step, position.graph.0, &position.deps) };
+            (position.deps, position.data) = (vec![self.device.run_relaxed(add)?], Vec::new());
+            self.reading.reader.skip(&position.deps);
+        }
+        Ok(())
     }
 
     /// Makes node `index` stand for the foreign work that has brought the stream to `position`.

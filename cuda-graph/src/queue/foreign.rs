@@ -11,7 +11,10 @@ use crate::error::{Result, bail};
 use crate::foreign::{Fact, NodeReader, RawGraph, ReadNode, report_likely_faults};
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, ForeignGraph, Op, Operands, Pointers, regions, sealed::Shape};
+use crate::op::{
+    Action, Arg, ForeignGraph, InputWatch, Op, Operands, Pointers, WatchStep, regions,
+    sealed::Shape,
+};
 use crate::plan::{NodeWork, OpDiff, Plan, add_plain_node};
 use crate::track::Access;
 
@@ -156,13 +159,18 @@ pub(crate) fn foreign_order(device: Device) -> Arg<'static> {
 fn issue(stream: &Stream, args: &[Arg<'_>], call: ForeignCall<'_>) -> Result<()> {
     let (line, device) = (stream.ready()?, stream.device());
     Op::check_real(args)?;
-    Op::new(&Action::Foreign(None), args).check(device)?;
+    let op = Op::new(&Action::Foreign(None), args);
+    op.check(device)?;
+    let watch = InputWatch::of(device, op, &|region| region.address().unwrap_or(0))?;
     let uses: SmallVec<[_; 8]> = args.iter().filter_map(Arg::as_use).collect();
     let span = |one: &ResourceUse<'_>| (one.address(), one.span.len());
     let spans: OperandSpans = uses.iter().map(span).collect();
     device.run(|| {
         device.issue(line, &uses, EnqueueKind::Foreign, || {
-            Ok(call(line.raw(), &spans))
+            // SAFETY: the stream is ready, and `issue` holds the buffers.
+            Ok(unsafe {
+                InputWatch::around(watch.as_ref(), line.raw(), || call(line.raw(), &spans))
+            })
         })
     })?
 }
@@ -300,21 +308,26 @@ impl CaptureCursor {
         options: &ForeignOptions,
         work: impl FnOnce(sys::cudaStream_t) -> Result<()>,
     ) -> Result<()> {
-        let before = self.position_for(plan, index)?;
+        let mut before = self.position_for(plan, index)?;
         self.note_undeclared(&before.deps)?;
         let shared = options.shared_stream.map(|raw| raw as sys::cudaStream_t);
         if let Some(shared) = shared.filter(|&shared| shared != self.capture.raw()) {
             // An earlier call may have left it in the capture, and this one would join what it holds.
             self.refuse_strays(shared, &before, "cudarc's stream")?;
         }
+        let watch = InputWatch::of(plan.device, plan.nodes[index].work.op(), &|region| {
+            plan.address(region, &[])
+        })?;
+        self.add_watch(watch.as_ref(), WatchStep::Before, &mut before)?;
         self.capture.move_to(&before.deps, &before.data)?;
         self.capture.lend(plan.device, work)?;
-        let after = self.capture.position()?;
+        let mut after = self.capture.position()?;
         let added_nodes = after.deps.iter().any(|node| !before.deps.contains(node));
         options.check_not_empty(added_nodes)?;
         let nodes = self.read_back_from(&after.deps)?;
         let added_nodes = !nodes.is_empty();
         plan.facts.extend(facts_of_call(plan.id_of(index), nodes)?);
+        self.add_watch(watch.as_ref(), WatchStep::After, &mut after)?;
         self.add_foreign(index, &after, added_nodes)
     }
 }

@@ -10,12 +10,13 @@ use super::Recorder;
 use crate::device::{Device, Event, ReleaseAfter, Stream, Timeline, UserValue};
 use crate::error::{Result, bail};
 use crate::kernel::{Kernel, LaunchConfig};
-use crate::memory::{DeviceBuffer, MemoryPool, byte_len};
+use crate::memory::{DeviceBuffer, MemoryPool, Target, ViewMut, byte_len};
 use crate::node_id::NodeId;
 use crate::op::{
     Action, Arg, HostCall, HostFn, KernelArgs, Op, Operands, Slices, launch_quickly, regions,
     sealed::Shape,
 };
+use crate::runtime::check_mode;
 
 /// Where work is sent: to a stream now, into a capture, or into a recording.
 ///
@@ -131,7 +132,22 @@ impl Queue<'_> {
     /// # Safety
     /// On this and every replay, whatever its buffers then hold, the kernel takes arguments of these
     /// types, touches no memory outside the buffers and views in `args`, and writes only those
-    /// passed as `&mut`.
+    /// passed as `&mut`. With `CUDA_GRAPH_CHECK=1`, a kernel that changes a `&` buffer fails the next wait.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// # let module = unsafe { Module::load(&device, cuda_graph_sim::kernels::BASIC) }?;
+    /// // axpy(float* y, const float* x, float a, unsigned n) sets y[i] += a * x[i].
+    /// let axpy = module.kernel("axpy")?;
+    /// let (x, mut y) = (stream.upload(&[1.0f32, 2.0])?, stream.upload(&[10.0f32, 20.0])?);
+    /// // SAFETY: the kernel reads two elements of `x`, and writes two of `y`.
+    /// unsafe { stream.queue().launch(&axpy, LaunchConfig::for_elements(2), (&mut y, &x, 3.0f32, 2u32)) }?;
+    /// assert_eq!(stream.download(&y)?, [13.0, 26.0]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
     #[inline]
     #[doc(
         alias = "cudaLaunchKernel",
@@ -155,6 +171,14 @@ impl Queue<'_> {
             }
         };
         done.unwrap_or_else(|| {
+            if check_mode() {
+                self.operation(|_| {
+                    kernel
+                        .0
+                        .check_numbers(&args.numbers())
+                        .map(|()| NodeId::EAGER)
+                })?;
+            }
             args.with_kernel_args(|args| self.submit_launch(kernel, config, args))
         })
     }
@@ -177,9 +201,11 @@ impl Queue<'_> {
     /// wherever a path already orders the two, or its [budget](crate::GraphOptions::scratch_budget) is spent.
     /// It can be used only in the recording, or the conditional's body, that made it. An eager queue takes it
     /// from [`Device::pool`], or in a manager's run from the arena's pool, and does not check where it is used.
+    ///
+    /// With `CUDA_GRAPH_CHECK=1` every byte starts as 0xFF, so that a read before a write gives NaNs or huge numbers.
     #[inline]
     pub fn scratch<T: Pod>(&mut self, len: usize) -> Result<DeviceBuffer<T>> {
-        match &mut self.destination {
+        let mut scratch = match &mut self.destination {
             Destination::Stream(stream) => match self.scratch_pool {
                 Some(pool) => pool.alloc(stream, len),
                 None => stream.alloc(len),
@@ -187,6 +213,20 @@ impl Queue<'_> {
             Destination::Recorder(recorder) => recorder
                 .scratch(byte_len::<T>(len)?)
                 .map(DeviceBuffer::of_scratch),
+        }?;
+        if check_mode() {
+            self.spoil(&mut scratch.as_view_mut().cast()?)?;
+        }
+        Ok(scratch)
+    }
+
+    #[cold]
+    fn spoil(&mut self, fresh: &mut ViewMut<'_, u8>) -> Result<NodeId> {
+        match &mut self.destination {
+            Destination::Stream(_) => self.fill(fresh, 0xFF),
+            Destination::Recorder(recorder) => {
+                recorder.without_annotations(|recorder| recorder.queue().fill(fresh, 0xFF))
+            }
         }
     }
 

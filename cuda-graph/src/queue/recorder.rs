@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result, bail};
 use crate::foreign::GraphSummary;
 use crate::memory::{Arena, MemoryRef, ScratchHandle, ScratchLog};
 use crate::node_id::NodeId;
-use crate::op::Op;
+use crate::op::{InputWatch, Op};
 use crate::plan::{
     Checkpoint, Node, NodeWork, Plan, Planner, Scope, ScratchLayout, ScratchRequest, ShapeOptions,
 };
@@ -124,6 +124,7 @@ impl Drop for Recorder {
 impl Recorder {
     pub(crate) fn new(device: Device, arena: Option<Arena>, shape: ShapeOptions) -> Result<Self> {
         device.usable()?;
+        InputWatch::prepare(device)?;
         if let Some(arena) = &arena {
             device.expect(arena.device(), "arena")?;
         }

@@ -5,6 +5,7 @@ mod foreign;
 mod graphs;
 mod heap;
 mod import;
+mod kernels;
 mod manager;
 mod memory;
 mod model;

@@ -1,0 +1,199 @@
+//! Compiling CUDA C++ while the program runs.
+
+mod find;
+mod nvrtc;
+
+use std::ffi::{CString, OsStr};
+use std::path::Path;
+
+use self::find::{Compiler, compiler};
+use self::nvrtc::Source;
+use super::{Module, image};
+use crate::device::{Device, versions};
+use crate::error::{Error, ErrorKind, Result, bail};
+
+/// How CUDA C++ is [compiled](Module::compile_with). Needs the feature `nvrtc`.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CompileOptions {
+    flags: Vec<Vec<u8>>,
+    headers: Vec<(String, String)>,
+    names: Vec<String>,
+}
+
+impl CompileOptions {
+    /// For the device at hand, with the toolkit's headers if there are any.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds one of [NVRTC's options](https://docs.nvidia.com/cuda/nvrtc/#supported-compile-options), such as
+    /// `-DTILE=64`, `--use_fast_math` or `-I/some/folder`. With `-arch=sm_90a` or the like, the choice of
+    /// architecture is yours.
+    pub fn flag(mut self, flag: impl AsRef<OsStr>) -> Self {
+        self.flags.push(flag.as_ref().as_encoded_bytes().to_vec());
+        self
+    }
+
+    /// Lets the source `#include` this text by this name.
+    pub fn header(mut self, name: &str, text: &str) -> Self {
+        self.headers.push((name.into(), text.into()));
+        self
+    }
+
+    /// Lets [`Module::kernel`] find a kernel by this C++ name, such as `ops::scale<float, 4>`, and compiles that
+    /// instance if it is a template. For [`Module::global`], put `&` before the variable's name here.
+    pub fn instantiate(mut self, name: &str) -> Self {
+        self.names.push(name.into());
+        self
+    }
+}
+
+impl Module {
+    /// Compiles CUDA C++ for `device`, and loads it. Needs the feature `nvrtc`.
+    ///
+    /// NVRTC, the toolkit's compiler library, is loaded by the first call. It is looked for where the runtime is,
+    /// unless `CUDA_GRAPH_NVRTC` names its file. The compiler's warnings are logged.
+    ///
+    /// ```
+    /// # use cuda_graph::prelude::*;
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// let module = Module::compile(&device, r#"extern "C" __global__ void one(float* x) { *x = 1; }"#)?;
+    /// assert_eq!(module.kernel_names()?, ["one"]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Unavailable`](ErrorKind::Unavailable) if there is no NVRTC. [`Module`](ErrorKind::Module) if the source
+    /// does not compile, with the compiler's log, which gives each line.
+    #[doc(alias = "nvrtcCompileProgram", alias = "compile_ptx")]
+    pub fn compile(device: &Device, source: &str) -> Result<Self> {
+        Self::compile_with(device, source, CompileOptions::default())
+    }
+
+    /// [`compile`](Self::compile) with options.
+    ///
+    /// ```
+    /// # use cuda_graph::{prelude::*, CompileOptions};
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// let source = "template <class T> __global__ void set(T* x) { *x = VALUE; }";
+    /// let options = CompileOptions::new().flag("-DVALUE=7").instantiate("set<double>");
+    /// let kernel = Module::compile_with(&device, source, options)?.kernel("set<double>")?;
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    pub fn compile_with(device: &Device, source: &str, options: CompileOptions) -> Result<Self> {
+        compile(device, "source.cu", source.as_bytes(), options)
+    }
+
+    /// [Compiles](Self::compile) a file, which may include others from its own folder.
+    pub fn compile_file(
+        device: &Device,
+        path: impl AsRef<Path>,
+        options: CompileOptions,
+    ) -> Result<Self> {
+        let path = path.as_ref();
+        let folder = path
+            .parent()
+            .filter(|folder| !folder.as_os_str().is_empty());
+        let options = options.flag(include_flag(folder.unwrap_or(Path::new("."))));
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        (image::read(path).and_then(|text| compile(device, &name, &text, options)))
+            .map_err(|error| error.context(path.display()))
+    }
+}
+
+fn compile(
+    device: &Device,
+    name: &str,
+    text: &[u8],
+    mut options: CompileOptions,
+) -> Result<Module> {
+    device.usable()?;
+    image::check_size(text.len() as u64)?;
+    let compiler = compiler()?;
+    let names_architecture =
+        |flag: &Vec<u8>| flag.starts_with(b"-arch") || flag.starts_with(b"--gpu-architecture");
+    if !options.flags.iter().any(names_architecture) {
+        options = options.flag(architecture_flag(device, compiler));
+    }
+    if let Some(include) = &compiler.include {
+        options = options
+            .flag(include_flag(include))
+            .flag(include_flag(&include.join("cccl")));
+    }
+    let header = |(name, text): &(String, String)| {
+        let text = image::text(text.as_bytes(), name)?;
+        Ok((
+            c_string(name.as_bytes(), "a header's name")?,
+            c_string(text, name)?,
+        ))
+    };
+    let source = Source {
+        name: c_string(name.as_bytes(), "the file's name")?,
+        text: c_string(image::text(text, "the source")?, "the source")?,
+        flags: options
+            .flags
+            .iter()
+            .map(|flag| c_string(flag, "a flag"))
+            .collect::<Result<_>>()?,
+        headers: options.headers.iter().map(header).collect::<Result<_>>()?,
+        names: options
+            .names
+            .iter()
+            .map(|name| c_string(name.as_bytes(), "a C++ name"))
+            .collect::<Result<_>>()?,
+    };
+    let compiled = (compiler.nvrtc.compile(&source)).map_err(|log| {
+        Error::new(
+            ErrorKind::Module,
+            format!("the source does not compile:\n{log}"),
+        )
+    })?;
+    if !compiled.warnings.is_empty() {
+        log::warn!("{}", compiled.warnings);
+    }
+    let names = options
+        .names
+        .iter()
+        .map(|name| name.trim_start_matches('&').into());
+    // SAFETY: the image is what a CUDA compiler wrote.
+    unsafe {
+        Module::load_with_names(
+            device,
+            &compiled.image,
+            names.zip(compiled.symbols).collect(),
+        )
+    }
+}
+
+/// PTX where the driver can take it, since the driver caches what it makes of that and it says more about a
+/// kernel's parameters. A driver that is older than the compiler takes only machine code.
+fn architecture_flag(device: &Device, compiler: &Compiler) -> String {
+    let (major, minor) = device.compute_capability();
+    let takes_ptx = versions()
+        .driver
+        .is_some_and(|driver| driver >= compiler.nvrtc.version);
+    format!(
+        "--gpu-architecture={}_{major}{minor}",
+        if takes_ptx { "compute" } else { "sm" }
+    )
+}
+
+fn include_flag(folder: &Path) -> std::ffi::OsString {
+    [OsStr::new("--include-path="), folder.as_os_str()]
+        .into_iter()
+        .collect()
+}
+
+fn c_string(bytes: &[u8], what: &str) -> Result<CString> {
+    match CString::new(bytes) {
+        Ok(string) => Ok(string),
+        Err(error) => bail!(
+            InvalidArgument,
+            "{what} has a NUL at byte {}",
+            error.nul_position()
+        ),
+    }
+}
