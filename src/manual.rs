@@ -14,3 +14,9 @@ mod import {}
 
 #[doc = include_str!("../docs/memory.md")]
 mod memory {}
+
+#[doc = include_str!("../docs/first-kernel.md")]
+mod first_kernel {}
+
+#[doc = include_str!("../docs/kernels.md")]
+mod kernels {}

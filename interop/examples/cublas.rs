@@ -174,7 +174,56 @@ fn main() -> anyhow::Result<()> {
     let left = device.allocation_node_bytes()?;
     ensure!(left < held, "graph memory went from {held} to {left} bytes");
     println!("ok: graph memory was trimmed from {held} to {left} bytes");
-    import_a_chain(&stream)
+    import_a_chain(&stream)?;
+    match std::env::var_os("CUDA_GRAPH_CHECK").is_some_and(|value| value == "1") {
+        true => a_wrong_declaration_is_caught(&stream, &model),
+        false => Ok(()),
+    }
+}
+
+/// Passes the result of a product as `&`.
+fn a_wrong_declaration_is_caught(stream: &Stream, model: &Model) -> anyhow::Result<()> {
+    let (
+        Cublas {
+            handle,
+            set_stream,
+            sgemm,
+            ..
+        },
+        side,
+    ) = (Cublas::new()?, SIDE as c_int);
+    // SAFETY: it breaks the contract on purpose, with no other work on the buffer meanwhile.
+    unsafe {
+        stream
+            .queue()
+            .foreign((&model.input, &model.output), |stream, (a, c)| {
+                Error::check_status("cublasSetStream", set_stream(handle, stream))?;
+                Error::check_status(
+                    "cublasSgemm",
+                    sgemm(
+                        handle,
+                        0,
+                        0,
+                        side,
+                        side,
+                        side,
+                        &1.0,
+                        a,
+                        side,
+                        a,
+                        side,
+                        &0.0,
+                        c.cast_mut(),
+                        side,
+                    ),
+                )
+            })?;
+    }
+    check_refused(
+        "a result that is passed as `&`",
+        stream.synchronize(),
+        "buffer 1 of a foreign call",
+    )
 }
 
 /// Imports code that knows nothing of this library: five products with its own temporaries. cuBLAS splits

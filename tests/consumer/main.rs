@@ -24,3 +24,11 @@ mod cuda_code {
         panic!("native/axpy.cu was not compiled");
     }
 }
+
+#[test]
+fn the_readmes_example_is_the_one_that_is_run() {
+    let (_, example) = include_str!("../../cuda-graph/examples/readme.rs")
+        .split_once("\n\n")
+        .unwrap();
+    assert!(include_str!("../../README.md").contains(example));
+}

@@ -142,6 +142,9 @@ impl GraphExec {
                     let advice = format!("it is not {wanted}");
                     return Err(Error::refused(Refusal::NodeKind, advice).at(node));
                 }
+                if !matches!(work.action, Action::Kernel(..)) {
+                    state.refuse_if_imported(node)?;
+                }
                 let stand_in = match &made {
                     _ if work.op().does_nothing()
                         || enabled != state.description.disabled().contains_key(&index) =>

@@ -23,7 +23,7 @@ impl GraphExec {
     ///
     /// Both are whole buffers of one length. The exec must not use `new` already, unless it only
     /// reads both. A buffer that foreign work or an [`indirect`](crate::indirect) argument uses cannot
-    /// be rebound, since its address is out of the library's sight.
+    /// be rebound, since its address is out of the library's sight, unless that work was [imported](Graph::import).
     ///
     /// ```
     /// # use cuda_graph::prelude::*;

@@ -109,7 +109,10 @@ impl GraphExec {
 
     fn set_op(&self, node: NodeId, op: Op<'_>) -> Result<()> {
         Op::check_real(op.args)?;
-        self.set(node, |_| Ok(NodeWork::new(op, None)))
+        self.change(|state| {
+            state.refuse_if_imported(node)?;
+            state.set(node, |_| Ok(NodeWork::new(op, None)))
+        })
     }
 
     fn set(&self, node: NodeId, mut new: impl FnMut(&NodeWork) -> Result<NodeWork>) -> Result<()> {
@@ -132,6 +135,15 @@ impl ExecState {
     pub(super) fn locate(&mut self, node: NodeId) -> Result<usize> {
         let index = self.description.index_of(node)?;
         self.make_nodes_settable().map(|()| index)
+    }
+
+    /// Safe code must not change the insides of other code's work, which nobody could have vouched for.
+    pub(super) fn refuse_if_imported(&self, node: NodeId) -> Result<()> {
+        if self.plan().is_imported {
+            let advice = "it is a part of imported work; rebind the declared buffers instead";
+            return Err(Error::refused(Refusal::Unsupported, advice).at(node));
+        }
+        Ok(())
     }
 
     fn set_arg(

@@ -15,7 +15,6 @@ impl Queue<'_> {
     ///
     /// CUDA forbids conditional and allocation nodes in a child. An eager queue instantiates the
     /// graph for this one launch; to repeat it, keep a [`GraphExec`](crate::GraphExec).
-    #[doc(alias = "cudaGraphAddChildGraphNode")]
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -32,6 +31,7 @@ impl Queue<'_> {
     /// assert_eq!(stream.download(&output)?, [3]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    #[doc(alias = "cudaGraphAddChildGraphNode")]
     pub fn child(&mut self, graph: &Graph) -> Result<NodeId> {
         self.operation(|destination| {
             destination.device().expect(graph.device(), "graph")?;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::capture::Captures;
-use super::node::{CapturedNode, CapturedWork};
+use super::node::CapturedNode;
 use super::order::CaptureOrder;
 use super::pointers::{CapturedMemory, Memory, is_on_host};
 use crate::error::Result;
@@ -83,23 +83,18 @@ impl Dependencies {
     }
 
     /// A kernel that points at nothing can only work on a module's variables. So may a copy or a fill of device
-    /// memory that no kernel points at, as `cudaMemcpyToSymbolAsync` does.
+    /// memory that the closure holds, as `cudaMemcpyToSymbolAsync` does.
     fn find_barriers(&mut self, nodes: &[CapturedNode], memory: &CapturedMemory) -> Result<()> {
-        let of_kernels = nodes.iter().filter(|node| node.kernel().is_some());
-        let pointed_at: FxHashSet<Memory> = of_kernels
-            .flat_map(|node| &memory.pointers[node.index])
-            .map(|pointer| pointer.memory)
-            .collect();
         for (node, pointers) in nodes.iter().zip(&memory.pointers) {
-            let mut is_barrier = node.kernel().is_some() && pointers.is_empty();
-            for pointer in pointers {
-                if let Memory::Outside(allocation) = pointer.memory
-                    && !pointed_at.contains(&pointer.memory)
-                {
-                    is_barrier |= !is_on_host(allocation)?;
-                }
+            let is_barrier = &mut self.nodes[node.index].is_barrier;
+            if node.kernel().is_some() {
+                *is_barrier = pointers.is_empty();
+                continue;
             }
-            self.nodes[node.index].is_barrier = is_barrier;
+            for pointer in pointers {
+                *is_barrier |= matches!(pointer.memory, Memory::Outside(_))
+                    && !is_on_host(node.word(pointer.at))?;
+            }
         }
         Ok(())
     }
@@ -107,51 +102,61 @@ impl Dependencies {
     /// The planner takes every edge to mean that its source has finished. These do not, so whatever it would
     /// conclude from one is stated outright.
     fn keep_programmatic_edges(&mut self, captures: &Captures, memory: &CapturedMemory) {
-        let nodes = &captures.first;
+        let (nodes, order) = (&captures.first, &captures.order);
         for source in nodes.iter().flat_map(CapturedNode::early_sources) {
             self.nodes[source].lets_others_start_early = true;
         }
+        // A *run* is the kernels that programmatic edges join. Each is kept as its kernels so far, by chain.
+        let (mut runs, mut run_of) = (
+            Vec::<BTreeMap<usize, Vec<usize>>>::new(),
+            FxHashMap::<usize, Vec<usize>>::default(),
+        );
         for node in nodes {
-            if matches!(
-                node.work,
-                CapturedWork::Allocate { .. } | CapturedWork::Free | CapturedWork::Empty
-            ) {
-                continue;
-            }
             let sources = node.sources.iter().map(|edge| edge.from);
             let named: Vec<usize> = sources
                 .filter(|&from| self.nodes[from].lets_others_start_early)
                 .collect();
             let own = &mut self.nodes[node.index];
             own.named.extend(named);
-            // It waits in full for a kernel that leads to the source of one of its ordinary edges.
-            let has_finished = |kernel: usize| {
+            let mut own_runs: Vec<usize> = node
+                .early_sources()
+                .flat_map(|source| &run_of[&source])
+                .copied()
+                .collect();
+            own_runs.sort_unstable();
+            own_runs.dedup();
+
+            // It waits in full for any kernel that leads to the source of one of its ordinary edges.
+            let has_finished = |&kernel: &usize| {
                 let mut full = node.sources.iter().filter(|edge| !edge.is_programmatic);
-                full.any(|edge| captures.order.leads_to(kernel, edge.from))
+                full.any(|edge| order.leads_to(kernel, edge.from))
             };
             own.starts_early_after
-                .extend(node.early_sources().filter(|&source| !has_finished(source)));
-            let is_last_of_run = !own.lets_others_start_early;
-            if !is_last_of_run && node.sources.iter().all(|edge| edge.is_programmatic) {
-                continue;
+                .extend(node.early_sources().filter(|source| !has_finished(source)));
+            for kernels in own_runs.iter().flat_map(|&run| runs[run].values()) {
+                let (finished, running) = kernels.split_at(kernels.partition_point(has_finished));
+                own.named.extend(finished.last());
+                if !own.lets_others_start_early {
+                    let before = running
+                        .iter()
+                        .filter(|&&kernel| order.leads_to(kernel, node.index));
+                    own.holds
+                        .extend(before.flat_map(|&kernel| memory.temporaries_of(kernel)));
+                }
             }
-            let (mut pending, mut seen) = (own.starts_early_after.clone(), FxHashSet::default());
-            while let Some(kernel) = pending.pop() {
-                if !seen.insert(kernel) {
-                    continue;
+            own.holds.sort_unstable();
+            own.holds.dedup();
+
+            if own.lets_others_start_early {
+                if own_runs.is_empty() {
+                    own_runs.push(runs.len());
+                    runs.push(BTreeMap::new());
                 }
-                if has_finished(kernel) {
-                    own.named.push(kernel);
-                    continue;
-                }
-                pending.extend(nodes[kernel].early_sources());
-                own.holds
-                    .extend(memory.pointers[kernel].iter().filter_map(
-                        |pointer| match pointer.memory {
-                            Memory::Temporary(temporary) => Some(temporary),
-                            _ => None,
-                        },
-                    ));
+                runs[own_runs[0]]
+                    .entry(order.chain_of(node.index))
+                    .or_default()
+                    .push(node.index);
+                run_of.insert(node.index, own_runs);
             }
         }
     }

@@ -70,7 +70,9 @@ impl Graph {
     ///
     /// - Each kernel's arguments point into every temporary and declared buffer that it uses, or just past its end.
     ///   It reaches none of them through a pointer that is stored in memory.
-    /// - They also point inside any other allocation that it uses, if any of the work writes that one.
+    /// - They also point inside any other allocation that it uses, if any of the work's kernels writes that one.
+    /// - Those pointers are aligned to 8 bytes, as they are in any struct that is not packed. No other argument
+    ///   is computed from a temporary's or a declared buffer's address; the import notices most that are, not all.
     /// - Two kernels that have pointer arguments pass no data through a module's variable.
     ///
     /// ```

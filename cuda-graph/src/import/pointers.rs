@@ -113,6 +113,15 @@ impl CapturedMemory {
         Ok(finder.found)
     }
 
+    pub(super) fn temporaries_of(&self, node: usize) -> impl Iterator<Item = usize> {
+        self.pointers[node]
+            .iter()
+            .filter_map(|pointer| match pointer.memory {
+                Memory::Temporary(temporary) => Some(temporary),
+                _ => None,
+            })
+    }
+
     /// Refuses an upload of addresses that are about to change, as batched cuBLAS calls need.
     fn check_uploads(&self, captures: &Captures) -> Result<()> {
         // The closure ran last for the second capture, so host memory holds the addresses of that one.
@@ -128,8 +137,8 @@ impl CapturedMemory {
             |word: usize| moved.conflicts(Span::new(word.min(usize::MAX - 1), 1), Access::Read);
         for (node, pointers) in captures.first.iter().zip(&self.pointers) {
             if let (CapturedWork::Copy(_), [source, _]) = (&node.work, &pointers[..])
-                && let Memory::Outside(allocation) = source.memory
-                && is_on_host(allocation)?
+                && !source.moved
+                && is_on_host(node.word(0))?
             {
                 let (start, words) = (node.word(0) as *const [u8; WORD], node.extents()[0] / WORD);
                 // SAFETY: the bytes lie in a live pinned allocation. The read is volatile, since earlier work
@@ -148,8 +157,8 @@ impl CapturedMemory {
 }
 
 /// Whether it is pinned host memory.
-pub(super) fn is_on_host(allocation: Allocation) -> Result<bool> {
-    let start = allocation.span().start as *const _;
+pub(super) fn is_on_host(address: usize) -> Result<bool> {
+    let start = address as *const _;
     // SAFETY: the call accepts any address, and the output is a valid place.
     let attributes: sys::cudaPointerAttributes =
         out(|attributes| unsafe { cuda!(cudaPointerGetAttributes(attributes, start)) })?;
@@ -215,7 +224,7 @@ impl<'a> PointerFinder<'a> {
             for at in (start..words_end).step_by(WORD) {
                 let (old, new) = (first.word(at), second.word(at));
                 if old == new {
-                    pointers.extend(self.unmoved(at, old)?);
+                    self.unmoved(at, old, &mut pointers)?;
                     continue;
                 }
                 match self.moved(old, new)[..] {
@@ -317,20 +326,37 @@ impl<'a> PointerFinder<'a> {
 
     /// A word that is the same in both captures may be a number. It is left as it is, and counts as a use of any
     /// memory that it lies in, or failing that, just past the end of.
-    fn unmoved(&mut self, at: usize, word: usize) -> Result<Option<Pointer>> {
+    fn unmoved(
+        &mut self,
+        at: usize,
+        word: usize,
+        pointers: &mut SmallVec<[Pointer; 4]>,
+    ) -> Result<()> {
         if word < LOWEST_ADDRESS {
-            return Ok(None);
+            return Ok(());
         }
         let holder = match self.holder_of(word)? {
             None => self.holder_of(word - 1)?,
             holder => holder,
         };
-        Ok(holder.map(|(memory, span)| Pointer {
-            at,
-            memory,
-            offset: word - span.start,
-            moved: false,
-        }))
+        // The end of a buffer that kept its address lies in whatever comes next, often the rest of its allocation.
+        let ended = (self.buffers.iter().enumerate())
+            .filter(|(_, buffer)| {
+                buffer.second_start == buffer.span.start && buffer.span.end == word
+            })
+            .map(|(index, buffer)| (Memory::Buffer(index), buffer.span));
+        pointers.extend(
+            holder
+                .into_iter()
+                .chain(ended)
+                .map(|(memory, span)| Pointer {
+                    at,
+                    memory,
+                    offset: word - span.start,
+                    moved: false,
+                }),
+        );
+        Ok(())
     }
 
     /// The declared buffer or the outside allocation in which this real address lies.

@@ -8,7 +8,7 @@ use super::dependencies::{Dependencies, NodeDependencies};
 use super::node::{CapturedKernel, CapturedNode, CapturedWork, FillRows, GRANULE, WORD};
 use super::pointers::{CapturedMemory, Memory, Pointer};
 use crate::device::{MemoryKind, Resource};
-use crate::error::{Result, bail};
+use crate::error::{ErrorKind, Result, bail};
 use crate::foreign::Fact;
 use crate::kernel::{Builtin, CapturedLaunch, KernelInfo, LaunchConfig};
 use crate::memory::{MemoryRef, Region, SharedRef};
@@ -70,11 +70,9 @@ pub(super) fn translate(
             ),
             CapturedWork::Allocate { .. } | CapturedWork::Free | CapturedWork::Empty => continue,
         };
-        let id = id.map_err(|error| {
-            error.context(format_args!(
-                "node {} of the capture ({})",
-                node.index, node.work
-            ))
+        let id = id.map_err(|error| match error.kind() {
+            ErrorKind::InvalidArgument => node.refusal(error),
+            _ => error,
         })?;
         ids[node.index] = Some(id);
         facts.extend(node.kernel().map(|_| (id, Fact::RunsCode)));
@@ -86,7 +84,7 @@ pub(super) fn translate(
     }
     let declared = regions.settle_buffers(&mut recorder, memory)?;
     let mut plan = recorder.finish()?;
-    (plan.facts, plan.declared) = (facts, declared);
+    (plan.facts, plan.declared, plan.is_imported) = (facts, declared, true);
     Ok(plan)
 }
 
@@ -220,19 +218,21 @@ impl<'a> Regions<'a> {
         memory: &CapturedMemory,
     ) -> Result<Vec<Arg<'static>>> {
         let mut declared = Vec::new();
+        let used: FxHashSet<Memory> = memory
+            .pointers
+            .iter()
+            .flatten()
+            .map(|pointer| pointer.memory)
+            .collect();
         for (index, &(region, access)) in self.buffers.iter().enumerate() {
             let buffer = Memory::Buffer(index);
-            let is_used = memory
-                .pointers
-                .iter()
-                .flatten()
-                .any(|pointer| pointer.memory == buffer);
+            let is_used = used.contains(&buffer) || region.span.is_empty();
             if self.concurrent.contains(&buffer) {
                 recorder.submit(
                     Op::new(&Action::Empty, &[Arg::Direct(region.clone(), access)]),
                     None,
                 )?;
-            } else if !is_used && access == Access::Write && !region.span.is_empty() {
+            } else if !is_used && access == Access::Write {
                 bail!(
                     Unsupported,
                     "cannot import the capture: no node points at buffer {index}, which was passed as `&mut`, so \

@@ -140,6 +140,8 @@ pub(crate) struct Plan {
     /// Whether a recording made it, and a manager can compare the next with it. Not so for a capture's, or
     /// after a patch by hand.
     pub(crate) is_recorded: bool,
+    /// Whether its nodes are other code's, whose kernels may count on each of its copies and fills.
+    pub(crate) is_imported: bool,
     /// What was read from the nodes that other code put straight into its capture, or that it was
     /// adopted with. Recorded foreign work and children keep their own.
     pub(crate) facts: Vec<(NodeId, Fact)>,
@@ -243,6 +245,7 @@ impl Plan {
             kept: Vec::new(),
             declared: Vec::new(),
             is_recorded: false,
+            is_imported: false,
             facts: Vec::new(),
         }
     }

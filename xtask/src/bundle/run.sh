@@ -122,6 +122,7 @@ case $task in
             # Its model is too large to bundle.
             [ "${program##*/}" = generate ] && made_up=(--seeded) || made_up=()
             run "${program##*/}" "$program" "${made_up[@]}" "$@"
+            [ "${program##*/}" != cublas ] || run "cublas, checked" env CUDA_GRAPH_CHECK=1 "$program" "$@"
         done
         ;;
     c)

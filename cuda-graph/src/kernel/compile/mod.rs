@@ -145,12 +145,7 @@ fn compile(
             .map(|name| c_string(name.as_bytes(), "a C++ name"))
             .collect::<Result<_>>()?,
     };
-    let compiled = (compiler.nvrtc.compile(&source)).map_err(|log| {
-        Error::new(
-            ErrorKind::Module,
-            format!("the source does not compile:\n{log}"),
-        )
-    })?;
+    let compiled = compiler.nvrtc.compile(&source).map_err(explain)?;
     if !compiled.warnings.is_empty() {
         log::warn!("{}", compiled.warnings);
     }
@@ -165,6 +160,19 @@ fn compile(
             &compiled.image,
             names.zip(compiled.symbols).collect(),
         )
+    }
+}
+
+fn explain(log: String) -> Error {
+    let error = Error::new(
+        ErrorKind::Module,
+        format!("the source does not compile:\n{log}"),
+    );
+    match log.contains('\u{feff}') {
+        true => error.context(
+            "an included file has a byte-order mark, which NVRTC cannot read; save it without one",
+        ),
+        false => error,
     }
 }
 

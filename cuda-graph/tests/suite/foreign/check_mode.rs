@@ -2,7 +2,6 @@
 //! process of its own.
 
 use std::ptr;
-use std::sync::Mutex;
 
 use cuda_graph::{ErrorKind, ExecOptions, Result};
 use cuda_graph_sim::Child;
@@ -10,7 +9,7 @@ use cuda_graph_sim::Child;
 use super::other::{
     BYTES, GRAPHS, N, Other, RawMemory, add_weights, allocate, call, upload_pageable,
 };
-use crate::basics::support::{assert_usable, fails, in_child};
+use crate::basics::support::{assert_usable, fails, in_child, keep_warnings};
 use crate::rig::{Mode, Rig, release_all};
 
 fn checking(body: impl FnOnce(&Rig) -> Result<()>) {
@@ -138,20 +137,8 @@ fn an_allocation_that_outlives_its_graph_needs_a_named_owner() {
 
 #[test]
 fn without_it_a_pageable_copy_works_and_is_logged_once() {
-    static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    struct Keeper;
-    impl log::Log for Keeper {
-        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-            true
-        }
-        fn log(&self, record: &log::Record<'_>) {
-            WARNINGS.lock().unwrap().push(record.args().to_string());
-        }
-        fn flush(&self) {}
-    }
     in_child(Child::new().env("CUDA_GRAPH_CHECK", "0"), |rig| {
-        log::set_logger(&Keeper).unwrap();
-        log::set_max_level(log::LevelFilter::Warn);
+        let warnings = keep_warnings();
         let mut stream = rig.stream();
         let mut x = stream.zeroed(N)?;
         for (mode, value) in GRAPHS.into_iter().zip(1..) {
@@ -159,7 +146,7 @@ fn without_it_a_pageable_copy_works_and_is_logged_once() {
             mode.run(&mut stream, |q| upload_pageable(q, &mut x, &values))?;
             assert_eq!(stream.download(&x)?, values);
         }
-        let warnings = WARNINGS.lock().unwrap();
+        let warnings = warnings.lock().unwrap();
         assert!(
             matches!(&warnings[..], [only] if only.contains("pageable")),
             "{warnings:?}"

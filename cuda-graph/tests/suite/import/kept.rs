@@ -312,7 +312,7 @@ fn temporaries_are_as_aligned_as_they_were() {
 }
 
 #[test]
-fn work_on_state_that_no_kernel_points_at_keeps_its_place() {
+fn work_on_what_may_be_a_modules_variable_keeps_its_place() {
     test(|rig| {
         let (stream, symbol) = (rig.stream(), RawMemory::new()?);
         let (mut a, mut b) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
@@ -324,7 +324,7 @@ fn work_on_state_that_no_kernel_points_at_keeps_its_place() {
                     true => library.launch(&no_arguments, 1, &[], &[])?,
                     false => library.set(symbol.ptr(), 0, N)?,
                 }
-                library.mix(b, b, 1, N)
+                library.mix(b, symbol.ptr(), 1, N)
             })?;
             assert_eq!(edges_of(&graph), [(0, 1), (1, 2)]);
         }
@@ -350,6 +350,70 @@ fn stale_pointers_that_no_kernel_uses_are_left_alone() {
             )
         })?;
         assert_eq!(report.pointers_moved, 4);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pointer_to_the_end_of_a_pinned_buffer_is_a_use_of_it() {
+    test(|rig| {
+        let stream = rig.stream();
+        let (x, mut out) = (stream.upload(&[3u32; 100])?, stream.zeroed::<u32>(100)?);
+        let [mut pinned, mut other] =
+            [(); 2].map(|()| PinnedBuffer::<u32>::new(&rig.device, 100).unwrap());
+        let (graph, _) = import(
+            rig,
+            (&mut pinned, &x, &mut out),
+            |library, (pinned, x, out)| {
+                library.blend(pinned, x, 0, 100, 0)?;
+                library.copy(out, pinned, 100)
+            },
+        )?;
+        assert_eq!(edges_of(&graph), [(0, 1)]);
+        let exec = graph.instantiate()?;
+        assert!(exec.rebind(&pinned, &mut other).is_err());
+        exec.launch(&stream)?;
+        assert_eq!(stream.download(&out)?, [3; 100]);
+        Ok(())
+    });
+}
+
+#[test]
+fn sm90_a_kernel_that_starts_early_still_waits_for_what_another_path_has_finished() {
+    test(|rig| {
+        let (stream, side, kernel) = (
+            rig.stream(),
+            RawStream::new()?,
+            load(rig, SM90, "programmatic_add")?,
+        );
+        let early = [attribute(
+            Id::cudaLaunchAttributeProgrammaticStreamSerialization,
+            |value| value.programmaticStreamSerializationAllowed = 1,
+        )];
+        let (mut a, mut b) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
+        let (graph, _) = import(rig, (&mut a, &mut b), |library, (a, b)| {
+            let add = |attributes: &[_]| {
+                library.launch(
+                    &kernel,
+                    1,
+                    &[arg(&a), arg(&1u32), arg(&(N as u32))],
+                    attributes,
+                )
+            };
+            add(&[])?;
+            // SAFETY: both streams are live.
+            unsafe { hand_over(library.stream, side.0) }?;
+            add(&early)?;
+            library.on(side.0).set(b, 0, N)?;
+            // SAFETY: as above.
+            unsafe { hand_over(side.0, library.stream) }?;
+            add(&early)
+        })?;
+        let into_last: Vec<_> = raw_edges(&graph)?
+            .into_iter()
+            .filter(|edge| edge.1 == 3)
+            .collect();
+        assert_eq!(into_last, [(0, 3, false), (1, 3, true)]);
         Ok(())
     });
 }

@@ -276,3 +276,28 @@ fn scratch_is_no_buffer_for_an_import() {
         .map(drop)
     });
 }
+
+#[test]
+fn safe_code_cannot_change_its_copies_and_fills() {
+    test(|rig| {
+        let stream = rig.stream();
+        let (mut out, x, mut other) = (
+            stream.zeroed::<u32>(LEN)?,
+            stream.zeroed::<u32>(LEN)?,
+            stream.zeroed::<u32>(LEN)?,
+        );
+        let (graph, _) = import(rig, (&mut out, &x), |library, (out, x)| {
+            library.set(out, 0, LEN).and(library.copy(out, x, LEN))
+        })?;
+        let (exec, nodes) = (graph.instantiate()?, graph.inspect()?);
+        let [fill, copy] = [0, 1].map(|at| nodes.nodes()[at].id);
+        for result in [
+            exec.set_enabled(fill, false),
+            exec.set_fill(fill, &mut other, 1),
+            exec.set_copy(copy, &x, &mut other),
+        ] {
+            assert_fails(result, ErrorKind::Refused, "imported work");
+        }
+        Ok(())
+    });
+}

@@ -1,1 +1,7 @@
+//! Kernels as people write them: structs, variables, clusters, loops, and checking their launches.
 
+mod checked;
+mod globals;
+mod loops;
+mod structs;
+mod tuning;

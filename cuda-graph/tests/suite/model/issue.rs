@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{Condition, Error, ForeignOptions, Result, View, ViewMut, sys};
+use cuda_graph::{Condition, Error, ForeignOptions, Result, StructArg, View, ViewMut, sys};
 
 use super::buffers::{Buffers, Real};
 use super::program::*;
@@ -95,6 +95,7 @@ impl Issuer<'_> {
         let node = self
             .buffers
             .with_operands(leaf, |mut to, from| match leaf.kind {
+                Kind::Kernel if value % 2 == 1 => mix_through_structs(q, kernel, to, from, value),
                 Kind::Kernel => rig.mix(q, &mut to, &from, FACTOR, value),
                 Kind::Copy => q.copy(&from, &mut to),
                 Kind::Fill => q.fill(&mut to, value),
@@ -204,4 +205,18 @@ fn foreign_mix(
             }
         })
     }
+}
+
+/// What [`Rig::mix`](crate::rig::Rig::mix) does, with each pointer in a struct of its own.
+fn mix_through_structs(
+    q: &mut Queue<'_>,
+    mix: &Kernel,
+    to: ViewMut<'_, u32>,
+    from: View<'_, u32>,
+    value: u32,
+) -> Result<NodeId> {
+    let (len, mut dst, mut src) = (to.len(), StructArg::new(), StructArg::new());
+    let args = (&*dst.push(to), &*src.push(from), FACTOR, value, len as u32);
+    // SAFETY: the kernel reads `len` elements of `from`, and writes as many of `to`.
+    unsafe { q.launch(mix, LaunchConfig::for_elements(len), args) }
 }

@@ -145,6 +145,24 @@ fn streams_and_graphs_keep_program_order() {
 }
 
 #[test]
+fn checked_launches_find_no_fault_in_right_programs() {
+    Child::new().env("CUDA_GRAPH_CHECK", "1").run(|| {
+        let rig = Rig::new(&Device::new(0).unwrap()).unwrap();
+        let (pool, mut runner) = (new_pool(&rig).unwrap(), runner(1, cuda_graph_sim::seed()));
+        for _ in 0..cases() / 2 {
+            let program = program(any_step()).new_tree(&mut runner).unwrap().current();
+            judge(
+                &rig,
+                &pool,
+                &Tally::default(),
+                std::slice::from_ref(&program),
+            )
+            .unwrap_or_else(|error| panic!("{error}\n{program:?}"));
+        }
+    });
+}
+
+#[test]
 fn patched_execs_keep_program_order() {
     check::<1>(
         prop_oneof![1 => stream_step(), 2 => launch_step(), 3 => patch_step()],

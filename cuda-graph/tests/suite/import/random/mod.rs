@@ -95,8 +95,13 @@ fn check_order(program: &Program, edges: &[(usize, usize)]) -> Result<(), String
         ];
         all.into_iter().flatten().filter(|&memory| memory != INPUT)
     };
+    // A copy or a fill of memory that the closure holds may stand for one of a module's variable.
+    let is_barrier = |node: usize| {
+        matches!(writes[node].1, Work::Set(_) | Work::Copy(_))
+            && named(node).any(|memory| (OUTPUT + 1..FIRST_TEMPORARY).contains(&memory))
+    };
     let allowed = paths(writes.len(), |a, b| {
-        named(a).any(|one| named(b).any(|other| one == other))
+        is_barrier(a) || is_barrier(b) || named(a).any(|one| named(b).any(|other| one == other))
     });
     let actual = paths(writes.len(), |a, b| edges.binary_search(&(a, b)).is_ok());
     for (b, a) in (0..writes.len()).flat_map(|b| (0..b).map(move |a| (b, a))) {

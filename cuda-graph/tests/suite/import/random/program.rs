@@ -139,6 +139,11 @@ impl Generator {
         if source.overlaps(target) {
             source = target;
         }
+        // A copy or a fill of held memory orders everything, so most programs should have none.
+        let is_held = [to, from]
+            .iter()
+            .any(|memory| (OUTPUT + 1..FIRST_TEMPORARY).contains(memory));
+        let may_transfer = !is_held || self.random.u8(..8) == 0;
         let work = match self.random.u8(..12) {
             0..3 => {
                 let temporary = self.program.lens.len();
@@ -151,8 +156,8 @@ impl Generator {
                 return self.write(stream, whole, Work::Set(byte));
             }
             3..5 if to >= FIRST_TEMPORARY => return self.free(stream, to),
-            5 => Work::Set(self.random.u8(..)),
-            6 if !source.overlaps(target) => Work::Copy(source),
+            5 if may_transfer => Work::Set(self.random.u8(..)),
+            6 if may_transfer && !source.overlaps(target) => Work::Copy(source),
             7 | 8 => Work::Mix(source),
             _ => Work::Blend(source, self.random.usize(..self.program.lens.len())),
         };

@@ -126,7 +126,29 @@ pub fn kernels(t: &Trial, rig: &Rig) -> Result<()> {
     t.step(|| unsafe { q.launch(&sum, shape, (&mut sums, &table, 3u32, 2u32, indirect(&row))) })?;
     drop((module, reverse, sum));
     t.step(|| rig.device.collect())?;
-    t.expect(&stream, &sums, &[6, 3])
+    t.expect(&stream, &sums, &[6, 3])?;
+
+    // SAFETY: the image is PTX that NVRTC wrote.
+    let module = t.step(|| unsafe { Module::load(&rig.device, kernels::GLOBALS) })?;
+    assert_eq!(t.step(|| module.kernel_names())?.len(), 2);
+    let (line, mut coefficients) = (
+        t.step(|| module.kernel("line"))?,
+        t.step(|| module.global("coefficients", 2))?,
+    );
+    t.step(|| line.occupancy(roomy))?;
+    t.step(|| q.upload(&[2u32, 1], &mut coefficients))?;
+    let mut x = cuda_graph::StructArg::new();
+    x.push(&mut sums);
+    // SAFETY: the kernel reads the coefficients, and writes the two `sums`.
+    t.step(|| unsafe {
+        q.launch(
+            &line,
+            shape.l2_window(2, 1.0),
+            (&x, 2u32, indirect(&coefficients)),
+        )
+    })?;
+    drop(x);
+    t.expect(&stream, &sums, &[13, 7])
 }
 
 /// Makes the library's own pool, stream and kernels.
