@@ -11,6 +11,7 @@ pub struct Config {
     pub(crate) virtual_memory: bool,
     pub(crate) concurrent_managed_access: bool,
     pub(crate) driver: u32,
+    pub(crate) peer_access: bool,
 }
 
 impl Default for Config {
@@ -22,6 +23,7 @@ impl Default for Config {
             virtual_memory: true,
             concurrent_managed_access: true,
             driver: CUDART_VERSION,
+            peer_access: true,
         }
     }
 }
@@ -44,6 +46,14 @@ impl Config {
     pub fn without_memory_pools(self) -> Self {
         Self {
             pools: false,
+            ..self
+        }
+    }
+
+    /// Keeps each device from reaching the others' memory, as where no link joins them.
+    pub fn without_peer_access(self) -> Self {
+        Self {
+            peer_access: false,
             ..self
         }
     }
@@ -81,13 +91,14 @@ impl Config {
     /// The form in which a child process is given its machine.
     pub(crate) fn encode(self) -> String {
         format!(
-            "{} {} {} {} {} {}",
+            "{} {} {} {} {} {} {}",
             self.devices,
             self.memory,
             self.pools,
             self.virtual_memory,
             self.concurrent_managed_access,
-            self.driver
+            self.driver,
+            self.peer_access
         )
     }
 
@@ -100,6 +111,7 @@ impl Config {
             virtual_memory: words.next()?.parse().ok()?,
             concurrent_managed_access: words.next()?.parse().ok()?,
             driver: words.next()?.parse().ok()?,
+            peer_access: words.next()?.parse().ok()?,
         })
     }
 }

@@ -83,7 +83,7 @@
 //!   shows there as a wrong value, not as a violation.
 //! - PTX instructions, cubins, fatbins, `__global__` symbols, and CUDA calls that C code makes.
 //! - Overlap: a programmatic edge orders fully, and priorities do not affect the schedule.
-//! - Arrays, 3-D copies, peer access from kernels, and removing nodes or edges.
+//! - Arrays, 3-D copies, contexts other than the primary ones, and removing nodes or edges.
 //! - Where managed memory lies: it is always on the host, and advice and prefetches do nothing.
 //! - Other processes. A process can import its own pools' memory instead, at the same addresses.
 //! - An update that pairs nodes other than in their order of creation.
@@ -100,7 +100,7 @@ mod model;
 mod twin;
 mod violation;
 
-pub use api::in_simulated_call;
+pub use api::{devices_with_a_context, in_simulated_call};
 pub use config::Config;
 pub use harness::backend::{hold_back, init, is_simulated, reseed, seed};
 pub use harness::calls::{Fault, count_calls, log_calls};

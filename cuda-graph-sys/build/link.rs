@@ -60,7 +60,7 @@ impl Link {
         match requested {
             Some(link) => missing(link).map_or(Ok(link), |file| {
                 Err(format!(
-                    "CUDA_GRAPH_LINK={} needs {file}, which is not in {}. Use a toolkit that has \
+                    "CUDA_GRAPH_LINK={} needs {file} for this target, which is not in {}. Use a toolkit that has \
                      it, or unset CUDA_GRAPH_LINK.",
                     link.name(),
                     toolkit.lib_dir.as_ref().unwrap_or(&toolkit.root).display()

@@ -1,5 +1,9 @@
 //! What NVIDIA's files and folders are called on the platform being built for.
 
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
 use super::version::Version;
 
 /// The platform being built for, which is not the host when cross-compiling.
@@ -7,6 +11,8 @@ use super::version::Version;
 pub struct Target {
     pub arch: String,
     pub windows: bool,
+    /// Whether NVIDIA makes libraries for its system. It makes none for musl or macOS.
+    pub has_libraries: bool,
 }
 
 impl Target {
@@ -14,7 +20,22 @@ impl Target {
         Self {
             arch: triple.split('-').next().unwrap_or(triple).to_owned(),
             windows: triple.contains("-windows"),
+            has_libraries: triple.contains("-windows") || triple.ends_with("-linux-gnu"),
         }
+    }
+
+    /// Whether a program for this platform can link `library`. Wheels and conda lay out every processor's alike.
+    pub fn can_link(&self, library: &Path) -> bool {
+        let (mut start, elf) = (Vec::new(), b"\x7fELF");
+        // An archive's first object follows its table of symbols.
+        let read = File::open(library).and_then(|file| file.take(1 << 20).read_to_end(&mut start));
+        let header = start.windows(20).find(|header| header.starts_with(elf));
+        let built_for = header.map(|header| match [header[18], header[19]] {
+            [62, 0] => "x86_64",
+            [183, 0] => "aarch64",
+            _ => "powerpc64le",
+        });
+        self.has_libraries && read.is_ok() && built_for.is_none_or(|arch| arch == self.arch)
     }
 
     /// The folders under a toolkit's `targets/` that serve this platform.

@@ -46,13 +46,13 @@ impl Toolkit {
 
         let folders = target.library_folders();
         let lib_dir = folders.iter().map(|name| base.join(name)).find(|dir| {
-            dir.join(target.static_archive()).is_file()
-                || dir.join(target.shared_link_input(version)).is_file()
+            target.can_link(&dir.join(target.static_archive()))
+                || target.can_link(&dir.join(target.shared_link_input(version)))
         });
         let shared_library = (lib_dir.iter().cloned())
             .chain(["bin", "bin/x64", "bin/x86_64"].map(|name| base.join(name)))
             .map(|dir| dir.join(target.soname(version)))
-            .find(|file| file.is_file());
+            .find(|file| target.can_link(file));
         let nvcc = [&root, base]
             .into_iter()
             .flat_map(|dir| ["nvcc", "nvcc.exe"].map(|name| dir.join("bin").join(name)))

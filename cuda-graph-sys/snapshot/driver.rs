@@ -12,6 +12,7 @@ pub struct CUctx_st {
 pub type CUcontext = *mut CUctx_st;
 pub type CUfunction = *mut CUfunc_st;
 pub type CUkernel = *mut CUkern_st;
+pub type CUstream = *mut CUstream_st;
 pub type CUgraph = *mut CUgraph_st;
 pub type CUgraphNode = *mut CUgraphNode_st;
 pub type CUgraphExec = *mut CUgraphExec_st;
@@ -876,6 +877,21 @@ pub type PFN_cuDeviceGetAttribute_v2000 = ::core::option::Option<
         dev: CUdevice_v1,
     ) -> CUresult,
 >;
+pub type PFN_cuDevicePrimaryCtxRetain_v7000 = ::core::option::Option<
+    unsafe extern "C" fn(pctx: *mut CUcontext, dev: CUdevice_v1) -> CUresult,
+>;
+pub type PFN_cuCtxGetId_v12000 = ::core::option::Option<
+    unsafe extern "C" fn(
+        ctx: CUcontext,
+        ctxId: *mut ::core::ffi::c_ulonglong,
+    ) -> CUresult,
+>;
+pub type PFN_cuCtxSetCurrent_v4000 = ::core::option::Option<
+    unsafe extern "C" fn(ctx: CUcontext) -> CUresult,
+>;
+pub type PFN_cuCtxGetCurrent_v4000 = ::core::option::Option<
+    unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult,
+>;
 pub type PFN_cuMemAddressReserve_v10020 = ::core::option::Option<
     unsafe extern "C" fn(
         ptr: *mut CUdeviceptr_v2,
@@ -969,4 +985,7 @@ pub type PFN_cuGraphExecKernelNodeSetParams_v12000 = ::core::option::Option<
         hNode: CUgraphNode,
         nodeParams: *const CUDA_KERNEL_NODE_PARAMS_v2,
     ) -> CUresult,
+>;
+pub type PFN_cuStreamGetCtx_v9020 = ::core::option::Option<
+    unsafe extern "C" fn(hStream: CUstream, pctx: *mut CUcontext) -> CUresult,
 >;

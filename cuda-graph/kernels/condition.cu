@@ -1,3 +1,4 @@
+// arch: compute_50
 // Sets a conditional node's value from memory, which only device code can do.
 
 typedef unsigned int u32;

@@ -1,3 +1,4 @@
+// arch: compute_50
 // Repeats a pattern of any length, which CUDA's own fills cannot.
 
 typedef unsigned char u8;

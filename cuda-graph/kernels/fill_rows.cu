@@ -1,3 +1,4 @@
+// arch: compute_50
 // Fills rows that lie apart. CUDA has a node for that, but an exec cannot always change one.
 
 typedef unsigned char u8;

@@ -1,3 +1,4 @@
+// arch: compute_50
 // Notices that memory has changed, by hashing it before and after other work.
 
 typedef unsigned char u8;
@@ -34,7 +35,7 @@ __device__ u64 hash_share(const Word* words, u64 count) {
 }
 
 // Row y of the grid takes entry y of the list.
-extern "C" __global__ void cuda_graph_watch(const __grid_constant__ WatchList list, u32 is_after) {
+extern "C" __global__ void cuda_graph_watch(WatchList list, u32 is_after) {
   __shared__ u64 sum;
   Watched one = list.all[blockIdx.y];
   if (one.bytes == 0) return;

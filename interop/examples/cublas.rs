@@ -7,44 +7,74 @@ use anyhow::ensure;
 use cuda_graph::prelude::*;
 use cuda_graph::sys::{self, CUDART_VERSION, cudaStream_t};
 use cuda_graph::{Error, ForeignOptions, ImportOptions, Outcome, Result};
-use cuda_graph_interop::{Affine, Mode, check, check_refused, need_gpu, open};
+use cuda_graph_interop::{Affine, Mode, call, check, check_refused, need_gpu, open};
+use libloading::Library;
 
 // So long a sum makes cuBLAS split it, which takes a workspace.
 const SIDE: usize = 64;
 const DEPTH: usize = 16384;
 const WORKSPACE: usize = 32 << 20;
 
-type Handle = *mut c_void;
-#[rustfmt::skip]
-type Sgemm = unsafe extern "C" fn(
-    Handle, c_int, c_int, c_int, c_int, c_int,
-    &f32, *const f32, c_int, *const f32, c_int, &f32, *mut f32, c_int,
-) -> c_int;
-
 /// A handle that is never destroyed. `cublasDestroy` synchronizes the device, which breaks any
 /// capture, so it must not be left to `keep_alive`.
+#[derive(Clone, Copy)]
 struct Cublas {
-    handle: Handle,
-    set_stream: unsafe extern "C" fn(Handle, cudaStream_t) -> c_int,
-    set_workspace: unsafe extern "C" fn(Handle, *mut u8, usize) -> c_int,
-    sgemm: Sgemm,
+    library: &'static Library,
+    handle: *mut c_void,
 }
 
 impl Cublas {
     fn new() -> anyhow::Result<Self> {
-        let library = open(&format!("libcublas.so.{}", CUDART_VERSION / 1000))?;
-        // SAFETY: the signatures are those of cublas_api.h.
+        let (library, mut handle) = (
+            open(&format!("libcublas.so.{}", CUDART_VERSION / 1000))?,
+            ptr::null_mut(),
+        );
+        // SAFETY: the output is a valid place.
+        unsafe { call!(library, cublasCreate_v2(&mut handle)) }?;
+        Ok(Self { library, handle })
+    }
+
+    /// # Safety
+    /// The stream is live.
+    unsafe fn set_stream(self, stream: cudaStream_t) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.library, cublasSetStream_v2(self.handle, stream)) }
+    }
+
+    /// `c = alpha * a * b + beta * c`, in column-major order, where each entry is a sum of `depth` terms.
+    ///
+    /// # Safety
+    /// The matrices have those sizes. The scalars are on the host, or else the handle is in device pointer mode.
+    unsafe fn product(
+        self,
+        sizes: [usize; 3],
+        [alpha, beta]: [*const f32; 2],
+        a: *const f32,
+        b: *const f32,
+        c: *mut f32,
+    ) -> Result<()> {
+        let [rows, columns, depth] = sizes.map(|size| size as c_int);
+        // SAFETY: the caller's promise. The arguments have the types of cublas_api.h.
         unsafe {
-            let create: unsafe extern "C" fn(&mut Handle) -> c_int =
-                *library.get("cublasCreate_v2")?;
-            let mut handle = ptr::null_mut();
-            Error::check_status("cublasCreate", create(&mut handle))?;
-            Ok(Self {
-                handle,
-                set_stream: *library.get("cublasSetStream_v2")?,
-                set_workspace: *library.get("cublasSetWorkspace_v2")?,
-                sgemm: *library.get("cublasSgemm_v2")?,
-            })
+            call!(
+                self.library,
+                cublasSgemm_v2(
+                    self.handle,
+                    0,
+                    0,
+                    rows,
+                    columns,
+                    depth,
+                    alpha,
+                    a,
+                    rows,
+                    b,
+                    depth,
+                    beta,
+                    c,
+                    rows
+                )
+            )
         }
     }
 }
@@ -68,13 +98,7 @@ impl Model {
         self.affine.launch(q, &mut a, &self.input, (1.0, 1.0))?;
         q.fill(&mut c, 3.0)?;
 
-        let Cublas {
-            handle,
-            set_stream,
-            set_workspace,
-            sgemm,
-        } = self.cublas;
-        let (side, depth, bytes) = (SIDE as c_int, DEPTH as c_int, self.workspace.len());
+        let (cublas, bytes) = (self.cublas, self.workspace.len());
         // The key covers all that can change apart from the buffers.
         let options = ForeignOptions::new().key(alpha.to_bits().into());
         let buffers = (&a, &self.weights, &mut c, &mut self.workspace);
@@ -83,17 +107,14 @@ impl Model {
             q.foreign_with(options, buffers, |stream, (a, b, c, workspace)| {
                 self.calls += 1;
                 // Setting the stream resets the workspace, so it comes first.
-                Error::check_status("cublasSetStream", set_stream(handle, stream))?;
+                cublas.set_stream(stream)?;
                 if bytes > 0 {
-                    Error::check_status(
-                        "cublasSetWorkspace",
-                        set_workspace(handle, workspace, bytes),
+                    call!(
+                        cublas.library,
+                        cublasSetWorkspace_v2(cublas.handle, workspace, bytes)
                     )?;
                 }
-                let code = sgemm(
-                    handle, 0, 0, side, side, depth, &alpha, a, side, b, depth, &1.0, c, side,
-                );
-                Error::check_status("cublasSgemm", code)
+                cublas.product([SIDE, SIDE, DEPTH], [&alpha, &1.0], a, b, c)
             })?;
         }
         self.affine.launch(q, &mut self.output, &c, (2.0, 1.0))
@@ -174,6 +195,7 @@ fn main() -> anyhow::Result<()> {
     let left = device.allocation_node_bytes()?;
     ensure!(left < held, "graph memory went from {held} to {left} bytes");
     println!("ok: graph memory was trimmed from {held} to {left} bytes");
+    a_loop_with_its_scalars_on_the_device(&stream)?;
     import_a_chain(&stream)?;
     match std::env::var_os("CUDA_GRAPH_CHECK").is_some_and(|value| value == "1") {
         true => a_wrong_declaration_is_caught(&stream, &model),
@@ -181,42 +203,51 @@ fn main() -> anyhow::Result<()> {
     }
 }
 
+/// Scalars that lie on the device are read at each launch, so a loop's body can change them. This one cubes a
+/// number on each turn, by taking it for both matrices and for `alpha`.
+fn a_loop_with_its_scalars_on_the_device(stream: &Stream) -> anyhow::Result<()> {
+    const DEVICE_POINTER_MODE: c_int = 1;
+    let cublas = Cublas::new()?;
+    let (mut x, zero) = (stream.upload(&[2.0f32])?, stream.zeroed::<f32>(1)?);
+    stream.queue().repeat(2, |q, _| {
+        let (mut cube, mut workspace) = (q.scratch::<f32>(1)?, q.scratch::<u8>(WORKSPACE)?);
+        // SAFETY: every matrix has one entry, and cuBLAS writes only `cube` and the workspace.
+        unsafe {
+            q.foreign(
+                (&x, &zero, &mut cube, &mut workspace),
+                |stream, (x, zero, cube, workspace)| {
+                    cublas.set_stream(stream)?;
+                    call!(
+                        cublas.library,
+                        cublasSetWorkspace_v2(cublas.handle, workspace, WORKSPACE)
+                    )?;
+                    call!(
+                        cublas.library,
+                        cublasSetPointerMode_v2(cublas.handle, DEVICE_POINTER_MODE)
+                    )?;
+                    cublas.product([1; 3], [x, zero], x, x, cube)
+                },
+            )?;
+        }
+        q.copy(&cube, &mut x)
+    })?;
+    check(
+        "a loop in device pointer mode",
+        &stream.download(&x)?,
+        [512.0],
+    )
+}
+
 /// Passes the result of a product as `&`.
 fn a_wrong_declaration_is_caught(stream: &Stream, model: &Model) -> anyhow::Result<()> {
-    let (
-        Cublas {
-            handle,
-            set_stream,
-            sgemm,
-            ..
-        },
-        side,
-    ) = (Cublas::new()?, SIDE as c_int);
+    let cublas = Cublas::new()?;
     // SAFETY: it breaks the contract on purpose, with no other work on the buffer meanwhile.
     unsafe {
         stream
             .queue()
             .foreign((&model.input, &model.output), |stream, (a, c)| {
-                Error::check_status("cublasSetStream", set_stream(handle, stream))?;
-                Error::check_status(
-                    "cublasSgemm",
-                    sgemm(
-                        handle,
-                        0,
-                        0,
-                        side,
-                        side,
-                        side,
-                        &1.0,
-                        a,
-                        side,
-                        a,
-                        side,
-                        &0.0,
-                        c.cast_mut(),
-                        side,
-                    ),
-                )
+                cublas.set_stream(stream)?;
+                cublas.product([SIDE; 3], [&1.0, &0.0], a, a, c.cast_mut())
             })?;
     }
     check_refused(
@@ -229,12 +260,7 @@ fn a_wrong_declaration_is_caught(stream: &Stream, model: &Model) -> anyhow::Resu
 /// Imports code that knows nothing of this library: five products with its own temporaries. cuBLAS splits
 /// three of them, and allocates workspaces for that.
 fn import_a_chain(stream: &Stream) -> anyhow::Result<()> {
-    let Cublas {
-        handle,
-        set_stream,
-        sgemm,
-        ..
-    } = Cublas::new()?;
+    let cublas = Cublas::new()?;
     // Fractions, so that a sum in another order would have other bits.
     let values = |step: f32| {
         (0..SIDE * DEPTH)
@@ -244,18 +270,11 @@ fn import_a_chain(stream: &Stream) -> anyhow::Result<()> {
     let (a, b) = (stream.upload(&values(0.37))?, stream.upload(&values(0.11))?);
     let mut output = stream.zeroed::<f32>(SIDE * SIDE)?;
     let chain = |stream, (a, b, output): (*const f32, *const f32, *mut f32)| {
-        let (side, depth, mut temporaries) = (SIDE as c_int, DEPTH as c_int, [ptr::null_mut(); 3]);
+        let mut temporaries = [ptr::null_mut(); 3];
         // SAFETY: the shapes fit the buffers and the temporaries.
         unsafe {
-            let product = |[rows, columns, sum]: [c_int; 3], x, y, z| {
-                Error::check_status(
-                    "cublasSgemm",
-                    sgemm(
-                        handle, 0, 0, rows, columns, sum, &1.0, x, rows, y, sum, &0.0, z, rows,
-                    ),
-                )
-            };
-            Error::check_status("cublasSetStream", set_stream(handle, stream))?;
+            let product = |sizes, a, b, c| cublas.product(sizes, [&1.0, &0.0], a, b, c);
+            cublas.set_stream(stream)?;
             for (temporary, len) in
                 temporaries
                     .iter_mut()
@@ -267,11 +286,11 @@ fn import_a_chain(stream: &Stream) -> anyhow::Result<()> {
                 )?;
             }
             let [square, wide, tall] = temporaries.map(<*mut c_void>::cast::<f32>);
-            product([side, side, depth], a, b, square)?;
-            product([side, depth, side], square, a, wide)?;
-            product([side, side, depth], b, a, output)?;
-            product([depth, side, side], b, output, tall)?;
-            product([side, side, depth], wide, tall, output)?;
+            product([SIDE, SIDE, DEPTH], a, b, square)?;
+            product([SIDE, DEPTH, SIDE], square, a, wide)?;
+            product([SIDE, SIDE, DEPTH], b, a, output)?;
+            product([DEPTH, SIDE, SIDE], b, output, tall)?;
+            product([SIDE, SIDE, DEPTH], wide, tall, output)?;
             (temporaries.into_iter()).try_for_each(|temporary| {
                 Error::check_cuda("cudaFreeAsync", sys::cudaFreeAsync(temporary, stream).0)
             })

@@ -1,144 +1,90 @@
-//! An NCCL all-reduce between two kernels of our own, in every mode, on any number of ranks.
+//! A data-parallel job: each rank keeps a shard of the samples, and an all-reduce inside the step's graph sums
+//! their corrections. The weights must equal those that one process learns from all the samples.
 //!
-//! `nccl` runs one rank. For more, start `nccl RANK RANKS FILE` once for each GPU, where `FILE` is
-//! a new path that all ranks can reach. A rank takes GPU number `RANK` modulo those that it sees.
+//! `nccl` runs one rank. For more, start `nccl RANK RANKS FILE` once for each GPU, where `FILE` is a new path that
+//! all ranks can reach.
 
-use std::ffi::{c_int, c_void};
-use std::time::{Duration, Instant};
-use std::{env, fs, ptr, thread};
-
-use anyhow::{Context, bail, ensure};
+use anyhow::{Result, ensure};
 use cuda_graph::prelude::*;
-use cuda_graph::sys::cudaStream_t;
-use cuda_graph::{Error, ForeignOptions, Result};
-use cuda_graph_interop::{Affine, Mode, check, need_gpu, open};
-use libloading::Library;
+use cuda_graph_interop::check;
+use cuda_graph_interop::nccl::{Collective, Rank};
 
-const LEN: usize = 1024;
-const FLOAT32: c_int = 7;
-const SUM: c_int = 0;
+const FEATURES: usize = 16;
+const SAMPLES: usize = 4099;
+const STEPS: usize = 50;
 
-type Comm = *mut c_void;
-type AllReduce =
-    unsafe extern "C" fn(*const f32, *mut f32, usize, c_int, c_int, Comm, cudaStream_t) -> c_int;
-
-#[repr(C)]
-struct UniqueId([u8; 128]);
-
-fn main() -> anyhow::Result<()> {
-    let (rank, ranks, file) = match &env::args().skip(1).collect::<Vec<_>>()[..] {
-        [] => (0, 1, None),
-        [rank, ranks, file] => (
-            rank.parse::<u16>().context("RANK is not a number")?,
-            ranks.parse::<u16>().context("RANKS is not a number")?,
-            Some(file.clone()),
-        ),
-        _ => bail!("usage: nccl [RANK RANKS FILE]"),
+/// Small whole numbers, so that every sum is exact in any order. Each is already times its label.
+fn samples() -> Vec<[f32; FEATURES]> {
+    let number = |index: usize| {
+        ((index as u32)
+            .wrapping_mul(2_654_435_761)
+            .rotate_left(13)
+            .wrapping_mul(40_503)
+            >> 16) as f32
+            % 9.0
+            - 4.0
     };
-    ensure!(rank < ranks, "RANK must be less than RANKS");
-    need_gpu()?;
-    let device = Device::new(usize::from(rank) % cuda_graph::devices().len().max(1))?;
-    device.make_current()?;
-    let nccl = open("libnccl.so.2")?;
-    let comm = connect(nccl, rank, ranks, file.as_deref())?;
-    // SAFETY: the signatures are those of nccl.h.
-    let (all_reduce, destroy): (AllReduce, unsafe extern "C" fn(Comm) -> c_int) =
-        unsafe { (*nccl.get("ncclAllReduce")?, *nccl.get("ncclCommDestroy")?) };
-
-    run(&device, comm, all_reduce, rank, ranks)?;
-
-    // NCCL waits for the graphs that captured a communicator, so they go first.
-    device.synchronize()?;
-    device.collect()?;
-    // SAFETY: nothing uses the communicator any more.
-    Ok(Error::check_status("ncclCommDestroy", unsafe {
-        destroy(comm)
-    })?)
+    let sample = |row: usize| {
+        let features: [f32; FEATURES] = std::array::from_fn(|at| number(row * FEATURES + at));
+        let score: f32 = (features.iter().zip(1u8..))
+            .map(|(feature, weight)| feature * f32::from(weight))
+            .sum();
+        features.map(|feature| feature * (score + 0.5).signum())
+    };
+    (0..SAMPLES).map(sample).collect()
 }
 
-fn run(
-    device: &Device,
-    comm: Comm,
-    all_reduce: AllReduce,
-    rank: u16,
-    ranks: u16,
-) -> anyhow::Result<()> {
-    let (mut stream, graphs) = (Stream::new(device)?, GraphManager::new(device)?);
-    let affine = Affine::load(device)?;
-    let input = stream.upload(&(0..LEN).map(|i| (i % 100) as f32).collect::<Vec<_>>())?;
-    let mut output = stream.zeroed(LEN)?;
+/// Learns from `shard`, together with the other ranks if there is a `rank`.
+fn train(device: &Device, shard: &[[f32; FEATURES]], rank: Option<&Rank>) -> Result<Vec<f32>> {
+    let (stream, graphs) = (Stream::new(device)?, GraphManager::<u8>::new(device)?);
+    // SAFETY: the image is PTX that NVRTC wrote.
+    let module = unsafe { Module::load(device, include_str!("../kernels/perceptron.ptx")) }?;
+    let (add_mistakes, correct) = (module.kernel("add_mistakes")?, module.kernel("correct")?);
+    let (samples, mut weights) = (stream.upload(shard)?, stream.zeroed::<f32>(FEATURES)?);
+    // NCCL's buffers are not scratch, so that their addresses never change and it is captured only once.
+    let (mut mine, mut total) = (stream.alloc(FEATURES)?, stream.alloc(FEATURES)?);
 
-    // Eager comes first, so that NCCL sets up its connections outside a capture.
-    for (round, mode) in (1u8..).zip(Mode::ALL.into_iter().chain([Mode::Managed; 3])) {
-        let a = f32::from(round);
-        mode.run(&graphs, &mut stream, |q| -> Result<NodeId> {
-            let (mut mine, mut sum) = (q.scratch(LEN)?, q.scratch(LEN)?);
-            affine.launch(q, &mut mine, &input, (a, rank.into()))?;
-            // With a constant key the manager captures the collective once, and patches around it.
-            let options = ForeignOptions::new().key(0);
-            // SAFETY: NCCL reads `mine` and writes `sum`, and the communicator outlives the graphs.
-            unsafe {
-                q.foreign_with(options, (&mine, &mut sum), |stream, (mine, sum)| {
-                    Error::check_status(
-                        "ncclAllReduce",
-                        all_reduce(mine, sum, LEN, FLOAT32, SUM, comm, stream),
-                    )
-                })?;
-            }
-            affine.launch(q, &mut output, &sum, (2.0, 1.0))
-        })?;
-        let sum = |i: usize| {
-            (0..ranks)
-                .map(|rank| a * (i % 100) as f32 + f32::from(rank))
-                .sum::<f32>()
-        };
-        let what = format!("rank {rank} of {ranks}, round {round}: {mode:?}");
-        check(
-            &what,
-            &stream.download(&output)?,
-            (0..LEN).map(|i| 2.0 * sum(i) + 1.0),
-        )?;
-    }
-    Ok(())
-}
-
-/// Joins the communicator, whose id rank 0 passes to the others through `file`.
-fn connect(nccl: &Library, rank: u16, ranks: u16, file: Option<&str>) -> anyhow::Result<Comm> {
-    type GetId = unsafe extern "C" fn(&mut UniqueId) -> c_int;
-    type Init = unsafe extern "C" fn(&mut Comm, c_int, UniqueId, c_int) -> c_int;
-    // SAFETY: the signatures are those of nccl.h.
-    let (get_id, init): (GetId, Init) = unsafe {
-        (
-            *nccl.get("ncclGetUniqueId")?,
-            *nccl.get("ncclCommInitRank")?,
+    // SAFETY: the kernels stay within the samples and the three vectors, and the manager is dropped before the rank.
+    let mut step = |q: &mut Queue<'_>, may_capture: bool| unsafe {
+        q.fill(&mut mine, 0.0)?;
+        let args = (&mut mine, &weights, &samples, shard.len() as u32);
+        q.launch(&add_mistakes, LaunchConfig::for_elements(shard.len()), args)?;
+        match rank {
+            Some(rank) => rank.issue(q, Collective::AllReduce, (&mine, &mut total), may_capture),
+            None => q.copy(&mine, &mut total),
+        }?;
+        q.launch(
+            &correct,
+            LaunchConfig::new(1, FEATURES as u32),
+            (&mut weights, &total),
         )
     };
-    let (mut id, mut comm) = (UniqueId([0; 128]), ptr::null_mut());
-    match file {
-        Some(file) if rank > 0 => id = wait_for_id(file)?,
-        // SAFETY: the output is a valid place.
-        _ => Error::check_status("ncclGetUniqueId", unsafe { get_id(&mut id) })?,
+    // The first step is eager, so that NCCL makes its connections outside a capture.
+    step(&mut stream.queue(), false)?;
+    for number in 1..STEPS {
+        graphs.run(&0, &stream, |q| step(q, number == 1))?;
     }
-    let written = file.filter(|_| rank == 0);
-    if let Some(file) = written {
-        fs::write(file, id.0).with_context(|| format!("cannot write {file}"))?;
-    }
-    // SAFETY: the output is a valid place.
-    Error::check_status("ncclCommInitRank", unsafe {
-        init(&mut comm, ranks.into(), id, rank.into())
-    })?;
-    // Every rank has read it by now.
-    written.map(fs::remove_file).transpose()?;
-    Ok(comm)
+    Ok(stream.download(&weights)?)
 }
 
-fn wait_for_id(file: &str) -> anyhow::Result<UniqueId> {
-    let start = Instant::now();
-    while start.elapsed() < Duration::from_secs(60) {
-        if let Ok(Ok(id)) = fs::read(file).map(<[u8; 128]>::try_from) {
-            return Ok(UniqueId(id));
-        }
-        thread::sleep(Duration::from_millis(50));
-    }
-    bail!("rank 0 did not write {file} within a minute")
+fn main() -> Result<()> {
+    let (rank, all) = (Rank::join()?, samples());
+    let shard = &all[SAMPLES * rank.index / rank.count..SAMPLES * (rank.index + 1) / rank.count];
+    let (weights, alone) = (
+        train(&rank.device, shard, Some(&rank))?,
+        train(&rank.device, &all, None)?,
+    );
+    let margin =
+        |sample: &[f32; FEATURES]| sample.iter().zip(&weights).map(|(x, w)| x * w).sum::<f32>();
+    let right = all.iter().filter(|sample| margin(sample) > 0.0).count();
+    ensure!(
+        right > SAMPLES * 9 / 10,
+        "the weights get only {right} samples right"
+    );
+    let what = format!(
+        "rank {} of {} learnt what one process does, {right} of {SAMPLES} right",
+        rank.index, rank.count
+    );
+    check(&what, &weights, alone)?;
+    rank.leave()
 }

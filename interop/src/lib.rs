@@ -1,5 +1,7 @@
 //! What the examples share: one kernel, the four modes, checks, and loading a library.
 
+pub mod nccl;
+
 use std::iter;
 
 use anyhow::{Context, bail, ensure};
@@ -112,6 +114,20 @@ pub fn check_refused<T>(what: &str, result: Result<T>, cause: &str) -> anyhow::R
     );
     println!("ok: {what} is refused: {error}");
     Ok(())
+}
+
+/// Calls a function of an [opened](open) library, and checks its status. The types of the arguments make its
+/// signature, so they must be exactly those of the C header.
+#[macro_export]
+macro_rules! call {
+    ($library:expr, $name:ident($($arg:expr),* $(,)?)) => {
+        ($library.get::<unsafe extern "C" fn($($crate::call!(@type_of $arg)),*) -> std::ffi::c_int>(stringify!($name)))
+            .map_err(cuda_graph::Error::other)
+            .and_then(|function| cuda_graph::Error::check_status(stringify!($name), function($($arg),*)))
+    };
+    (@type_of $arg:expr) => {
+        _
+    };
 }
 
 /// Opens one of NVIDIA's libraries for good, from the loader's path or else the toolkit's folder.

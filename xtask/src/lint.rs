@@ -1,10 +1,10 @@
-//! `cargo xtask lint`: rustfmt, the layers, clippy, rustdoc and the public API.
+//! `cargo xtask lint`: rustfmt, the layers, clippy, also for Windows, rustdoc and the public API.
 
 use anyhow::Result;
 
 use crate::setup::{Needs, Setup};
 use crate::shell::{Run, heading, workspace};
-use crate::{api, layers};
+use crate::{api, layers, windows};
 
 pub fn run() -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?;
@@ -18,6 +18,8 @@ pub fn run() -> Result<()> {
     setup
         .cargo("clippy --workspace --all-targets --all-features -- -D warnings")
         .run()?;
+    heading("clippy for Windows");
+    windows::check()?;
     heading("rustdoc");
     api::document(&setup)?;
     heading("the public API");

@@ -20,6 +20,7 @@ mod setup;
 mod shell;
 mod test;
 mod wheels;
+mod windows;
 
 /// The build script's own search, so that both agree on what is installed.
 #[allow(dead_code, reason = "the rest is for the build script")]

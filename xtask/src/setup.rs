@@ -173,5 +173,6 @@ fn host() -> Target {
     Target {
         arch: env::consts::ARCH.into(),
         windows: cfg!(windows),
+        has_libraries: cfg!(any(windows, target_os = "linux")),
     }
 }

@@ -45,6 +45,10 @@ pub fn set_current(sim: &mut Lock, device: i32) -> Result {
     Ok(())
 }
 
+pub fn can_access(sim: &mut Lock, out: Out<i32>, device: i32, peer: i32) -> Result {
+    out.set((sim.ordinal(device)? != sim.ordinal(peer)? && sim.config.peer_access).into())
+}
+
 pub fn synchronize(sim: &mut Lock) -> Result {
     let device = sim.current_device()?;
     let on_device = sim

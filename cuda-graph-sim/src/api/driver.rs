@@ -12,7 +12,7 @@ use cuda_graph_sys::driver::{
 
 use super::argument::{Argument, Out, array, pointer};
 use super::graph::kernel_of;
-use super::{exec, graph, library, virtual_memory};
+use super::{context, exec, graph, library, virtual_memory};
 use crate::model::error::{Result, unmodelled};
 use crate::model::{Lock, thread};
 
@@ -35,6 +35,13 @@ pub unsafe fn entry_point(
     }
     // SAFETY: the caller's promise.
     match unsafe { CStr::from_ptr(name) }.to_bytes() {
+        b"cuCtxGetCurrent" => function!(context::current as PFN_cuCtxGetCurrent_v4000),
+        b"cuCtxGetId" => function!(context::id as PFN_cuCtxGetId_v12000),
+        b"cuCtxSetCurrent" => function!(context::set_current as PFN_cuCtxSetCurrent_v4000),
+        b"cuDevicePrimaryCtxRetain" => {
+            function!(context::retain_primary as PFN_cuDevicePrimaryCtxRetain_v7000)
+        }
+        b"cuStreamGetCtx" => function!(context::of_stream as PFN_cuStreamGetCtx_v9020),
         b"cuFuncGetName" => function!(function_name as PFN_cuFuncGetName_v12030),
         b"cuFuncGetParamInfo" => function!(parameter as PFN_cuFuncGetParamInfo_v12040),
         b"cuGraphAddKernelNode" => function!(add_kernel as PFN_cuGraphAddKernelNode_v12000),

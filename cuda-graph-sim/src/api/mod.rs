@@ -3,6 +3,7 @@
 
 mod argument;
 mod capture;
+mod context;
 mod copy;
 mod device;
 mod driver;
@@ -22,6 +23,7 @@ mod stream;
 mod virtual_memory;
 
 use argument::Argument;
+pub use context::devices_with_a_context;
 use cuda_graph_sys::CUDART_VERSION;
 use cuda_graph_sys::intercept::{self, compat_slots, slots};
 
@@ -56,7 +58,7 @@ fn run(name: &'static str, call: impl FnOnce(&mut Lock) -> Result) -> Code {
             Code::cudaErrorInsufficientDriver,
         ))
         .and(ensure(sim.config.devices > 0, Code::cudaErrorNoDevice))
-        .and_then(|()| call(&mut sim));
+        .and_then(|()| call(&mut sim).inspect(|()| context::bind_for(name)));
     let Err(failure) = result else {
         return Code::cudaSuccess;
     };
@@ -114,6 +116,7 @@ pub fn install() {
         cudaSetDevice(device) => device::set_current;
         cudaDeviceGetAttribute(out, attribute, device) => device::attribute;
         cudaDeviceGetStreamPriorityRange(least, greatest) => device::priority_range;
+        cudaDeviceCanAccessPeer(out, device, peer) => device::can_access;
         cudaDeviceSynchronize() => device::synchronize;
         cudaGetDriverEntryPointByVersion(name, out, version, flags, status) => driver::entry_point;
 
@@ -125,6 +128,7 @@ pub fn install() {
         cudaStreamQuery(stream) => stream::query;
         cudaStreamGetPriority(stream, out) => stream::priority;
         cudaStreamGetDevice(stream, out) => stream::device;
+        cudaStreamGetAttribute(stream, attribute, out) => stream::attribute;
         cudaStreamGetFlags(stream, out) => stream::flags;
         cudaStreamAddCallback(stream, function, data, flags) => stream::add_callback;
         cudaLaunchHostFunc(stream, function, data) => stream::launch_host_function;
@@ -162,6 +166,7 @@ pub fn install() {
         cudaMemPoolDestroy(pool) => pool::destroy;
         cudaMemPoolSetAttribute(pool, attribute, value) => pool::set_attribute;
         cudaMemPoolGetAttribute(pool, attribute, out) => pool::attribute;
+        cudaMemPoolSetAccess(pool, list, count) => pool::set_access;
         cudaMemPoolTrimTo(pool, keep) => pool::trim;
         cudaMemPoolExportToShareableHandle(out, pool, kind, flags) => sharing::export_pool;
         cudaMemPoolImportFromShareableHandle(out, descriptor, kind, flags) => sharing::import_pool;

@@ -156,3 +156,22 @@ pub fn trim_graph_memory(sim: &mut Lock, device: i32) -> Result {
     let pool = sim.devices[sim.ordinal(device)?].graph_pool;
     trim(sim, pool, 0)
 }
+
+/// # Safety
+///
+/// `list` holds `count` entries.
+pub unsafe fn set_access(
+    sim: &mut Lock,
+    pool: Handle,
+    list: *const cuda_graph_sys::cudaMemAccessDesc,
+    count: usize,
+) -> Result {
+    sim.pools.get(pool)?;
+    ensure(sim.config.peer_access, Code::cudaErrorInvalidDevice)?;
+    // SAFETY: the caller's promise.
+    for access in unsafe { super::argument::array(list, count) }? {
+        let peer = sim.ordinal(cuda_graph_sys::compat::location_id(&access.location))?;
+        sim.memory.opened.push((pool, peer));
+    }
+    Ok(())
+}

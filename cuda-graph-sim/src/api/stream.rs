@@ -119,3 +119,14 @@ pub fn launch_host_function(
         }),
     )
 }
+
+/// No attribute can be set in the model, so each has its default.
+pub fn attribute(
+    sim: &mut Lock,
+    stream: Handle,
+    _: cuda_graph_sys::cudaLaunchAttributeID,
+    out: Out<cuda_graph_sys::cudaLaunchAttributeValue>,
+) -> Result {
+    sim.usable(stream)?;
+    out.set(Default::default())
+}

@@ -91,6 +91,8 @@ pub struct Memory {
     last_id: u64,
     quarantine: VecDeque<usize>,
     quarantined: usize,
+    /// Each pool that another device may use, with that device.
+    pub opened: Vec<(Handle, usize)>,
     /// Apart from the scheduler's, so that allocating does not change a schedule.
     pub junk: Random,
 }
@@ -104,6 +106,7 @@ impl Memory {
             last_id: 0,
             quarantine,
             quarantined: 0,
+            opened: Vec::new(),
             junk: Random(seed),
         }
     }
@@ -249,6 +252,11 @@ impl Memory {
             _ => GUARD,
         };
         (address - start < block.len + slack).then_some((start, block))
+    }
+
+    pub fn is_open_to(&self, address: usize, device: usize) -> bool {
+        let source = self.containing(address).map(|(_, block)| block.source);
+        matches!(source, Some(Source::Pool(pool)) if self.opened.contains(&(pool, device)))
     }
 
     /// The block that holds `address`, unless its free has been called.

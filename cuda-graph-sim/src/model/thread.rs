@@ -9,6 +9,8 @@ use super::error::Code;
 
 thread_local! {
     pub static DEVICE: Cell<usize> = const { Cell::new(0) };
+    /// Whether the context of `DEVICE` is current.
+    pub static HAS_CONTEXT: Cell<bool> = const { Cell::new(false) };
     pub static LAST_ERROR: Cell<Code> = const { Cell::new(Code::cudaSuccess) };
     pub static CAPTURE_MODE: Cell<cudaStreamCaptureMode> =
         const { Cell::new(cudaStreamCaptureMode::cudaStreamCaptureModeGlobal) };

@@ -166,7 +166,10 @@ impl Launch<'_> {
             ))
         };
         match memory.space(address, len) {
-            Ok(Space::Device(device)) if device != self.kernel.device => {
+            Ok(Space::Device(device))
+                if device != self.kernel.device
+                    && !memory.is_open_to(address, self.kernel.device) =>
+            {
                 unreachable("is on another device")
             }
             _ if !address.is_multiple_of(align_of::<T>()) => unreachable("is misaligned"),

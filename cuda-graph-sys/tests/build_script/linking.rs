@@ -1,7 +1,7 @@
 //! The choice of link mode.
 
 use crate::build::link::{Link, in_loader_cache};
-use crate::machine::{Machine, WINDOWS, X86, assert_mentions};
+use crate::machine::{ARM, Machine, WINDOWS, X86, assert_mentions};
 
 const ARCHIVE: &str = "libcudart_static.a";
 const SHARED: &str = "libcudart.so.12";
@@ -29,6 +29,37 @@ fn the_default_is_the_first_mode_that_runs_outside_cargo() {
     assert_eq!(choose(None, &[SHARED], true), Ok(Link::Shared));
     assert_eq!(choose(None, &[SHARED], false), Ok(Link::Load));
     assert_eq!(choose(None, &[], true), Ok(Link::Load));
+}
+
+#[test]
+fn libraries_for_another_platform_are_not_linked() {
+    // The start of an archive whose first object is for x86-64.
+    let archive = "!<arch>\n/  0  0\n\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x01\0>\0";
+    for (triple, fits) in [
+        (X86, true),
+        (ARM, false),
+        ("x86_64-unknown-linux-musl", false),
+        ("x86_64-apple-darwin", false),
+    ] {
+        let machine = machine_with(triple, &[]);
+        machine.write(&format!("cuda/lib/{ARCHIVE}"), archive);
+        let choose = |requested| {
+            Link::choose(requested, Some(&machine.toolkit()), &machine.target, |_| {
+                true
+            })
+        };
+        assert_eq!(
+            choose(None),
+            Ok(if fits { Link::Static } else { Link::Load }),
+            "{triple}"
+        );
+        if !fits {
+            assert_mentions(
+                &choose(Some(Link::Static)).unwrap_err(),
+                &[ARCHIVE, "for this target"],
+            );
+        }
+    }
 }
 
 #[test]

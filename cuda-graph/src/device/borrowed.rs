@@ -20,10 +20,11 @@ use crate::error::Result;
 pub struct BorrowedStream<'a>(pub(crate) Stream, PhantomData<(&'a (), *const ())>);
 
 impl Stream {
-    /// Borrows a raw stream. A null or default handle means that stream of the current device.
+    /// Borrows a raw stream. A null or default handle means that stream of the current device. As with
+    /// [`from_raw`](Self::from_raw), it must be of a primary context.
     ///
     /// # Safety
-    /// `raw` is a stream of a device's primary context, and is live during every call that names
+    /// `raw` is a stream that is live during every call that names
     /// the result, and at its drop if a capture session was forgotten. No other thread begins a
     /// capture on it during such a call. If a `Stream` owns it, no capture is begun through the result.
     /// Work that other code puts on it during a capture meets the contract of

@@ -15,7 +15,7 @@ use super::release::ReleaseQueue;
 use super::tracker::Tracker;
 use super::{Points, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::{CurrentDevice, Relaxed, cuda, lock, may_call, out};
+use crate::runtime::{PrimaryContext, Relaxed, SelectedContext, cuda, lock, may_call, out};
 
 /// One GPU. Everything made from it stays bound to it, and works from any thread.
 ///
@@ -40,8 +40,7 @@ pub struct MemoryInfo {
 
 pub(super) struct DeviceState {
     ordinal: i32,
-    /// With one device there is no current device to switch.
-    alone: bool,
+    context: PrimaryContext,
     name: String,
     properties: sys::cudaDeviceProp,
     lost: OnceLock<Error>,
@@ -57,20 +56,20 @@ pub(super) struct DeviceState {
 }
 
 impl DeviceState {
-    pub(super) fn new(ordinal: i32, alone: bool) -> Result<Self> {
+    pub(super) fn new(ordinal: i32) -> Result<Self> {
         // SAFETY: the output is a valid place.
         let properties: sys::cudaDeviceProp = out(|properties| unsafe {
             cuda!(compat::cudaGetDeviceProperties(properties, ordinal))
         })?;
-        Ok(Self::with_properties(ordinal, alone, properties))
+        Ok(Self::with_properties(ordinal, properties))
     }
 
-    fn with_properties(ordinal: i32, alone: bool, properties: sys::cudaDeviceProp) -> Self {
+    fn with_properties(ordinal: i32, properties: sys::cudaDeviceProp) -> Self {
         let bytes = properties.name.iter().map(|c| c.to_ne_bytes()[0]);
         let name: Vec<u8> = bytes.take_while(|&byte| byte != 0).collect();
         Self {
             ordinal,
-            alone,
+            context: PrimaryContext::new(ordinal),
             name: String::from_utf8_lossy(&name).into_owned(),
             properties,
             lost: OnceLock::new(),
@@ -104,17 +103,17 @@ impl Device {
     #[doc(alias = "cudaGetDevice")]
     pub fn current() -> Result<Self> {
         device_states()?;
-        Self::new(CurrentDevice::get()? as usize)
+        // SAFETY: the output is a valid place.
+        Self::new(out(|ordinal| unsafe { cuda!(cudaGetDevice(ordinal)) })? as usize)
     }
 
-    /// Makes this the thread's current device. The library itself never needs it.
-    ///
-    /// With several GPUs, call it on each thread that keeps to one of them: restoring a thread's
-    /// device 0 after a call would create a context there.
+    /// Makes this the thread's current device, for other CUDA code. The library itself never needs it: each of its
+    /// calls selects its own device, and puts back whatever was current.
     #[doc(alias = "cudaSetDevice")]
     pub fn make_current(&self) -> Result<()> {
         self.usable()?;
-        self.note(CurrentDevice::set(self.0.ordinal))
+        // SAFETY: takes no pointers.
+        self.note(unsafe { cuda!(cudaSetDevice(self.0.ordinal)) })
     }
 
     /// The number that CUDA knows it by.
@@ -191,12 +190,25 @@ impl Device {
 
     #[inline]
     pub(crate) fn run_even_if_lost<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _current = if self.0.alone {
-            None
-        } else {
-            Some(self.note(CurrentDevice::enter(self.0.ordinal))?)
-        };
+        let _selected = self.select()?;
         self.note(calls())
+    }
+
+    #[inline]
+    pub(crate) fn select(&self) -> Result<SelectedContext> {
+        self.note(self.0.context.select())
+    }
+
+    /// The guards of [`run_relaxed`](Self::run_relaxed), for a caller that needs them only now and then.
+    pub(crate) fn relax(&self) -> Result<(Relaxed, SelectedContext)> {
+        let selected = self.select()?;
+        Ok((self.note(Relaxed::enter())?, selected))
+    }
+
+    /// The handle of its primary context. It fails if other code has reset the device, which frees pinned memory too.
+    pub(crate) fn context(&self) -> Result<sys::driver::CUcontext> {
+        self.usable()?;
+        self.note(self.0.context.raw())
     }
 
     /// [`run`](Self::run) for any calls: the thread is put in relaxed capture mode, so they break no capture.
@@ -308,7 +320,7 @@ mod tests {
     impl Device {
         /// A device that CUDA does not know, for tests of code that makes no CUDA call.
         pub(crate) fn detached() -> Self {
-            let state = DeviceState::with_properties(0, true, sys::cudaDeviceProp::default());
+            let state = DeviceState::with_properties(0, sys::cudaDeviceProp::default());
             Self(Box::leak(Box::new(state)))
         }
     }

@@ -2,13 +2,16 @@
 
 use std::fmt;
 
-use cuda_graph_sys as sys;
+use cuda_graph_sys::{self as sys, cudaError_t as Code};
 use once_cell::sync::OnceCell;
 
 use super::Device;
 use super::device::DeviceState;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{cuda, may_call, out, watch_forks};
+
+/// An older driver of the same major version starts, and then refuses the calls that load and describe kernels.
+const OLDEST_DRIVER: (u32, u32) = (12, 8);
 
 /// Whether there is a device to run on. [`availability`] says why not.
 pub fn is_available() -> bool {
@@ -48,7 +51,6 @@ pub struct Versions {
 /// The versions of the toolkit, the runtime and the driver. Works without a GPU.
 #[doc(alias = "cudaDriverGetVersion", alias = "cudaRuntimeGetVersion")]
 pub fn versions() -> Versions {
-    let split = |version: u32| (version / 1000, version % 1000 / 10);
     let ask = |call: fn(&mut i32) -> Result<()>| {
         let version = may_call().and_then(|()| out(call)).ok()?;
         (version > 0).then(|| split(version as u32))
@@ -60,6 +62,10 @@ pub fn versions() -> Versions {
         // SAFETY: as above.
         driver: ask(|version| unsafe { cuda!(cudaDriverGetVersion(version)) }),
     }
+}
+
+fn split(version: u32) -> (u32, u32) {
+    (version / 1000, version % 1000 / 10)
 }
 
 impl fmt::Display for Versions {
@@ -116,9 +122,19 @@ fn discover() -> Result<Vec<DeviceState>> {
             "the driver reports no device; check nvidia-smi and CUDA_VISIBLE_DEVICES"
         );
     }
-    (0..count)
-        .map(|ordinal| DeviceState::new(ordinal, count == 1))
-        .collect()
+    // SAFETY: the output is a valid place.
+    let driver = out(|version| unsafe { cuda!(cudaDriverGetVersion(version)) })?;
+    if let (major, minor) = split(driver as u32)
+        && (major, minor) < OLDEST_DRIVER
+    {
+        bail!(
+            Unavailable,
+            "the driver supports CUDA {major}.{minor}, but this library needs one for CUDA {}.{}, which is driver 570 or later",
+            OLDEST_DRIVER.0,
+            OLDEST_DRIVER.1
+        );
+    }
+    (0..count).map(DeviceState::new).collect()
 }
 
 fn explain(error: Error) -> Error {
@@ -130,6 +146,12 @@ fn explain(error: Error) -> Error {
     let needed = runtime.unwrap_or(toolkit);
     let error = error.with_kind(ErrorKind::Unavailable);
     match driver {
+        // These say more than the versions do.
+        _ if error.is(Code::cudaErrorStubLibrary)
+            || error.is(Code::cudaErrorInitializationError) =>
+        {
+            error
+        }
         None => error.context("no NVIDIA driver is installed"),
         Some(driver) if driver < needed => error.context(format_args!(
             "the driver supports CUDA {}.{}, but this program uses the CUDA {}.{} runtime",

@@ -229,6 +229,8 @@ impl Device {
             return;
         }
         let _deferring = ThreadFlag::raise(&DEFERRING);
+        // What holds no CUDA object is still released when the context is gone.
+        let _selected = self.select();
         let Ok(_relaxed) = Relaxed::insist() else {
             return;
         };

@@ -31,6 +31,11 @@ pub(crate) trait BlockCache: Send + Sync {
         None
     }
 
+    /// Whether another device may use its memory.
+    fn is_open_to(&self, _device: Device) -> bool {
+        false
+    }
+
     /// Notes that more or fewer bytes of this kind are in use by graphs alone.
     fn count_held_by_graphs(&self, _kind: MemoryKind, _change: isize) {}
 }
@@ -215,6 +220,10 @@ impl Resource {
 
     pub(crate) fn is_held_by_graphs(&self) -> bool {
         self.held_by_graphs.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_open_to(&self, device: Device) -> bool {
+        self.cache().is_some_and(|cache| cache.is_open_to(device))
     }
 
     /// The pool that counts its memory.

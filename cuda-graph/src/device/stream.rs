@@ -11,7 +11,9 @@ use cuda_graph_sys::{self as sys, cudaStreamCaptureStatus};
 use super::event::is_done;
 use super::{Device, ReleaseAfter, Timeline};
 use crate::error::{Result, bail};
-use crate::runtime::{Owned, cuda, forked, in_callback, lock, out, retry_once};
+use crate::runtime::{
+    CurrentContext, Owned, cuda, driver, forked, in_callback, lock, out, retry_once,
+};
 
 /// How urgently the GPU schedules a stream's or a node's kernels.
 ///
@@ -97,17 +99,14 @@ impl Stream {
 
     /// Adopts a raw stream, which is destroyed on drop. After an error it is still the caller's.
     ///
+    /// A stream of any context but a device's primary one, such as a green context, is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    ///
     /// # Safety
-    /// `raw` is a live stream of a device's primary context. Nothing else destroys it or begins a
+    /// `raw` is a live stream. Nothing else destroys it or begins a
     /// capture on it.
     pub unsafe fn from_raw(raw: sys::cudaStream_t) -> Result<Self> {
-        if [
-            std::ptr::null_mut(),
-            sys::cudaStreamLegacy,
-            sys::cudaStreamPerThread,
-        ]
-        .contains(&raw)
-        {
+        if is_default(raw) {
             bail!(
                 InvalidArgument,
                 "a default stream cannot be owned; use Stream::borrow_raw"
@@ -115,6 +114,7 @@ impl Stream {
         }
         // SAFETY: the caller's promise.
         let (device, priority) = unsafe { describe(raw) }?;
+        let _selected = device.select()?;
         // SAFETY: as above.
         let line = Timeline::new(device, raw, Some(unsafe { Owned::adopt(raw) }));
         Ok(Self::on(line, priority, None))
@@ -202,6 +202,17 @@ impl Stream {
             capture: Mutex::new(None),
             capturing: AtomicBool::new(false),
         }
+    }
+
+    /// The L2 window that other code has set on it, if any.
+    pub(crate) fn l2_window(&self) -> Result<Option<sys::cudaAccessPolicyWindow>> {
+        let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeAccessPolicyWindow;
+        // SAFETY: the stream is live, and the value is read as the attribute that was asked for.
+        let window = self.device().run(|| unsafe {
+            out(|value| cuda!(cudaStreamGetAttribute(self.as_raw(), id, value)))
+                .map(|value: sys::cudaLaunchAttributeValue| value.accessPolicyWindow)
+        })?;
+        Ok((window.num_bytes > 0).then_some(window))
     }
 
     pub(crate) fn is_open_to_safe_code(&self) -> bool {
@@ -295,6 +306,16 @@ unsafe fn is_capturing(raw: sys::cudaStream_t) -> Result<bool> {
     Ok(status != cudaStreamCaptureStatus::cudaStreamCaptureStatusNone)
 }
 
+/// Whether it means a stream of whichever context is current.
+fn is_default(raw: sys::cudaStream_t) -> bool {
+    [
+        std::ptr::null_mut(),
+        sys::cudaStreamLegacy,
+        sys::cudaStreamPerThread,
+    ]
+    .contains(&raw)
+}
+
 /// The device and priority of a raw stream.
 ///
 /// # Safety
@@ -303,6 +324,13 @@ pub(super) unsafe fn describe(raw: sys::cudaStream_t) -> Result<(Device, i32)> {
     super::availability()?;
     // SAFETY: the caller's promise; the outputs are valid places.
     unsafe {
+        // The runtime would give a thread that has no context one on device 0.
+        let context = (!is_default(raw))
+            .then(|| out(|context| driver!(cuStreamGetCtx(raw, context))))
+            .transpose()?;
+        let _current = context
+            .map(|context| CurrentContext::enter(context))
+            .transpose()?;
         // Asking a capturing stream about itself could ruin the capture.
         if is_capturing(raw)? {
             bail!(
@@ -312,6 +340,13 @@ pub(super) unsafe fn describe(raw: sys::cudaStream_t) -> Result<(Device, i32)> {
         }
         let device =
             Device::new(out(|ordinal| cuda!(cudaStreamGetDevice(raw, ordinal)))? as usize)?;
+        if out(|context| driver!(cuCtxGetCurrent(context)))? != device.context()? {
+            bail!(
+                Unsupported,
+                "the stream is of a green context, or of another that is not the device's primary one. Graphs \
+                 are built in the primary context, and would not keep to that stream's multiprocessors"
+            );
+        }
         Ok((
             device,
             device.run(|| out(|priority| cuda!(cudaStreamGetPriority(raw, priority))))?,

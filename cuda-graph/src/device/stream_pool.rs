@@ -1,6 +1,7 @@
 //! [`StreamPool`].
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::{Device, Priority, Stream};
@@ -28,6 +29,7 @@ pub struct StreamId(u64);
 pub struct StreamPool {
     device: Device,
     streams: Mutex<BTreeMap<StreamId, Arc<Stream>>>,
+    turns: AtomicUsize,
 }
 
 impl StreamPool {
@@ -36,6 +38,7 @@ impl StreamPool {
         Self {
             device: *device,
             streams: Mutex::default(),
+            turns: AtomicUsize::new(0),
         }
     }
 
@@ -54,6 +57,33 @@ impl StreamPool {
         } else {
             lock(&self.streams).get(&id).cloned()
         }
+    }
+
+    /// Of its streams of this priority, the one with the fewest operations left to run. Idle streams take turns.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if it has no stream of that priority.
+    pub fn least_busy(&self, priority: Priority) -> Result<Arc<Stream>> {
+        self.device.usable()?;
+        let level = priority.level(self.device)?;
+        let mut streams: Vec<_> = lock(&self.streams)
+            .values()
+            .filter(|stream| stream.priority_level() == level)
+            .cloned()
+            .collect();
+        if streams.is_empty() {
+            bail!(
+                NotFound,
+                "the pool has no stream of priority {priority:?}; create one first"
+            );
+        }
+        // Two threads that ask at once, before either has issued anything, then get different streams.
+        let turn = self.turns.fetch_add(1, Ordering::Relaxed) % streams.len();
+        streams.rotate_left(turn);
+        let backlogs = streams.iter().map(|stream| stream.timeline().backlog());
+        let backlogs = backlogs.collect::<Result<Vec<u64>>>()?;
+        let least = (0..streams.len()).min_by_key(|&at| backlogs[at]);
+        Ok(streams.swap_remove(least.unwrap_or(0)))
     }
 
     /// Takes a stream out of the pool. Its work goes on.

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::Device;
 use super::event::{create_event, query_event};
 use crate::error::{Result, bail};
-use crate::runtime::{Owned, RawHandle, Relaxed, cuda, lock, next_id, retry_once};
+use crate::runtime::{Owned, RawHandle, cuda, lock, next_id, retry_once};
 use crate::track::{Stamp, Stamps};
 
 /// At every multiple of this many marks, look for some that have passed.
@@ -252,6 +252,25 @@ impl Timeline {
         Ok(marks.stream.take())
     }
 
+    /// How many of its operations have yet to finish. It may overstate by those since the last time it was asked.
+    pub(super) fn backlog(self: &Arc<Self>) -> Result<u64> {
+        let latest = self.latest();
+        // This also leaves an event, by which a later call learns how far the stream has come.
+        if !latest.poll()? {
+            let mut marks = lock(&self.marks);
+            let passed = marks
+                .recorded
+                .partition_point(|mark| matches!(query_event(self.device, &mark.1), Ok(true)));
+            self.reached(
+                passed
+                    .checked_sub(1)
+                    .map_or(0, |last| marks.recorded[last].0),
+            );
+            self.recycle(&mut marks);
+        }
+        Ok(latest.seq.saturating_sub(self.done.load(Ordering::SeqCst)))
+    }
+
     /// Frees the events that have passed, and says whether the timeline is over.
     pub(super) fn tidy(&self) -> bool {
         let mut marks = lock(&self.marks);
@@ -363,7 +382,7 @@ impl Point {
         let Some((seq, mark)) = self.line.mark_for(self.seq)? else {
             return Ok(());
         };
-        let _relaxed = Relaxed::enter()?;
+        let _relaxed = self.line.device.relax()?;
         self.line
             .device
             // SAFETY: `mark` keeps the event.

@@ -16,7 +16,7 @@ use crate::foreign::allocated_bytes;
 use crate::graph::{Graph, GraphMemory};
 use crate::measure::{ExecCounters, ExecStats};
 use crate::plan::Plan;
-use crate::runtime::{Relaxed, cuda, lock};
+use crate::runtime::{cuda, lock};
 
 /// A graph that is ready to launch.
 ///
@@ -205,7 +205,7 @@ impl GraphExec {
             .check_outside_allocations(state.description.plan())?;
         // A first launch may allocate inside the driver.
         let first = !state.instance.was_launched();
-        let _relaxed = line.device().note(first.then(Relaxed::enter).transpose())?;
+        let _relaxed = first.then(|| line.device().relax()).transpose()?;
         let launched = state.uses.launch(
             state.description.plan(),
             state.instance.raw(),

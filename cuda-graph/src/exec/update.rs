@@ -196,8 +196,9 @@ impl ExecState {
         }
         // With other launch attributes CUDA may report success and keep the old ones. So that takes a new
         // instance, and CUDA's update only says whether the shape is the same.
-        let same_attributes =
-            old.attributes == new.attributes && old.prioritized == new.prioritized;
+        let same_attributes = old.attributes == new.attributes
+            && old.prioritized == new.prioritized
+            && reason != Some(Refusal::Attributes);
         let fresh = (!same_attributes)
             .then(|| graph.instance(&self.options))
             .transpose()?;

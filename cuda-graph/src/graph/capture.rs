@@ -11,6 +11,7 @@ use super::unknown_nodes::add_unknown_nodes;
 use super::{BuiltGraph, Graph, GraphOptions};
 use crate::device::Stream;
 use crate::error::{Error, Result};
+use crate::kernel::l2_window_attribute;
 use crate::queue::{CaptureCursor, Queue, Recorder, RecorderMode, StreamCapture};
 use crate::runtime::forked;
 
@@ -89,7 +90,9 @@ impl Stream {
             CaptureMode::Relaxed => Raw::cudaStreamCaptureModeRelaxed,
         };
         let mut recorder = Box::new(Recorder::new(self.device(), options.arena, options.shape)?);
-        let mut capture = StreamCapture::begin(self.ready()?, mode)?;
+        let line = self.ready()?;
+        recorder.plan.stream_window = self.l2_window()?.map(l2_window_attribute);
+        let mut capture = StreamCapture::begin(line, mode)?;
         if self.is_open_to_safe_code() {
             capture.add_private_stream()?;
         }

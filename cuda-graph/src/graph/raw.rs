@@ -37,6 +37,7 @@ impl Graph {
         })?;
         // SAFETY: the caller's promise.
         let summary = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles, None) }?;
+        let _selected = device.select()?;
         Ok(Self {
             // SAFETY: as above.
             built: BuiltGraph::new(unsafe { Owned::adopt(raw) }, summary, handles),

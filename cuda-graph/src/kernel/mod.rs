@@ -22,7 +22,7 @@ mod number;
 mod occupancy;
 
 pub(crate) use builtin::Builtin;
-pub(crate) use captured::{CapturedLaunch, RawAttribute};
+pub(crate) use captured::{CapturedLaunch, RawAttribute, as_attribute, l2_window_attribute};
 #[cfg(feature = "nvrtc")]
 pub use compile::CompileOptions;
 pub(crate) use config::Attributes;

@@ -20,6 +20,8 @@ pub(super) struct DriverPool {
     /// The pool that it serves, whose last handle it may outlive.
     pub(super) pool: OnceLock<PoolId>,
     raw: Option<Owned<CUmemPoolHandle_st>>,
+    /// The other devices that may use its memory.
+    pub(super) peers: Mutex<Vec<Device>>,
     /// Bytes allocated and not yet freed.
     held: AtomicUsize,
     /// Evicted blocks whose unfinished work is all on one stream, and that are yet to be freed behind it.
@@ -103,6 +105,7 @@ impl DriverPool {
             device,
             pool: OnceLock::new(),
             raw,
+            peers: Mutex::default(),
             held: AtomicUsize::new(0),
             evicted: Mutex::default(),
         }))
@@ -110,6 +113,29 @@ impl DriverPool {
 
     pub(super) fn raw(&self) -> Option<sys::cudaMemPool_t> {
         self.raw.as_ref().map(Owned::raw)
+    }
+
+    pub(super) fn open_to(&self, peer: Device) -> Result<()> {
+        if peer == self.device || lock(&self.peers).contains(&peer) {
+            return Ok(());
+        }
+        let (Some(pool), true) = (self.raw(), peer.can_access(&self.device)?) else {
+            bail!(
+                Unsupported,
+                "device {} cannot reach the pools of device {}; Stream::copy_between_devices still works",
+                peer.ordinal(),
+                self.device.ordinal()
+            );
+        };
+        let access = sys::cudaMemAccessDesc {
+            location: sys::compat::device_location(peer.raw()),
+            flags: sys::cudaMemAccessFlags::cudaMemAccessFlagsProtReadWrite,
+        };
+        // SAFETY: the pool is ours, and the list has the one entry that is stated.
+        self.device
+            .run_relaxed(|| unsafe { cuda!(cudaMemPoolSetAccess(pool, &access, 1)) })?;
+        lock(&self.peers).push(peer);
+        Ok(())
     }
 
     /// Allocates as an operation on `line`.

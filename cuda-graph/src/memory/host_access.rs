@@ -33,6 +33,7 @@ impl GuardedMemory {
                  safe; upload and download instead"
             );
         }
+        self.resource.device.context()?;
         let points = self.resource.device.add_guard(&self.resource, access)?;
         Ok((GuardClaim(&self.resource, access), points))
     }

@@ -33,7 +33,7 @@ pub(crate) fn allocate_pinned(
     kind: MemoryKind,
     bytes: usize,
 ) -> Result<Arc<Resource>> {
-    device.usable()?;
+    device.context()?;
     if bytes == 0 {
         return Ok(Resource::of_owner(device, kind, 0, 0, ()));
     }

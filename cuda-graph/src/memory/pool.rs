@@ -96,6 +96,19 @@ impl MemoryPool {
         self.0.device
     }
 
+    /// Lets another device use the pool's buffers, those that exist already too, for as long as the pool lives.
+    ///
+    /// Copies between the two devices then go directly, and the other device's eager launches, copies and fills
+    /// take these buffers as they take its own. A graph still keeps to one device. Growing buffers stay closed.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) unless `peer` [can access](Device::can_access) its device.
+    #[doc(alias = "cudaMemPoolSetAccess", alias = "cudaDeviceEnablePeerAccess")]
+    pub fn open_to(&self, peer: &Device) -> Result<()> {
+        self.0.device.usable()?;
+        self.0.driver.open_to(*peer)
+    }
+
     /// A buffer with unspecified contents. The allocation is an operation on `stream`; the buffer
     /// can then be used on any.
     #[inline]

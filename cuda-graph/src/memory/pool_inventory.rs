@@ -174,6 +174,13 @@ impl BlockCache for PoolInventory {
         Some(self.id())
     }
 
+    fn is_open_to(&self, device: Device) -> bool {
+        self.lock()
+            .driver
+            .as_ref()
+            .is_some_and(|driver| lock(&driver.peers).contains(&device))
+    }
+
     fn count_held_by_graphs(&self, kind: MemoryKind, change: isize) {
         let mut state = self.lock();
         let count = match kind {

@@ -171,6 +171,12 @@ impl<'a> Op<'a> {
         for one in self.args.iter().filter_map(Arg::as_use) {
             device.expect(one.resource.device, "buffer")?;
         }
+        self.check_action(device)
+    }
+
+    /// [`check`](Self::check), less the devices of its buffers.
+    #[inline]
+    pub(super) fn check_action(&self, device: Device) -> Result<()> {
         match self.action {
             Action::Kernel(function, config) => {
                 device.expect(function.device, "kernel")?;

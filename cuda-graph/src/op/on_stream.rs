@@ -9,10 +9,12 @@ use smallvec::SmallVec;
 use super::kernel_call::{with_fill_launch, with_pointers};
 use super::launch::launch;
 use super::{Action, Arg, HostCall, InputWatch, Op, regions};
-use crate::device::{EnqueueKind, MemoryKind, ReleaseAfter, Stream, Timeline};
+use crate::device::{
+    EnqueueKind, MemoryKind, ReleaseAfter, Stream, Timeline, issue_across_devices,
+};
 use crate::error::{Result, bail};
 use crate::memory::Region;
-use crate::runtime::{Relaxed, cuda};
+use crate::runtime::cuda;
 use crate::track::Span;
 
 impl Op<'_> {
@@ -20,7 +22,15 @@ impl Op<'_> {
     pub(crate) fn issue(self, stream: &Stream) -> Result<()> {
         let (line, device) = (stream.ready()?, stream.device());
         Self::check_real(self.args)?;
-        self.check(device)?;
+        let mut uses: SmallVec<[_; 32]> = self.args.iter().filter_map(Arg::as_use).collect();
+        let mut has_peers = false;
+        for one in uses.iter().filter(|one| one.resource.device != device) {
+            has_peers = true;
+            if !one.resource.is_open_to(device) {
+                device.expect(one.resource.device, "buffer")?;
+            }
+        }
+        self.check_action(device)?;
         match self.action {
             Action::Record(event) => return stream.record_event(event),
             Action::Wait(event) => return stream.wait_event(event),
@@ -32,12 +42,14 @@ impl Op<'_> {
             let sides = [0, 1].map(|index| self.region(index).kind());
             sides.contains(&MemoryKind::Managed) || !sides.iter().any(|side| side.is_on_device())
         };
-        let _relaxed = blocks.then(Relaxed::enter).transpose()?;
-        let uses: SmallVec<[_; 32]> = self.args.iter().filter_map(Arg::as_use).collect();
+        let _relaxed = blocks.then(|| device.relax()).transpose()?;
         let watch = InputWatch::of(device, self, &|region| region.address().unwrap_or(0))?;
         // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
         let enqueue =
             || unsafe { InputWatch::around(watch.as_ref(), line.raw(), || self.enqueue(line)) };
+        if has_peers {
+            return device.run(|| issue_across_devices(line, &mut uses, &mut &enqueue));
+        }
         let issue = || device.run(|| device.issue(line, &uses, EnqueueKind::Single, enqueue));
         let Action::Host(call) = self.action else {
             return device.with_room(issue);

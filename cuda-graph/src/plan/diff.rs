@@ -178,6 +178,9 @@ impl PlanDiff {
                 _ => patches.push(index),
             }
         }
+        if old.stream_window != new.stream_window {
+            return refused(Refusal::Attributes, None);
+        }
         if old.nodes.len() != new.nodes.len() {
             let first_added = (new.nodes.len() > old.nodes.len()).then_some(old.nodes.len());
             return refused(Refusal::Topology, first_added);

@@ -12,7 +12,7 @@ use super::{EdgeKind, Node, Plan, Vertex};
 use crate::device::Event;
 use crate::error::Result;
 use crate::foreign::{RawNode, node_type};
-use crate::kernel::{Builtin, Kernel, LaunchConfig};
+use crate::kernel::{Builtin, Kernel, LaunchConfig, as_attribute};
 use crate::memory::Region;
 use crate::op::{Action, ConditionalKind, InputWatch, NodeParams, Op, set_attributes, with_params};
 use crate::runtime::{Owned, RawHandle, cuda, out};
@@ -224,6 +224,14 @@ impl NodeHandles {
                     bodies = params.__bindgen_anon_1.conditional.phGraph_out;
                 }
                 if !is_watched {
+                    if let (Action::Kernel(..), Some(window)) = (op.action, &plan.stream_window) {
+                        let window = as_attribute(window);
+                        cuda!(cudaGraphKernelNodeSetAttribute(
+                            node.0,
+                            window.id,
+                            &window.val
+                        ))?;
+                    }
                     set_attributes(node, op, &|region| plan.address(region, &self.conditions))?;
                 }
                 Ok(node)

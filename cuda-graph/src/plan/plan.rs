@@ -10,7 +10,7 @@ use super::emit::Fitting;
 use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, GraphSummary};
-use crate::kernel::CapturedLaunch;
+use crate::kernel::{CapturedLaunch, RawAttribute};
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op, regions};
@@ -142,6 +142,8 @@ pub(crate) struct Plan {
     pub(crate) is_recorded: bool,
     /// Whether its nodes are other code's, whose kernels may count on each of its copies and fills.
     pub(crate) is_imported: bool,
+    /// The L2 window of the stream that it was captured on, for the kernels that have none of their own.
+    pub(crate) stream_window: Option<RawAttribute>,
     /// What was read from the nodes that other code put straight into its capture, or that it was
     /// adopted with. Recorded foreign work and children keep their own.
     pub(crate) facts: Vec<(NodeId, Fact)>,
@@ -246,6 +248,7 @@ impl Plan {
             declared: Vec::new(),
             is_recorded: false,
             is_imported: false,
+            stream_window: None,
             facts: Vec::new(),
         }
     }

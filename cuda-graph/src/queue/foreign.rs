@@ -15,7 +15,7 @@ use crate::op::{
     Action, Arg, ForeignGraph, InputWatch, Op, Operands, Pointers, WatchStep, regions,
     sealed::Shape,
 };
-use crate::plan::{NodeWork, OpDiff, Plan, add_plain_node};
+use crate::plan::{NodeWork, Plan, add_plain_node};
 use crate::track::Access;
 
 /// An address and a length in bytes for each operand.
@@ -31,6 +31,7 @@ pub struct ForeignOptions {
     key: Option<u64>,
     unordered: bool,
     may_be_empty: bool,
+    forbids_capture: bool,
     /// Another stream that the closure issues work on, and that safe code can reach.
     pub(crate) shared_stream: Option<usize>,
 }
@@ -44,8 +45,21 @@ impl ForeignOptions {
     /// Lets a [`GraphManager`](crate::GraphManager) skip the closure, and replay what it captured
     /// last time, while this key and the buffers are unchanged. Hash into it everything else that
     /// the work depends on: scalars, shapes, and which function it is.
+    ///
+    /// The key is found wherever it stood in the last run. Scratch counts as unchanged only while it keeps its
+    /// address, which a change earlier in the step may move.
     pub fn key(mut self, key: u64) -> Self {
         self.key = Some(key);
+        self
+    }
+
+    /// With `false`, it is an error if the closure would have to be captured, and it is not called. An eager
+    /// queue still calls it.
+    ///
+    /// A collective that one rank captures again, and the others do not, can hang them all. So give it a
+    /// [key](Self::key), and pass `true` only in the steps in which every rank captures.
+    pub fn may_capture(mut self, on: bool) -> Self {
+        self.forbids_capture = !on;
         self
     }
 
@@ -182,6 +196,17 @@ fn writes_only_empty_buffers(args: &[Arg<'_>]) -> bool {
 }
 
 impl ForeignOptions {
+    fn check_may_capture(&self) -> Result<()> {
+        if self.forbids_capture {
+            bail!(
+                Capture,
+                "the foreign work would have to be captured, which ForeignOptions::may_capture forbids. Its key or \
+                 its buffers have changed, or the graph is new or was evicted"
+            );
+        }
+        Ok(())
+    }
+
     fn check_not_empty(&self, added_nodes: bool) -> Result<()> {
         if !added_nodes && !self.may_be_empty {
             bail!(
@@ -264,15 +289,14 @@ impl Recorder {
         call: ForeignCall<'_>,
     ) -> Result<Arc<ForeignGraph>> {
         let key = options.key;
-        if let Some(old) = self.mode.previous().and_then(|plan| plan.nodes.get(index))
-            && let Action::Foreign(Some(foreign)) = &old.work.action
-            && key.is_some()
-            && (foreign.key, &*foreign.spans) == (key, spans)
-            && OpDiff::of(old.work.op(), op) == OpDiff::Values
+        let previous = self.mode.previous().zip(key);
+        if let Some(foreign) =
+            previous.and_then(|(previous, key)| self.keyed.take(previous, index, key, op, spans))
         {
             self.check_child(&foreign.graph.summary)?;
-            return Ok(foreign.clone());
+            return Ok(foreign);
         }
+        options.check_may_capture()?;
         let device = self.plan.device;
         let side = match &self.side_stream {
             Some(side) => side,
@@ -308,6 +332,7 @@ impl CaptureCursor {
         options: &ForeignOptions,
         work: impl FnOnce(sys::cudaStream_t) -> Result<()>,
     ) -> Result<()> {
+        options.check_may_capture()?;
         let mut before = self.position_for(plan, index)?;
         self.note_undeclared(&before.deps)?;
         let shared = options.shared_stream.map(|raw| raw as sys::cudaStream_t);

@@ -24,6 +24,7 @@ mod checks;
 mod compare;
 mod emptied;
 mod foreign;
+mod keyed_foreign;
 mod lend;
 mod memory_ops;
 mod queue;

@@ -4,6 +4,7 @@ use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
+use super::keyed_foreign::KeyedForeign;
 use super::{CaptureCursor, Differences};
 use crate::device::{Device, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -38,6 +39,7 @@ pub(crate) struct Recorder {
     /// The first failure that left the plan unusable.
     pub(super) failed: Option<Error>,
     pub(super) differences: Differences,
+    pub(super) keyed: KeyedForeign,
     /// The stream on which foreign work is captured as a graph of its own.
     pub(super) side_stream: Option<Stream>,
 }
@@ -143,6 +145,7 @@ impl Recorder {
             next: Annotations::default(),
             failed: None,
             differences: Differences::default(),
+            keyed: KeyedForeign::default(),
             side_stream: None,
         })
     }

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use cuda_graph_sys::cudaMemcpyKind;
 
 use super::memory_ops::{check_lengths, copy_args};
-use crate::device::{EnqueueKind, Stream};
+use crate::device::{EnqueueKind, Stream, issue_across_devices};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::memory::{DeviceBuffer, MemoryPool, Region, Source, Target};
 use crate::op::{Arg, Op};
@@ -156,22 +156,9 @@ impl Stream {
                 line.raw()
             ))
         };
-        // Holding in the order of the devices keeps two opposite copies from waiting for each other.
-        let (first, second) = if a.ordinal() < b.ordinal() {
-            (from, to)
-        } else {
-            (to, from)
-        };
-        let inner = || {
-            let device = second.resource.device;
-            device.issue(line, &[second], EnqueueKind::Single, copy)
-        };
         if from.span.is_empty() {
             return Ok(());
         }
-        self.device().run_relaxed(|| {
-            let device = first.resource.device;
-            device.issue(line, &[first], EnqueueKind::Single, inner)
-        })
+        (self.device()).run_relaxed(|| issue_across_devices(line, &mut [from, to], &mut &copy))
     }
 }

@@ -150,11 +150,30 @@ fn classify(code: Code) -> (ErrorKind, Option<&'static str>) {
             ErrorKind::DeviceLost,
             "the device is lost until the process restarts, and compute-sanitizer finds the kernel at fault",
         ),
+        Code::cudaErrorMpsClientTerminated => (
+            ErrorKind::DeviceLost,
+            "the MPS server has ended this process's use of the device, which is lost until the process restarts",
+        ),
+        Code::cudaErrorStubLibrary => (
+            ErrorKind::Unavailable,
+            "the toolkit's stub of libcuda was loaded in place of the driver; take its `stubs` folder off the library path",
+        ),
+        Code::cudaErrorInitializationError => (
+            ErrorKind::Unavailable,
+            "if this process was forked after any code had started CUDA, that is the cause; fork first, or exec",
+        ),
+        Code::cudaErrorJitCompilerNotFound => (
+            ErrorKind::Module,
+            "the driver's compiler for PTX, libnvidia-ptxjitcompiler, is missing; install all of the driver, or load a cubin",
+        ),
+        Code::cudaErrorJitCompilationDisabled => (
+            ErrorKind::Module,
+            "compiling PTX is turned off; unset CUDA_DISABLE_PTX_JIT, or load a cubin",
+        ),
         Code::cudaErrorInsufficientDriver
         | Code::cudaErrorCallRequiresNewerDriver
         | Code::cudaErrorSystemDriverMismatch
-        | Code::cudaErrorCompatNotSupportedOnDevice
-        | Code::cudaErrorStubLibrary => (
+        | Code::cudaErrorCompatNotSupportedOnDevice => (
             ErrorKind::Unavailable,
             "install or update the NVIDIA driver",
         ),
@@ -162,8 +181,7 @@ fn classify(code: Code) -> (ErrorKind, Option<&'static str>) {
             ErrorKind::Unavailable,
             "check nvidia-smi and CUDA_VISIBLE_DEVICES",
         ),
-        Code::cudaErrorInitializationError
-        | Code::cudaErrorCudartUnloading
+        Code::cudaErrorCudartUnloading
         | Code::cudaErrorSystemNotReady
         | Code::cudaErrorSharedObjectInitFailed
         | Code::cudaErrorSharedObjectSymbolNotFound => return (ErrorKind::Unavailable, None),

@@ -32,7 +32,11 @@ macro_rules! table {
 }
 
 table! {
+    cuCtxGetCurrent: PFN_cuCtxGetCurrent_v4000,
+    cuCtxGetId: PFN_cuCtxGetId_v12000,
+    cuCtxSetCurrent: PFN_cuCtxSetCurrent_v4000,
     cuDeviceGetAttribute: PFN_cuDeviceGetAttribute_v2000,
+    cuDevicePrimaryCtxRetain: PFN_cuDevicePrimaryCtxRetain_v7000,
     cuFuncGetName: PFN_cuFuncGetName_v12030,
     cuFuncGetParamInfo: PFN_cuFuncGetParamInfo_v12040,
     cuGraphAddKernelNode: PFN_cuGraphAddKernelNode_v12000,
@@ -47,6 +51,7 @@ table! {
     cuMemSetAccess: PFN_cuMemSetAccess_v10020,
     cuMemUnmap: PFN_cuMemUnmap_v10020,
     cuPointerGetAttributes: PFN_cuPointerGetAttributes_v7000,
+    cuStreamGetCtx: PFN_cuStreamGetCtx_v9020,
 }
 
 /// Calls a function of the driver and checks its status. The caller supplies the `unsafe`.
@@ -60,21 +65,30 @@ macro_rules! driver {
 }
 pub(crate) use driver;
 
+#[inline]
 pub(crate) fn driver_table() -> Result<&'static DriverTable> {
     static TABLE: OnceCell<DriverTable> = OnceCell::new();
     TABLE.get_or_try_init(look_up_all)
 }
 
 /// `status` is `None` if the driver lacks the function.
+#[inline]
 pub(crate) fn check_driver(call: &'static str, status: Option<types::CUresult>) -> Result<()> {
     match status {
         Some(types::CUresult::CUDA_SUCCESS) => Ok(()),
+        _ => Err(failure(call, status)),
+    }
+}
+
+#[cold]
+fn failure(call: &'static str, status: Option<types::CUresult>) -> Error {
+    match status {
         // The driver and the runtime give the same number to the same error.
-        Some(status) => Err(Error::from_cuda(call, status.0 as _)),
-        None => Err(Error::new(
+        Some(status) => Error::from_cuda(call, status.0 as _),
+        None => Error::new(
             ErrorKind::Unsupported,
             format!("the driver has no {call}; update it"),
-        )),
+        ),
     }
 }
 

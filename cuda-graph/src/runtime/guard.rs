@@ -6,7 +6,7 @@ use std::thread::LocalKey;
 
 use cuda_graph_sys::cudaStreamCaptureMode;
 
-use super::{cuda, out, retry_once};
+use super::{cuda, retry_once};
 use crate::error::Result;
 
 /// Lets this thread allocate, free, query and wait without ruining anybody's capture.
@@ -34,37 +34,6 @@ fn exchange(mut mode: cudaStreamCaptureMode) -> Result<cudaStreamCaptureMode> {
     // SAFETY: `mode` is a valid place.
     unsafe { cuda!(cudaThreadExchangeStreamCaptureMode(&mut mode)) }?;
     Ok(mode)
-}
-
-/// Makes a device current, and restores the caller's.
-pub(crate) struct CurrentDevice(Option<i32>, PhantomData<*const ()>);
-
-impl CurrentDevice {
-    pub(crate) fn get() -> Result<i32> {
-        // SAFETY: the output is a valid place.
-        out(|ordinal| unsafe { cuda!(cudaGetDevice(ordinal)) })
-    }
-
-    pub(crate) fn set(ordinal: i32) -> Result<()> {
-        // SAFETY: takes no pointers.
-        unsafe { cuda!(cudaSetDevice(ordinal)) }
-    }
-
-    pub(crate) fn enter(ordinal: i32) -> Result<Self> {
-        let previous = Some(Self::get()?).filter(|&previous| previous != ordinal);
-        if previous.is_some() {
-            Self::set(ordinal)?;
-        }
-        Ok(Self(previous, PhantomData))
-    }
-}
-
-impl Drop for CurrentDevice {
-    fn drop(&mut self) {
-        if let Some(previous) = self.0 {
-            let _ = retry_once(|| Self::set(previous));
-        }
-    }
 }
 
 /// Raises a thread-local flag. Such flags have no destructor, so they work at thread exit too.

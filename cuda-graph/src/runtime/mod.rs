@@ -6,12 +6,13 @@
 //! # Invariants
 //!
 //! - A failed call leaves no error behind for other code's `cudaGetLastError` to find.
-//! - A guard that changes the thread's device or capture mode puts the old one back.
+//! - A guard that changes the thread's context or capture mode puts the old one back.
 //! - No CUDA call is made inside a CUDA callback, or in the child of a `fork`; `may_call` refuses both.
 //! - An [`Owned`] handle is destroyed once.
 
 mod call;
 mod callback;
+mod context;
 mod driver;
 mod guard;
 mod links;
@@ -21,8 +22,9 @@ mod raw_stream;
 
 pub(crate) use call::{check, cuda, list, out, pending_error, retry_once};
 pub(crate) use callback::{catch, in_callback, run_callback};
+pub(crate) use context::{CurrentContext, PrimaryContext, SelectedContext};
 pub(crate) use driver::{check_driver, driver, driver_table};
-pub(crate) use guard::{CurrentDevice, Relaxed, ThreadFlag};
+pub(crate) use guard::{Relaxed, ThreadFlag};
 pub(crate) use links::{copying, unlinking};
 pub(crate) use process::{check_mode, forked, lock, may_call, next_id, watch_forks};
 pub(crate) use raw_handles::{Owned, RawHandle, release_orphans};

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use cuda_graph_sys as sys;
 
-use super::{Relaxed, cuda, forked, in_callback, lock, retry_once, unlinking};
+use super::{PrimaryContext, Relaxed, cuda, forked, in_callback, lock, retry_once, unlinking};
 use crate::error::{ErrorKind, Result};
 
 /// A raw handle that may cross threads. It owns nothing.
@@ -60,8 +60,8 @@ objects! {
     CUlib_st => cudaLibraryUnload,
 }
 
-/// A handle that is destroyed on drop, wherever that happens.
-pub(crate) struct Owned<T: CudaObject>(RawHandle<T>);
+/// A handle that is destroyed on drop, wherever that happens. It is made while its context is selected.
+pub(crate) struct Owned<T: CudaObject>(RawHandle<T>, Option<&'static PrimaryContext>);
 
 /// Handles dropped inside a callback, where CUDA cannot be called.
 static ORPHANS: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
@@ -70,13 +70,13 @@ impl<T: CudaObject> Owned<T> {
     /// # Safety
     /// `raw` is live, and nothing else destroys it.
     pub(crate) unsafe fn adopt(raw: *mut T) -> Self {
-        Self(RawHandle(raw))
+        Self(RawHandle(raw), PrimaryContext::selected())
     }
 
     /// # Safety
     /// When it succeeds, `create` stores a new handle that nothing else destroys.
     pub(crate) unsafe fn create(create: impl FnOnce(&mut *mut T) -> Result<()>) -> Result<Self> {
-        super::out(create).map(|raw| Self(RawHandle(raw)))
+        super::out(create).map(|raw| Self(RawHandle(raw), PrimaryContext::selected()))
     }
 
     pub(crate) fn raw(&self) -> *mut T {
@@ -94,13 +94,19 @@ impl<T: CudaObject> Drop for Owned<T> {
             return;
         }
         if in_callback() {
-            return lock(&ORPHANS).push(Box::new(Self(self.0)));
+            return lock(&ORPHANS).push(Box::new(Self(self.0, self.1)));
         }
-        // Without the guard, leaking is better than ruining a capture.
-        let destroyed = Relaxed::insist().and_then(|_relaxed| {
-            // SAFETY: we own the handle, and this is its last use.
-            retry_once(|| unsafe { T::destroy(self.raw()) })
-        });
+        // A handle goes with its context, if that has ended.
+        let destroyed = self
+            .1
+            .map(PrimaryContext::select)
+            .transpose()
+            .and_then(|_selected| {
+                // Without the guard, leaking is better than ruining a capture.
+                let _relaxed = Relaxed::insist()?;
+                // SAFETY: we own the handle, and this is its last use.
+                retry_once(|| unsafe { T::destroy(self.raw()) })
+            });
         if let Err(error) = destroyed
             && !matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Unavailable)
         {

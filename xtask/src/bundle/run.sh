@@ -11,6 +11,7 @@ usage: run.sh [TASK] [ARGS...]     ARGS go to each program
   demo      the stencil example
   examples  every example
   reference the decode example, checked and timed against PyTorch; for candle, its models in PyTorch
+  ranks     the NCCL examples on 2 and on 4 ranks, which share the first GPU
   bench     the benchmarks
   c         the C library, from C, from CUDA C++ and from PyTorch
   matrix    the suite on three runtimes, and a consumer in three link modes
@@ -44,7 +45,7 @@ beyond_sanitizer=(
     a_forgotten_guard_or_future_keeps_work_out_until_the_next_write_guard
     a_guard_does_not_wait_for_later_work_on_the_stream
     a_hand_over_does_not_wait_for_the_producers_later_work
-    a_held_stream_holds_up_no_other
+    a_held_stream_holds_up_no_other a_pool_hands_out_its_least_busy
     a_kept_value_is_dropped_after_cuda_has_destroyed_the_exec
     a_launch_does_not_wait_for_its_readers_later_work
     a_launch_releases_nothing
@@ -73,6 +74,17 @@ run() {
         *) verdict="FAILED ($status)" failed=1 ;;
     esac
     summary+=("$(printf '%-13s %4d s  %s' "$verdict" $((SECONDS - start)) "$label")")
+}
+
+# start_ranks PROGRAM RANKS FILE: fails if any rank does.
+start_ranks() {
+    local rank status=0 processes=()
+    for ((rank = 0; rank < $2; rank++)); do
+        NCCL_HOSTID=rank$rank "$1" $rank "$2" "$3" &
+        processes+=($!)
+    done
+    for process in "${processes[@]}"; do wait "$process" || status=1; done
+    return $status
 }
 
 if [ -f "$here/programs.tar.gz" ] && [ ! -d "$here/tests" ]; then
@@ -123,6 +135,19 @@ case $task in
             [ "${program##*/}" = generate ] && made_up=(--seeded) || made_up=()
             run "${program##*/}" "$program" "${made_up[@]}" "$@"
             [ "${program##*/}" != cublas ] || run "cublas, checked" env CUDA_GRAPH_CHECK=1 "$program" "$@"
+        done
+        ;;
+    ranks)
+        # Each rank claims a host of its own, so NCCL takes ranks on one GPU, and links them by sockets on loopback.
+        export NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_IB_DISABLE=1 NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 \
+            NCCL_RAS_ENABLE=0 CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0}
+        ids=$(mktemp -d) || exit
+        trap 'rm -rf "$ids"' EXIT
+        export -f start_ranks
+        for program in nccl collectives; do
+            for ranks in 2 4; do
+                run "$program, $ranks ranks" bash -c 'start_ranks "$@"' - "$here/examples/$program" $ranks "$ids/$program$ranks"
+            done
         done
         ;;
     c)

@@ -6,6 +6,7 @@ mod completion;
 mod devices;
 mod drops;
 mod guards;
+mod guest;
 mod hazards;
 mod host_functions;
 mod lifetimes;

@@ -224,3 +224,44 @@ fn an_update_takes_the_new_foreign_work() {
         Ok(())
     });
 }
+
+#[test]
+fn a_key_is_found_wherever_it_stands_and_capturing_again_can_be_forbidden() {
+    test(|rig| {
+        let (other, mut stream, graphs) = (
+            Other::new(rig)?,
+            rig.stream(),
+            GraphManager::<u8>::new(&rig.device)?,
+        );
+        let (mut x, ones, mut spare) = (
+            stream.zeroed(N)?,
+            stream.upload(&[1; N])?,
+            stream.zeroed::<u32>(N)?,
+        );
+        // The same work twice, and then other work on the same buffers.
+        let mut step = |q: &mut Queue<'_>, detours: usize, may_capture| {
+            q.fill(&mut x, 0)?;
+            for factor in [2, 2, 10] {
+                (0..detours).try_for_each(|_| rig.add(q, &mut spare, 1).map(drop))?;
+                let options = ForeignOptions::new()
+                    .key(factor.into())
+                    .may_capture(may_capture);
+                other.mix_with(q, options, &mut x, &ones, factor)?;
+            }
+            Ok(())
+        };
+        let refused = |result: Result<()>| {
+            crate::basics::support::fails(result, cuda_graph::ErrorKind::Capture, "may_capture")
+        };
+        refused(graphs.run(&0, &stream, |q| step(q, 0, false)).map(drop));
+        refused(stream.capture(|q| step(q, 0, false)).map(drop));
+        step(&mut stream.queue(), 0, false)?;
+        graphs.run(&0, &stream, |q| step(q, 0, true))?;
+        assert_eq!(other.take_mixes(), 6);
+        for detours in [1, 1, 3, 0, 2] {
+            graphs.run(&0, &stream, |q| step(q, detours, false))?;
+        }
+        assert_eq!((other.take_mixes(), stream.download(&x)?), (0, vec![31; N]));
+        Ok(())
+    });
+}
