@@ -109,7 +109,7 @@ pub unsafe fn kernel(
     out.set_pointer(*found.ok_or(Code::cudaErrorSymbolNotFound)?)
 }
 
-fn loaded<'a>(sim: &'a Lock, library: Handle) -> Result<&'a Library> {
+fn loaded(sim: &Lock, library: Handle) -> Result<&Library> {
     Ok(sim.libraries.get(library)?.as_ref().map_err(|&code| code)?)
 }
 

@@ -212,9 +212,14 @@ impl Instance {
         let set = |params: NodeParams<'_>| unsafe { params.set_node(self.raw(), node) };
         // A stand-in is checked or not as the kernel was that the node was made for.
         // SAFETY: as above.
+        let is_child =
+            || Ok(unsafe { node_type(node) }? == sys::cudaGraphNodeType::cudaGraphNodeTypeGraph);
         let is_watched = || {
-            Ok(InputWatch::applies_to(op)
-                && unsafe { node_type(node) }? == sys::cudaGraphNodeType::cudaGraphNodeTypeGraph)
+            if InputWatch::applies_to(op) {
+                is_child()
+            } else {
+                Ok(false)
+            }
         };
         raw.with(|_| handles.with_params(plan, op, is_watched()?, set))
             .map_err(|error| {

@@ -132,8 +132,8 @@ impl DriverPool {
             flags: sys::cudaMemAccessFlags::cudaMemAccessFlagsProtReadWrite,
         };
         // SAFETY: the pool is ours, and the list has the one entry that is stated.
-        self.device
-            .run_relaxed(|| unsafe { cuda!(cudaMemPoolSetAccess(pool, &access, 1)) })?;
+        let open = || unsafe { cuda!(cudaMemPoolSetAccess(pool, &access, 1)) };
+        self.device.run_relaxed(open)?;
         lock(&self.peers).push(peer);
         Ok(())
     }

@@ -136,8 +136,10 @@ fn with_kernel<T>(
     call: impl FnOnce(NodeParams<'_>) -> Result<T>,
 ) -> Result<T> {
     if function.is_driver_function {
-        let mut node = DriverKernelParams::default();
-        node.func = function.raw.0.cast();
+        let mut node = DriverKernelParams {
+            func: function.raw.0.cast(),
+            ..Default::default()
+        };
         [node.gridDimX, node.gridDimY, node.gridDimZ] = config.grid.0;
         [node.blockDimX, node.blockDimY, node.blockDimZ] = config.block.0;
         (node.sharedMemBytes, node.kernelParams) = (config.shared_bytes, args);

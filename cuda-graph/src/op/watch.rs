@@ -10,7 +10,7 @@ use cuda_graph_sys as sys;
 
 use super::kernel_call::with_pointers;
 use super::launch::launch;
-use super::{Action, Arg, Op, regions, set_attributes, with_params};
+use super::{Action, Arg, NodeParams, Op, regions, set_attributes, with_params};
 use crate::device::Device;
 use crate::error::Result;
 use crate::foreign::{GraphSummary, RawGraph, RawNode};
@@ -156,11 +156,8 @@ impl InputWatch {
         deps: &[RawNode],
     ) -> Result<RawNode> {
         // SAFETY: the caller's promise.
-        self.with_op(step, |op, _| {
-            with_params(op, &|_| 0, |mut params| unsafe {
-                params.add_node(graph, deps, &[])
-            })
-        })
+        let add = |mut params: NodeParams<'_>| unsafe { params.add_node(graph, deps, &[]) };
+        self.with_op(step, |op, _| with_params(op, &|_| 0, add))
     }
 
     /// A graph of three nodes, to take the place of `op`: it, and the steps on either side.

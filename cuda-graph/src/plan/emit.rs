@@ -336,9 +336,8 @@ unsafe fn edge_data_where(
     let mut data = Vec::new();
     for (at, &dep) in deps.iter().enumerate() {
         // SAFETY: the caller's promise.
-        if is_programmatic(dep)
-            && unsafe { node_type(dep) }? == cudaGraphNodeType::cudaGraphNodeTypeKernel
-        {
+        let kind = is_programmatic(dep).then(|| unsafe { node_type(dep) });
+        if kind.transpose()? == Some(cudaGraphNodeType::cudaGraphNodeTypeKernel) {
             data.resize(deps.len(), cudaGraphEdgeData::default());
             data[at].from_port = sys::cudaGraphKernelNodePortProgrammatic as u8;
             data[at].type_ =

@@ -115,8 +115,11 @@ fn check_order(program: &Program, edges: &[(usize, usize)]) -> Result<(), String
     Ok(())
 }
 
+/// Pairs of nodes, by their place in the program: the second waits for the first.
+type Edges = Vec<(usize, usize)>;
+
 /// Imports a program and launches it twice. Returns its edges, and whether it computed what the model does.
-fn run(rig: &Rig, seed: u64, numbers: Numbers) -> Result<(Program, Vec<(usize, usize)>, bool)> {
+fn run(rig: &Rig, seed: u64, numbers: Numbers) -> Result<(Program, Edges, bool)> {
     cuda_graph_sim::reseed(seed);
     let (program, stream) = (Program::random(seed), rig.stream());
     let mut model: Vec<Vec<u32>> = (0..FIRST_TEMPORARY)
