@@ -127,7 +127,7 @@ def median_microseconds(call: Call, inputs: list[Tensor]) -> float:
 
 def report(name: str, model: Call, inputs: list[Tensor]) -> None:
     # The compiled kernels are captured like the others, so that neither way pays for Python.
-    ways = [model, as_graph(model, inputs), as_graph(torch.compile(model, dynamic=False), inputs)]
+    ways = [model, as_graph(model, inputs), as_graph(torch.compile(model, dynamic=False, fullgraph=True), inputs)]
     expected = model(*inputs)
     for way in ways[1:]:
         if not (way(*inputs) - expected).norm() <= 0.1 * expected.norm():
@@ -138,14 +138,14 @@ def report(name: str, model: Call, inputs: list[Tensor]) -> None:
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(1)
-    torch.set_default_device("cuda")
     print(f"# {torch.cuda.get_device_name()}, PyTorch {torch.__version__}; microseconds")
     print(f"{'model':<16}{'eager':>10}{'graph':>10}{'compiled':>10}")
-    minilm = MiniLm()
+    minilm = MiniLm().cuda()
     for shape in ((1, 16), (8, 64)):
-        ids = torch.randint(1000, 4000, shape)
+        ids = torch.randint(1000, 4000, shape, device="cuda")
         report(f"MiniLM {shape[0]} x {shape[1]}", minilm, [ids, torch.zeros_like(ids), torch.ones_like(ids)])
-    report("decoder", Decoder().bfloat16(), [torch.tensor([[17]]), torch.tensor([CAPACITY // 2])])
+    token, position = torch.tensor([[17]], device="cuda"), torch.tensor([CAPACITY // 2], device="cuda")
+    report("decoder", Decoder().cuda().bfloat16(), [token, position])
 
 
 if __name__ == "__main__":

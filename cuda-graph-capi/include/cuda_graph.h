@@ -24,15 +24,23 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// What cudaStream_t and cudaKernel_t point at. No CUDA header is needed.
+// What cudaStream_t, cudaEvent_t, cudaGraph_t and cudaKernel_t point at. No CUDA header is needed.
 struct CUstream_st;
+struct CUevent_st;
+struct CUgraph_st;
 struct CUkern_st;
 
 // The release that this header came from, as `major * 1000000 + minor * 1000 + patch`.
 #define CGR_VERSION 1000
 
-// Bytes of device memory.
+// Memory for the scratch of several graphs, which then take turns. It is as large as the largest of them needs.
+typedef struct cgr_arena cgr_arena;
+
+// Bytes that work can use: device memory, pinned host memory, or a step's scratch.
 typedef struct cgr_buffer cgr_buffer;
+
+// A mark in a stream's work, to wait for or to time. Work that shares a buffer needs none.
+typedef struct cgr_event cgr_event;
 
 // A graph that is ready to launch.
 typedef struct cgr_exec cgr_exec;
@@ -49,8 +57,15 @@ typedef struct cgr_manager cgr_manager;
 // Compiled device code, loaded on one device.
 typedef struct cgr_module cgr_module;
 
+// Choices for the calls that make a graph, an exec or a manager. Each call copies those that concern it, and
+// takes null for the defaults.
+typedef struct cgr_options cgr_options;
+
 // Stream-ordered device memory, which is kept for reuse.
 typedef struct cgr_pool cgr_pool;
+
+// When each node of one launch ran.
+typedef struct cgr_profile cgr_profile;
 
 // Where a `cgr_work` callback sends its operations: to a stream, a capture or a recording.
 //
@@ -75,21 +90,50 @@ typedef int32_t cgr_pool_figure;
 // inside the library at the time. It may call CUDA and destroy handles, but must issue no work.
 typedef void (*cgr_destructor)(void *user);
 
-// Issues a step's operations. Any result but 0 abandons the step.
-typedef int32_t (*cgr_work)(struct cgr_queue *queue, void *user);
-
 // What an operation does with a buffer. Two operations are ordered if one writes bytes that
 // the other uses.
 typedef int32_t cgr_access;
 
+// Issues a step's operations. Any result but 0 abandons the step.
+typedef int32_t (*cgr_work)(struct cgr_queue *queue, void *user);
+
 // Issues work on `stream`, a `cudaStream_t`. Any result but 0 abandons the step.
 typedef int32_t (*cgr_foreign_work)(struct CUstream_st *stream, void *user);
+
+// A sum of the choices for foreign work.
+typedef uint32_t cgr_foreign_flags;
+
+// The same, given the address of each declared buffer, in order.
+typedef int32_t (*cgr_addressed_work)(struct CUstream_st *stream, void *const *addresses, void *user);
+
+// Runs on the host, given the address of each declared buffer, in order. It returns null, or else why it failed,
+// in text that lasts until its next call.
+typedef const char *(*cgr_host_function)(void *const *addresses, void *user);
+
+// Issues the operations of one case of a switch. Any result but 0 abandons the step.
+typedef int32_t (*cgr_case_work)(struct cgr_queue *queue, size_t index, void *user);
+
+// Issues the operations of a loop's body. `turn` holds the number of the turn, from 0, as a `uint32_t`. That
+// handle is lent until the callback returns. Any result but 0 abandons the step.
+typedef int32_t (*cgr_turn_work)(struct cgr_queue *queue, const struct cgr_buffer *turn, void *user);
+
+// Names one operation of one graph, for the setters of that graph's execs. It is 0 where there is no graph.
+typedef uint64_t cgr_node;
+
+// One of those choices. A switch is on if its value is not 0, and off by default.
+typedef int32_t cgr_option;
 
 // A figure that `cgr_graph_stat` reads.
 typedef int32_t cgr_graph_figure;
 
+// A figure that `cgr_exec_stat` reads.
+typedef int32_t cgr_exec_figure;
+
 // What `cgr_manager_run` had to do before it launched. Later releases may add values.
 typedef int32_t cgr_outcome;
+
+// A figure that `cgr_manager_stat` reads.
+typedef int32_t cgr_manager_figure;
 
 // The call succeeded.
 #define CGR_OK 0
@@ -130,13 +174,14 @@ typedef int32_t cgr_outcome;
 // A graph, a module or a kernel's arguments are too large.
 #define CGR_LIMIT_EXCEEDED 12
 
-// The call came from a forked child, or used a queue or a per-thread stream out of its place.
+// The call came from a forked child or a host function, or used a queue or a per-thread stream out of its place.
 #define CGR_WRONG_CONTEXT 13
 
 // Any other failure of a CUDA call, which the message names.
 #define CGR_CUDA_FAILED 14
 
-// The caller's callback returned a value other than 0, which the message gives.
+// The caller's callback returned a value other than 0, or a host function failed. The message gives the value
+// or the reason.
 #define CGR_CALLBACK_FAILED 15
 
 // A bug in the library.
@@ -144,6 +189,9 @@ typedef int32_t cgr_outcome;
 
 // With `CUDA_GRAPH_CHECK=1`: foreign work would go wrong, as the message explains.
 #define CGR_AUDIT_FAILED 17
+
+// The work uses a buffer or an arena that is asleep.
+#define CGR_ASLEEP 18
 
 // Bytes asked for by live buffers, and by those that graphs keep alive.
 #define CGR_POOL_IN_USE 1
@@ -160,11 +208,80 @@ typedef int32_t cgr_outcome;
 // It may read and write. `CGR_READ | CGR_WRITE` means the same.
 #define CGR_WRITE 2
 
+// It shares nothing but its declared buffers with other foreign work, so it need not keep its order with that.
+#define CGR_FOREIGN_UNORDERED 1
+
+// It may issue nothing.
+#define CGR_FOREIGN_MAY_BE_EMPTY 2
+
+// It is an error if it would have to be captured, as for a collective that the other ranks do not capture again.
+#define CGR_FOREIGN_NO_CAPTURE 4
+
+// For graphs and managers, a switch: add no edge that the reads and writes do not need, even for speed or memory.
+#define CGR_OPTION_EXACT 1
+
+// For graphs and managers: the bytes of scratch above which work is ordered so that it can share memory.
+#define CGR_OPTION_SCRATCH_BUDGET 2
+
+// For imports, a switch: order the graph's launches by its declared buffers alone, and not with all foreign work.
+#define CGR_OPTION_UNORDERED 3
+
+// For execs and managers, a switch: time every launch on the device.
+#define CGR_OPTION_TIMED 4
+
+// For execs and managers, a switch: before each launch, free what foreign work left allocated in the last one.
+#define CGR_OPTION_AUTO_FREE 5
+
+// For execs and managers, a switch: before each launch, check that no memory that foreign work uses was freed.
+#define CGR_OPTION_CHECK_ALLOCATIONS 6
+
 // The number of nodes.
 #define CGR_GRAPH_NODES 1
 
 // The number of edges.
 #define CGR_GRAPH_EDGES 2
+
+// The number of nodes on the longest path.
+#define CGR_GRAPH_DEPTH 3
+
+// The bytes that its scratch takes.
+#define CGR_GRAPH_SCRATCH_BYTES 4
+
+// The bytes of the device buffers that it keeps alive.
+#define CGR_GRAPH_BUFFER_BYTES 5
+
+// The bytes that foreign work allocates inside it.
+#define CGR_GRAPH_ALLOCATED_BYTES 6
+
+// For an imported graph, the nodes that its capture had.
+#define CGR_GRAPH_CAPTURED_NODES 7
+
+// For an imported graph, the depth that its capture had.
+#define CGR_GRAPH_CAPTURED_DEPTH 8
+
+// How many allocations its foreign work points at that have been freed. A launch would then go wrong.
+#define CGR_GRAPH_FREED_ALLOCATIONS 9
+
+// How many live allocations its foreign work points at that it does not keep alive.
+#define CGR_GRAPH_OUTSIDE_ALLOCATIONS 10
+
+// How many of its foreign work's copies use host memory that is not pinned.
+#define CGR_GRAPH_PAGEABLE_COPIES 11
+
+// How often it has been launched.
+#define CGR_EXEC_LAUNCHES 1
+
+// How often it has been changed in place.
+#define CGR_EXEC_PATCHES 2
+
+// With `CGR_OPTION_TIMED`: how many launches have ended and been timed.
+#define CGR_EXEC_TIMED_LAUNCHES 3
+
+// The median of their times on the device, in nanoseconds; 0 if there are none.
+#define CGR_EXEC_MEDIAN_TIME 4
+
+// The 99th percentile of those times.
+#define CGR_EXEC_P99_TIME 5
 
 // There was no graph under the key yet.
 #define CGR_OUTCOME_BUILT 1
@@ -181,6 +298,27 @@ typedef int32_t cgr_outcome;
 // No graph was used, as `CUDA_GRAPH_EAGER=1` asks.
 #define CGR_OUTCOME_EAGER 5
 
+// The graphs that it holds.
+#define CGR_MANAGER_GRAPHS 1
+
+// The launches of all its graphs so far.
+#define CGR_MANAGER_LAUNCHES 2
+
+// How often it has built a graph for a new key.
+#define CGR_MANAGER_BUILDS 3
+
+// How often it has changed a graph in place.
+#define CGR_MANAGER_PATCHES 4
+
+// How often it has had to instantiate a key's graph anew.
+#define CGR_MANAGER_REBUILDS 5
+
+// How many graphs it has evicted.
+#define CGR_MANAGER_EVICTIONS 6
+
+// The bytes that its graphs' scratch takes.
+#define CGR_MANAGER_SCRATCH_BYTES 7
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -191,6 +329,9 @@ uint32_t cgr_version(void);
 // Why this thread's latest failed call failed, in UTF-8; empty if none has. The text is for people
 // and may change. It is valid until the thread's next failed call.
 const char *cgr_error_message(void);
+
+// Frees the UTF-8 text that a call gave through a `char **`. Null is fine.
+void cgr_string_free(char *string);
 
 // Counts the devices. Where none can be used it gives 0 and `CGR_UNAVAILABLE`, whose message says why.
 cgr_status cgr_device_count(int32_t *out);
@@ -216,6 +357,24 @@ cgr_status cgr_stream_synchronize(const struct cgr_stream *stream);
 
 // Destroys the handle, and the stream unless it was wrapped. Its work goes on.
 cgr_status cgr_stream_destroy(struct cgr_stream *stream);
+
+// Makes an event, which can be timed if `timed` is not 0. `cgr_record_event` places it.
+cgr_status cgr_event_create(int32_t device, int32_t timed, struct cgr_event **out);
+
+// Waits for the work before it.
+cgr_status cgr_event_synchronize(const struct cgr_event *event);
+
+// Gives 1 if the work before it is done, and 0 if not.
+cgr_status cgr_event_is_complete(const struct cgr_event *event, int32_t *out);
+
+// Gives the nanoseconds between two timed events, which must both be complete.
+cgr_status cgr_event_elapsed(const struct cgr_event *start, const struct cgr_event *end, uint64_t *out);
+
+// Gives its `cudaEvent_t`, which stays the library's.
+cgr_status cgr_event_raw(const struct cgr_event *event, struct CUevent_st **out);
+
+// Destroys the handle. The event lives on while a graph or running work uses it.
+cgr_status cgr_event_destroy(struct cgr_event *event);
 
 // Makes a pool that refuses to have more than `limit` bytes in use. `SIZE_MAX` is no limit.
 cgr_status cgr_pool_create(int32_t device, size_t limit, struct cgr_pool **out);
@@ -259,11 +418,19 @@ cgr_status cgr_buffer_slice(const struct cgr_buffer *buffer,
                             size_t bytes,
                             struct cgr_buffer **out);
 
-// Gives its device address, which never changes. Declare accesses through it with `cgr_use_buffer`.
+// Gives its address, which never changes. Declare accesses through it with `cgr_use_buffer`.
+//
+// A graph's scratch has none yet: pass it with `cgr_arg_buffer`, `cgr_arg_field` or `cgr_foreign_with`.
 cgr_status cgr_buffer_address(const struct cgr_buffer *buffer, void **out);
 
+// Gives its size in bytes.
+cgr_status cgr_buffer_size(const struct cgr_buffer *buffer, size_t *out);
+
+// Names the whole buffer, for pictures and error messages.
+cgr_status cgr_buffer_set_name(const struct cgr_buffer *buffer, const char *name);
+
 // Waits for `stream` and for whatever writes the buffer, and copies it to `host`. `bytes` must be
-// the buffer's size.
+// the buffer's size. To download without waiting, `cgr_copy` to a pinned buffer.
 cgr_status cgr_buffer_download(const struct cgr_buffer *buffer,
                                const struct cgr_stream *stream,
                                void *host,
@@ -272,11 +439,68 @@ cgr_status cgr_buffer_download(const struct cgr_buffer *buffer,
 // Destroys the handle. The memory lives on while a slice, a graph or running work uses it.
 cgr_status cgr_buffer_destroy(struct cgr_buffer *buffer);
 
+// Allocates zeroed host memory that the device can reach, so that copies to and from it do not block.
+// The host uses it through `cgr_buffer_address`, after `cgr_buffer_wait`.
+cgr_status cgr_buffer_alloc_pinned(int32_t device, size_t bytes, struct cgr_buffer **out);
+
+// Pins the caller's writable host memory where it lies. It must stay valid until `destructor(user)`.
+cgr_status cgr_buffer_pin(int32_t device,
+                          void *host,
+                          size_t bytes,
+                          cgr_destructor destructor,
+                          void *user,
+                          struct cgr_buffer **out);
+
+// Waits until the host may read, or write, a pinned buffer: for the work on any stream that conflicts with
+// that, in the whole of the buffer. The host may then do so until such work is next issued.
+cgr_status cgr_buffer_wait(const struct cgr_buffer *buffer, cgr_access access);
+
+// Gives 1 if `cgr_buffer_wait` would return at once, and 0 if not.
+cgr_status cgr_buffer_is_ready(const struct cgr_buffer *buffer, cgr_access access, int32_t *out);
+
+// Makes an empty buffer that can grow to `capacity` bytes without moving. The capacity costs only addresses.
+//
+// As an argument of a kernel or of foreign work, it stands for all that it holds when the graph is launched.
+// A copy, a fill or a slice has the size that it was made with.
+cgr_status cgr_buffer_reserve(const struct cgr_pool *pool, size_t capacity, struct cgr_buffer **out);
+
+// Makes such a buffer at least `bytes` long. The new bytes have unspecified contents. It waits for no work.
+cgr_status cgr_buffer_grow(const struct cgr_buffer *buffer, size_t bytes);
+
+// Waits for the work that uses such a buffer, and gives its memory back to the device. Its contents wait in
+// host memory if `keep` is not 0, and are otherwise lost. Until it wakes, work on it gives `CGR_ASLEEP`.
+cgr_status cgr_buffer_sleep(const struct cgr_buffer *buffer, int32_t keep);
+
+// Gives it memory again, at the same address. Every graph then works as before.
+cgr_status cgr_buffer_wake(const struct cgr_buffer *buffer);
+
+// Makes an empty arena that counts against the limit of `pool`. `cgr_options_set_arena` gives it to graphs.
+cgr_status cgr_arena_create(const struct cgr_pool *pool, struct cgr_arena **out);
+
+// Gives the bytes that it holds.
+cgr_status cgr_arena_size(const struct cgr_arena *arena, size_t *out);
+
+// Waits for its graphs' launches, and gives its memory back. Until it wakes, those graphs give `CGR_ASLEEP`.
+cgr_status cgr_arena_sleep(const struct cgr_arena *arena);
+
+// Gives it memory again, at the same addresses.
+cgr_status cgr_arena_wake(const struct cgr_arena *arena);
+
+// Destroys the handle. The arena lives on while a graph uses it.
+cgr_status cgr_arena_destroy(struct cgr_arena *arena);
+
 // Loads PTX, or a cubin or fatbin that a CUDA compiler wrote. The image is copied.
 cgr_status cgr_module_load(int32_t device, const void *image, size_t bytes, struct cgr_module **out);
 
 // Finds a kernel by its name, which is mangled unless the kernel is `extern "C"`.
 cgr_status cgr_module_kernel(const struct cgr_module *module, const char *name, struct cgr_kernel **out);
+
+// Gives a `__device__` or `__constant__` variable of exactly `bytes` as a buffer, one at a time. Declare it with
+// `cgr_use_buffer` for each kernel that uses it.
+cgr_status cgr_module_global(const struct cgr_module *module,
+                             const char *name,
+                             size_t bytes,
+                             struct cgr_buffer **out);
 
 // Destroys the handle. The code stays loaded while a kernel, a graph or running work uses it.
 cgr_status cgr_module_destroy(struct cgr_module *module);
@@ -294,6 +518,9 @@ cgr_status cgr_kernel_destroy(struct cgr_kernel *kernel);
 // before a failure still run.
 cgr_status cgr_stream_run(const struct cgr_stream *stream, cgr_work work, void *user);
 
+// Gives the queue's device.
+cgr_status cgr_queue_device(struct cgr_queue *queue, int32_t *out);
+
 // Calls `destructor(user)` once the graph, its execs and their launches are gone; with no graph,
 // once the callback has returned and its work is done.
 cgr_status cgr_keep_alive(struct cgr_queue *queue, cgr_destructor destructor, void *user);
@@ -305,12 +532,38 @@ cgr_status cgr_arg_buffer(struct cgr_queue *queue, const struct cgr_buffer *buff
 // manager may take the struct to have changed.
 cgr_status cgr_arg_value(struct cgr_queue *queue, const void *value, size_t bytes);
 
-// Declares a buffer that the next `cgr_launch` or `cgr_foreign` reaches by its address. It fills no
-// parameter, but is kept alive and ordered like an argument.
-cgr_status cgr_use_buffer(struct cgr_queue *queue, const struct cgr_buffer *buffer, cgr_access access);
+// Puts a buffer's address into the struct or the array that `cgr_arg_value` has just added, at `offset` bytes.
+// The buffer is ordered, kept alive and rebound like any other argument, and may be scratch.
+cgr_status cgr_arg_field(struct cgr_queue *queue,
+                         size_t offset,
+                         const struct cgr_buffer *buffer,
+                         cgr_access access);
 
-// Launches a kernel with the arguments added since the last launch. Their number and sizes are
-// checked against its parameters. `shared_bytes` is each block's dynamic shared memory.
+// Declares a buffer that the next `cgr_launch`, `cgr_foreign` or `cgr_host` reaches by its address. It fills no
+// parameter, but is kept alive and ordered like an argument.
+cgr_status cgr_use_buffer(struct cgr_queue *queue,
+                          const struct cgr_buffer *buffer,
+                          cgr_access access);
+
+// Groups the next launch's blocks into clusters of this shape.
+cgr_status cgr_next_cluster(struct cgr_queue *queue, uint32_t x, uint32_t y, uint32_t z);
+
+// Gives the next launch one of CUDA's priorities, in place of its stream's.
+cgr_status cgr_next_priority(struct cgr_queue *queue, int32_t priority);
+
+// Asks the L2 cache to keep a share, from 0 to 1, of the buffer that is the next launch's argument number
+// `argument`, counted from 0.
+cgr_status cgr_next_l2_window(struct cgr_queue *queue, size_t argument, float hit_ratio);
+
+// Makes all blocks of the next launch run at once, so that they can wait for each other.
+cgr_status cgr_next_cooperative(struct cgr_queue *queue);
+
+// Lets the next launch start before the kernel before it ends. It must call `cudaGridDependencySynchronize`
+// before it touches a buffer.
+cgr_status cgr_next_programmatic(struct cgr_queue *queue);
+
+// Launches a kernel with the arguments and options added since the last launch. The arguments' number and
+// sizes are checked against its parameters. `shared_bytes` is each block's dynamic shared memory.
 cgr_status cgr_launch(struct cgr_queue *queue,
                       const struct cgr_kernel *kernel,
                       uint32_t grid_x,
@@ -320,6 +573,39 @@ cgr_status cgr_launch(struct cgr_queue *queue,
                       uint32_t block_y,
                       uint32_t block_z,
                       uint32_t shared_bytes);
+
+// Copies between buffers of the same size that do not overlap. As in `memcpy`, the target is first.
+cgr_status cgr_copy(struct cgr_queue *queue,
+                    const struct cgr_buffer *target,
+                    const struct cgr_buffer *source);
+
+// Sets every byte of a buffer to `value`.
+cgr_status cgr_fill(struct cgr_queue *queue, const struct cgr_buffer *target, uint8_t value);
+
+// Repeats an element of any size through a buffer, which must hold a whole number of them.
+cgr_status cgr_fill_elements(struct cgr_queue *queue,
+                             const struct cgr_buffer *target,
+                             const void *element,
+                             size_t element_bytes);
+
+// Copies what `host` holds now to a buffer of exactly `bytes`. A graph keeps a snapshot, which
+// every launch uploads.
+cgr_status cgr_upload(struct cgr_queue *queue,
+                      const struct cgr_buffer *target,
+                      const void *host,
+                      size_t bytes);
+
+// Makes a temporary buffer with unspecified contents, for this callback's operations alone. Destroy the handle
+// after its last use. A graph keeps its scratch in an arena, where temporaries share memory.
+cgr_status cgr_scratch(struct cgr_queue *queue,
+                       size_t bytes,
+                       struct cgr_buffer **out);
+
+// Places an event after the work so far.
+cgr_status cgr_record_event(struct cgr_queue *queue, const struct cgr_event *event);
+
+// Makes later work wait for what the event was last placed after.
+cgr_status cgr_wait_event(struct cgr_queue *queue, const struct cgr_event *event);
 
 // Runs `<<<>>>` launches, cuBLAS or any other stream-ordered code, on the buffers just declared
 // with `cgr_use_buffer`. Foreign operations also keep their order among themselves.
@@ -331,23 +617,86 @@ cgr_status cgr_launch(struct cgr_queue *queue,
 // and the buffers are unchanged. Hash into it everything else that the work depends on.
 cgr_status cgr_foreign(struct cgr_queue *queue, uint64_t key, cgr_foreign_work work, void *user);
 
-// Copies between buffers of the same size that do not overlap. As in `memcpy`, the target is first.
-cgr_status cgr_copy(struct cgr_queue *queue,
-                    const struct cgr_buffer *target,
-                    const struct cgr_buffer *source);
+// `cgr_foreign` with flags. `work` is given its buffers' addresses, so they may be scratch.
+cgr_status cgr_foreign_with(struct cgr_queue *queue,
+                            uint64_t key,
+                            cgr_foreign_flags flags,
+                            cgr_addressed_work work,
+                            void *user);
 
-// Sets every byte of a buffer to `value`.
-cgr_status cgr_fill(struct cgr_queue *queue, const struct cgr_buffer *target, uint8_t value);
+// Runs `function` on the host, on each launch, in order with the other work on the pinned buffers just declared
+// with `cgr_use_buffer`. `destructor(user)` follows its last run.
+//
+// It runs on a thread of CUDA's, and must not call CUDA or this library, or wait for work on the device. If it
+// fails, later work still runs, and the waits that cover it give `CGR_CALLBACK_FAILED`.
+cgr_status cgr_host(struct cgr_queue *queue,
+                    cgr_host_function function,
+                    cgr_destructor destructor,
+                    void *user);
 
-// Copies what `host` holds now to a buffer of exactly `bytes`. A graph keeps a snapshot, which
-// every launch uploads.
-cgr_status cgr_upload(struct cgr_queue *queue,
-                      const struct cgr_buffer *target,
-                      const void *host,
-                      size_t bytes);
+// Runs what `then` issues if `condition`, one `uint32_t`, is not 0 when the device gets there. Otherwise it runs
+// what `otherwise` issues, which may be null.
+//
+// Here and in a loop or a switch, each callback is called once, at once, with a queue of its own. A body may hold
+// anything but host functions and events.
+cgr_status cgr_if(struct cgr_queue *queue,
+                  const struct cgr_buffer *condition,
+                  cgr_work then,
+                  cgr_work otherwise,
+                  void *user);
 
-// Records what `work` issues, with only the edges that its reads and writes need. Nothing runs.
+// Runs the case whose index `condition`, one `uint32_t`, holds; or none, if there is no such case.
+cgr_status cgr_switch(struct cgr_queue *queue,
+                      const struct cgr_buffer *condition,
+                      size_t cases,
+                      cgr_case_work work,
+                      void *user);
+
+// Tests `condition`, one `uint32_t`, and runs the body again for as long as it is not 0, but at most `max_turns`
+// times. Unless it is null, `turns` is another `uint32_t`, which counts the turns that have ended.
+cgr_status cgr_while(struct cgr_queue *queue,
+                     const struct cgr_buffer *condition,
+                     uint32_t max_turns,
+                     const struct cgr_buffer *turns,
+                     cgr_work body,
+                     void *user);
+
+// Runs the body `turns` times. The graph stays small however many those are.
+cgr_status cgr_repeat(struct cgr_queue *queue, uint32_t turns, cgr_turn_work body, void *user);
+
+// Runs a whole graph as one operation. It must have no conditionals, and no foreign work that allocates.
+cgr_status cgr_child(struct cgr_queue *queue, const struct cgr_graph *graph);
+
+// Gives the queue's latest operation.
+cgr_status cgr_last_node(struct cgr_queue *queue, cgr_node *out);
+
+// Makes the next operation wait for these too, for an order that the buffers do not show.
+cgr_status cgr_next_after(struct cgr_queue *queue, const cgr_node *nodes, size_t count);
+
+// Labels the next operation, for pictures, profiles and error messages.
+cgr_status cgr_next_label(struct cgr_queue *queue, const char *label);
+
+// Makes options that hold the defaults.
+cgr_status cgr_options_create(struct cgr_options **out);
+
+// Sets one choice.
+cgr_status cgr_options_set(const struct cgr_options *options, cgr_option option, size_t value);
+
+// For graphs and managers: keep scratch in this arena, and not in one of their own.
+cgr_status cgr_options_set_arena(const struct cgr_options *options, const struct cgr_arena *arena);
+
+// Destroys the handle.
+cgr_status cgr_options_destroy(struct cgr_options *options);
+
+// Records what `work` issues, with edges that follow from its reads and writes. Nothing runs.
 cgr_status cgr_graph_record(int32_t device, cgr_work work, void *user, struct cgr_graph **out);
+
+// The same with options.
+cgr_status cgr_graph_record_with(int32_t device,
+                                 const struct cgr_options *options,
+                                 cgr_work work,
+                                 void *user,
+                                 struct cgr_graph **out);
 
 // Captures what `work` issues, in stream order and in thread-local mode. Nothing runs, and the
 // capture ends whatever happens. The legacy default stream cannot be captured.
@@ -359,14 +708,62 @@ cgr_status cgr_graph_capture(const struct cgr_stream *stream,
                              void *user,
                              struct cgr_graph **out);
 
+// The same with options.
+cgr_status cgr_graph_capture_with(const struct cgr_stream *stream,
+                                  const struct cgr_options *options,
+                                  cgr_work work,
+                                  void *user,
+                                  struct cgr_graph **out);
+
 // Reads one of the graph's figures.
 cgr_status cgr_graph_stat(const struct cgr_graph *graph, cgr_graph_figure figure, uint64_t *out);
+
+// Gives a picture of it in Graphviz's DOT language, with the buffer behind each edge.
+cgr_status cgr_graph_dot(const struct cgr_graph *graph, char **out);
+
+// Says, for people to read, what could go wrong with the memory that its foreign work points at.
+cgr_status cgr_graph_audit(const struct cgr_graph *graph, char **out);
 
 // Destroys the handle. Execs made from the graph are unaffected.
 cgr_status cgr_graph_destroy(struct cgr_graph *graph);
 
+// Turns unchanged code, such as `<<<>>>` launches, cuBLAS and `cudaMallocAsync`, into an ordinary graph. Its
+// allocations become scratch, and two operations wait for each other only if they point into the same memory.
+// `buffers` and `accesses` declare `count` buffers, which an exec can then rebind. Nothing runs.
+//
+// `work` is called twice, with other addresses the second time. It must issue the same work both times, reach the
+// buffers only by the addresses that it is given, and free all that it allocates. Each kernel's arguments must
+// point into all the memory that it uses. What cannot be proven gives `CGR_UNSUPPORTED`, with the reason.
+cgr_status cgr_graph_import(int32_t device,
+                            const struct cgr_options *options,
+                            const struct cgr_buffer *const *buffers,
+                            const cgr_access *accesses,
+                            size_t count,
+                            cgr_addressed_work work,
+                            void *user,
+                            struct cgr_graph **out);
+
+// Takes over a `cudaGraph_t`, which the library then destroys. After a failure it is still the caller's.
+// `buffers` and `accesses` declare the `count` buffers that it uses; the rest of its memory must outlive it.
+cgr_status cgr_graph_adopt(int32_t device,
+                           struct CUgraph_st *raw,
+                           const struct cgr_buffer *const *buffers,
+                           const cgr_access *accesses,
+                           size_t count,
+                           struct cgr_graph **out);
+
+// Gives a copy as a `cudaGraph_t`, which the caller destroys. What it points at lives until CUDA has finished
+// with it and its execs, but their launches are the caller's to order. CUDA cannot copy a graph that has
+// conditionals, or foreign work that allocates.
+cgr_status cgr_graph_export(const struct cgr_graph *graph, struct CUgraph_st **out);
+
 // Instantiates a graph.
 cgr_status cgr_exec_create(const struct cgr_graph *graph, struct cgr_exec **out);
+
+// The same with options.
+cgr_status cgr_exec_create_with(const struct cgr_graph *graph,
+                                const struct cgr_options *options,
+                                struct cgr_exec **out);
 
 // Launches it on `stream`, after earlier work on any stream that it shares data with.
 cgr_status cgr_exec_launch(const struct cgr_exec *exec, const struct cgr_stream *stream);
@@ -374,11 +771,100 @@ cgr_status cgr_exec_launch(const struct cgr_exec *exec, const struct cgr_stream 
 // Makes later launches do what `graph` does. A graph of another shape gives `CGR_REFUSED`.
 cgr_status cgr_exec_update(const struct cgr_exec *exec, const struct cgr_graph *graph);
 
+// Reads one of the exec's figures.
+cgr_status cgr_exec_stat(const struct cgr_exec *exec, cgr_exec_figure figure, uint64_t *out);
+
 // Destroys the handle. Launches that were issued go on.
 cgr_status cgr_exec_destroy(struct cgr_exec *exec);
 
+// Replaces a kernel's argument number `index`, counted from 0, with a value of the same size. The value must hold
+// no buffer's address: rebind such a buffer instead.
+//
+// This and the other setters affect later launches only. One that gives `CGR_REFUSED` changes nothing: a new
+// buffer must be of the same kind of memory, and share no data with work that the graph leaves unordered.
+cgr_status cgr_exec_set_value(const struct cgr_exec *exec,
+                              cgr_node node,
+                              size_t index,
+                              const void *value,
+                              size_t bytes);
+
+// Replaces a kernel's argument number `index` with a buffer.
+cgr_status cgr_exec_set_buffer(const struct cgr_exec *exec,
+                               cgr_node node,
+                               size_t index,
+                               const struct cgr_buffer *buffer,
+                               cgr_access access);
+
+// Replaces a kernel's grid, block and shared memory.
+cgr_status cgr_exec_set_shape(const struct cgr_exec *exec,
+                              cgr_node node,
+                              uint32_t grid_x,
+                              uint32_t grid_y,
+                              uint32_t grid_z,
+                              uint32_t block_x,
+                              uint32_t block_y,
+                              uint32_t block_z,
+                              uint32_t shared_bytes);
+
+// Replaces the target and the source of a copy or an upload.
+cgr_status cgr_exec_set_copy(const struct cgr_exec *exec,
+                             cgr_node node,
+                             const struct cgr_buffer *target,
+                             const struct cgr_buffer *source);
+
+// Replaces the target and the element of a fill.
+cgr_status cgr_exec_set_fill(const struct cgr_exec *exec,
+                             cgr_node node,
+                             const struct cgr_buffer *target,
+                             const void *element,
+                             size_t element_bytes);
+
+// Replaces a child with a graph of the same shape.
+cgr_status cgr_exec_set_child(const struct cgr_exec *exec, cgr_node node, const struct cgr_graph *graph);
+
+// Turns a kernel, a copy or a fill off if `enabled` is 0, and otherwise on. It keeps its edges and its buffers.
+cgr_status cgr_exec_set_enabled(const struct cgr_exec *exec,
+                                cgr_node node,
+                                int32_t enabled);
+
+// Makes later launches use `replacement` wherever they used `buffer`, so that new data needs no copy. Both are
+// whole buffers of one size. One that `cgr_use_buffer` declared cannot be rebound.
+cgr_status cgr_exec_rebind(const struct cgr_exec *exec,
+                           const struct cgr_buffer *buffer,
+                           const struct cgr_buffer *replacement);
+
+// Makes later launches use each of two such buffers wherever they used the other.
+cgr_status cgr_exec_swap(const struct cgr_exec *exec, const struct cgr_buffer *a, const struct cgr_buffer *b);
+
+// Launches the exec's work once on `stream`, with each node timed, and waits for it.
+cgr_status cgr_exec_profile(const struct cgr_exec *exec,
+                            const struct cgr_stream *stream,
+                            struct cgr_profile **out);
+
+// Gives the number of its nodes.
+cgr_status cgr_profile_count(const struct cgr_profile *profile, size_t *out);
+
+// Gives a node's name, which lives as long as the profile, and its start and duration in nanoseconds.
+cgr_status cgr_profile_node(const struct cgr_profile *profile,
+                            size_t index,
+                            const char **name,
+                            uint64_t *start,
+                            uint64_t *duration);
+
+// Gives it as JSON in Chrome's trace format, which Perfetto shows as a timeline.
+cgr_status cgr_profile_trace(const struct cgr_profile *profile, char **out);
+
+// Destroys the handle.
+cgr_status cgr_profile_destroy(struct cgr_profile *profile);
+
 // Makes a manager that keeps at most `capacity` graphs, and evicts the one used longest ago.
 cgr_status cgr_manager_create(int32_t device, size_t capacity, struct cgr_manager **out);
+
+// The same with options, which hold for all its graphs and execs.
+cgr_status cgr_manager_create_with(int32_t device,
+                                   size_t capacity,
+                                   const struct cgr_options *options,
+                                   struct cgr_manager **out);
 
 // Runs `work` on `stream`, exactly once, as the graph under the key.
 //
@@ -400,6 +886,9 @@ cgr_status cgr_manager_launch(const struct cgr_manager *manager,
 
 // Removes the graph under the key, which lets go of its buffers once its launches are done.
 cgr_status cgr_manager_remove(const struct cgr_manager *manager, const void *key, size_t key_bytes);
+
+// Reads one of the manager's figures.
+cgr_status cgr_manager_stat(const struct cgr_manager *manager, cgr_manager_figure figure, uint64_t *out);
 
 // Destroys the handle and its graphs. Launches that were issued go on.
 cgr_status cgr_manager_destroy(struct cgr_manager *manager);

@@ -1,19 +1,58 @@
-//! Graphs and execs.
+//! Making graphs from steps, and looking at them.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
+use std::ptr;
 
-use cuda_graph::{Graph, GraphExec, GraphOptions};
+use cuda_graph::{FindingKind, Graph, ImportReport};
 
 use crate::handle::{create, destroy, device_of, get, put};
+use crate::options::{Choices, cgr_options};
 use crate::queue::{cgr_work, lend};
-use crate::status::{Failure, boundary, cgr_status};
+use crate::status::{Failure, Result, boundary, cgr_status};
 use crate::stream::cgr_stream;
+use crate::string::give_string;
 
 /// A finished graph, which never changes and keeps alive everything that its nodes point at.
-pub struct cgr_graph(Graph);
+pub struct cgr_graph {
+    pub(crate) graph: Graph,
+    pub(crate) import: Option<ImportReport>,
+}
 
-/// A graph that is ready to launch.
-pub struct cgr_exec(GraphExec);
+impl cgr_graph {
+    pub(crate) fn of(graph: Graph) -> Self {
+        Self {
+            graph,
+            import: None,
+        }
+    }
+
+    fn stat(&self, figure: cgr_graph_figure) -> Result<usize> {
+        let graph = &self.graph;
+        let import = || {
+            self.import
+                .ok_or_else(|| Failure::invalid("the graph was not imported"))
+        };
+        let found = |kind| {
+            graph
+                .audit()
+                .map(|audit| audit.find(kind).map_or(0, |finding| finding.count))
+        };
+        Ok(match figure {
+            CGR_GRAPH_NODES => graph.len(),
+            CGR_GRAPH_EDGES => graph.inspect()?.edges().len(),
+            CGR_GRAPH_DEPTH => graph.inspect()?.depth(),
+            CGR_GRAPH_SCRATCH_BYTES => graph.memory().scratch,
+            CGR_GRAPH_BUFFER_BYTES => graph.memory().buffers,
+            CGR_GRAPH_ALLOCATED_BYTES => graph.memory().allocation_nodes,
+            CGR_GRAPH_CAPTURED_NODES => import()?.nodes_before,
+            CGR_GRAPH_CAPTURED_DEPTH => import()?.depth_before,
+            CGR_GRAPH_FREED_ALLOCATIONS => found(FindingKind::FreedAllocation)?,
+            CGR_GRAPH_OUTSIDE_ALLOCATIONS => found(FindingKind::OutsideAllocation)?,
+            CGR_GRAPH_PAGEABLE_COPIES => found(FindingKind::PageableCopy)?,
+            _ => return Err(Failure::invalid(format!("a graph has no figure {figure}"))),
+        })
+    }
+}
 
 /// A figure that `cgr_graph_stat` reads.
 pub type cgr_graph_figure = i32;
@@ -21,8 +60,26 @@ pub type cgr_graph_figure = i32;
 pub const CGR_GRAPH_NODES: cgr_graph_figure = 1;
 /// The number of edges.
 pub const CGR_GRAPH_EDGES: cgr_graph_figure = 2;
+/// The number of nodes on the longest path.
+pub const CGR_GRAPH_DEPTH: cgr_graph_figure = 3;
+/// The bytes that its scratch takes.
+pub const CGR_GRAPH_SCRATCH_BYTES: cgr_graph_figure = 4;
+/// The bytes of the device buffers that it keeps alive.
+pub const CGR_GRAPH_BUFFER_BYTES: cgr_graph_figure = 5;
+/// The bytes that foreign work allocates inside it.
+pub const CGR_GRAPH_ALLOCATED_BYTES: cgr_graph_figure = 6;
+/// For an imported graph, the nodes that its capture had.
+pub const CGR_GRAPH_CAPTURED_NODES: cgr_graph_figure = 7;
+/// For an imported graph, the depth that its capture had.
+pub const CGR_GRAPH_CAPTURED_DEPTH: cgr_graph_figure = 8;
+/// How many allocations its foreign work points at that have been freed. A launch would then go wrong.
+pub const CGR_GRAPH_FREED_ALLOCATIONS: cgr_graph_figure = 9;
+/// How many live allocations its foreign work points at that it does not keep alive.
+pub const CGR_GRAPH_OUTSIDE_ALLOCATIONS: cgr_graph_figure = 10;
+/// How many of its foreign work's copies use host memory that is not pinned.
+pub const CGR_GRAPH_PAGEABLE_COPIES: cgr_graph_figure = 11;
 
-/// Records what `work` issues, with only the edges that its reads and writes need. Nothing runs.
+/// Records what `work` issues, with edges that follow from its reads and writes. Nothing runs.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_graph_record(
@@ -32,11 +89,25 @@ pub unsafe extern "C" fn cgr_graph_record(
     out: *mut *mut cgr_graph,
 ) -> cgr_status {
     // SAFETY: the contract.
+    unsafe { cgr_graph_record_with(device, ptr::null(), work, user, out) }
+}
+
+/// The same with options.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_graph_record_with(
+    device: i32,
+    options: *const cgr_options,
+    work: cgr_work,
+    user: *mut c_void,
+    out: *mut *mut cgr_graph,
+) -> cgr_status {
+    // SAFETY: the contract.
     unsafe {
         create(out, || {
-            let (device, options) = (device_of(device)?, GraphOptions::new());
+            let (device, options) = (device_of(device)?, Choices::of(options)?.graph);
             let (graph, ()) = Graph::record_with(&device, options, |q| lend(q, work, user))?;
-            Ok(cgr_graph(graph))
+            Ok(cgr_graph::of(graph))
         })
     }
 }
@@ -55,10 +126,25 @@ pub unsafe extern "C" fn cgr_graph_capture(
     out: *mut *mut cgr_graph,
 ) -> cgr_status {
     // SAFETY: the contract.
+    unsafe { cgr_graph_capture_with(stream, ptr::null(), work, user, out) }
+}
+
+/// The same with options.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_graph_capture_with(
+    stream: *const cgr_stream,
+    options: *const cgr_options,
+    work: cgr_work,
+    user: *mut c_void,
+    out: *mut *mut cgr_graph,
+) -> cgr_status {
+    // SAFETY: the contract.
     unsafe {
         create(out, || {
-            let graph = get(stream)?.capture(|q| lend(q, work, user))?;
-            Ok(cgr_graph(graph))
+            let graph =
+                get(stream)?.capture(Choices::of(options)?.graph, |q| lend(q, work, user))?;
+            Ok(cgr_graph::of(graph))
         })
     }
 }
@@ -72,15 +158,29 @@ pub unsafe extern "C" fn cgr_graph_stat(
     out: *mut u64,
 ) -> cgr_status {
     // SAFETY: the contract.
-    boundary(|| unsafe {
-        let graph = get(graph)?;
-        let value = match figure {
-            CGR_GRAPH_NODES => graph.0.len(),
-            CGR_GRAPH_EDGES => graph.0.inspect()?.edges().len(),
-            _ => return Err(Failure::invalid(format!("a graph has no figure {figure}"))),
-        };
-        put(out, value as u64)
-    })
+    boundary(|| unsafe { put(out, get(graph)?.stat(figure)? as u64) })
+}
+
+/// Gives a picture of it in Graphviz's DOT language, with the buffer behind each edge.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_graph_dot(
+    graph: *const cgr_graph,
+    out: *mut *mut c_char,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe { give_string(out, || Ok(get(graph)?.graph.to_dot()?)) }
+}
+
+/// Says, for people to read, what could go wrong with the memory that its foreign work points at.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_graph_audit(
+    graph: *const cgr_graph,
+    out: *mut *mut c_char,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe { give_string(out, || Ok(get(graph)?.graph.audit()?.to_string())) }
 }
 
 /// Destroys the handle. Execs made from the graph are unaffected.
@@ -89,48 +189,4 @@ pub unsafe extern "C" fn cgr_graph_stat(
 pub unsafe extern "C" fn cgr_graph_destroy(graph: *mut cgr_graph) -> cgr_status {
     // SAFETY: the contract.
     unsafe { destroy(graph) }
-}
-
-/// Instantiates a graph.
-#[doc = contract!()]
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cgr_exec_create(
-    graph: *const cgr_graph,
-    out: *mut *mut cgr_exec,
-) -> cgr_status {
-    // SAFETY: the contract.
-    unsafe { create(out, || Ok(cgr_exec(get(graph)?.0.instantiate()?))) }
-}
-
-/// Launches it on `stream`, after earlier work on any stream that it shares data with.
-#[doc = contract!()]
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cgr_exec_launch(
-    exec: *const cgr_exec,
-    stream: *const cgr_stream,
-) -> cgr_status {
-    boundary(|| {
-        // SAFETY: the contract.
-        let (exec, stream) = unsafe { (get(exec)?, get(stream)?) };
-        stream.shared(|stream| exec.0.launch(stream))
-    })
-}
-
-/// Makes later launches do what `graph` does. A graph of another shape gives `CGR_REFUSED`.
-#[doc = contract!()]
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cgr_exec_update(
-    exec: *const cgr_exec,
-    graph: *const cgr_graph,
-) -> cgr_status {
-    // SAFETY: the contract.
-    boundary(|| unsafe { Ok(get(exec)?.0.update(&get(graph)?.0)?) })
-}
-
-/// Destroys the handle. Launches that were issued go on.
-#[doc = contract!()]
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn cgr_exec_destroy(exec: *mut cgr_exec) -> cgr_status {
-    // SAFETY: the contract.
-    unsafe { destroy(exec) }
 }

@@ -3,10 +3,12 @@
 //! A call holds a share of each handle that it is given, so a callback may destroy one under it.
 
 use std::any::{TypeId, type_name};
-use std::ffi::c_void;
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuda_graph::Device;
 
@@ -41,7 +43,7 @@ pub(crate) unsafe fn get<T: 'static>(handle: *const T) -> Result<Arc<Tagged<T>>>
     if !tagged.is_aligned() || unsafe { tagged.cast::<TypeId>().read() } != TypeId::of::<T>() {
         return Err(Failure::invalid(format!("the handle is not a {}", name())));
     }
-    // SAFETY: it came from `Arc::into_raw` in `create`, and the caller's share is still there.
+    // SAFETY: it came from `new_handle`, and the caller's share is still there.
     unsafe {
         Arc::increment_strong_count(tagged);
         Ok(Arc::from_raw(tagged))
@@ -59,11 +61,16 @@ pub(crate) unsafe fn create<T: 'static>(
     boundary(|| {
         // SAFETY: the caller's promise.
         unsafe { put(out, std::ptr::null_mut()) }?;
-        let (kind, value) = (TypeId::of::<T>(), make()?);
-        let handle = Arc::into_raw(Arc::new(Tagged { kind, value }));
         // SAFETY: as above.
-        unsafe { put(out, handle.cast_mut().cast()) }
+        unsafe { put(out, new_handle(make()?)) }
     })
+}
+
+pub(crate) fn new_handle<T: 'static>(value: T) -> *mut T {
+    let kind = TypeId::of::<T>();
+    Arc::into_raw(Arc::new(Tagged { kind, value }))
+        .cast_mut()
+        .cast()
 }
 
 /// The whole of a function that destroys a handle.
@@ -104,6 +111,33 @@ pub(crate) fn raw_bytes(start: *const c_void, len: usize, what: &str) -> Result<
         _ => start.cast_mut().cast(),
     };
     Ok(std::ptr::slice_from_raw_parts_mut(start, len))
+}
+
+/// The caller's array. Null is fine if it is empty.
+///
+/// # Safety
+/// `start` is null, or valid for `count` elements during `'a`.
+pub(crate) unsafe fn slice_of<'a, T>(start: *const T, count: usize, what: &str) -> Result<&'a [T]> {
+    raw_bytes(start.cast(), count.saturating_mul(size_of::<T>()), what)?;
+    if count == 0 {
+        return Ok(&[]);
+    }
+    // SAFETY: the caller's promise, and `raw_bytes` has refused null and too large a count.
+    Ok(unsafe { std::slice::from_raw_parts(start, count) })
+}
+
+/// # Safety
+/// `text` is null, or a C string during `'a`.
+pub(crate) unsafe fn text_of<'a>(text: *const c_char, what: &str) -> Result<Cow<'a, str>> {
+    if text.is_null() {
+        return Err(Failure::invalid(format!("the {what} is null")));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { CStr::from_ptr(text) }.to_string_lossy())
+}
+
+pub(crate) fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos() as u64
 }
 
 pub(crate) fn device_of(ordinal: i32) -> Result<Device> {

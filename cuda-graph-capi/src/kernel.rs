@@ -1,11 +1,12 @@
 //! Modules and kernels.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 
 use cuda_graph::sys::CUkern_st;
 use cuda_graph::{Kernel, Module};
 
-use crate::handle::{create, destroy, device_of, get, raw_bytes};
+use crate::buffer::{Memory, cgr_buffer};
+use crate::handle::{create, destroy, device_of, get, raw_bytes, text_of};
 use crate::status::{Failure, cgr_status};
 
 /// Compiled device code, loaded on one device.
@@ -43,11 +44,29 @@ pub unsafe extern "C" fn cgr_module_kernel(
     // SAFETY: the contract.
     unsafe {
         create(out, || {
-            if name.is_null() {
-                return Err(Failure::invalid("the kernel's name is null"));
-            }
-            let name = CStr::from_ptr(name).to_string_lossy();
+            let name = text_of(name, "kernel's name")?;
             Ok(cgr_kernel(get(module)?.0.kernel(&name)?))
+        })
+    }
+}
+
+/// Gives a `__device__` or `__constant__` variable of exactly `bytes` as a buffer, one at a time. Declare it with
+/// `cgr_use_buffer` for each kernel that uses it.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_module_global(
+    module: *const cgr_module,
+    name: *const c_char,
+    bytes: usize,
+    out: *mut *mut cgr_buffer,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe {
+        create(out, || {
+            let variable = get(module)?
+                .0
+                .global(&text_of(name, "variable's name")?, bytes)?;
+            Ok(cgr_buffer::of(Memory::Device(variable)))
         })
     }
 }

@@ -20,19 +20,49 @@ macro_rules! contract {
 // In the order of the header. The blank lines keep rustfmt from sorting them.
 mod status;
 
+mod string;
+
 mod stream;
+
+mod event;
 
 mod pool;
 
 mod buffer;
 
+mod pinned;
+
+mod growing;
+
+mod arena;
+
 mod kernel;
 
 mod queue;
 
+mod arguments;
+
+mod launch;
+
 mod operations;
 
+mod foreign;
+
+mod control;
+
+mod node;
+
+mod options;
+
 mod graph;
+
+mod import;
+
+mod exec;
+
+mod patch;
+
+mod profile;
 
 mod manager;
 
@@ -43,6 +73,8 @@ mod owner;
 mod header;
 
 pub use self::{
-    buffer::*, graph::*, kernel::*, manager::*, operations::*, owner::cgr_destructor, pool::*,
-    queue::*, status::*, stream::*,
+    arena::*, arguments::*, buffer::*, control::*, event::*, exec::*, foreign::*, graph::*,
+    growing::*, import::*, kernel::*, launch::*, manager::*, node::*, operations::*, options::*,
+    owner::cgr_destructor, patch::*, pinned::*, pool::*, profile::*, queue::*, status::*,
+    stream::*, string::*,
 };

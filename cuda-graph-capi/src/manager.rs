@@ -2,9 +2,10 @@
 
 use std::ffi::c_void;
 
-use cuda_graph::{GraphManager, ManagerOptions, Outcome};
+use cuda_graph::{GraphManager, Outcome};
 
 use crate::handle::{create, destroy, device_of, get, put, raw_bytes};
+use crate::options::{Choices, cgr_options};
 use crate::queue::{cgr_work, lend};
 use crate::status::{CGR_NOT_FOUND, Failure, boundary, cgr_status};
 use crate::stream::cgr_stream;
@@ -25,6 +26,23 @@ pub const CGR_OUTCOME_REBUILT: cgr_outcome = 4;
 /// No graph was used, as `CUDA_GRAPH_EAGER=1` asks.
 pub const CGR_OUTCOME_EAGER: cgr_outcome = 5;
 
+/// A figure that `cgr_manager_stat` reads.
+pub type cgr_manager_figure = i32;
+/// The graphs that it holds.
+pub const CGR_MANAGER_GRAPHS: cgr_manager_figure = 1;
+/// The launches of all its graphs so far.
+pub const CGR_MANAGER_LAUNCHES: cgr_manager_figure = 2;
+/// How often it has built a graph for a new key.
+pub const CGR_MANAGER_BUILDS: cgr_manager_figure = 3;
+/// How often it has changed a graph in place.
+pub const CGR_MANAGER_PATCHES: cgr_manager_figure = 4;
+/// How often it has had to instantiate a key's graph anew.
+pub const CGR_MANAGER_REBUILDS: cgr_manager_figure = 5;
+/// How many graphs it has evicted.
+pub const CGR_MANAGER_EVICTIONS: cgr_manager_figure = 6;
+/// The bytes that its graphs' scratch takes.
+pub const CGR_MANAGER_SCRATCH_BYTES: cgr_manager_figure = 7;
+
 /// Makes a manager that keeps at most `capacity` graphs, and evicts the one used longest ago.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
@@ -33,15 +51,30 @@ pub unsafe extern "C" fn cgr_manager_create(
     capacity: usize,
     out: *mut *mut cgr_manager,
 ) -> cgr_status {
-    let options = ManagerOptions::new().capacity(capacity);
-    let make = || {
-        Ok(cgr_manager(GraphManager::with_options(
-            &device_of(device)?,
-            options,
-        )?))
-    };
     // SAFETY: the contract.
-    unsafe { create(out, make) }
+    unsafe { cgr_manager_create_with(device, capacity, std::ptr::null(), out) }
+}
+
+/// The same with options, which hold for all its graphs and execs.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_manager_create_with(
+    device: i32,
+    capacity: usize,
+    options: *const cgr_options,
+    out: *mut *mut cgr_manager,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe {
+        create(out, || {
+            let choices = Choices::of(options)?;
+            let options = choices.manager.exec(choices.exec).capacity(capacity);
+            Ok(cgr_manager(GraphManager::with_options(
+                &device_of(device)?,
+                options,
+            )?))
+        })
+    }
 }
 
 /// Runs `work` on `stream`, exactly once, as the graph under the key.
@@ -109,6 +142,36 @@ pub unsafe extern "C" fn cgr_manager_remove(
         let removed = unsafe { get(manager)?.0.remove(&*raw_bytes(key, key_bytes, "key")?) };
         let absent = || Failure::new(CGR_NOT_FOUND, "the manager has no graph under this key");
         removed.map(drop).ok_or_else(absent)
+    })
+}
+
+/// Reads one of the manager's figures.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_manager_stat(
+    manager: *const cgr_manager,
+    figure: cgr_manager_figure,
+    out: *mut u64,
+) -> cgr_status {
+    boundary(|| {
+        // SAFETY: the contract.
+        let stats = unsafe { get(manager) }?.0.stats()?;
+        let value = match figure {
+            CGR_MANAGER_GRAPHS => stats.graphs.len() as u64,
+            CGR_MANAGER_LAUNCHES => stats.launches,
+            CGR_MANAGER_BUILDS => stats.builds,
+            CGR_MANAGER_PATCHES => stats.patches,
+            CGR_MANAGER_REBUILDS => stats.rebuilds,
+            CGR_MANAGER_EVICTIONS => stats.evictions,
+            CGR_MANAGER_SCRATCH_BYTES => stats.memory.scratch as u64,
+            _ => {
+                return Err(Failure::invalid(format!(
+                    "a manager has no figure {figure}"
+                )));
+            }
+        };
+        // SAFETY: the contract.
+        unsafe { put(out, value) }
     })
 }
 

@@ -19,6 +19,10 @@ impl Owner {
     pub(crate) unsafe fn new(destructor: cgr_destructor, user: *mut c_void) -> Self {
         Self(destructor, user)
     }
+
+    pub(crate) fn user(&self) -> *mut c_void {
+        self.1
+    }
 }
 
 impl Drop for Owner {

@@ -5,10 +5,10 @@ use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use cuda_graph::Queue;
+use cuda_graph::{NodeId, Queue};
 
-use crate::handle::get;
-use crate::operations::Pending;
+use crate::arguments::Pending;
+use crate::handle::{get, put};
 use crate::owner::{Owner, cgr_destructor};
 use crate::status::{CGR_WRONG_CONTEXT, Failure, Result, boundary, catching, cgr_status};
 use crate::stream::cgr_stream;
@@ -28,6 +28,7 @@ struct Loan<'a, 'q> {
     handle: *mut cgr_queue,
     queue: &'a mut Queue<'q>,
     pending: Pending,
+    last: Option<NodeId>,
     result: Result,
 }
 
@@ -41,19 +42,25 @@ thread_local! {
 /// # Safety
 /// `work` can be called with `user`, and returns.
 pub(crate) unsafe fn lend(queue: &mut Queue<'_>, work: cgr_work, user: *mut c_void) -> Result {
+    let work = work.ok_or_else(|| Failure::invalid("the work callback is null"))?;
+    // SAFETY: the caller's promise.
+    lend_to(queue, |handle| unsafe { work(handle, user) })
+}
+
+/// The same for any kind of callback.
+pub(crate) fn lend_to(queue: &mut Queue<'_>, work: impl FnOnce(*mut cgr_queue) -> i32) -> Result {
     // Odd, unlike every other kind of handle.
     static NEXT: AtomicUsize = AtomicUsize::new(1);
-    let work = work.ok_or_else(|| Failure::invalid("the work callback is null"))?;
     let handle = ptr::without_provenance_mut(NEXT.fetch_add(2, Ordering::Relaxed));
     let mut loan = Loan {
         handle,
         queue,
         pending: Pending::default(),
+        last: None,
         result: Ok(()),
     };
     let outer = LOAN.replace(Some(NonNull::from(&mut loan).cast()));
-    // SAFETY: the caller's promise.
-    let returned = unsafe { work(handle, user) };
+    let returned = work(handle);
     LOAN.set(outer);
     loan.result?;
     Failure::unless_zero(returned)?;
@@ -65,9 +72,37 @@ pub(crate) fn on_queue(
     handle: *mut cgr_queue,
     body: impl FnOnce(&mut Queue<'_>, &mut Pending) -> Result,
 ) -> cgr_status {
+    unless_failed(handle, |loan| body(loan.queue, &mut loan.pending))
+}
+
+/// The whole of a function that issues one operation.
+pub(crate) fn issue(
+    handle: *mut cgr_queue,
+    body: impl FnOnce(&mut Queue<'_>, &mut Pending) -> Result<NodeId>,
+) -> cgr_status {
+    unless_failed(handle, |loan| {
+        loan.last = Some(body(loan.queue, &mut loan.pending)?);
+        Ok(())
+    })
+}
+
+/// The whole of a function that looks at the latest of those.
+pub(crate) fn last_node(handle: *mut cgr_queue, body: impl FnOnce(NodeId) -> Result) -> cgr_status {
+    unless_failed(handle, |loan| {
+        body(
+            loan.last
+                .ok_or_else(|| Failure::invalid("the queue has had no operation yet"))?,
+        )
+    })
+}
+
+fn unless_failed(
+    handle: *mut cgr_queue,
+    body: impl FnOnce(&mut Loan<'_, '_>) -> Result,
+) -> cgr_status {
     on_loan(handle, |loan| {
         if loan.result.is_ok() {
-            loan.result = catching(|| body(loan.queue, &mut loan.pending));
+            loan.result = catching(|| body(loan));
         }
     })
 }
@@ -78,7 +113,7 @@ fn on_loan(handle: *mut cgr_queue, body: impl FnOnce(&mut Loan<'_, '_>)) -> cgr_
             return Err(Failure::invalid("the cgr_queue is null"));
         }
         let taken = LOAN.take();
-        // SAFETY: `lend` is further up this thread's stack, and taking the pointer made it unique.
+        // SAFETY: `lend_to` is further up this thread's stack, and taking the pointer made it unique.
         let result = match taken.map(|mut loan| unsafe { loan.as_mut() }) {
             Some(loan) if loan.handle == handle => catching(|| {
                 body(loan);
@@ -106,6 +141,16 @@ pub unsafe extern "C" fn cgr_stream_run(
 ) -> cgr_status {
     // SAFETY: the contract.
     boundary(|| unsafe { get(stream)?.shared(|stream| lend(&mut stream.queue(), work, user)) })
+}
+
+/// Gives the queue's device.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_queue_device(queue: *mut cgr_queue, out: *mut i32) -> cgr_status {
+    // SAFETY: the contract.
+    on_queue(queue, |queue, _| unsafe {
+        put(out, queue.device().ordinal() as i32)
+    })
 }
 
 /// Calls `destructor(user)` once the graph, its execs and their launches are gone; with no graph,

@@ -6,6 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cuda_graph::{Error, ErrorKind};
 
+use crate::string::c_string;
+
 /// The release that this header came from, as `major * 1000000 + minor * 1000 + patch`.
 pub const CGR_VERSION: u32 = 1000;
 
@@ -38,16 +40,19 @@ pub const CGR_REFUSED: cgr_status = 10;
 pub const CGR_UNSUPPORTED: cgr_status = 11;
 /// A graph, a module or a kernel's arguments are too large.
 pub const CGR_LIMIT_EXCEEDED: cgr_status = 12;
-/// The call came from a forked child, or used a queue or a per-thread stream out of its place.
+/// The call came from a forked child or a host function, or used a queue or a per-thread stream out of its place.
 pub const CGR_WRONG_CONTEXT: cgr_status = 13;
 /// Any other failure of a CUDA call, which the message names.
 pub const CGR_CUDA_FAILED: cgr_status = 14;
-/// The caller's callback returned a value other than 0, which the message gives.
+/// The caller's callback returned a value other than 0, or a host function failed. The message gives the value
+/// or the reason.
 pub const CGR_CALLBACK_FAILED: cgr_status = 15;
 /// A bug in the library.
 pub const CGR_INTERNAL: cgr_status = 16;
 /// With `CUDA_GRAPH_CHECK=1`: foreign work would go wrong, as the message explains.
 pub const CGR_AUDIT_FAILED: cgr_status = 17;
+/// The work uses a buffer or an arena that is asleep.
+pub const CGR_ASLEEP: cgr_status = 18;
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
@@ -124,6 +129,8 @@ impl From<Error> for Failure {
             ErrorKind::WrongContext => CGR_WRONG_CONTEXT,
             ErrorKind::Cuda => CGR_CUDA_FAILED,
             ErrorKind::Audit => CGR_AUDIT_FAILED,
+            ErrorKind::Asleep => CGR_ASLEEP,
+            ErrorKind::HostPanic => CGR_CALLBACK_FAILED,
             _ => CGR_INTERNAL,
         };
         Self::new(status, error.to_string())
@@ -146,7 +153,7 @@ pub(crate) fn boundary(body: impl FnOnce() -> Result) -> cgr_status {
     let Err(Failure { status, message }) = catching(body) else {
         return CGR_OK;
     };
-    let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
+    let message = c_string(&message);
     // The slot is gone in `atexit` handlers, which still get their status.
     let _ = MESSAGE.try_with(|slot| slot.replace(message));
     status

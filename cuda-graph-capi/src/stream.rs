@@ -50,11 +50,15 @@ impl cgr_stream {
         Ok(f(stream.get())?)
     }
 
-    pub(crate) fn capture(&self, work: impl FnOnce(&mut Queue<'_>) -> Result) -> Result<Graph> {
+    pub(crate) fn capture(
+        &self,
+        options: GraphOptions,
+        work: impl FnOnce(&mut Queue<'_>) -> Result,
+    ) -> Result<Graph> {
         let why = "another call is using the stream, so it cannot be captured";
         let (graph, ()) = match &mut *locked(self.stream.try_write(), why)? {
-            Held::Owned(stream) => stream.capture_with(GraphOptions::new(), work),
-            Held::Wrapped(stream) => stream.capture_with(GraphOptions::new(), work),
+            Held::Owned(stream) => stream.capture_with(options, work),
+            Held::Wrapped(stream) => stream.capture_with(options, work),
         }?;
         Ok(graph)
     }

@@ -66,6 +66,8 @@
     reason = "a file is named after its type, as in device/device.rs"
 )]
 
+#[doc(hidden)]
+pub mod binding;
 #[cfg(feature = "cudarc")]
 mod cudarc;
 mod device;

@@ -44,10 +44,12 @@ impl Device {
     /// Fails if any work has been seen to change such a buffer since this was last asked.
     #[inline]
     pub(super) fn report_changed_inputs(&self) -> Result<()> {
-        self.0
-            .changed_inputs
-            .get()
-            .map_or(Ok(()), ChangedInputs::report)
+        let Some(changed) = self.0.changed_inputs.get() else {
+            return Ok(());
+        };
+        // A reset of the device frees the flags.
+        self.context()?;
+        changed.report()
     }
 }
 

@@ -10,11 +10,12 @@ use crate::device::SharedUse;
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::kernel::LaunchConfig;
+use crate::memory::Region;
 use crate::memory::{Source, Target};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, KernelArg, KernelArgs, Op, ValueBytes, places_of};
 use crate::plan::{NodeChange, NodeWork, OpDiff, PlanDiff};
-use crate::queue::{with_copy, with_fill};
+use crate::queue::{FillElement, with_copy, with_fill};
 
 /// A patch affects later launches only, and releases what it replaces once earlier ones are done.
 /// One that is refused changes nothing. New operands must be of the same kind of memory, and must
@@ -64,13 +65,22 @@ impl GraphExec {
     /// # Safety
     /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
     pub unsafe fn set_config(&self, node: NodeId, mut config: LaunchConfig) -> Result<()> {
+        self.change_config(node, |current| {
+            // A capture may have given it the stream's.
+            config.attributes.priority = config.attributes.priority.or(current.attributes.priority);
+            *current = config;
+        })
+    }
+
+    pub(crate) fn change_config(
+        &self,
+        node: NodeId,
+        mut change: impl FnMut(&mut LaunchConfig),
+    ) -> Result<()> {
         self.set(node, |old| {
             let mut work = kernel(old)?.clone();
             if let Action::Kernel(_, current) = &mut work.action {
-                // A capture may have given it the stream's.
-                config.attributes.priority =
-                    config.attributes.priority.or(current.attributes.priority);
-                *current = config;
+                change(current);
             }
             Ok(work)
         })
@@ -95,7 +105,16 @@ impl GraphExec {
         target: &mut impl Target<T>,
         value: T,
     ) -> Result<()> {
-        with_fill(self.device(), false, target.region(), value, |op| {
+        self.set_fill_region(node, target.region(), FillElement::of(&value))
+    }
+
+    pub(crate) fn set_fill_region(
+        &self,
+        node: NodeId,
+        target: Region<'_>,
+        element: FillElement<'_>,
+    ) -> Result<()> {
+        with_fill(self.device(), false, target, element, |op| {
             self.set_op(node, op)
         })
     }

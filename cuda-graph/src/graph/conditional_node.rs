@@ -46,6 +46,15 @@ impl Conditional {
         if self.cases == 0 {
             bail!(InvalidArgument, "a switch needs at least one case");
         }
+        if let (Some(test), Some(counter)) = (&self.test, &self.counter)
+            && test.same_memory(counter)
+            && test.span.overlaps(counter.span)
+        {
+            bail!(
+                InvalidArgument,
+                "the condition and the count of turns are the same element"
+            );
+        }
         for (what, region) in [("condition", &self.test), ("count of turns", &self.counter)] {
             let Some(region) = region else { continue };
             match region.memory {

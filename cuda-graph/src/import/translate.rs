@@ -15,7 +15,7 @@ use crate::memory::{MemoryRef, Region, SharedRef};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, CopyRows, Op, ValueBytes};
 use crate::plan::Plan;
-use crate::queue::{Recorder, with_fill};
+use crate::queue::{FillElement, Recorder, with_fill};
 use crate::track::{Access, Span};
 
 /// The regions that stand for a capture's memory in the recording.
@@ -286,9 +286,21 @@ fn fill(
     if target.span.len() == elements * rows.element as usize {
         let submit = |op: Op<'_>| submit(op.action, op.args.to_vec());
         return match rows.element {
-            1 => with_fill(device, false, target, rows.value as u8, submit),
-            2 => with_fill(device, false, target, rows.value as u16, submit),
-            _ => with_fill(device, false, target, rows.value, submit),
+            1 => with_fill(
+                device,
+                false,
+                target,
+                FillElement::of(&(rows.value as u8)),
+                submit,
+            ),
+            2 => with_fill(
+                device,
+                false,
+                target,
+                FillElement::of(&(rows.value as u16)),
+                submit,
+            ),
+            _ => with_fill(device, false, target, FillElement::of(&rows.value), submit),
         };
     }
     let most_threads = device.multiprocessors() as usize * 2048;

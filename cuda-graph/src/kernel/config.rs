@@ -210,7 +210,8 @@ impl LaunchConfig {
     ///
     /// It is only a hint, for at most the buffer's first [`l2_window_bytes`](crate::DeviceLimits::l2_window_bytes).
     /// The cache keeps no more than the program has set aside with `cudaDeviceSetLimit`. An exec cannot move the
-    /// window, so it refuses a patch of that argument, and a manager rebuilds its graph.
+    /// window, so it refuses a patch of that argument, and a manager rebuilds its graph. A window on scratch
+    /// stays behind if a manager's later run only moves that scratch, which costs speed and changes no result.
     #[doc(alias = "cudaAccessPolicyWindow")]
     pub fn l2_window(mut self, argument: usize, hit_ratio: f32) -> Self {
         self.attributes.l2_window = Some(L2Window {

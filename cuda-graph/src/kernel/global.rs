@@ -1,6 +1,7 @@
 //! A module's variables, as buffers.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_graph_sys::cudaError_t;
@@ -11,12 +12,19 @@ use crate::error::{ErrorKind, Result, bail};
 use crate::memory::{DeviceBuffer, byte_len};
 use crate::runtime::{cuda, lock};
 
+/// A variable that has been asked for. It stays one resource, so that all work on it is ordered.
+pub(super) struct Variable {
+    resource: Arc<Resource>,
+    /// The buffer that stands for the variable, if there is one, holds a second share of this.
+    claim: Arc<()>,
+}
+
 impl Module {
     /// The module's `__device__` or `__constant__` variable of this name, as a buffer of `len` elements.
     ///
     /// The buffer keeps the module loaded. A kernel is not passed the variable, so name it among the launch's
     /// arguments as [`indirect`](crate::indirect)`(&buffer)`, or with `&mut` if the kernel writes it. That orders
-    /// the kernel with every other use. Asking for a variable again gives another handle to the same buffer.
+    /// the kernel with every other use.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, indirect};
@@ -41,6 +49,7 @@ impl Module {
     /// # Errors
     /// [`NotFound`](ErrorKind::NotFound) if there is no such variable, and
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) if it has another size or is less aligned than `T`.
+    /// [`Busy`](ErrorKind::Busy) while an earlier buffer for it has not been dropped.
     #[doc(alias = "cudaLibraryGetGlobal", alias = "cudaMemcpyToSymbolAsync")]
     pub fn global<T: Pod>(&self, name: &str, len: usize) -> Result<DeviceBuffer<T>> {
         let (symbol, wanted) = (self.symbol(name)?, byte_len::<T>(len)?);
@@ -62,7 +71,8 @@ impl Module {
                 .with_kind(ErrorKind::NotFound)
                 .context(format_args!("the module has no variable {name:?}"))
                 .advise(
-                    "one that is static, or in a namespace or a template, needs its mangled name",
+                    "one that is static, or in a namespace or a template, needs its mangled name, \
+                     or its C++ name passed to CompileOptions::instantiate",
                 ),
             error => error,
         })?;
@@ -80,15 +90,23 @@ impl Module {
             );
         }
         let mut globals = lock(&self.0.globals);
-        let resource = globals.entry(address).or_insert_with(|| {
-            Resource::of_owner(
+        let Variable { resource, claim } = globals.entry(address).or_insert_with(|| Variable {
+            claim: Arc::default(),
+            resource: Resource::of_owner(
                 self.device(),
                 MemoryKind::Device,
                 address,
                 bytes,
                 self.0.code.clone(),
-            )
+            ),
         });
-        Ok(DeviceBuffer::of(resource.clone()).named(name))
+        // With two handles, `&mut` to one would not exclude `&` to the other.
+        if Arc::strong_count(claim) > 1 {
+            bail!(
+                Busy,
+                "the variable {name:?} has a buffer already; use that one, or drop it first"
+            );
+        }
+        Ok(DeviceBuffer::of_variable(resource.clone(), claim.clone()).named(name))
     }
 }

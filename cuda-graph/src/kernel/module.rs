@@ -10,7 +10,7 @@ use cuda_graph_sys::{self as sys, CUlib_st, cudaError_t, cudaJitOption};
 use rustc_hash::FxHashMap;
 
 use super::{Kernel, Number, image};
-use crate::device::{Device, ReleaseAfter, Resource};
+use crate::device::{Device, ReleaseAfter};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{Owned, check_mode, cuda, lock, out};
 
@@ -38,7 +38,7 @@ pub(super) struct ModuleInner {
     /// Its variables share this and not the module, which keeps them.
     pub(super) code: Arc<ModuleCode>,
     /// The variables that have been asked for, by address.
-    pub(super) globals: Mutex<FxHashMap<usize, Arc<Resource>>>,
+    pub(super) globals: Mutex<FxHashMap<usize, super::global::Variable>>,
     /// The mangled form of each C++ name that it was compiled with.
     symbols: FxHashMap<String, CString>,
 }

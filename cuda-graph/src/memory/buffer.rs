@@ -39,6 +39,11 @@ pub struct DeviceBuffer<T> {
 enum BufferStorage {
     Real(ManuallyDrop<Arc<Resource>>),
     Scratch(ScratchHandle),
+    /// A module's variable. The module refuses a second handle while this one's claim lives.
+    Variable {
+        resource: Arc<Resource>,
+        _claim: Arc<()>,
+    },
 }
 
 impl Drop for BufferStorage {
@@ -90,6 +95,13 @@ impl<T> DeviceBuffer<T> {
         }
     }
 
+    pub(crate) fn of_variable(resource: Arc<Resource>, _claim: Arc<()>) -> Self {
+        Self {
+            storage: BufferStorage::Variable { resource, _claim },
+            element: PhantomData,
+        }
+    }
+
     #[inline]
     pub(crate) fn of_scratch(handle: ScratchHandle) -> Self {
         Self {
@@ -105,6 +117,7 @@ impl<T> DeviceBuffer<T> {
     pub fn device(&self) -> Device {
         match &self.storage {
             BufferStorage::Real(resource) => resource.device,
+            BufferStorage::Variable { resource, .. } => resource.device,
             BufferStorage::Scratch(handle) => handle.log.device,
         }
     }
@@ -113,6 +126,7 @@ impl<T> DeviceBuffer<T> {
     pub fn named(self, name: &str) -> Self {
         match &self.storage {
             BufferStorage::Real(resource) => resource.set_name(name),
+            BufferStorage::Variable { resource, .. } => resource.set_name(name),
             BufferStorage::Scratch(handle) => handle.set_name(name),
         }
         self
@@ -146,6 +160,7 @@ impl<T> sealed::Memory for DeviceBuffer<T> {
     fn region(&self) -> Region<'_> {
         match &self.storage {
             BufferStorage::Real(resource) => Region::whole(resource),
+            BufferStorage::Variable { resource, .. } => Region::whole(resource),
             BufferStorage::Scratch(handle) => Region {
                 memory: MemoryRef::Scratch {
                     log: handle.log.id,

@@ -99,7 +99,8 @@ impl MemoryPool {
     /// Lets another device use the pool's buffers, those that exist already too, for as long as the pool lives.
     ///
     /// Copies between the two devices then go directly, and the other device's eager launches, copies and fills
-    /// take these buffers as they take its own. A graph still keeps to one device. Growing buffers stay closed.
+    /// take these buffers as they take its own. Graphs, conditionals and foreign work still keep to one device.
+    /// Growing buffers stay closed.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) unless `peer` [can access](Device::can_access) its device.

@@ -161,7 +161,7 @@ macro_rules! views {
     ($($view:ident)*) => {$(
         impl<'a, T> $view<'a, T> {
             #[inline]
-            pub(super) fn whole(region: Region<'a>) -> Self {
+            pub(crate) fn whole(region: Region<'a>) -> Self {
                 Self(region, PhantomData)
             }
         }

@@ -52,14 +52,17 @@ impl<'a> StructArg<'a> {
         Self::default()
     }
 
-    /// A struct of these bytes, whose buffers [`put`](Self::put) then fills in. This suits a large struct that has
-    /// a Rust definition, where [`offset_of!`](std::mem::offset_of) gives each pointer's place.
-    pub fn from_bytes(bytes: &[u8]) -> Self {
+    /// A copy of `value`, whose buffers [`put`](Self::put) then fills in. This suits a large struct that has a Rust
+    /// definition, with a `usize` for each pointer. [`offset_of!`](std::mem::offset_of) gives each pointer's place.
+    pub fn from_value<T: bytemuck::NoUninit>(value: &T) -> Self {
+        Self::from_bytes(bytemuck::bytes_of(value), align_of::<T>())
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8], alignment: usize) -> Self {
         Self {
             bytes: bytes.to_vec(),
             end: bytes.len(),
-            // A type's size is a multiple of its alignment, which for anything with a pointer is 8.
-            alignment: 1 << (bytes.len() | size_of::<usize>()).trailing_zeros(),
+            alignment,
             ..Self::default()
         }
     }
@@ -97,7 +100,7 @@ impl<'a> StructArg<'a> {
     /// # Errors
     /// If the field would reach past the end, or cover only a part of a buffer's address.
     pub fn put<A: KernelArg + 'a>(&mut self, offset: usize, field: A) -> Result<&mut Self> {
-        let (size, len) = (size_of_field(&field), self.bytes.len());
+        let (size, len) = (size_of_field(&field), self.end);
         let end = offset.saturating_add(size);
         if end > len {
             bail!(

@@ -144,7 +144,11 @@ impl InputWatch {
         };
         issue(WatchStep::Before)?;
         let value = work()?;
-        issue(WatchStep::After).map(|()| value)
+        // The work has been issued, so an error now would invite the caller to issue it twice.
+        if let Err(error) = issue(WatchStep::After) {
+            log::warn!("an operation's `&` buffers could not be checked: {error}");
+        }
+        Ok(value)
     }
 
     /// # Safety

@@ -8,7 +8,7 @@ use crate::error::{Result, bail};
 use crate::kernel::Builtin;
 use crate::memory::{Region, Source, Target, snapshot};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, CopyRows, NEAR_PATTERN, Op};
+use crate::op::{Action, Arg, CopyRows, NEAR_PATTERN, Op, ValueBytes};
 use crate::track::{Access, Span};
 
 /// An eager upload of more than this goes straight from the caller's slice, and so blocks.
@@ -101,22 +101,40 @@ pub(crate) fn with_copy<T, R>(
     f(Op::new(&Action::Copy(None), &copy_args(source, target)))
 }
 
+/// The value that a fill repeats.
+#[derive(Clone, Copy)]
+pub(crate) struct FillElement<'a> {
+    pub(crate) bytes: &'a [u8],
+    /// What the target is known to be aligned to.
+    pub(crate) alignment: usize,
+}
+
+impl<'a> FillElement<'a> {
+    #[inline]
+    pub(crate) fn of<T: Pod>(value: &'a T) -> Self {
+        Self {
+            bytes: bytemuck::bytes_of(value),
+            alignment: align_of::<T>(),
+        }
+    }
+}
+
 /// Lends `f` the operation that fills `target`.
 #[inline]
-pub(crate) fn with_fill<T: Pod, R>(
+pub(crate) fn with_fill<R>(
     device: Device,
     eager: bool,
     target: Region<'_>,
-    value: T,
+    element: FillElement<'_>,
     f: impl FnOnce(Op<'_>) -> Result<R>,
 ) -> Result<R> {
-    let pattern = bytemuck::bytes_of(&value);
+    let pattern = element.bytes;
     // A stream can only repeat a byte. A node's kind must not depend on the value, or a patch could
     // not change that.
     let native = if eager {
         pattern.iter().all(|&byte| byte == pattern[0])
     } else {
-        size_of::<T>() <= 4 && size_of::<T>() == align_of::<T>()
+        pattern.len() <= 4 && pattern.len() == element.alignment
     };
     let native = native && target.kind().is_on_device();
     let action = Action::Fill(if native {
@@ -127,9 +145,11 @@ pub(crate) fn with_fill<T: Pod, R>(
     let far = (!native && pattern.len() > NEAR_PATTERN)
         .then(|| snapshot(device, pattern))
         .transpose()?;
-    let pattern = far.as_ref().map_or(Arg::value(&value), |far| {
-        Arg::Direct(Region::whole(far), Access::Read)
-    });
+    let pattern = far
+        .as_ref()
+        .map_or(Arg::Value(ValueBytes::Borrowed(pattern)), |far| {
+            Arg::Direct(Region::whole(far), Access::Read)
+        });
     let args = [Arg::Direct(target, Access::Write), pattern];
     f(Op::new(&action, &args))
 }
@@ -201,10 +221,19 @@ impl Queue<'_> {
     #[inline]
     #[doc(alias = "cudaMemsetAsync", alias = "cudaGraphAddMemsetNode")]
     pub fn fill<T: Pod>(&mut self, target: &mut impl Target<T>, value: T) -> Result<NodeId> {
+        self.fill_region(target.region(), FillElement::of(&value))
+    }
+
+    #[inline]
+    pub(crate) fn fill_region(
+        &mut self,
+        target: Region<'_>,
+        element: FillElement<'_>,
+    ) -> Result<NodeId> {
         self.operation(|destination| {
             let (device, eager) = (destination.device(), destination.is_eager());
             let submit = |op: Op<'_>| destination.submit(op);
-            with_fill(device, eager, target.region(), value, submit)
+            with_fill(device, eager, target, element, submit)
         })
     }
 

@@ -38,7 +38,7 @@ pub(crate) use emptied::sink_for;
 pub use foreign::ForeignOptions;
 pub(crate) use foreign::{ForeignCall, foreign_order};
 pub use memory_ops::Strides;
-pub(crate) use memory_ops::{with_copy, with_fill};
+pub(crate) use memory_ops::{FillElement, with_copy, with_fill};
 pub(crate) use queue::Destination;
 pub use queue::Queue;
 pub(crate) use recorder::{Recorder, RecorderMode};

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use cuda_graph_sys::cudaMemcpyKind;
 
 use super::memory_ops::{check_lengths, copy_args};
-use crate::device::{EnqueueKind, Stream, issue_across_devices};
+use crate::device::{Stream, issue_across_devices};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::memory::{DeviceBuffer, MemoryPool, Region, Source, Target};
 use crate::op::{Arg, Op};
@@ -89,7 +89,9 @@ impl Stream {
         let Some(one) = arg.as_use().filter(|one| !one.span.is_empty()) else {
             return Ok(());
         };
-        device.expect(one.resource.device, "buffer")?;
+        if !one.resource.is_open_to(device) {
+            device.expect(one.resource.device, "buffer")?;
+        }
         let buffer = one.address() as *mut c_void;
         let (to, from) = if one.access == Access::Write {
             (buffer, host)
@@ -97,17 +99,18 @@ impl Stream {
             (host, buffer)
         };
         device.run_relaxed(|| {
-            // SAFETY: the caller's promise, and the wait below; `issue` holds the buffer.
-            let copy = || unsafe {
+            let bytes = one.span.len();
+            // SAFETY: the caller's promise, and the wait below; issuing holds the buffer.
+            let mut copy = || unsafe {
                 cuda!(cudaMemcpyAsync(
                     to,
                     from,
-                    one.span.len(),
+                    bytes,
                     cudaMemcpyKind::cudaMemcpyDefault,
                     line.raw()
                 ))
             };
-            device.issue(line, &[one], EnqueueKind::Single, copy)?;
+            issue_across_devices(line, &mut [one], &mut copy)?;
             // The slice may itself be pinned, and then the copy is still running. So this must not
             // return early, unless the device has stopped for good.
             let seq = retry_once(|| line.synchronize()).map_err(|error| device.lose(error))?;

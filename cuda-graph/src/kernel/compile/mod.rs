@@ -146,6 +146,12 @@ fn compile(
             .collect::<Result<_>>()?,
     };
     let compiled = compiler.nvrtc.compile(&source).map_err(explain)?;
+    if compiled.image.is_empty() {
+        bail!(
+            InvalidArgument,
+            "the flags ask for neither PTX nor machine code, as -dlto and --optix-ir do"
+        );
+    }
     if !compiled.warnings.is_empty() {
         log::warn!("{}", compiled.warnings);
     }
@@ -172,6 +178,10 @@ fn explain(log: String) -> Error {
         true => error.context(
             "an included file has a byte-order mark, which NVRTC cannot read; save it without one",
         ),
+        false if log.contains("open source file") => error.advise(
+            "NVRTC has no standard headers: for <stdint.h> and its like, include <cuda/std/cstdint>. \
+             Give a header of your own to CompileOptions::header",
+        ),
         false => error,
     }
 }
@@ -183,8 +193,10 @@ fn architecture_flag(device: &Device, compiler: &Compiler) -> String {
     let takes_ptx = versions()
         .driver
         .is_some_and(|driver| driver >= compiler.nvrtc.version);
+    // PTX for an older GPU also runs on one that the compiler does not know.
+    let architecture = (10 * major + minor).min(compiler.nvrtc.newest_architecture);
     format!(
-        "--gpu-architecture={}_{major}{minor}",
+        "--gpu-architecture={}_{architecture}",
         if takes_ptx { "compute" } else { "sm" }
     )
 }

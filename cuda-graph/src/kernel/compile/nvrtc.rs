@@ -20,6 +20,8 @@ type Getter = (
 /// The library, which stays loaded. The signatures are those of `nvrtc.h`, and the same in CUDA 12 and 13.
 pub struct Nvrtc {
     pub version: (u32, u32),
+    /// The newest compute capability that it knows, such as 120 for 12.0.
+    pub newest_architecture: u32,
     describe: unsafe extern "C" fn(Status) -> Text,
     create:
         unsafe extern "C" fn(*mut Program, Text, Text, c_int, *const Text, *const Text) -> Status,
@@ -69,6 +71,15 @@ impl Nvrtc {
             let version: unsafe extern "C" fn(*mut u32, *mut u32) -> Status = get!("nvrtcVersion");
             let (mut major, mut minor) = (0, 0);
             version(&mut major, &mut minor);
+            type Fill = unsafe extern "C" fn(*mut u32) -> Status;
+            let (count, list): (Fill, Fill) = (
+                get!("nvrtcGetNumSupportedArchs"),
+                get!("nvrtcGetSupportedArchs"),
+            );
+            let mut len = 0;
+            count(&mut len);
+            let mut architectures = vec![0; len as usize];
+            list(architectures.as_mut_ptr());
             // NVRTC opens this by name. Outside the loader's path, that works only if it is loaded already.
             let builtins = match cfg!(windows) {
                 true => format!("nvrtc-builtins64_{major}{minor}.dll"),
@@ -77,6 +88,7 @@ impl Nvrtc {
             std::mem::forget(Library::new(path.with_file_name(builtins).as_os_str()));
             Ok(Self {
                 version: (major, minor),
+                newest_architecture: architectures.into_iter().max().unwrap_or(u32::MAX),
                 describe: get!("nvrtcGetErrorString"),
                 create: get!("nvrtcCreateProgram"),
                 destroy: get!("nvrtcDestroyProgram"),

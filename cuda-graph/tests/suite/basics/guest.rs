@@ -130,6 +130,8 @@ fn an_opened_pool_serves_another_devices_eager_work_in_order() {
         assert_eq!(read(&here, [&shared]), [165]);
         there.queue().copy(&own, &mut shared)?;
         assert_eq!(read(&here, [&shared]), [105]);
+        first.slow_fill(&mut here.queue(), &mut shared, 6, 5)?;
+        assert_eq!(read(&there, [&shared]), [6]);
 
         // The memory is not used again while the other device's work on it is still to run.
         second.slow_fill(&mut there.queue(), &mut shared, 9, 5)?;

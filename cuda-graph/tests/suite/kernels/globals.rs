@@ -48,12 +48,14 @@ fn a_constant_is_written_and_then_read_in_every_mode() {
 }
 
 #[test]
-fn two_handles_of_a_variable_are_one_buffer_that_keeps_its_module() {
+fn a_variable_has_one_buffer_at_a_time_which_keeps_its_module() {
     test(|rig| {
         let (module, stream) = (load(rig)?, rig.stream());
-        let (mut first, second) = (
-            module.global::<u32>("launches", 1)?,
-            module.global::<u8>("launches", 4)?,
+        let mut first = module.global::<u32>("launches", 1)?;
+        assert_fails(
+            module.global::<u8>("launches", 4),
+            ErrorKind::Busy,
+            "has a buffer already",
         );
         assert_eq!(read(&stream, [&first]), [100]);
         rig.slow_fill(&mut rig.stream().queue(), &mut first, 6, 5)?;
@@ -65,7 +67,9 @@ fn two_handles_of_a_variable_are_one_buffer_that_keeps_its_module() {
                 (indirect(&mut first),),
             )
         }?;
-        drop((module, first));
+        drop(first);
+        let second = module.global::<u8>("launches", 4)?;
+        drop(module);
         rig.device.collect()?;
         assert_eq!(stream.download(&second)?, 7u32.to_ne_bytes());
         Ok(())

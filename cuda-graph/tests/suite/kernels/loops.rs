@@ -70,6 +70,12 @@ fn a_device_loop_says_how_many_turns_ran() {
             ErrorKind::InvalidArgument,
             "the count of turns has 2 elements",
         );
+        let [mut both] = cells(&stream, [1]);
+        let refused =
+            stream
+                .queue()
+                .counted_while_loop(Condition::from(&both), None, &mut both, |q, _| q.empty());
+        assert_fails(refused, ErrorKind::InvalidArgument, "are the same element");
         Ok(())
     });
 }

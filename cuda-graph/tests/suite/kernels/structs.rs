@@ -163,7 +163,7 @@ fn a_struct_with_a_rust_definition_gets_its_buffers_by_offset() {
             number: 4000,
             src: 0xbeef,
         };
-        let mut params = StructArg::from_bytes(bytemuck::bytes_of(&blend));
+        let mut params = StructArg::from_value(&blend);
         let (front, back) = dst.split_at_mut(1)?;
         params
             .put(offset_of!(Blend, src), &first)?
@@ -173,6 +173,12 @@ fn a_struct_with_a_rust_definition_gets_its_buffers_by_offset() {
             params.put(28, &first),
             ErrorKind::InvalidArgument,
             "does not fit in a struct of 32",
+        );
+        // A later field would go into the padding.
+        assert_fails(
+            StructArg::new().push(0u64).push(1u8).put(8, &first),
+            ErrorKind::InvalidArgument,
+            "does not fit in a struct of 9",
         );
         assert_fails(
             params.put(12, 0u32),

@@ -1,0 +1,229 @@
+//! The arguments and buffers that are declared for the next operation.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cuda_graph::binding::struct_of_bytes;
+use cuda_graph::{ArgList, indirect};
+use smallvec::SmallVec;
+
+use crate::buffer::cgr_buffer;
+use crate::handle::{Tagged, get, raw_bytes, slice_of};
+use crate::launch::LaunchOptions;
+use crate::queue::{cgr_queue, on_queue};
+use crate::status::{Failure, Result, cgr_status};
+
+/// What an operation does with a buffer. Two operations are ordered if one writes bytes that
+/// the other uses.
+pub type cgr_access = i32;
+/// It only reads.
+pub const CGR_READ: cgr_access = 1;
+/// It may read and write. `CGR_READ | CGR_WRITE` means the same.
+pub const CGR_WRITE: cgr_access = 2;
+
+pub(crate) fn writes(access: cgr_access) -> Result<bool> {
+    if ![CGR_READ, CGR_WRITE, CGR_READ | CGR_WRITE].contains(&access) {
+        let message = format!("the access, {access}, is neither CGR_READ nor CGR_WRITE");
+        return Err(Failure::invalid(message));
+    }
+    Ok(access != CGR_READ)
+}
+
+/// A buffer, and what an operation does with it.
+struct Declared {
+    buffer: Arc<Tagged<cgr_buffer>>,
+    writes: bool,
+}
+
+impl Declared {
+    /// # Safety
+    /// As for [`get`].
+    unsafe fn new(buffer: *const cgr_buffer, access: cgr_access) -> Result<Self> {
+        let writes = writes(access)?;
+        // SAFETY: the caller's promise.
+        unsafe { get(buffer) }.map(|buffer| Self { buffer, writes })
+    }
+}
+
+enum Argument {
+    /// Its bytes, and the offset of each buffer's address in them.
+    Value(SmallVec<[u8; 16]>, Vec<(usize, Declared)>),
+    Pointer(Declared),
+    /// A buffer that fills no parameter.
+    Use(Declared),
+}
+
+/// What has been declared for the next launch, foreign call or host function.
+#[derive(Default)]
+pub(crate) struct Pending {
+    arguments: SmallVec<[Argument; 16]>,
+    pub(crate) launch: LaunchOptions,
+    /// Always empty. It keeps its memory from one launch to the next.
+    spare: ArgList<'static>,
+}
+
+impl Pending {
+    /// Declares the buffers of two parallel arrays.
+    ///
+    /// # Safety
+    /// Both have `count` elements, and each buffer is as [`get`] needs it.
+    pub(crate) unsafe fn of_arrays(
+        buffers: *const *const cgr_buffer,
+        accesses: *const cgr_access,
+        count: usize,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let arguments = unsafe {
+            (slice_of(buffers, count, "array of buffers")?.iter())
+                .zip(slice_of(accesses, count, "array of accesses")?)
+                .map(|(&buffer, &access)| Declared::new(buffer, access).map(Argument::Use))
+                .collect::<Result<_>>()?
+        };
+        Ok(Self {
+            arguments,
+            ..Self::default()
+        })
+    }
+
+    pub(crate) fn expect_none(&self) -> Result {
+        match self.arguments.len() {
+            0 if self.launch == LaunchOptions::default() => Ok(()),
+            0 => Err(Failure::invalid(
+                "a launch option was set that no cgr_launch follows",
+            )),
+            count => Err(Failure::invalid(format!(
+                "{count} arguments were declared that no cgr_launch or cgr_foreign follows"
+            ))),
+        }
+    }
+
+    /// Hands `operation` the arguments, and forgets them.
+    pub(crate) fn consume<T>(
+        &mut self,
+        operation: impl FnOnce(&ArgList<'_>) -> cuda_graph::Result<T>,
+    ) -> Result<T> {
+        let mut structs = Vec::new();
+        for argument in &self.arguments {
+            if let Argument::Value(bytes, fields) = argument
+                && !fields.is_empty()
+            {
+                let mut value = struct_of_bytes(bytes);
+                for (offset, field) in fields {
+                    match field.writes {
+                        true => value.put(*offset, field.buffer.argument_mut())?,
+                        false => value.put(*offset, field.buffer.argument())?,
+                    };
+                }
+                structs.push(value);
+            }
+        }
+        let (mut list, mut structs_left) =
+            (std::mem::take(&mut self.spare).recycle(), structs.iter());
+        for argument in &self.arguments {
+            match argument {
+                Argument::Value(bytes, fields) if fields.is_empty() => list.push_bytes(bytes),
+                Argument::Value(..) => list.push(structs_left.next().expect("made above")),
+                Argument::Pointer(one) if one.writes => list.push(one.buffer.argument_mut()),
+                Argument::Pointer(one) => list.push(one.buffer.argument()),
+                Argument::Use(one) if one.writes => list.push(indirect(one.buffer.argument_mut())),
+                Argument::Use(one) => list.push(indirect(one.buffer.argument())),
+            };
+        }
+        let value = operation(&list)?;
+        self.spare = list.recycle();
+        drop(structs);
+        self.arguments.clear();
+        Ok(value)
+    }
+
+    /// The same for `what`, which has buffers and no parameters.
+    pub(crate) fn consume_buffers<T>(
+        &mut self,
+        what: &str,
+        operation: impl FnOnce(&ArgList<'_>) -> cuda_graph::Result<T>,
+    ) -> Result<T> {
+        if !self
+            .arguments
+            .iter()
+            .all(|one| matches!(one, Argument::Use(_)))
+        {
+            return Err(Failure::invalid(format!(
+                "{what} takes no arguments; declare its buffers with cgr_use_buffer"
+            )));
+        }
+        self.consume(operation)
+    }
+}
+
+/// Adds a pointer argument for the next `cgr_launch`. One buffer may be passed more than once.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_arg_buffer(
+    queue: *mut cgr_queue,
+    buffer: *const cgr_buffer,
+    access: cgr_access,
+) -> cgr_status {
+    on_queue(queue, |_, next| {
+        // SAFETY: the contract.
+        next.arguments
+            .push(Argument::Pointer(unsafe { Declared::new(buffer, access) }?));
+        Ok(())
+    })
+}
+
+/// Adds a by-value argument for the next `cgr_launch`, and copies it. Zero a struct's padding, or a
+/// manager may take the struct to have changed.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_arg_value(
+    queue: *mut cgr_queue,
+    value: *const c_void,
+    bytes: usize,
+) -> cgr_status {
+    on_queue(queue, |_, next| {
+        // SAFETY: the contract.
+        let value = unsafe { &*raw_bytes(value, bytes, "value")? };
+        next.arguments
+            .push(Argument::Value(SmallVec::from_slice(value), Vec::new()));
+        Ok(())
+    })
+}
+
+/// Puts a buffer's address into the struct or the array that `cgr_arg_value` has just added, at `offset` bytes.
+/// The buffer is ordered, kept alive and rebound like any other argument, and may be scratch.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_arg_field(
+    queue: *mut cgr_queue,
+    offset: usize,
+    buffer: *const cgr_buffer,
+    access: cgr_access,
+) -> cgr_status {
+    on_queue(queue, |_, next| {
+        let Some(Argument::Value(_, fields)) = next.arguments.last_mut() else {
+            return Err(Failure::invalid(
+                "cgr_arg_field must follow the cgr_arg_value of its struct",
+            ));
+        };
+        // SAFETY: the contract.
+        fields.push((offset, unsafe { Declared::new(buffer, access) }?));
+        Ok(())
+    })
+}
+
+/// Declares a buffer that the next `cgr_launch`, `cgr_foreign` or `cgr_host` reaches by its address. It fills no
+/// parameter, but is kept alive and ordered like an argument.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_use_buffer(
+    queue: *mut cgr_queue,
+    buffer: *const cgr_buffer,
+    access: cgr_access,
+) -> cgr_status {
+    on_queue(queue, |_, next| {
+        // SAFETY: the contract.
+        next.arguments
+            .push(Argument::Use(unsafe { Declared::new(buffer, access) }?));
+        Ok(())
+    })
+}

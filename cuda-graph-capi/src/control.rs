@@ -1,0 +1,132 @@
+//! Branches, loops and child graphs.
+
+use std::ffi::c_void;
+
+use cuda_graph::{Condition, Error, Queue};
+
+use crate::buffer::cgr_buffer;
+use crate::graph::cgr_graph;
+use crate::handle::{destroy, get, new_handle};
+use crate::queue::{cgr_queue, cgr_work, issue, lend, lend_to};
+use crate::status::{Failure, Result, cgr_status};
+
+/// Issues the operations of one case of a switch. Any result but 0 abandons the step.
+pub type cgr_case_work =
+    Option<unsafe extern "C" fn(queue: *mut cgr_queue, index: usize, user: *mut c_void) -> i32>;
+
+/// Issues the operations of a loop's body. `turn` holds the number of the turn, from 0, as a `uint32_t`. That
+/// handle is lent until the callback returns. Any result but 0 abandons the step.
+pub type cgr_turn_work = Option<
+    unsafe extern "C" fn(queue: *mut cgr_queue, turn: *const cgr_buffer, user: *mut c_void) -> i32,
+>;
+
+/// # Safety
+/// As for [`get`].
+unsafe fn condition_of(buffer: *const cgr_buffer) -> Result<Condition> {
+    // SAFETY: the caller's promise.
+    Ok(Condition::from(
+        &unsafe { get(buffer) }?.read().cast::<u32>()?,
+    ))
+}
+
+/// Runs what `then` issues if `condition`, one `uint32_t`, is not 0 when the device gets there. Otherwise it runs
+/// what `otherwise` issues, which may be null.
+///
+/// Here and in a loop or a switch, each callback is called once, at once, with a queue of its own. A body may hold
+/// anything but host functions and events.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_if(
+    queue: *mut cgr_queue,
+    condition: *const cgr_buffer,
+    then: cgr_work,
+    otherwise: cgr_work,
+    user: *mut c_void,
+) -> cgr_status {
+    // SAFETY: the contract.
+    issue(queue, |queue, _| unsafe {
+        let condition = condition_of(condition)?;
+        let body = |q: &mut Queue<'_>, holds| {
+            lend(q, if holds { then } else { otherwise }, user).map_err(Error::other)
+        };
+        Ok(match otherwise {
+            None => queue.if_then(condition, |q| body(q, true))?,
+            Some(_) => queue.if_else(condition, body)?,
+        })
+    })
+}
+
+/// Runs the case whose index `condition`, one `uint32_t`, holds; or none, if there is no such case.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_switch(
+    queue: *mut cgr_queue,
+    condition: *const cgr_buffer,
+    cases: usize,
+    work: cgr_case_work,
+    user: *mut c_void,
+) -> cgr_status {
+    // SAFETY: the contract.
+    issue(queue, |queue, _| unsafe {
+        let work = work.ok_or_else(|| Failure::invalid("the callback for the cases is null"))?;
+        let body = |q: &mut Queue<'_>, index| {
+            lend_to(q, |handle| work(handle, index, user)).map_err(Error::other)
+        };
+        Ok(queue.switch(condition_of(condition)?, cases, body)?)
+    })
+}
+
+/// Tests `condition`, one `uint32_t`, and runs the body again for as long as it is not 0, but at most `max_turns`
+/// times. Unless it is null, `turns` is another `uint32_t`, which counts the turns that have ended.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_while(
+    queue: *mut cgr_queue,
+    condition: *const cgr_buffer,
+    max_turns: u32,
+    turns: *const cgr_buffer,
+    body: cgr_work,
+    user: *mut c_void,
+) -> cgr_status {
+    // SAFETY: the contract.
+    issue(queue, |queue, _| unsafe {
+        let condition = condition_of(condition)?;
+        let body = |q: &mut Queue<'_>| lend(q, body, user).map_err(Error::other);
+        if turns.is_null() {
+            return Ok(queue.while_loop(condition, Some(max_turns), body)?);
+        }
+        let mut turns = get(turns)?.write().cast::<u32>()?;
+        Ok(queue.counted_while_loop(condition, Some(max_turns), &mut turns, |q, _| body(q))?)
+    })
+}
+
+/// Runs the body `turns` times. The graph stays small however many those are.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_repeat(
+    queue: *mut cgr_queue,
+    turns: u32,
+    body: cgr_turn_work,
+    user: *mut c_void,
+) -> cgr_status {
+    // SAFETY: the contract, and the handle is destroyed once, after its loan.
+    issue(queue, |queue, _| unsafe {
+        let body = body.ok_or_else(|| Failure::invalid("the callback for the body is null"))?;
+        Ok(queue.repeat(turns, |q, turn| {
+            let turn = new_handle(cgr_buffer::lent(turn));
+            let result = lend_to(q, |handle| body(handle, turn, user));
+            destroy(turn);
+            result.map_err(Error::other)
+        })?)
+    })
+}
+
+/// Runs a whole graph as one operation. It must have no conditionals, and no foreign work that allocates.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_child(queue: *mut cgr_queue, graph: *const cgr_graph) -> cgr_status {
+    issue(queue, |queue, _| {
+        // SAFETY: the contract.
+        Ok(queue.child(&unsafe { get(graph) }?.graph)?)
+    })
+}

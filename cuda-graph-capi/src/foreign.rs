@@ -1,0 +1,155 @@
+//! The caller's own code inside a step: foreign work on the device, and functions on the host.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::panic::resume_unwind;
+
+use cuda_graph::binding::{Addresses, WithAddresses};
+use cuda_graph::sys::CUstream_st;
+use cuda_graph::{Error, ForeignOptions};
+
+use crate::owner::{Owner, cgr_destructor};
+use crate::queue::{cgr_queue, issue};
+use crate::status::{Failure, Result, cgr_status};
+
+/// Issues work on `stream`, a `cudaStream_t`. Any result but 0 abandons the step.
+pub type cgr_foreign_work =
+    Option<unsafe extern "C" fn(stream: *mut CUstream_st, user: *mut c_void) -> i32>;
+
+/// The same, given the address of each declared buffer, in order.
+pub type cgr_addressed_work = Option<
+    unsafe extern "C" fn(
+        stream: *mut CUstream_st,
+        addresses: *const *mut c_void,
+        user: *mut c_void,
+    ) -> i32,
+>;
+
+/// Runs on the host, given the address of each declared buffer, in order. It returns null, or else why it failed,
+/// in text that lasts until its next call.
+pub type cgr_host_function =
+    Option<unsafe extern "C" fn(addresses: *const *mut c_void, user: *mut c_void) -> *const c_char>;
+
+/// A sum of the choices for foreign work.
+pub type cgr_foreign_flags = u32;
+/// It shares nothing but its declared buffers with other foreign work, so it need not keep its order with that.
+pub const CGR_FOREIGN_UNORDERED: cgr_foreign_flags = 1;
+/// It may issue nothing.
+pub const CGR_FOREIGN_MAY_BE_EMPTY: cgr_foreign_flags = 2;
+/// It is an error if it would have to be captured, as for a collective that the other ranks do not capture again.
+pub const CGR_FOREIGN_NO_CAPTURE: cgr_foreign_flags = 4;
+
+fn options_of(key: u64, flags: cgr_foreign_flags) -> Result<ForeignOptions> {
+    if flags & !(CGR_FOREIGN_UNORDERED | CGR_FOREIGN_MAY_BE_EMPTY | CGR_FOREIGN_NO_CAPTURE) != 0 {
+        return Err(Failure::invalid(format!(
+            "the flags, {flags}, are not a sum of cgr_foreign_flags"
+        )));
+    }
+    let options = ForeignOptions::new()
+        .unordered(flags & CGR_FOREIGN_UNORDERED != 0)
+        .may_be_empty(flags & CGR_FOREIGN_MAY_BE_EMPTY != 0)
+        .may_capture(flags & CGR_FOREIGN_NO_CAPTURE == 0);
+    Ok(if key == 0 { options } else { options.key(key) })
+}
+
+/// The whole of a function that issues foreign work.
+///
+/// # Safety
+/// `work` keeps to its stream and to what was declared.
+unsafe fn issue_foreign(
+    queue: *mut cgr_queue,
+    key: u64,
+    flags: cgr_foreign_flags,
+    work: Option<impl FnOnce(*mut CUstream_st, Addresses) -> i32>,
+) -> cgr_status {
+    issue(queue, |queue, next| {
+        let work = work.ok_or_else(|| Failure::invalid("the foreign callback is null"))?;
+        let options = options_of(key, flags)?;
+        // SAFETY: the caller's promise.
+        next.consume_buffers("foreign work", |buffers| unsafe {
+            queue.foreign_with(options, WithAddresses(buffers), |stream, addresses| {
+                Failure::unless_zero(work(stream, addresses)).map_err(Error::other)
+            })
+        })
+    })
+}
+
+/// Runs `<<<>>>` launches, cuBLAS or any other stream-ordered code, on the buffers just declared
+/// with `cgr_use_buffer`. Foreign operations also keep their order among themselves.
+///
+/// `work` is called at once, and in a graph what it issues is captured. It must issue something, and
+/// only on the stream that it is given or on streams that it forks from and joins to that one.
+///
+/// If `key` is not 0, a manager skips `work` and replays what it captured last time while the key
+/// and the buffers are unchanged. Hash into it everything else that the work depends on.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_foreign(
+    queue: *mut cgr_queue,
+    key: u64,
+    work: cgr_foreign_work,
+    user: *mut c_void,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe {
+        issue_foreign(
+            queue,
+            key,
+            0,
+            work.map(|work| move |stream, _| work(stream, user)),
+        )
+    }
+}
+
+/// `cgr_foreign` with flags. `work` is given its buffers' addresses, so they may be scratch.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_foreign_with(
+    queue: *mut cgr_queue,
+    key: u64,
+    flags: cgr_foreign_flags,
+    work: cgr_addressed_work,
+    user: *mut c_void,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe {
+        let work = work.map(|work| {
+            move |stream, addresses: Addresses| work(stream, addresses.as_ptr().cast(), user)
+        });
+        issue_foreign(queue, key, flags, work)
+    }
+}
+
+/// Runs `function` on the host, on each launch, in order with the other work on the pinned buffers just declared
+/// with `cgr_use_buffer`. `destructor(user)` follows its last run.
+///
+/// It runs on a thread of CUDA's, and must not call CUDA or this library, or wait for work on the device. If it
+/// fails, later work still runs, and the waits that cover it give `CGR_CALLBACK_FAILED`.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_host(
+    queue: *mut cgr_queue,
+    function: cgr_host_function,
+    destructor: cgr_destructor,
+    user: *mut c_void,
+) -> cgr_status {
+    // SAFETY: the contract.
+    let owner = unsafe { Owner::new(destructor, user) };
+    issue(queue, |queue, next| {
+        let function = function.ok_or_else(|| Failure::invalid("the host function is null"))?;
+        let run = move |addresses: Addresses| {
+            // SAFETY: the contract, by which the result is null or a C string.
+            unsafe {
+                let reason = function(addresses.as_ptr().cast(), owner.user());
+                if !reason.is_null() {
+                    // That is how a Rust host function fails, and the library catches it.
+                    resume_unwind(Box::new(
+                        CStr::from_ptr(reason).to_string_lossy().into_owned(),
+                    ));
+                }
+            }
+        };
+        next.consume_buffers("a host function", |buffers| {
+            queue.host(WithAddresses(buffers), run)
+        })
+    })
+}

@@ -1,0 +1,101 @@
+//! Other code's work and graphs as ours, and ours as its.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cuda_graph::binding::WithAddresses;
+use cuda_graph::sys::CUgraph_st;
+use cuda_graph::{Error, Graph};
+
+use crate::arguments::{Pending, cgr_access};
+use crate::buffer::cgr_buffer;
+use crate::foreign::cgr_addressed_work;
+use crate::graph::cgr_graph;
+use crate::handle::{create, device_of, get, put};
+use crate::options::{Choices, cgr_options};
+use crate::status::{Failure, boundary, cgr_status};
+
+/// Turns unchanged code, such as `<<<>>>` launches, cuBLAS and `cudaMallocAsync`, into an ordinary graph. Its
+/// allocations become scratch, and two operations wait for each other only if they point into the same memory.
+/// `buffers` and `accesses` declare `count` buffers, which an exec can then rebind. Nothing runs.
+///
+/// `work` is called twice, with other addresses the second time. It must issue the same work both times, reach the
+/// buffers only by the addresses that it is given, and free all that it allocates. Each kernel's arguments must
+/// point into all the memory that it uses. What cannot be proven gives `CGR_UNSUPPORTED`, with the reason.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_graph_import(
+    device: i32,
+    options: *const cgr_options,
+    buffers: *const *const cgr_buffer,
+    accesses: *const cgr_access,
+    count: usize,
+    work: cgr_addressed_work,
+    user: *mut c_void,
+    out: *mut *mut cgr_graph,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe {
+        create(out, || {
+            let work = work.ok_or_else(|| Failure::invalid("the callback to import is null"))?;
+            let (device, choices) = (device_of(device)?, Choices::of(options)?);
+            let options = choices.import.graph(choices.graph);
+            let (graph, report) =
+                Pending::of_arrays(buffers, accesses, count)?.consume(|buffers| {
+                    Graph::import(
+                        &device,
+                        options,
+                        WithAddresses(buffers),
+                        |stream, addresses| {
+                            Failure::unless_zero(work(stream, addresses.as_ptr().cast(), user))
+                                .map_err(Error::other)
+                        },
+                    )
+                })?;
+            Ok(cgr_graph {
+                graph,
+                import: Some(report),
+            })
+        })
+    }
+}
+
+/// Takes over a `cudaGraph_t`, which the library then destroys. After a failure it is still the caller's.
+/// `buffers` and `accesses` declare the `count` buffers that it uses; the rest of its memory must outlive it.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_graph_adopt(
+    device: i32,
+    raw: *mut CUgraph_st,
+    buffers: *const *const cgr_buffer,
+    accesses: *const cgr_access,
+    count: usize,
+    out: *mut *mut cgr_graph,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe {
+        create(out, || {
+            let device = device_of(device)?;
+            let mut declared = Pending::of_arrays(buffers, accesses, count)?;
+            declared
+                .consume(|buffers| Graph::from_raw(&device, raw, buffers))
+                .map(cgr_graph::of)
+        })
+    }
+}
+
+/// Gives a copy as a `cudaGraph_t`, which the caller destroys. What it points at lives until CUDA has finished
+/// with it and its execs, but their launches are the caller's to order. CUDA cannot copy a graph that has
+/// conditionals, or foreign work that allocates.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_graph_export(
+    graph: *const cgr_graph,
+    out: *mut *mut CUgraph_st,
+) -> cgr_status {
+    // SAFETY: the contract.
+    boundary(|| unsafe {
+        put(out, ptr::null_mut())?;
+        put(out, get(graph)?.graph.clone().into_raw()?)
+    })
+}

@@ -1,0 +1,196 @@
+//! Changing an exec in place.
+
+use std::ffi::c_void;
+
+use cuda_graph::binding::{self, node_from_number, struct_of_bytes};
+use cuda_graph::{LaunchConfig, Refusal};
+
+use crate::arguments::{cgr_access, writes};
+use crate::buffer::cgr_buffer;
+use crate::exec::cgr_exec;
+use crate::graph::cgr_graph;
+use crate::handle::{get, raw_bytes};
+use crate::node::cgr_node;
+use crate::status::{boundary, cgr_status};
+
+/// Replaces a kernel's argument number `index`, counted from 0, with a value of the same size. The value must hold
+/// no buffer's address: rebind such a buffer instead.
+///
+/// This and the other setters affect later launches only. One that gives `CGR_REFUSED` changes nothing: a new
+/// buffer must be of the same kind of memory, and share no data with work that the graph leaves unordered.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_value(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    index: usize,
+    value: *const c_void,
+    bytes: usize,
+) -> cgr_status {
+    // SAFETY: the contract, by which the kernel still keeps to what was declared.
+    boundary(|| unsafe {
+        let value = struct_of_bytes(&*raw_bytes(value, bytes, "value")?);
+        Ok(get(exec)?
+            .0
+            .set_arg(node_from_number(node), index, &value)?)
+    })
+}
+
+/// Replaces a kernel's argument number `index` with a buffer.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_buffer(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    index: usize,
+    buffer: *const cgr_buffer,
+    access: cgr_access,
+) -> cgr_status {
+    // SAFETY: as above.
+    boundary(|| unsafe {
+        let (exec, node, buffer) = (get(exec)?, node_from_number(node), get(buffer)?);
+        let set = match writes(access)? {
+            true => exec.0.set_arg(node, index, buffer.argument_mut()),
+            false => exec.0.set_arg(node, index, buffer.argument()),
+        };
+        Ok(set?)
+    })
+}
+
+/// Replaces a kernel's grid, block and shared memory.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_shape(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    grid_x: u32,
+    grid_y: u32,
+    grid_z: u32,
+    block_x: u32,
+    block_y: u32,
+    block_z: u32,
+    shared_bytes: u32,
+) -> cgr_status {
+    let shape = LaunchConfig::new([grid_x, grid_y, grid_z], [block_x, block_y, block_z])
+        .shared_memory(shared_bytes);
+    // SAFETY: as above.
+    boundary(|| unsafe {
+        Ok(binding::set_shape(
+            &get(exec)?.0,
+            node_from_number(node),
+            shape,
+        )?)
+    })
+}
+
+/// Replaces the target and the source of a copy or an upload.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_copy(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    target: *const cgr_buffer,
+    source: *const cgr_buffer,
+) -> cgr_status {
+    // SAFETY: the contract.
+    boundary(|| unsafe {
+        let (mut target, source) = (get(target)?.write(), get(source)?.read());
+        Ok(get(exec)?
+            .0
+            .set_copy(node_from_number(node), &source, &mut target)?)
+    })
+}
+
+/// Replaces the target and the element of a fill.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_fill(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    target: *const cgr_buffer,
+    element: *const c_void,
+    element_bytes: usize,
+) -> cgr_status {
+    // SAFETY: the contract.
+    boundary(|| unsafe {
+        let (target, element) = (
+            get(target)?.write(),
+            &*raw_bytes(element, element_bytes, "element")?,
+        );
+        Ok(binding::set_fill(
+            &get(exec)?.0,
+            node_from_number(node),
+            &target,
+            element,
+        )?)
+    })
+}
+
+/// Replaces a child with a graph of the same shape.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_child(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    graph: *const cgr_graph,
+) -> cgr_status {
+    // SAFETY: the contract.
+    boundary(|| unsafe {
+        Ok(get(exec)?
+            .0
+            .set_child(node_from_number(node), &get(graph)?.graph)?)
+    })
+}
+
+/// Turns a kernel, a copy or a fill off if `enabled` is 0, and otherwise on. It keeps its edges and its buffers.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_enabled(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    enabled: i32,
+) -> cgr_status {
+    // SAFETY: the contract, by which the other kernels still keep to what was declared.
+    boundary(|| unsafe {
+        let (exec, node, enabled) = (get(exec)?, node_from_number(node), enabled != 0);
+        match exec.0.set_enabled(node, enabled) {
+            Err(error) if error.refusal() == Some(Refusal::NodeKind) => {
+                Ok(exec.0.set_kernel_enabled(node, enabled)?)
+            }
+            result => Ok(result?),
+        }
+    })
+}
+
+/// Makes later launches use `replacement` wherever they used `buffer`, so that new data needs no copy. Both are
+/// whole buffers of one size. One that `cgr_use_buffer` declared cannot be rebound.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_rebind(
+    exec: *const cgr_exec,
+    buffer: *const cgr_buffer,
+    replacement: *const cgr_buffer,
+) -> cgr_status {
+    // SAFETY: the contract.
+    boundary(|| unsafe {
+        Ok(get(exec)?
+            .0
+            .rebind(&get(buffer)?.write(), &mut get(replacement)?.write())?)
+    })
+}
+
+/// Makes later launches use each of two such buffers wherever they used the other.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_swap(
+    exec: *const cgr_exec,
+    a: *const cgr_buffer,
+    b: *const cgr_buffer,
+) -> cgr_status {
+    // SAFETY: the contract.
+    boundary(|| unsafe {
+        Ok(get(exec)?
+            .0
+            .swap(&mut get(a)?.write(), &mut get(b)?.write())?)
+    })
+}
