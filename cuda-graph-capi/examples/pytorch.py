@@ -4,10 +4,11 @@ usage: pytorch.py PATH/libcuda_graph.so.1 PATH/basic.ptx
 """
 
 import ctypes
+import itertools
 import sys
 import traceback
 from collections.abc import Callable
-from ctypes import byref, c_float, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 import torch  # type: ignore[import-not-found,unused-ignore]
@@ -16,15 +17,45 @@ READ, WRITE = 1, 2
 BUILT, PATCHED = 1, 3
 N = 1 << 16
 
+Handle, Output = c_void_p, POINTER(c_void_p)
+Destructor = ctypes.CFUNCTYPE(None, c_void_p)
+Work = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p)
+
+# Without these, ctypes would pass a Python int as a C int, and cut an address or a size short.
+PARAMETERS: dict[str, list[type]] = {
+    "arg_buffer": [Handle, Handle, c_int32],
+    "arg_value": [Handle, c_void_p, c_size_t],
+    "buffer_destroy": [Handle],
+    "buffer_slice": [Handle, c_size_t, c_size_t, Output],
+    "buffer_wrap": [c_int32, c_void_p, c_size_t, Destructor, c_void_p, Output],
+    "collect": [c_int32],
+    "foreign": [Handle, c_uint64, Work, c_void_p],
+    "kernel_destroy": [Handle],
+    "launch": [Handle, Handle, *[c_uint32] * 7],
+    "manager_create": [c_int32, c_size_t, Output],
+    "manager_destroy": [Handle],
+    "manager_run": [Handle, c_char_p, c_size_t, Handle, Work, c_void_p, POINTER(c_int32)],
+    "module_destroy": [Handle],
+    "module_kernel": [Handle, c_char_p, Output],
+    "module_load": [c_int32, c_char_p, c_size_t, Output],
+    "stream_destroy": [Handle],
+    "stream_synchronize": [Handle],
+    "stream_wrap": [c_void_p, Output],
+    "use_buffer": [Handle, Handle, c_int32],
+}
+
 lib = ctypes.CDLL(sys.argv[1])
-lib.cgr_error_message.restype = ctypes.c_char_p
-held: dict[int, torch.Tensor] = {}
-release = ctypes.CFUNCTYPE(None, c_void_p)(held.__delitem__)
+lib.cgr_error_message.restype = c_char_p
+functions = {name: ctypes.CFUNCTYPE(c_int32, *types)((f"cgr_{name}", lib)) for name, types in PARAMETERS.items()}
+
+# The storages that the library still uses, under the numbers that it gives back when it has done.
+held: dict[int, torch.UntypedStorage] = {}
+numbers = itertools.count(1)
+release = Destructor(held.__delitem__)
 
 
 def call(name: str, *args: object) -> None:
-    """A plain int goes as a C int, so pointers and sizes need their ctypes type."""
-    if getattr(lib, f"cgr_{name}")(*args) != 0:
+    if functions[name](*args) != 0:
         raise RuntimeError(f"cgr_{name}: {lib.cgr_error_message().decode()}")
 
 
@@ -34,75 +65,101 @@ def create(name: str, *args: object) -> c_void_p:
     return handle
 
 
-def callback(body: Callable[[c_void_p], None]) -> object:
+def callback(body: Callable[[int], None]) -> object:
     """A cgr_work or cgr_foreign_work. ctypes alone would turn an exception into any result."""
 
     def guarded(target: int, _user: int) -> int:
         try:
-            body(c_void_p(target))
+            body(target)
         except BaseException:  # noqa: BLE001
             traceback.print_exc()
             return 1
         return 0
 
-    return ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p)(guarded)
+    return Work(guarded)
 
 
-def wrap(tensor: torch.Tensor) -> c_void_p:
-    """The library keeps the tensor alive for as long as a graph or a launch uses it."""
-    held[id(tensor)] = tensor
-    address, size = c_void_p(tensor.data_ptr()), c_size_t(tensor.nbytes)
-    return create("buffer_wrap", 0, address, size, release, c_void_p(id(tensor)))
+class Buffers:
+    """Tensors as buffers. Views of one storage are slices of one buffer, so the library sees where they overlap."""
+
+    def __init__(self) -> None:
+        self.wholes: dict[int, c_void_p] = {}
+        self.slices: list[c_void_p] = []
+
+    def of(self, tensor: torch.Tensor) -> c_void_p:
+        if not tensor.is_cuda or not tensor.is_contiguous():
+            raise ValueError("the tensor must be contiguous and on a GPU, since a buffer is one run of its bytes")
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+        if address not in self.wholes:
+            held[number := next(numbers)] = storage
+            self.wholes[address] = create("buffer_wrap", tensor.device.index, address, storage.nbytes(), release, number)
+        offset = tensor.storage_offset() * tensor.element_size()
+        self.slices.append(create("buffer_slice", self.wholes[address], offset, tensor.nbytes))
+        return self.slices[-1]
+
+    def close(self) -> None:
+        """Graphs and running work still keep alive the storages that they use."""
+        for buffer in [*self.slices, *self.wholes.values()]:
+            call("buffer_destroy", buffer)
+        self.slices, self.wholes = [], {}
 
 
 def main() -> None:
-    x, y = torch.randn(N, device="cuda"), torch.randn(N, device="cuda").tanh_()
+    state = torch.randn(2, N, device="cuda").tanh_()
+    x, y = state
     expected = y.clone()
     ptx = Path(sys.argv[2]).read_bytes()
-    module = create("module_load", 0, ptx, c_size_t(len(ptx)))
+    module = create("module_load", 0, ptx, len(ptx))
     axpy = create("module_kernel", module, b"axpy")
-    stream = create("stream_wrap", c_void_p(torch.cuda.current_stream().cuda_stream))
-    manager = create("manager_create", 0, c_size_t(8))
-    x_buffer, y_buffer = wrap(x), wrap(y)
+    stream = create("stream_wrap", torch.cuda.current_stream().cuda_stream)
+    manager = create("manager_create", 0, 8)
+    buffers = Buffers()
+    x_buffer, y_buffer, state_buffer = buffers.of(x), buffers.of(y), buffers.of(state)
     alpha, outcome = c_float(), c_int32()
+    try:
+        buffers.of(state.T)
+    except ValueError as error:
+        print(f"a transposed tensor is refused: {error}")
+    else:
+        raise AssertionError("a transposed tensor was accepted")
 
     @callback
-    def tanh(raw_stream: c_void_p) -> None:
+    def tanh(raw_stream: int) -> None:
         # In place, since PyTorch's allocator does not know that it is being captured.
-        with torch.cuda.stream(torch.cuda.ExternalStream(raw_stream.value)):
-            y.tanh_()
+        with torch.cuda.stream(torch.cuda.ExternalStream(raw_stream)):
+            state.tanh_()
 
     @callback
-    def step(queue: c_void_p) -> None:
+    def step(queue: int) -> None:
         call("arg_buffer", queue, y_buffer, WRITE)
         call("arg_buffer", queue, x_buffer, READ)
-        call("arg_value", queue, byref(alpha), c_size_t(4))
-        call("arg_value", queue, byref(c_uint32(N)), c_size_t(4))
+        call("arg_value", queue, byref(alpha), 4)
+        call("arg_value", queue, byref(c_uint32(N)), 4)
         call("launch", queue, axpy, N // 256, 1, 1, 256, 1, 1, 0)
-        call("use_buffer", queue, y_buffer, WRITE)
-        call("foreign", queue, c_uint64(1), tanh, None)
+        # This follows the kernel because `state` overlaps the two views.
+        call("use_buffer", queue, state_buffer, WRITE)
+        call("foreign", queue, 1, tanh, None)
 
     for i in range(20):
         # PyTorch's own work needs no wait, as it is on the same stream.
         x.normal_()
         alpha.value = (i + 1) / 16
-        key = b"step", c_size_t(4)
-        call("manager_run", manager, *key, stream, step, None, byref(outcome))
         expected.add_(x, alpha=alpha.value).tanh_()
+        call("manager_run", manager, b"step", 4, stream, step, None, byref(outcome))
         torch.testing.assert_close(y, expected)
         assert outcome.value == (PATCHED if i else BUILT), outcome
 
-    call("buffer_destroy", x_buffer)
-    call("buffer_destroy", y_buffer)
+    buffers.close()
     call("collect", 0)
-    assert len(held) == 2, "the graph keeps its tensors"
+    assert len(held) == 1, "the graph keeps the one storage of its tensors"
     call("manager_destroy", manager)
     call("kernel_destroy", axpy)
     call("module_destroy", module)
     call("stream_synchronize", stream)
     call("stream_destroy", stream)
     call("collect", 0)
-    assert not held, "the tensors are released with the graph"
+    assert not held, "the storage is released with the graph"
     print(f"20 steps gave the answer of PyTorch {torch.__version__}")
 
 

@@ -30,8 +30,11 @@ struct CUevent_st;
 struct CUgraph_st;
 struct CUkern_st;
 
-// The release that this header came from, as `major * 1000000 + minor * 1000 + patch`.
+// The first release with this ABI, as `major * 1000000 + minor * 1000 + patch`. Later releases only add to it.
 #define CGR_VERSION 1000
+
+// The release that this header came from, in the same form.
+#define CGR_RELEASE 1001
 
 // Memory for the scratch of several graphs, which then take turns. It is as large as the largest of them needs.
 typedef struct cgr_arena cgr_arena;
@@ -325,6 +328,9 @@ extern "C" {
 
 // The `CGR_VERSION` of the library that is running. A program needs at least that of its header.
 uint32_t cgr_version(void);
+
+// The `CGR_RELEASE` of the library that is running. With at least that of its header, a program has all it needs.
+uint32_t cgr_release(void);
 
 // Why this thread's latest failed call failed, in UTF-8; empty if none has. The text is for people
 // and may change. It is valid until the thread's next failed call.
@@ -635,7 +641,7 @@ cgr_status cgr_host(struct cgr_queue *queue,
                     void *user);
 
 // Runs what `then` issues if `condition`, one `uint32_t`, is not 0 when the device gets there. Otherwise it runs
-// what `otherwise` issues, which may be null.
+// what `otherwise` issues, which may be null, and is called second.
 //
 // Here and in a loop or a switch, each callback is called once, at once, with a queue of its own. A body may hold
 // anything but host functions and events.

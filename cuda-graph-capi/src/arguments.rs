@@ -119,7 +119,10 @@ impl Pending {
         }
         let (mut list, mut structs_left) =
             (std::mem::take(&mut self.spare).recycle(), structs.iter());
-        for argument in &self.arguments {
+        // Uses go last, so that an argument's number is that of its parameter.
+        let is_use = |argument: &&Argument| matches!(argument, Argument::Use(_));
+        let parameters = self.arguments.iter().filter(|argument| !is_use(argument));
+        for argument in parameters.chain(self.arguments.iter().filter(is_use)) {
             match argument {
                 Argument::Value(bytes, fields) if fields.is_empty() => list.push_bytes(bytes),
                 Argument::Value(..) => list.push(structs_left.next().expect("made above")),

@@ -30,7 +30,7 @@ unsafe fn condition_of(buffer: *const cgr_buffer) -> Result<Condition> {
 }
 
 /// Runs what `then` issues if `condition`, one `uint32_t`, is not 0 when the device gets there. Otherwise it runs
-/// what `otherwise` issues, which may be null.
+/// what `otherwise` issues, which may be null, and is called second.
 ///
 /// Here and in a loop or a switch, each callback is called once, at once, with a queue of its own. A body may hold
 /// anything but host functions and events.

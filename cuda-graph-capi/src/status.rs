@@ -8,8 +8,11 @@ use cuda_graph::{Error, ErrorKind};
 
 use crate::string::c_string;
 
-/// The release that this header came from, as `major * 1000000 + minor * 1000 + patch`.
+/// The first release with this ABI, as `major * 1000000 + minor * 1000 + patch`. Later releases only add to it.
 pub const CGR_VERSION: u32 = 1000;
+
+/// The release that this header came from, in the same form.
+pub const CGR_RELEASE: u32 = 1001;
 
 /// `CGR_OK`, or the broad cause of a failure. Later releases may add values.
 pub type cgr_status = i32;
@@ -62,6 +65,12 @@ thread_local! {
 #[unsafe(no_mangle)]
 pub extern "C" fn cgr_version() -> u32 {
     CGR_VERSION
+}
+
+/// The `CGR_RELEASE` of the library that is running. With at least that of its header, a program has all it needs.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgr_release() -> u32 {
+    CGR_RELEASE
 }
 
 /// Why this thread's latest failed call failed, in UTF-8; empty if none has. The text is for people
@@ -180,9 +189,9 @@ mod tests {
     }
 
     #[test]
-    fn the_version_is_the_packages() {
+    fn the_release_is_the_packages() {
         let parts = env!("CARGO_PKG_VERSION").split(['.', '-']).take(3);
         let number = parts.fold(0, |sum, part| sum * 1000 + part.parse::<u32>().unwrap());
-        assert_eq!(cgr_version(), number);
+        assert_eq!(cgr_release(), number);
     }
 }

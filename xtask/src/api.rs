@@ -155,7 +155,8 @@ fn c_declarations(header: &str) -> Lines {
     let (directives, code): (Vec<_>, Vec<_>) = code.lines().partition(|line| line.starts_with('#'));
     let defines = directives
         .into_iter()
-        .filter(|line| line.starts_with("#define"))
+        // That one is the only constant whose value changes.
+        .filter(|line| line.starts_with("#define") && !line.contains("CGR_RELEASE"))
         .map(one_line);
     let code = code.join("\n");
     // A struct stays whole, since the order of its fields is part of the ABI.

@@ -16,6 +16,7 @@ mod msrv;
 mod nvrtc;
 mod package;
 mod packages;
+mod released;
 mod setup;
 mod shell;
 mod test;
@@ -73,7 +74,9 @@ enum Task {
     },
     /// Package the crates, and run a crate outside the checkout against them and against git
     Package,
-    /// Install the C library, its header and its pkg-config files
+    /// Check that the last release's API is all still there, and that its examples run
+    Released,
+    /// Install the C library, its C and C++ headers, and its files for pkg-config and CMake
     CInstall {
         /// The folder that gets `include` and `lib`
         #[arg(long)]
@@ -84,6 +87,8 @@ enum Task {
     },
     /// Install the C library in a temporary folder, and run programs built against it
     CTest,
+    /// Test the installed C library from CMake and C++, with the released header, and under valgrind
+    CPackage,
     /// Check the published crates with the oldest supported Rust
     Msrv,
     /// Put tests, examples and benchmarks in a folder, for a GPU machine that has no Rust
@@ -115,6 +120,8 @@ fn main() -> Result<()> {
         Task::Package => package::run(),
         Task::CInstall { prefix, debug } => capi::install(&prefix, debug),
         Task::CTest => capi::test(),
+        Task::CPackage => capi::test_package(),
+        Task::Released => released::run(),
         Task::Msrv => msrv::run(),
         Task::Bundle { dir, matrix } => bundle::run(&dir, matrix),
         Task::Candle { bundle: None } => candle::check(),

@@ -32,8 +32,23 @@ pub fn run() -> Result<()> {
             .arg(archive)
             .current_dir(&scratch)
             .run()?;
-        patches += &format!("{} = {{ path = \"../{folder}\" }}\n", package.name);
+        patches += &format!(
+            "{} = {{ path = {:?} }}\n",
+            package.name,
+            scratch.path().join(folder)
+        );
     }
+
+    heading("The packaged examples");
+    let packaged = scratch.path().join(format!("cuda-graph-{VERSION}"));
+    // The package's lock file names the others as if they came from a registry.
+    fs::copy(workspace().join("Cargo.lock"), packaged.join("Cargo.lock"))?;
+    let config = scratch.path().join("patches.toml");
+    fs::write(&config, &patches)?;
+    (Setup::without_toolkit().cargo("check --quiet --examples --features nvrtc --config"))
+        .arg(config)
+        .current_dir(packaged)
+        .run()?;
 
     write_crate(&outside, &format!("cuda-graph = \"{VERSION}\"\n{patches}"))?;
     for (toolkit, link, built) in [

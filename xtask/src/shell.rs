@@ -36,6 +36,18 @@ pub fn write_script(path: &Path, text: &str) -> Result<()> {
     Ok(())
 }
 
+/// Copies a folder's files, and not its folders.
+pub fn copy_files(from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        if entry.file_type()?.is_file() {
+            fs::copy(entry.path(), to.join(entry.file_name()))?;
+        }
+    }
+    Ok(())
+}
+
 /// How a command ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {

@@ -46,7 +46,7 @@ typedef struct {
 #define TEST(name) {#name, name}
 
 // Each ends with a null name.
-extern const test memory_tests[], graph_tests[], manager_tests[], misuse_tests[], foreign_tests[];
+extern const test memory_tests[], graph_tests[], manager_tests[], misuse_tests[], argument_tests[], foreign_tests[];
 
 #ifdef SIMULATOR
 void cgr_simulator_start(void);

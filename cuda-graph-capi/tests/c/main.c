@@ -108,7 +108,7 @@ int main(int argc, char **argv) {
     CHECK(cgr_version() == CGR_VERSION);
 
     const test *parts[] = {
-        memory_tests, graph_tests, manager_tests, misuse_tests,
+        memory_tests, graph_tests, manager_tests, misuse_tests, argument_tests,
 #ifdef SIMULATOR
         foreign_tests,
 #endif

@@ -48,3 +48,27 @@ pub unsafe extern "C" fn cgr_simulator_memset(
 pub extern "C" fn cgr_simulator_catches_a_panic() -> bool {
     std::panic::catch_unwind(|| std::panic::resume_unwind(Box::new(()))).is_err()
 }
+
+/// Foreign work that allocates, copies twice and frees.
+///
+/// # Safety
+/// As for `cudaMemcpyAsync`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_simulator_copy_through_a_temporary(
+    target: *mut c_void,
+    source: *const c_void,
+    bytes: usize,
+    stream: sys::cudaStream_t,
+) -> i32 {
+    let (mut temporary, kind) = (std::ptr::null_mut(), sys::cudaMemcpyKind::cudaMemcpyDefault);
+    // SAFETY: the caller's promise, and the temporary is as long as the copies.
+    let statuses = unsafe {
+        [
+            sys::cudaMallocAsync(&mut temporary, bytes, stream),
+            sys::cudaMemcpyAsync(temporary, source, bytes, kind, stream),
+            sys::cudaMemcpyAsync(target, temporary, bytes, kind, stream),
+            sys::cudaFreeAsync(temporary, stream),
+        ]
+    };
+    statuses.iter().any(|status| status.0 != 0).into()
+}

@@ -8,12 +8,10 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::install::{ARCHIVE, Build, HEADER, SONAME, exports};
-use super::programs::{LINKAGES, Outside, STRICT};
+use super::programs::{LINKAGES, MODULES, Outside, SEEDS, STRICT};
 use crate::setup::{Needs, Setup};
 use crate::shell::{Outcome, Run, heading, workspace};
 use crate::{driver, test::uses_gpu};
-
-const SEEDS: u32 = 4;
 
 pub fn test() -> Result<()> {
     ensure!(
@@ -27,9 +25,10 @@ pub fn test() -> Result<()> {
     let outside = Outside::new(Build::Debug, &setup)?;
     header_compiles(&outside)?;
     only_the_headers_functions_are_exported(&outside)?;
-    let c_programs = LINKAGES.iter().map(|&linkage| outside.c_program(linkage));
+    let c_programs = LINKAGES
+        .iter()
+        .map(|&linkage| outside.c_program("c", linkage));
     let c_programs = c_programs.collect::<Result<Vec<_>>>()?;
-    let cuda_programs = outside.cuda_programs(&setup)?;
     let start = |name: &str| outside.command(outside.path(name), &setup);
 
     if !uses_gpu() {
@@ -48,7 +47,8 @@ pub fn test() -> Result<()> {
         }
         return Ok(());
     }
-    heading("C programs on the GPU");
+    heading("C and C++ programs on the GPU");
+    let cuda_programs = outside.cuda_programs(&setup)?;
     for name in c_programs.iter().chain(&cuda_programs) {
         start(name)?.arg("basic.ptx").run()?;
     }
@@ -67,19 +67,9 @@ fn on_the_simulator(setup: &Setup) -> Result<()> {
     heading("The C program on the simulator");
     let outside = Outside::new(Build::Simulated, setup)?;
     for linkage in LINKAGES {
-        let name = outside.c_program(linkage)?;
+        let name = outside.c_program("c", linkage)?;
         for seed in 0..SEEDS {
-            let output = (outside
-                .command(outside.path(&name), setup)?
-                .arg("basic.ptx"))
-            .env("CUDA_GRAPH_SIMULATE", "1")
-            .env("CUDA_GRAPH_SEED", seed.to_string())
-            .env_remove("CUDA_GRAPH_REQUIRE_GPU")
-            .expect(Outcome::Success, &["SIMULATOR", "C tests passed"])?;
-            eprintln!(
-                "{name}, seed {seed}: {}",
-                output.lines().next().unwrap_or_default()
-            );
+            Outside::simulate(&mut outside.command(outside.path(&name), setup)?, seed)?;
         }
     }
     Ok(())
@@ -125,7 +115,7 @@ fn only_the_headers_functions_are_exported(outside: &Outside) -> Result<()> {
 pub fn bundle(dir: &Path, setup: &Setup) -> Result<()> {
     let outside = Outside::new(Build::Release, setup)?;
     let mut programs = outside.cuda_programs(setup)?;
-    programs.push(outside.c_program(LINKAGES[0])?);
+    programs.push(outside.c_program("c", LINKAGES[0])?);
     fs::create_dir_all(dir.join("bin"))?;
     let strip = |from, to| {
         Command::new("strip")
@@ -138,7 +128,7 @@ pub fn bundle(dir: &Path, setup: &Setup) -> Result<()> {
         strip(outside.path(&name), format!("bin/{name}"))?;
     }
     strip(outside.lib().join(SONAME), SONAME.into())?;
-    for name in ["basic.ptx", "pytorch.py"] {
+    for name in MODULES.into_iter().chain(["pytorch.py"]) {
         fs::copy(outside.path(name), dir.join(name))?;
     }
     Ok(())

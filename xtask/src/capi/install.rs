@@ -1,4 +1,4 @@
-//! `cargo xtask c-install`: the header, both libraries and their pkg-config files.
+//! `cargo xtask c-install`: the headers, both libraries, and the files by which pkg-config and CMake find them.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -10,12 +10,13 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::setup::{Needs, Setup};
-use crate::shell::{Run, heading, workspace};
+use crate::shell::{Run, copy_files, heading, workspace};
 
 pub const HEADER: &str = "cuda-graph-capi/include/cuda_graph.h";
 pub const ARCHIVE: &str = "libcuda_graph.a";
 /// The ABI only grows, so the number never changes.
 pub const SONAME: &str = "libcuda_graph.so.1";
+const CMAKE_FOLDER: &str = "lib/cmake/cuda-graph";
 
 /// What is installed.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,9 +41,9 @@ pub fn into(prefix: &Path, build: Build, setup: &Setup) -> Result<()> {
     );
     let prefix = std::path::absolute(prefix)?;
     let escaped = escape(&prefix)?;
-    let (lib, include) = (prefix.join("lib"), prefix.join("include"));
-    for dir in [&lib.join("pkgconfig"), &include] {
-        fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    let lib = prefix.join("lib");
+    for dir in ["lib/pkgconfig", CMAKE_FOLDER, "include/cuda_graph"].map(|dir| prefix.join(dir)) {
+        fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
     }
     let (compiled, system_libraries) = compile(build, setup)?;
     // Files are renamed into place, so that programs running with the old library go on.
@@ -77,10 +78,24 @@ pub fn into(prefix: &Path, build: Build, setup: &Setup) -> Result<()> {
     for name in [ARCHIVE, SONAME, "libcuda_graph.so"] {
         fs::rename(staging.path().join(name), lib.join(name))?;
     }
-    fs::copy(workspace().join(HEADER), include.join("cuda_graph.h"))?;
+    for folder in ["include", "include/cuda_graph"] {
+        copy_files(
+            &workspace().join("cuda-graph-capi").join(folder),
+            &prefix.join(folder),
+        )?;
+    }
+    write_pkg_config(&lib, &escaped, runtime_dir, &system_libraries)?;
+    write_cmake(&prefix, runtime_dir, &system_libraries)
+}
 
+fn write_pkg_config(
+    lib: &Path,
+    escaped_prefix: &str,
+    runtime_dir: Option<&Path>,
+    system_libraries: &str,
+) -> Result<()> {
     let search = runtime_dir.map(escape).transpose()?;
-    let private = search.map_or(String::new(), |dir| format!("-L{dir} ")) + &system_libraries;
+    let private = search.map_or(String::new(), |dir| format!("-L{dir} ")) + system_libraries;
     for (name, libs) in [
         (
             "cuda-graph",
@@ -89,12 +104,29 @@ pub fn into(prefix: &Path, build: Build, setup: &Setup) -> Result<()> {
         ("cuda-graph-static", format!("-l:{ARCHIVE} {private}")),
     ] {
         let text = format!(
-            "prefix={escaped}\nlibdir=${{prefix}}/lib\nincludedir=${{prefix}}/include\n\n\
-             Name: {name}\nDescription: CUDA graphs that cannot dangle\nVersion: {}\n\
+            "prefix={escaped_prefix}\nlibdir=${{prefix}}/lib\nincludedir=${{prefix}}/include\n\n\
+             Name: {name}\nDescription: CUDA graphs that keep their memory alive\nVersion: {}\n\
              Cflags: -I${{includedir}}\nLibs: -L${{libdir}} {libs}\n",
             env!("CARGO_PKG_VERSION")
         );
         fs::write(lib.join(format!("pkgconfig/{name}.pc")), text)?;
+    }
+    Ok(())
+}
+
+fn write_cmake(prefix: &Path, runtime_dir: Option<&Path>, system_libraries: &str) -> Result<()> {
+    let libraries: Vec<_> = system_libraries.split_whitespace().collect();
+    for name in ["cuda-graph-config.cmake", "cuda-graph-config-version.cmake"] {
+        let text = fs::read_to_string(workspace().join("cuda-graph-capi/cmake").join(name))?
+            .replace("@VERSION@", env!("CARGO_PKG_VERSION"))
+            .replace("@SONAME@", SONAME)
+            .replace("@ARCHIVE@", ARCHIVE)
+            .replace("@LINK_LIBRARIES@", &libraries.join(";"))
+            .replace(
+                "@LINK_DIRECTORIES@",
+                &runtime_dir.map(Path::to_string_lossy).unwrap_or_default(),
+            );
+        fs::write(prefix.join(CMAKE_FOLDER).join(name), text)?;
     }
     Ok(())
 }

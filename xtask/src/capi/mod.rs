@@ -2,7 +2,9 @@
 
 mod check;
 mod install;
+mod package;
 mod programs;
 
 pub use check::{bundle, test};
 pub use install::run as install;
+pub use package::test as test_package;

@@ -9,10 +9,15 @@ use tempfile::TempDir;
 
 use super::install::{self, Build};
 use crate::setup::Setup;
-use crate::shell::{Run, workspace};
+use crate::shell::{Outcome, Run, copy_files, workspace};
 
 /// The two pkg-config packages, and what their programs' names end in.
 pub const LINKAGES: [(&str, &str); 2] = [("cuda-graph", "shared"), ("cuda-graph-static", "static")];
+/// The test programs load these, and are given the path of the first.
+pub const MODULES: [&str; 3] = ["basic.ptx", "globals.ptx", "sm90.ptx"];
+/// How many of the simulator's schedules each test program runs on.
+pub const SEEDS: u32 = 4;
+pub const PREFIX: &str = "a prefix";
 pub const STRICT: [&str; 4] = ["-pedantic", "-Wall", "-Wextra", "-Werror"];
 
 /// A temporary folder with a prefix and copies of the programs' sources.
@@ -25,19 +30,22 @@ impl Outside {
     pub fn new(build: Build, setup: &Setup) -> Result<Self> {
         let dir = tempfile::tempdir()?;
         let this = Self { dir, build };
-        install::into(&this.path("a prefix"), build, setup)?;
-        for folder in ["tests/c", "examples"] {
-            for entry in fs::read_dir(workspace().join("cuda-graph-capi").join(folder))? {
-                let entry = entry?;
-                if entry.file_type()?.is_file() {
-                    fs::copy(entry.path(), this.path(entry.file_name()))?;
-                }
-            }
+        install::into(&this.path(PREFIX), build, setup)?;
+        let sources = workspace().join("cuda-graph-capi");
+        for (folder, copy) in [
+            ("tests/c", "c"),
+            ("tests/cpp", "cpp"),
+            ("examples", "."),
+            ("benches", "."),
+        ] {
+            copy_files(&sources.join(folder), &this.path(copy))?;
         }
-        fs::copy(
-            workspace().join("cuda-graph-sim/kernels/basic.ptx"),
-            this.path("basic.ptx"),
-        )?;
+        for name in MODULES {
+            fs::copy(
+                workspace().join("cuda-graph-sim/kernels").join(name),
+                this.path(name),
+            )?;
+        }
         Ok(this)
     }
 
@@ -46,7 +54,7 @@ impl Outside {
     }
 
     pub fn lib(&self) -> PathBuf {
-        self.path("a prefix/lib")
+        self.path(PREFIX).join("lib")
     }
 
     /// `compiler`, whose arguments are followed by what pkg-config gives for `query`.
@@ -62,34 +70,63 @@ impl Outside {
         command
     }
 
-    /// Builds the C test program, and gives its name.
-    pub fn c_program(&self, (package, linkage): (&str, &str)) -> Result<String> {
-        let name = format!("c-{linkage}");
-        let simulated = (self.build == Build::Simulated).then_some(["-DSIMULATOR", "foreign.c"]);
+    /// The files in `folder` whose names end in `extension`.
+    fn sources(&self, folder: &str, extension: &str) -> Result<Vec<PathBuf>> {
+        let paths = fs::read_dir(self.path(folder))?.map(|entry| Ok(entry?.path()));
+        let mut paths = paths.collect::<Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|own| own == extension));
+        paths.sort();
+        Ok(paths)
+    }
+
+    /// Builds the C test program from the sources in `folder`, and gives its name. A header there comes before the
+    /// installed one.
+    pub fn c_program(&self, folder: &str, (package, linkage): (&str, &str)) -> Result<String> {
+        let (name, simulated) = (
+            format!("{folder}-{linkage}"),
+            self.build == Build::Simulated,
+        );
+        let mut sources = self.sources(folder, "c")?;
+        sources.retain(|path| simulated || !path.ends_with("foreign.c"));
         self.compiler("cc", &format!("--cflags --libs {package}"))
             .args(STRICT)
-            .args(["-std=c99", "-pthread", "-o", &name])
-            .args(["main.c", "memory.c", "graphs.c", "manager.c", "misuse.c"])
-            .args(simulated.into_iter().flatten())
+            .args(["-std=c99", "-pthread", "-I", folder, "-o", &name])
+            .args(simulated.then_some("-DSIMULATOR"))
+            .args(sources)
             .run()?;
         Ok(name)
     }
 
-    /// Builds the CUDA C++ program in each linkage, and gives the names: none without nvcc.
+    /// Builds the CUDA C++ test program, the examples and the benchmark, and gives their names: none without nvcc.
     pub fn cuda_programs(&self, setup: &Setup) -> Result<Vec<String>> {
         let Some((nvcc, toolkit)) =
             (setup.toolkit.as_ref()).and_then(|kit| Some((kit.nvcc.as_ref()?, kit)))
         else {
-            eprintln!("There is no nvcc, so own_kernels.cu is NOT built");
+            eprintln!("There is no nvcc, so the CUDA C++ programs are NOT built");
             return Ok(Vec::new());
         };
-        self.compiler(nvcc, "--cflags cuda-graph")
-            .args(["-c", "own_kernels.cu"])
-            .run()?;
-        let link = |&(package, linkage)| {
-            let name = format!("own-kernels-{linkage}");
-            self.compiler(nvcc, &format!("--libs {package}"))
-                .args(["own_kernels.o", "-o", &name])
+        let [shared, archive] = LINKAGES.map(|(package, _)| package);
+        let programs: [(&str, &[&str], &str); 6] = [
+            ("own-kernels-shared", &["own_kernels.cu"], shared),
+            ("own-kernels-static", &["own_kernels.cu"], archive),
+            (
+                "cpp-tests",
+                &[
+                    "cpp/main.cpp",
+                    "cpp/memory.cpp",
+                    "cpp/steps.cpp",
+                    "cpp/graphs.cpp",
+                ],
+                shared,
+            ),
+            ("jacobi", &["jacobi.cu"], shared),
+            ("import", &["-O2", "import.cu"], shared),
+            ("replay", &["-O2", "replay.cu"], shared),
+        ];
+        let build = |(name, sources, package): (&str, &[&str], &str)| {
+            self.compiler(nvcc, &format!("--cflags --libs {package}"))
+                .args(["-std=c++17", "-x", "cu", "-o", name])
+                .args(sources)
                 .args(
                     toolkit
                         .lib_dir
@@ -97,9 +134,20 @@ impl Outside {
                         .flat_map(|dir| ["-L".as_ref(), dir.as_os_str()]),
                 )
                 .run()
-                .map(|()| name)
+                .map(|()| name.into())
         };
-        LINKAGES.iter().map(link).collect()
+        programs.into_iter().map(build).collect()
+    }
+
+    /// Runs a test program on the simulator, as `command` starts it, and says what it printed.
+    pub fn simulate(command: &mut Command, seed: u32) -> Result<()> {
+        let output = (command.arg("basic.ptx"))
+            .env("CUDA_GRAPH_SIMULATE", "1")
+            .env("CUDA_GRAPH_SEED", seed.to_string())
+            .env_remove("CUDA_GRAPH_REQUIRE_GPU")
+            .expect(Outcome::Success, &["SIMULATOR", "tests passed"])?;
+        eprintln!("seed {seed}: {}", output.lines().next().unwrap_or_default());
+        Ok(())
     }
 
     /// A program that runs in the folder, and finds the installed library.

@@ -1,0 +1,202 @@
+// Part of cuda_graph.hpp: kernels, the shape of a launch, and arguments.
+#ifndef CUDA_GRAPH_KERNEL_HPP
+#define CUDA_GRAPH_KERNEL_HPP
+
+#include <cstring>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string_view>
+
+#include "memory.hpp"
+
+// Your own __global__ functions are known only to your copy of the CUDA runtime, so they need its header.
+#if defined(__CUDACC__) || defined(CUDART_VERSION)
+#include <cuda_runtime_api.h>
+#define CUDA_GRAPH_HAS_RUNTIME
+#endif
+
+namespace cuda_graph {
+
+// The size of a grid, a block or a cluster. CUDA's dim3 converts to it.
+struct Dim3 {
+    uint32_t x, y, z;
+
+    Dim3(uint32_t width, uint32_t height = 1, uint32_t depth = 1) : x(width), y(height), z(depth) {}
+    template <class D, class = decltype(D::z)> Dim3(const D &size) : x(size.x), y(size.y), z(size.z) {}
+};
+
+// What goes between <<< and >>>, and the options that the cgr_next_ functions describe.
+struct LaunchConfig {
+    Dim3 grid, block;
+    uint32_t shared_bytes;
+    std::optional<Dim3> cluster;
+    std::optional<int> priority;
+    // An argument's number, and the share of its buffer that the L2 cache should keep.
+    std::optional<std::pair<size_t, float>> l2_window;
+    bool cooperative = false, programmatic = false;
+
+    LaunchConfig(Dim3 blocks, Dim3 threads, uint32_t shared = 0) : grid(blocks), block(threads), shared_bytes(shared) {}
+};
+
+// A kernel of a module. Its signature is written as a function's type, such as void(float *, unsigned).
+template <class Signature> class Kernel : public detail::Handle<cgr_kernel, cgr_kernel_destroy> {
+  public:
+    using Handle::Handle;
+};
+
+// Compiled device code.
+class Module : public detail::Handle<cgr_module, cgr_module_destroy> {
+  public:
+    using Handle::Handle;
+    // Loads PTX, a cubin or a fatbin.
+    Module(int device, std::string_view image) : Handle(create(cgr_module_load, device, image.data(), image.size())) {}
+
+    // A launch checks the number and the sizes of the signature's parameters. Their types are your promise.
+    template <class Signature> Kernel<Signature> kernel(const std::string &name) const {
+        return Kernel<Signature>(detail::output<cgr_kernel *>(cgr_module_kernel, get(), name.c_str()));
+    }
+    // A __device__ or __constant__ variable. Declare it with Queue::reads or writes for each kernel that uses it.
+    template <class T> Buffer<T> global(const std::string &name, size_t count) const {
+        return Buffer<T>(detail::output<cgr_buffer *>(cgr_module_global, get(), name.c_str(), detail::bytes_of<T>(count)));
+    }
+};
+
+namespace detail {
+
+struct Use {
+    const cgr_buffer *buffer;
+    cgr_access access;
+};
+
+// Names the buffer argument for a pointer, also for one that is __restrict__.
+template <class T> BufferArg<T> arg_for(T *);
+
+template <class T> class ValueArg;
+
+}  // namespace detail
+
+// A struct that holds buffers, as one argument. Set its numbers through ->, and its pointers with set():
+//
+//   Struct<Params> params;
+//   params->rows = 128;
+//   params.set(params->out, y).set(params->in[0], x);
+template <class T> class Struct {
+  public:
+    // Its padding is zeroed too, so that a manager sees no change in it.
+    Struct() { std::memset(static_cast<void *>(&value_), 0, detail::bytes_of<T>(1)); }
+    T *operator->() { return &value_; }
+
+    // Points one of its members at `buffer`, which must outlive the launch's call.
+    template <class Member, class B> Struct &set(Member &member, B &buffer) {
+        const decltype(detail::arg_for(member)) arg(buffer);
+        const size_t offset = reinterpret_cast<uintptr_t>(&member) - reinterpret_cast<uintptr_t>(&value_);
+        if (offset >= sizeof(T)) throw Error(CGR_INVALID_ARGUMENT, "the pointer is not a member of this Struct");
+        fields_[offset] = {arg.handle, arg.access};
+        return *this;
+    }
+
+  private:
+    friend class detail::ValueArg<T>;
+    T value_;
+    std::map<size_t, detail::Use> fields_;
+};
+
+namespace detail {
+
+// Each of these two takes what can be passed for one parameter of a kernel, and adds it to a launch. They refer to
+// their argument, which lives until the launch's call has returned.
+template <class T> class ValueArg {
+    static_assert(std::is_trivially_copyable_v<T>, "a kernel's parameter must be trivially copyable");
+
+  public:
+    ValueArg(const T &value) : value_(&value) {}
+    ValueArg(const Struct<T> &value) : value_(&value.value_), fields_(&value.fields_) {}
+
+    void add_to(cgr_queue *queue) const {
+        check(cgr_arg_value(queue, value_, sizeof(T)));
+        if (fields_)
+            for (const auto &[offset, use] : *fields_) check(cgr_arg_field(queue, offset, use.buffer, use.access));
+    }
+
+  private:
+    const T *value_;
+    const std::map<size_t, Use> *fields_ = nullptr;
+};
+
+template <class T> class PointerArg {
+  public:
+    PointerArg(std::nullptr_t) {}
+    template <class B, class = std::enable_if_t<std::is_convertible_v<B, BufferArg<T>>>>
+    PointerArg(B &&buffer) : buffer_(std::forward<B>(buffer)) {}
+
+    void add_to(cgr_queue *queue) const {
+        const void *null = nullptr;
+        check(buffer_ ? cgr_arg_buffer(queue, buffer_->handle, buffer_->access) : cgr_arg_value(queue, &null, sizeof null));
+    }
+
+  private:
+    std::optional<BufferArg<T>> buffer_;
+};
+
+template <class Parameter>
+using ArgFor = std::conditional_t<std::is_pointer_v<Parameter>, PointerArg<std::remove_pointer_t<Parameter>>, ValueArg<Parameter>>;
+
+// The parameters of a lambda that is given its buffers' addresses.
+template <class... T> struct BufferParameters {
+    static std::vector<Use> uses(BufferArg<T>... buffers) { return {Use{buffers.handle, buffers.access}...}; }
+
+    template <class Function, class... First> static auto call(Function &function, void *const *addresses, First... first) {
+        return call_at(std::index_sequence_for<T...>(), function, addresses, first...);
+    }
+
+    template <size_t... I, class Function, class... First>
+    static auto call_at(std::index_sequence<I...>, Function &function, [[maybe_unused]] void *const *addresses, First... first) {
+        return function(first..., static_cast<T *>(addresses[I])...);
+    }
+};
+
+template <class R, class... T> BufferParameters<T...> host_parameters(std::function<R(T *...)>);
+template <class R, class... T> BufferParameters<T...> foreign_parameters(std::function<R(CUstream_st *, T *...)>);
+template <class F> using HostParameters = decltype(host_parameters(std::function(std::declval<F>())));
+template <class F> using ForeignParameters = decltype(foreign_parameters(std::function(std::declval<F>())));
+
+// The body of a cgr_addressed_work. It throws if `work` returns a status other than 0, or ignores a failed launch.
+template <class Work> auto foreign_body(Work &work) {
+    return [&work](CUstream_st *stream, void *const *addresses) {
+        using Parameters = ForeignParameters<Work &>;
+        if constexpr (std::is_void_v<decltype(Parameters::call(work, addresses, stream))>) {
+            Parameters::call(work, addresses, stream);
+        } else if (const auto status = static_cast<long long>(Parameters::call(work, addresses, stream))) {
+            throw Error(CGR_CALLBACK_FAILED, "the foreign work returned " + std::to_string(status));
+        }
+#ifdef CUDA_GRAPH_HAS_RUNTIME
+        if (const cudaError_t error = cudaGetLastError())
+            throw Error(CGR_CUDA_FAILED, std::string("the foreign work failed: ") + cudaGetErrorString(error));
+#endif
+    };
+}
+
+// The handle of one of the program's own __global__ functions. Each thread asks for it once.
+template <class Signature> const Kernel<Signature> &own_kernel(int device, Signature *function) {
+#ifdef CUDA_GRAPH_HAS_RUNTIME
+    thread_local std::map<std::pair<const void *, int>, Kernel<Signature>> known;
+    const std::pair key(reinterpret_cast<const void *>(function), device);
+    if (const auto found = known.find(key); found != known.end()) return found->second;
+    cudaKernel_t raw;
+    if (const cudaError_t error = cudaGetKernel(&raw, key.first)) {
+        cudaGetLastError();
+        throw Error(CGR_CUDA_FAILED, std::string("cudaGetKernel failed: ") + cudaGetErrorString(error));
+    }
+    return known.emplace(key, Kernel<Signature>(output<cgr_kernel *>(cgr_kernel_wrap, device, raw))).first->second;
+#else
+    static_assert(!std::is_function_v<Signature>, "compile with nvcc, or include <cuda_runtime.h> before cuda_graph.hpp");
+    (void)device, (void)function;
+#endif
+}
+
+}  // namespace detail
+
+}  // namespace cuda_graph
+
+#endif
