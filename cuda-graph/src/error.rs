@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 
-/// What failed, why, and what to do about it.
+/// The error of every library call. Its message says what failed, why, and what to do about it.
 ///
 /// Branch on [`kind`](Self::kind); the text is for people and may change.
 #[derive(Clone, thiserror::Error)]
@@ -50,13 +50,15 @@ pub enum ErrorKind {
     Unavailable,
     /// A kernel faulted. The device cannot be used again in this process.
     DeviceLost,
-    /// The device, the host or a pool's limit has no room.
+    /// The device or the host is out of memory, or a pool has reached its limit.
     OutOfMemory,
     /// An argument is wrong. Nothing was issued.
     InvalidArgument,
     /// A buffer, kernel, event, stream or graph belongs to another device.
     WrongDevice,
-    /// A host guard or a running foreign closure holds a buffer that the work needs.
+    /// A buffer that the call needs is held by something else, such as a
+    /// [`ReadGuard`](crate::ReadGuard), a [`WriteGuard`](crate::WriteGuard) or a running
+    /// [foreign](crate#terms) closure.
     Busy,
     /// A module could not be read, compiled or loaded.
     Module,
@@ -64,49 +66,52 @@ pub enum ErrorKind {
     NotFound,
     /// A capture could not begin, or was broken.
     Capture,
-    /// An exec cannot take that update or patch; see [`Error::refusal`].
+    /// An [exec](crate#terms) cannot be updated or patched in that way. [`Error::refusal`] gives
+    /// the reason.
     Refused,
-    /// CUDA or this device does not allow it.
+    /// CUDA or this device does not allow the operation.
     Unsupported,
-    /// One of the [`limits`](crate::limits) was passed.
+    /// One of the [`limits`](crate::limits) was exceeded.
     LimitExceeded,
-    /// A host function that this wait covers panicked.
+    /// A [host function](crate::Queue::host) panicked, in the work that this call waited for.
     HostPanic,
-    /// The library was called from a host function or a forked child, or a per-thread stream from
-    /// another thread.
+    /// The library was called from a host function or from a forked child process, or a per-thread
+    /// stream was used from another thread.
     WrongContext,
     /// Any other failure of a CUDA call; see [`Error::code`].
     Cuda,
     /// The caller's own error, from [`Error::other`].
     Other,
-    /// A check found a mistake. If it is a [finding of the audit](crate::Graph::audit), nothing was launched. If it
-    /// comes from a wait, earlier work changed a buffer that it was passed as `&`.
+    /// A check found a mistake in the program. If the error is a
+    /// [finding of the audit](crate::Graph::audit), nothing was launched. If it comes from a call
+    /// that waits, earlier work changed a buffer that it was passed as `&`.
     Audit,
-    /// The work uses an [`Arena`](crate::Arena) or a [`GrowingBuffer`](crate::GrowingBuffer) that is
-    /// asleep. Nothing was issued.
+    /// The work uses an [`Arena`](crate::Arena) or a [`GrowingBuffer`](crate::GrowingBuffer) that
+    /// is asleep, which means that it has given its memory back to the device. Nothing was issued.
     Asleep,
 }
 
-/// Why an exec cannot be changed in place.
+/// Why an [exec](crate#terms) cannot be changed in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "cudaGraphExecUpdateResult")]
 pub enum Refusal {
     /// The number of nodes or their edges differ.
     Topology,
-    /// A node is of another kind.
+    /// A node is of a different kind, such as a copy in place of a kernel.
     NodeKind,
-    /// A kernel cannot be replaced by that one.
+    /// A node's kernel cannot be replaced by the new kernel.
     Function,
     /// A node's operands differ in a way that CUDA cannot patch, such as their kind of memory.
     Parameters,
     /// A kernel's cluster size, priority, L2 window, cooperative or programmatic launch differs.
     Attributes,
-    /// The patched node would share data with a node that no path orders it with.
+    /// The patched node would share data with another node, and no path of edges orders the two.
     MissingEdge,
     /// The node cannot be changed at all.
     Unsupported,
-    /// A reason that this release has no name for, as CUDA numbers it. A later one may name it.
+    /// A reason that this release has no name for, with CUDA's number for it. A later release may
+    /// give it a variant.
     Unknown(u32),
 }
 
@@ -126,8 +131,8 @@ impl fmt::Display for Refusal {
 }
 
 impl Error {
-    /// Wraps the caller's own error, so that it can leave a closure that returns [`Result`]. One of
-    /// the library's own stays as it is.
+    /// Wraps your own error, so that a closure that returns this library's [`Result`] can return
+    /// it. If `error` is already an `Error`, it is returned unchanged.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         let error = match error.into().downcast::<Self>() {
             Ok(ours) => return *ours,
@@ -138,32 +143,32 @@ impl Error {
         this
     }
 
-    /// The error that was given to [`other`](Self::other), if it is an `E`.
+    /// Returns the error that was given to [`other`](Self::other), if its type is `E`.
     pub fn downcast_ref<E: std::error::Error + 'static>(&self) -> Option<&E> {
         self.0.other.as_ref()?.downcast_ref()
     }
 
-    /// The broad cause.
+    /// The broad cause of the error, for a caller to match on.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// The `cudaError_t` as a number, where CUDA gave one.
+    /// The `cudaError_t` as a number, if the error came from CUDA.
     pub fn code(&self) -> Option<u32> {
         self.0.code
     }
 
-    /// The C name of the CUDA call that failed, where one did.
+    /// The C name of the CUDA call that failed, if the error came from one.
     pub fn call(&self) -> Option<&'static str> {
         self.0.call
     }
 
-    /// The node at fault, where one is known.
+    /// The node that caused the error, if that is known.
     pub fn node(&self) -> Option<NodeId> {
         self.0.node
     }
 
-    /// Why an update or a patch was refused.
+    /// The reason, if the error is that an update or a patch was refused.
     pub fn refusal(&self) -> Option<Refusal> {
         self.0.refusal
     }

@@ -1,17 +1,17 @@
 //! The sizes past which the library refuses, with
 //! [`ErrorKind::LimitExceeded`](crate::ErrorKind::LimitExceeded). They may rise in later releases.
 
-/// Nodes in one graph, those of its children included.
+/// The most nodes in one graph, those of its children included.
 pub const MAX_NODES: usize = 1_000_000;
 
-/// Levels of child graphs and conditional bodies inside one another.
+/// The most levels of child graphs and conditional bodies inside one another.
 pub const MAX_NESTING: usize = 32;
 
-/// Bytes in the arguments of one kernel launch.
+/// The most bytes in the arguments of one kernel launch.
 pub const MAX_ARGUMENT_BYTES: usize = 32_764;
 
-/// Bytes in the image of one module.
+/// The most bytes in the image of one module.
 pub const MAX_MODULE_BYTES: usize = 1 << 30;
 
-/// Branches side by side in a capture that is [imported](crate::Graph::import).
+/// The most parallel branches in a capture that is [imported](crate::Graph::import).
 pub const MAX_IMPORTED_BRANCHES: usize = 256;

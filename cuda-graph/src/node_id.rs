@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-/// Names one node of one graph.
+/// Identifies one node, which is one operation, of one graph.
 ///
-/// Every [`Queue`](crate::Queue) operation returns one. An id is checked against its graph wherever
-/// it is used. The ids that an eager queue returns belong to no graph.
+/// Every [`Queue`](crate::Queue) operation returns an id, which you can later use to
+/// [patch](crate#terms) that node. An id is checked against its graph wherever it is used. The ids
+/// that an eager queue returns belong to no graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[doc(alias = "cudaGraphNode_t")]
 pub struct NodeId {

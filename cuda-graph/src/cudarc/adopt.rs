@@ -13,9 +13,10 @@ use crate::queue::ForeignOptions;
 impl<T: Pod> DeviceBuffer<T> {
     /// Takes over a cudarc slice's memory, without copying it. Needs the feature `cudarc`.
     ///
-    /// The result is a buffer like any other, and [`Queue::cudarc`](crate::Queue::cudarc) lends it
-    /// back. Its uses follow the work already on the slice's own stream, which must not be capturing.
-    /// A slice of the per-thread stream is handed over on the thread that used it.
+    /// The result is a buffer like any other, and [`Queue::cudarc`](crate::Queue::cudarc) can lend
+    /// it back to cudarc. Work on the buffer runs after the work already on the slice's own stream,
+    /// which must not be capturing. For a slice of the per-thread stream, call this on the thread
+    /// that used the slice.
     ///
     /// ```no_run
     /// # use cuda_graph::prelude::*;

@@ -8,8 +8,8 @@ use bytemuck::Pod;
 
 use crate::op::{Operands, for_tuples, sealed::Shape};
 
-/// [`Operands`] that [`Queue::cudarc`](crate::Queue::cudarc) can lend, which all of them are. Generic
-/// code needs this bound.
+/// [`Operands`] that [`Queue::cudarc`](crate::Queue::cudarc) can lend to cudarc as slices. All
+/// operands can be lent, but generic code needs this bound.
 pub trait CudarcOperands: Operands<Shape: Lend> {}
 
 impl<B: Operands<Shape: Lend>> CudarcOperands for B {}

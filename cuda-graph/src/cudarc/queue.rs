@@ -18,8 +18,8 @@ use crate::queue::{ForeignOptions, Queue};
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
 impl Queue<'_> {
-    /// Runs unmodified cudarc code as [foreign work](Self::foreign), in any mode. Needs the feature
-    /// `cudarc`.
+    /// Runs unmodified cudarc code as [foreign work](Self::foreign), on an eager, capturing or
+    /// recording queue. Needs the feature `cudarc`.
     ///
     /// The closure is given the stream that `on` [stands for](CudarcStream), and `buffers` as a tuple
     /// of `&CudaSlice<T>` and `&mut CudaSlice<T>`. Nothing is copied. Its error comes back as a CUDA
@@ -37,9 +37,10 @@ impl Queue<'_> {
     /// | in the closure, to its own slices | by [`keep_alive`](Self::keep_alive) only | with other foreign work only |
     /// | outside the closure | no | only by sharing a [stream](crate::Stream::borrow_cudarc) |
     ///
-    /// A capture always ends, and a replay calls nothing in cudarc. But cudarc's destructors are not
-    /// harmless: a `CudaSlice` frees itself on its stream, even while that is captured, and even when
-    /// `keep_alive` is what drops it. [`DeviceBuffer::from_cudarc`](crate::DeviceBuffer::from_cudarc)
+    /// An error, a panic or a drop never leaves the stream stuck in a capture, and a replay calls
+    /// nothing in cudarc. But cudarc's own destructors can break other work: a `CudaSlice` frees
+    /// itself on its stream, even while that stream is being captured, and even when `keep_alive`
+    /// is what drops the slice. [`DeviceBuffer::from_cudarc`](crate::DeviceBuffer::from_cudarc)
     /// avoids that.
     ///
     /// # Safety
@@ -76,7 +77,7 @@ impl Queue<'_> {
         unsafe { self.cudarc_with(ForeignOptions::default(), on, buffers, work) }
     }
 
-    /// [`cudarc`](Self::cudarc) with options.
+    /// Runs cudarc code as [`cudarc`](Self::cudarc) does, with options.
     ///
     /// # Safety
     /// As for [`cudarc`](Self::cudarc), and what the options say is true.
@@ -100,8 +101,8 @@ impl Queue<'_> {
 }
 
 impl Graph {
-    /// [`import`](Self::import) for cudarc code, which is given its stream and slices as by
-    /// [`Queue::cudarc`]. The closure may allocate. Needs the feature `cudarc`.
+    /// [Imports](Self::import) cudarc code as a graph. The closure is given its stream and slices
+    /// as by [`Queue::cudarc`], and may allocate. Needs the feature `cudarc`.
     ///
     /// # Safety
     /// As for both [`import`](Self::import) and [`Queue::cudarc`].

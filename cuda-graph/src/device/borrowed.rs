@@ -10,18 +10,21 @@ use super::stream::describe;
 use super::{Device, Stream, Timeline};
 use crate::error::Result;
 
-/// A stream that other code owns, usable wherever a [`&Stream`](Stream) is. It is captured through
-/// [`CaptureStream`](crate::CaptureStream), which the prelude has.
+/// A stream that other code owns, usable wherever a [`&Stream`](Stream) is. To capture it, use the
+/// trait [`CaptureStream`](crate::CaptureStream), which is in the prelude.
 ///
-/// The library touches it only inside calls that name it, records an event after each, and refuses
-/// it while other code captures it. Keep one borrow rather than making one per call: each counts as
-/// a different stream, and an exec that changes stream checks all its buffers again.
+/// The library touches the stream only during calls that are given it, and records an event after
+/// each such call. While other code is capturing the stream, those calls fail.
+///
+/// Keep one borrow rather than making one per call: each borrow counts as a different stream, and
+/// an [exec](crate#terms) that is launched on a different stream checks all its buffers again.
 #[derive(Debug)]
 pub struct BorrowedStream<'a>(pub(crate) Stream, PhantomData<(&'a (), *const ())>);
 
 impl Stream {
-    /// Borrows a raw stream. A null or default handle means that stream of the current device. As with
-    /// [`from_raw`](Self::from_raw), it must be of a primary context.
+    /// Borrows a raw stream. A null or default handle means that default stream of the current
+    /// device. As with [`from_raw`](Self::from_raw), the stream must belong to a device's primary
+    /// context.
     ///
     /// # Safety
     /// `raw` is a stream that is live during every call that names
@@ -39,7 +42,8 @@ impl Stream {
         ))
     }
 
-    /// This thread's default stream on `device`. Using it from another thread is an error.
+    /// Borrows this thread's default stream on `device`. Using the result from another thread is a
+    /// [`WrongContext`](crate::ErrorKind::WrongContext) error.
     ///
     /// Any crate can put work on this stream with no `unsafe`, as candle does. So a capture of it fails
     /// if other code adds work outside [`Queue::foreign`](crate::Queue::foreign), except on the stream

@@ -13,10 +13,12 @@ use super::{Device, Point, Points, Stream};
 use crate::error::{Error, Result};
 use crate::runtime::{cuda, forked, lock, may_call, new_stream, run_callback};
 
-/// Resolves when the work that it covers is done, or with the error if the device faults.
+/// A future that resolves when the work issued before [`Stream::completion`] is done. If the device
+/// faults, it resolves with that error.
 ///
-/// CUDA wakes it, so it works on any executor and never spins. Dropping it cancels nothing and is
-/// always safe. The wake-up shares a thread with host functions, so a slow one delays it.
+/// CUDA wakes the future, so it works on any executor and never spins. Dropping it cancels no work
+/// and is always safe. The wake-up shares a thread with [host functions](crate::Queue::host), so a
+/// slow host function delays it.
 #[must_use = "futures do nothing unless awaited"]
 pub struct Completion {
     device: Device,
@@ -33,7 +35,7 @@ struct CompletionSignal {
 }
 
 impl Stream {
-    /// A future for everything issued on this stream so far.
+    /// Returns a future that resolves when everything issued on this stream so far is done.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;

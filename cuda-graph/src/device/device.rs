@@ -17,7 +17,8 @@ use super::{Points, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{PrimaryContext, Relaxed, SelectedContext, cuda, lock, may_call, out};
 
-/// One GPU. Everything made from it stays bound to it, and works from any thread.
+/// One GPU. Every stream, buffer, kernel and graph belongs to the device that it was made for, and
+/// can be used from any thread.
 ///
 /// ```
 /// # cuda_graph_sim::init();
@@ -32,9 +33,9 @@ pub struct Device(pub(super) &'static DeviceState);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryInfo {
-    /// All of it.
+    /// The size of the device's memory.
     pub total: usize,
-    /// What nobody has allocated or reserved.
+    /// The bytes that no process has allocated or reserved.
     pub free: usize,
 }
 
@@ -86,7 +87,12 @@ impl DeviceState {
 }
 
 impl Device {
-    /// The device with this ordinal.
+    /// Returns the device with this ordinal, which is its number in CUDA, counted from 0.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no usable runtime, driver or GPU,
+    /// and [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the machine has no device with
+    /// this ordinal.
     pub fn new(ordinal: usize) -> Result<Self> {
         let device_states = device_states()?;
         match device_states.get(ordinal) {
@@ -99,7 +105,8 @@ impl Device {
         }
     }
 
-    /// This thread's current device, which is what other CUDA code on the thread uses.
+    /// Returns this thread's current device, which is the one that other CUDA code on the thread
+    /// uses.
     #[doc(alias = "cudaGetDevice")]
     pub fn current() -> Result<Self> {
         device_states()?;
@@ -107,8 +114,9 @@ impl Device {
         Self::new(out(|ordinal| unsafe { cuda!(cudaGetDevice(ordinal)) })? as usize)
     }
 
-    /// Makes this the thread's current device, for other CUDA code. The library itself never needs it: each of its
-    /// calls selects its own device, and puts back whatever was current.
+    /// Makes this the thread's current device, for other CUDA code. The library itself never needs
+    /// this call: each of its calls selects its own device, and afterwards restores whatever was
+    /// current.
     #[doc(alias = "cudaSetDevice")]
     pub fn make_current(&self) -> Result<()> {
         self.usable()?;
@@ -116,7 +124,7 @@ impl Device {
         self.note(unsafe { cuda!(cudaSetDevice(self.0.ordinal)) })
     }
 
-    /// The number that CUDA knows it by.
+    /// The device's number in CUDA, as [`new`](Self::new) takes it.
     pub fn ordinal(&self) -> usize {
         self.0.ordinal as usize
     }
@@ -140,7 +148,7 @@ impl Device {
         self.0.properties.multiProcessorCount as u32
     }
 
-    /// Total and free memory.
+    /// Returns the device's total and free memory.
     #[doc(alias = "cudaMemGetInfo")]
     pub fn memory(&self) -> Result<MemoryInfo> {
         let (mut free, mut total) = (0, 0);
@@ -151,8 +159,11 @@ impl Device {
 
     /// Waits for all work issued through this library on this device.
     ///
-    /// Unlike `cudaDeviceSynchronize` it breaks nobody's capture, and does not wait for other code's
-    /// streams.
+    /// Unlike `cudaDeviceSynchronize`, this call does not break a capture that is in progress, and
+    /// does not wait for other code's streams.
+    ///
+    /// # Errors
+    /// The same as for [`Stream::synchronize`](crate::Stream::synchronize).
     #[doc(alias = "cudaDeviceSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         self.usable()?;

@@ -13,38 +13,44 @@ use crate::runtime::{cuda, may_call, out, watch_forks};
 /// An older driver of the same major version starts, and then refuses the calls that load and describe kernels.
 const OLDEST_DRIVER: (u32, u32) = (12, 8);
 
-/// Whether there is a device to run on. [`availability`] says why not.
+/// Whether there is a GPU to run on. If there is none, [`availability`] gives the reason.
 pub fn is_available() -> bool {
     availability().is_ok()
 }
 
-/// Succeeds if there is a device to run on, and otherwise says what is missing.
+/// Checks that there is a GPU to run on.
 ///
 /// ```
 /// if let Err(why) = cuda_graph::availability() {
 ///     eprintln!("running on the CPU: {why}");
 /// }
 /// ```
+///
+/// # Errors
+/// [`Unavailable`](crate::ErrorKind::Unavailable) if there is none, with a message that says what
+/// is missing.
 pub fn availability() -> Result<()> {
     device_states().map(drop)
 }
 
-/// Every device, by ordinal. Empty where there is no driver, runtime or GPU.
+/// Lists every device, in order of ordinal. The list is empty if there is no driver, runtime or
+/// GPU.
 #[doc(alias = "cudaGetDeviceCount")]
 pub fn devices() -> Vec<Device> {
     let states = device_states().unwrap_or_default();
     states.iter().map(Device).collect()
 }
 
-/// The CUDA versions in play, each as `(major, minor)`.
+/// The versions of CUDA that the program uses, each as `(major, minor)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Versions {
-    /// Of the headers that the program was built with.
+    /// The version of the headers that the program was built with.
     pub toolkit: (u32, u32),
-    /// Of the runtime library, unless it could not be loaded.
+    /// The version of the runtime library, or `None` if it could not be loaded.
     pub runtime: Option<(u32, u32)>,
-    /// The newest that the driver supports, unless there is no driver, or no runtime to ask.
+    /// The newest version that the driver supports, or `None` if there is no driver, or no runtime
+    /// to ask.
     pub driver: Option<(u32, u32)>,
 }
 

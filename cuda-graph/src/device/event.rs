@@ -12,7 +12,8 @@ use crate::runtime::{Owned, check, cuda, lock, out};
 
 /// A marker in a stream, for timing, or for ordering that the library cannot see.
 ///
-/// Work on the library's buffers is ordered without one. Clones are the same event.
+/// Work on the library's buffers needs no events, because the library orders it. A clone refers to
+/// the same event.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -39,13 +40,13 @@ struct EventInner {
 }
 
 impl Event {
-    /// An event for ordering only, which is the cheaper kind.
+    /// Creates an event that orders work but keeps no time, which is the cheaper kind.
     #[doc(alias = "cudaEventCreateWithFlags")]
     pub fn new(device: &Device) -> Result<Self> {
         Self::create(*device, false)
     }
 
-    /// An event that [`elapsed_since`](Self::elapsed_since) accepts.
+    /// Creates an event that also keeps the time, for [`elapsed_since`](Self::elapsed_since).
     #[doc(alias = "cudaEventCreate")]
     pub fn with_timing(device: &Device) -> Result<Self> {
         Self::create(*device, true)
@@ -66,18 +67,19 @@ impl Event {
         })))
     }
 
-    /// Its device.
+    /// The device that the event belongs to.
     pub fn device(&self) -> Device {
         self.0.device
     }
 
-    /// Whether the work before its latest record is done. True if it was never recorded.
+    /// Whether the work issued before the event was last recorded is done. It is `true` for an
+    /// event that was never recorded.
     #[doc(alias = "cudaEventQuery")]
     pub fn is_complete(&self) -> Result<bool> {
         query_event(self.0.device, &self.0.raw)
     }
 
-    /// Waits for the work before its latest record.
+    /// Waits for the work issued before the event was last recorded.
     #[doc(alias = "cudaEventSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         self.0.device.usable()?;
@@ -89,8 +91,12 @@ impl Event {
         self.0.device.report_panics(recorded.as_slice())
     }
 
-    /// The GPU time from `start` to this event, or zero if this one came first. Both must be
-    /// complete.
+    /// Returns the GPU time from `start` to this event, or zero if this event came first. Both
+    /// events must be complete.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if either event was not made by
+    /// [`with_timing`](Self::with_timing).
     #[doc(alias = "cudaEventElapsedTime")]
     pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
         self.0.device.expect(start.0.device, "event")?;
@@ -121,7 +127,7 @@ impl Event {
         *lock(&self.0.recorded) = Some(point);
     }
 
-    /// The raw handle, which stays ours.
+    /// Returns the raw handle, which the library still owns.
     pub fn as_raw(&self) -> sys::cudaEvent_t {
         self.0.raw.raw()
     }
@@ -141,8 +147,8 @@ impl Stream {
         Ok(())
     }
 
-    /// Makes later work on this stream wait for the latest record of `event`, which may be of
-    /// another device.
+    /// Makes later work on this stream wait for the work issued before `event` was last recorded.
+    /// The event may belong to another device.
     #[doc(alias = "cudaStreamWaitEvent")]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         let line = self.ready()?;

@@ -2,7 +2,8 @@
 
 use super::Device;
 
-/// The sizes that a kernel's launch must fit, and that a tuner works with. From [`Device::limits`].
+/// The hardware limits that a kernel launch must stay within, and that are useful for tuning one.
+/// [`Device::limits`] returns them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceLimits {
@@ -14,24 +15,26 @@ pub struct DeviceLimits {
     pub block_dim: [u32; 3],
     /// The most blocks along each axis of a grid.
     pub grid_dim: [u32; 3],
-    /// The most static and dynamic shared memory of one block, in bytes. A launch opts in to it by itself.
+    /// The most static and dynamic shared memory that one block can have, in bytes. The library
+    /// opts a kernel in to this much when a launch needs it.
     pub shared_bytes_per_block: usize,
     /// The most threads that a multiprocessor holds at once.
     pub threads_per_multiprocessor: u32,
-    /// The most blocks that it holds at once.
+    /// The most blocks that a multiprocessor holds at once.
     pub blocks_per_multiprocessor: u32,
-    /// Its 32-bit registers.
+    /// The number of 32-bit registers in a multiprocessor.
     pub registers_per_multiprocessor: u32,
-    /// Its shared memory, in bytes.
+    /// The shared memory of a multiprocessor, in bytes.
     pub shared_bytes_per_multiprocessor: usize,
     /// The size of the L2 cache, in bytes.
     pub l2_bytes: usize,
-    /// The most bytes that an [L2 window](crate::LaunchConfig::l2_window) covers. It is 0 where there are none.
+    /// The most bytes that an [L2 window](crate::LaunchConfig::l2_window) covers. It is 0 on a
+    /// device that has no L2 windows.
     pub l2_window_bytes: usize,
 }
 
 impl Device {
-    /// Its limits.
+    /// Returns the device's limits on threads, blocks, registers and memory.
     ///
     /// ```
     /// # cuda_graph_sim::init();
@@ -57,8 +60,8 @@ impl Device {
         }
     }
 
-    /// Its UUID as `nvidia-smi` prints it and `CUDA_VISIBLE_DEVICES` takes it, such as `GPU-5e3c…`. Unlike the
-    /// ordinal, it is the same in every process.
+    /// Returns the device's UUID as `nvidia-smi` prints it and `CUDA_VISIBLE_DEVICES` takes it,
+    /// such as `GPU-5e3c…`. Unlike the ordinal, the UUID is the same in every process.
     pub fn uuid(&self) -> String {
         let bytes = self
             .properties()
@@ -76,7 +79,8 @@ impl Device {
         )
     }
 
-    /// Its PCI address as Linux writes it under `/sys/bus/pci/devices`, such as `0000:3b:00.0`.
+    /// Returns the device's PCI address as Linux writes it under `/sys/bus/pci/devices`, such as
+    /// `0000:3b:00.0`.
     #[doc(alias = "cudaDeviceGetPCIBusId")]
     pub fn pci_address(&self) -> String {
         let all = self.properties();

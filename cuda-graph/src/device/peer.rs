@@ -8,7 +8,8 @@ use crate::runtime::{cuda, out};
 
 impl Device {
     /// Whether this device can reach the memory of `owner` directly, over NVLink or PCIe. If so,
-    /// [`MemoryPool::open_to`](crate::MemoryPool::open_to) lets it. Every device can reach its own.
+    /// [`MemoryPool::open_to`](crate::MemoryPool::open_to) gives it access to a pool of `owner`.
+    /// Every device can reach its own memory.
     #[doc(alias = "cudaDeviceCanAccessPeer")]
     pub fn can_access(&self, owner: &Device) -> Result<bool> {
         self.usable()?;

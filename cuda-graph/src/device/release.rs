@@ -134,11 +134,13 @@ impl Device {
         ReleaseDeferral(*self, Some(ThreadFlag::raise(&DEFERRING)))
     }
 
-    /// Releases everything that was dropped and that the GPU has finished with.
+    /// Frees everything that was dropped and that the GPU has finished with. This call may wait for
+    /// the GPU.
     ///
-    /// Most releases happen in passing. Those of modules and pinned memory make CUDA wait for the
-    /// whole device, so they wait for this call, for a trim, for memory to run out, or, once 64 of
-    /// them or 256 MiB are waiting, for the next module load or pinned allocation.
+    /// Most dropped objects are freed in the course of other calls. Freeing a module or pinned
+    /// memory makes CUDA wait for the whole device, so the library puts that off until this call, a
+    /// [trim](Self::trim), or an allocation that runs out of memory. Once 64 such objects or 256
+    /// MiB are waiting, the next module load or pinned allocation frees them too.
     pub fn collect(&self) -> Result<()> {
         self.release_all(false)
     }

@@ -17,14 +17,15 @@ use crate::runtime::{
 
 /// How urgently the GPU schedules a stream's or a node's kernels.
 ///
-/// Two values can name one level and yet be unequal; compare streams by [`Stream::priority_level`].
+/// Two unequal values can stand for the same level, so compare streams by
+/// [`Stream::priority_level`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Priority {
     /// CUDA's default, which is also its lowest.
     #[default]
     Normal,
-    /// The highest that the device has.
+    /// The highest priority that the device has.
     High,
     /// CUDA's own number, in which lower is more urgent. It is clamped to the device's range.
     Level(i32),
@@ -46,10 +47,11 @@ impl Priority {
     }
 }
 
-/// An ordered lane of work on one device.
+/// A sequence of work on one device, which runs in the order issued.
 ///
-/// Work on different streams overlaps unless it shares a buffer that one side writes; then the
-/// library adds the wait. Dropping a stream does not wait for its work, or cancel it.
+/// Work on different streams may run at the same time. If two operations share a buffer and one of
+/// them writes it, the library makes the later one wait. Dropping a stream neither waits for its
+/// work nor cancels it.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -77,14 +79,14 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// A new stream of normal priority. It does not synchronize with the legacy default stream.
+    /// Creates a stream of normal priority. It does not synchronize with the legacy default stream.
     #[doc(alias = "cudaStreamCreate", alias = "cudaStreamCreateWithFlags")]
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_priority(device, Priority::Normal)
     }
 
-    /// A new stream of the given priority. Unless that is normal, kernels captured on it keep it
-    /// wherever they are launched.
+    /// Creates a stream of the given priority. Unless the priority is normal, kernels that are
+    /// captured on this stream keep it, on whichever stream their graph is launched.
     #[doc(alias = "cudaStreamCreateWithPriority")]
     pub fn with_priority(device: &Device, priority: Priority) -> Result<Self> {
         let level = priority.level(*device)?;
@@ -97,10 +99,13 @@ impl Stream {
         Ok(stream)
     }
 
-    /// Adopts a raw stream, which is destroyed on drop. After an error it is still the caller's.
+    /// Takes ownership of a raw stream, and destroys it on drop. If this call fails, the caller
+    /// still owns the stream.
     ///
-    /// A stream of any context but a device's primary one, such as a green context, is
-    /// [`Unsupported`](crate::ErrorKind::Unsupported).
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for a default stream, which can only
+    /// be [borrowed](Self::borrow_raw). [`Unsupported`](crate::ErrorKind::Unsupported) for a stream
+    /// of any context but a device's primary one, such as a green context.
     ///
     /// # Safety
     /// `raw` is a live stream. Nothing else destroys it or begins a
@@ -120,7 +125,8 @@ impl Stream {
         Ok(Self::on(line, priority, None))
     }
 
-    /// Gives up the stream. The caller destroys it; work already issued stays ordered and safe.
+    /// Gives up ownership of the raw stream, which the caller must destroy. Work that was already
+    /// issued stays ordered and safe.
     pub fn into_raw(self) -> Result<sys::cudaStream_t> {
         let stream = self.ready()?.close()?;
         Ok(stream
@@ -128,32 +134,39 @@ impl Stream {
             .into_raw())
     }
 
-    /// The raw handle, which stays ours: do not destroy it or begin a capture on it.
+    /// Returns the raw handle, which the library still owns: do not destroy it or begin a capture
+    /// on it.
     ///
-    /// The library does not see work issued on it directly. Use
+    /// The library does not see work that is issued directly on the handle. Use
     /// [`Queue::foreign`](crate::Queue::foreign) for work on the library's buffers.
     pub fn as_raw(&self) -> sys::cudaStream_t {
         self.line.raw()
     }
 
-    /// Its device.
+    /// The device that the stream runs work on.
     #[inline]
     pub fn device(&self) -> Device {
         self.line.device()
     }
 
-    /// The priority that it was made with.
+    /// The priority that the stream was created with.
     pub fn priority(&self) -> Priority {
         self.priority
     }
 
-    /// Its priority as CUDA numbers it: 0 is normal, and lower is more urgent.
+    /// The stream's priority as CUDA numbers it: 0 is normal, and lower is more urgent.
     #[doc(alias = "cudaStreamGetPriority")]
     pub fn priority_level(&self) -> i32 {
         self.level
     }
 
-    /// Waits for everything issued on it.
+    /// Waits for everything issued on this stream.
+    ///
+    /// # Errors
+    /// [`DeviceLost`](crate::ErrorKind::DeviceLost) if a kernel faulted, and
+    /// [`HostPanic`](crate::ErrorKind::HostPanic) if a host function among the awaited work
+    /// panicked. With `CUDA_GRAPH_CHECK=1`, [`Audit`](crate::ErrorKind::Audit) if earlier work
+    /// changed a buffer that it was passed as `&`.
     #[doc(alias = "cudaStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         let line = self.ready()?;
@@ -171,7 +184,7 @@ impl Stream {
             })
     }
 
-    /// Whether everything issued on it is done.
+    /// Whether everything issued on this stream is done.
     #[doc(alias = "cudaStreamQuery")]
     pub fn is_idle(&self) -> Result<bool> {
         let line = self.ready()?;

@@ -8,13 +8,14 @@ use super::{Device, Priority, Stream};
 use crate::error::{Result, bail};
 use crate::runtime::{forked, lock, next_id};
 
-/// Names a stream in a [`StreamPool`]. Ids are never reused.
+/// Identifies a stream in a [`StreamPool`]. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(u64);
 
-/// The streams of one device, shared between threads by id.
+/// A set of streams on one device, which threads share and look up by id.
 ///
-/// A capture needs a stream to itself, so for work on these use [`Graph::record`](crate::Graph::record).
+/// A capture needs exclusive use of its stream, so make graphs for these streams with
+/// [`Graph::record`](crate::Graph::record).
 ///
 /// ```
 /// # use cuda_graph::{Device, Priority, StreamPool};
@@ -33,7 +34,7 @@ pub struct StreamPool {
 }
 
 impl StreamPool {
-    /// An empty pool.
+    /// Creates a pool with no streams.
     pub fn new(device: &Device) -> Self {
         Self {
             device: *device,
@@ -42,7 +43,7 @@ impl StreamPool {
         }
     }
 
-    /// Adds a new stream.
+    /// Creates a stream in the pool, and returns its id.
     pub fn create(&self, priority: Priority) -> Result<StreamId> {
         let stream = Arc::new(Stream::with_priority(&self.device, priority)?);
         let id = StreamId(next_id());
@@ -50,7 +51,7 @@ impl StreamPool {
         Ok(id)
     }
 
-    /// The stream with this id.
+    /// Returns the stream with this id, if it is in the pool.
     pub fn get(&self, id: StreamId) -> Option<Arc<Stream>> {
         if forked() {
             None
@@ -59,10 +60,11 @@ impl StreamPool {
         }
     }
 
-    /// Of its streams of this priority, the one with the fewest operations left to run. Idle streams take turns.
+    /// Returns the stream of this priority that has the fewest operations left to run. Idle streams
+    /// are returned in turn.
     ///
     /// # Errors
-    /// [`NotFound`](crate::ErrorKind::NotFound) if it has no stream of that priority.
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the pool has no stream of that priority.
     pub fn least_busy(&self, priority: Priority) -> Result<Arc<Stream>> {
         self.device.usable()?;
         let level = priority.level(self.device)?;
@@ -86,7 +88,7 @@ impl StreamPool {
         Ok(streams.swap_remove(least.unwrap_or(0)))
     }
 
-    /// Takes a stream out of the pool. Its work goes on.
+    /// Takes a stream out of the pool. Work that was issued on the stream still runs.
     pub fn remove(&self, id: StreamId) -> Option<Arc<Stream>> {
         if forked() {
             None
@@ -104,12 +106,16 @@ impl StreamPool {
         }
     }
 
-    /// Whether there are none.
+    /// Whether the pool has no streams.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Waits for one stream.
+    /// Waits for everything issued on the stream with this id.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the stream is not in this pool, and otherwise as
+    /// for [`Stream::synchronize`].
     pub fn synchronize(&self, id: StreamId) -> Result<()> {
         self.device.usable()?;
         match self.get(id) {

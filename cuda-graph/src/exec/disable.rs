@@ -108,7 +108,12 @@ pub(super) fn blanked<'a>(plan: &Plan, indices: impl IntoIterator<Item = &'a usi
 }
 
 impl GraphExec {
-    /// Turns a copy or a fill off, or on again. It keeps its edges and its buffers.
+    /// Turns a copy or a fill off for later launches, or on again. The node keeps its edges and its
+    /// buffers.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::ErrorKind::Refused) if the node is of another kind. For a kernel, use
+    /// [`set_kernel_enabled`](Self::set_kernel_enabled).
     #[doc(alias = "cudaGraphNodeSetEnabled")]
     pub fn set_enabled(&self, node: NodeId, enabled: bool) -> Result<()> {
         let wanted = "a copy or a fill; for a kernel use set_kernel_enabled";
@@ -116,7 +121,11 @@ impl GraphExec {
         self.enable(node, enabled, fits, wanted)
     }
 
-    /// Turns a kernel off, or on again. It keeps its edges and its buffers.
+    /// Turns a kernel off for later launches, or on again. The node keeps its edges and its
+    /// buffers.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::ErrorKind::Refused) if the node is not a kernel.
     ///
     /// # Safety
     /// Every other launch in the graph still meets its contract, and every loop still ends.

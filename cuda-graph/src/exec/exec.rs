@@ -18,11 +18,24 @@ use crate::measure::{ExecCounters, ExecStats};
 use crate::plan::Plan;
 use crate::runtime::{cuda, lock};
 
-/// A graph that is ready to launch.
+/// An *exec*: the executable form of a [`Graph`], made by [`Graph::instantiate`] and ready to
+/// launch.
 ///
-/// It keeps alive what it uses, and its launches take their place in program order with all other
-/// work on its buffers. Clones are the same exec, and any thread may launch or patch it. Launches of
-/// one exec never overlap; instantiate the graph twice for that.
+/// An exec keeps alive everything that it uses. Its launches are ordered with all other work on its
+/// buffers, as if everything ran in the order issued. Launches of one exec never overlap; to run a
+/// graph twice at the same time, instantiate it twice. A clone refers to the same exec, and any
+/// thread may launch or change it.
+///
+/// # Changing an exec
+/// To *patch* an exec is to change it in place, which is cheaper than instantiating a new one. The
+/// `set_` methods patch one node, named by the [`NodeId`](crate::NodeId) that its operation
+/// returned. [`rebind`](Self::rebind) replaces one buffer everywhere, and [`update`](Self::update)
+/// takes everything from another graph of the same shape. Launches that were already issued keep
+/// the old values.
+///
+/// A change that cannot be made in place fails with [`Refused`](crate::ErrorKind::Refused), and
+/// leaves the exec as it was. [`Error::refusal`](crate::Error::refusal) gives the reason. A node id
+/// from another graph is an [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
 #[derive(Clone)]
 #[doc(alias = "cudaGraphExec_t", alias = "cudaGraphExecDestroy")]
 pub struct GraphExec(Arc<ExecInner>);
@@ -44,16 +57,21 @@ pub(super) struct ExecState {
 }
 
 impl Graph {
-    /// Makes an exec, which does not need the graph to stay.
+    /// Prepares the graph for launching, and returns the result as an [exec](crate#terms). The exec
+    /// stays valid if the graph is dropped.
     ///
-    /// A graph with conditional or allocation nodes has one exec at a time, so this waits for a
-    /// dropped one that is still running.
+    /// A graph with conditional or allocation nodes can have only one exec at a time. If its last
+    /// exec was dropped but is still running, this call waits for it.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the graph can have only one exec, and that
+    /// exec has not been dropped.
     #[doc(alias = "cudaGraphInstantiate")]
     pub fn instantiate(&self) -> Result<GraphExec> {
         self.instantiate_with(ExecOptions::default())
     }
 
-    /// [`instantiate`](Self::instantiate) with options.
+    /// [Instantiates](Self::instantiate) the graph with options.
     #[doc(
         alias = "cudaGraphInstantiateWithFlags",
         alias = "cudaGraphInstantiateWithParams"
@@ -77,7 +95,7 @@ impl Graph {
         })))
     }
 
-    /// Checks that it can be instantiated, and otherwise names the node at fault.
+    /// Checks that the graph can be instantiated. If it cannot, the error names the node at fault.
     pub fn validate(&self) -> Result<()> {
         self.check_acyclic()?;
         if self.built.raw.summary.is_unique() && self.built.instantiated.load(Ordering::Acquire) {
@@ -101,11 +119,20 @@ impl Graph {
 }
 
 impl GraphExec {
-    /// Launches it on `stream`, after earlier work that it shares data with.
+    /// Launches the whole graph on `stream`. It runs after any earlier work that it shares data
+    /// with.
     ///
-    /// Repeated on one stream, this is one `cudaGraphLaunch`, with no allocation and no work for
-    /// each buffer. If it uses pinned buffers, or other streams keep waiting for it, it also records
-    /// an event, and makes one if all that the stream has are still pending.
+    /// When an exec is launched repeatedly on one stream, this call is one `cudaGraphLaunch`, with
+    /// no allocation and no work for each buffer. If the exec uses pinned buffers, or other streams
+    /// keep waiting for it, the call also records an event. It creates that event if all of the
+    /// stream's events are still pending.
+    ///
+    /// # Errors
+    /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if `stream` belongs to another device.
+    /// [`Busy`](crate::ErrorKind::Busy) if a host guard holds a buffer that the exec needs, and
+    /// [`Asleep`](crate::ErrorKind::Asleep) if its arena or one of its growing buffers is asleep.
+    /// [`Audit`](crate::ErrorKind::Audit) if [`check_allocations`](ExecOptions::check_allocations)
+    /// finds that memory has been freed.
     #[inline]
     #[doc(alias = "cudaGraphLaunch")]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
@@ -135,18 +162,18 @@ impl GraphExec {
         Ok(())
     }
 
-    /// How often it has been launched, through any clone.
+    /// How often the exec has been launched, through any clone.
     pub fn launch_count(&self) -> u64 {
         self.0.launches.load(Ordering::Relaxed)
     }
 
-    /// Its device.
+    /// The device that the exec runs on.
     pub fn device(&self) -> Device {
         self.0.device
     }
 
-    /// The raw handle, which stays ours and is valid until the next patch or update. The library
-    /// does not see launches made through it.
+    /// Returns the raw handle, which the library still owns, and which is valid until the next
+    /// patch or update. The library does not see launches that are made through the handle.
     pub fn as_raw(&self) -> Result<sys::cudaGraphExec_t> {
         Ok(self.lock()?.instance.raw())
     }
@@ -225,7 +252,7 @@ impl GraphExec {
             .store(state.counters.count_launch(), Ordering::Relaxed);
     }
 
-    /// Its figures now. It waits for no launch.
+    /// Returns the exec's current counts, memory and timings, without waiting for any launch.
     pub fn stats(&self) -> Result<ExecStats> {
         self.stats_and_resources(|_| {})
     }

@@ -2,7 +2,7 @@
 
 use crate::runtime::check_mode;
 
-/// How a graph is instantiated.
+/// Options for [`Graph::instantiate_with`](crate::Graph::instantiate_with).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 #[doc(alias = "cudaGraphInstantiateFlags")]
@@ -15,13 +15,15 @@ pub struct ExecOptions {
 }
 
 impl ExecOptions {
-    /// No auto-free, node priorities if any node has one, no timing, and no checks.
+    /// Returns the defaults: no auto-free, no timing and no checks. Node priorities are used if any
+    /// node has one.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Frees what the graph's allocation nodes left allocated, before each launch and when the exec
-    /// is dropped. The code that made those allocations must then not free them, unless
+    /// Frees the memory that the graph's allocation nodes left allocated, before each launch and
+    /// when the exec is dropped. Those nodes come from [foreign](crate#terms) code that allocated
+    /// while it was captured. That code must then not free the memory, unless
     /// [`caller_frees`](Self::caller_frees) says that it does.
     #[doc(alias = "cudaGraphInstantiateFlagAutoFreeOnLaunch")]
     pub fn auto_free(mut self, on: bool) -> Self {
@@ -29,23 +31,24 @@ impl ExecOptions {
         self
     }
 
-    /// Names the owner of what the last launch leaves allocated.
+    /// Says who frees the memory that the last launch leaves allocated.
     ///
-    /// With `true` it is the code that made those allocations, as when a tensor is returned from the
-    /// capture. With `false` it is the exec, under [`auto_free`](Self::auto_free). That is also what
-    /// happens if the owner is not named, but `CUDA_GRAPH_CHECK=1` then refuses the graph.
+    /// With `true`, the code that made those allocations frees them, as when a tensor is returned
+    /// from the capture. With `false`, the exec does, under [`auto_free`](Self::auto_free). Leaving
+    /// this option unset acts as `false`, except that `CUDA_GRAPH_CHECK=1` then refuses the graph.
     pub fn caller_frees(mut self, on: bool) -> Self {
         self.caller_frees = Some(on);
         self
     }
 
-    /// Checks before each launch that the memory which foreign work points at, and which the graph
-    /// does not own, is still allocated. If it is not, the launch is an
-    /// [`Audit`](crate::ErrorKind::Audit) error, even if something else has since been allocated there.
+    /// Checks before each launch that the memory which [foreign](crate#terms) work points at, and
+    /// which the graph does not own, is still allocated. If it is not, the launch fails with
+    /// [`Audit`](crate::ErrorKind::Audit), even if something else has since been allocated at that
+    /// address.
     ///
-    /// It costs about 0.1 µs for each allocation. It sees what [`Graph::audit`](crate::Graph::audit)
-    /// sees, and no free that comes after the launch call. `CUDA_GRAPH_CHECK=1` turns it on for every
-    /// exec that leaves this alone.
+    /// The check costs about 0.1 µs for each allocation. It covers the memory that
+    /// [`Graph::audit`](crate::Graph::audit) can see, and cannot notice a free that comes after the
+    /// launch call. `CUDA_GRAPH_CHECK=1` turns it on for every exec that does not set this option.
     pub fn check_allocations(mut self, on: bool) -> Self {
         self.check_allocations = Some(on);
         self

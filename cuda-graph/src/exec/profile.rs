@@ -14,10 +14,10 @@ use crate::runtime::cuda;
 const CALIBRATION: u32 = 15;
 
 impl GraphExec {
-    /// Launches it once with an event before and after each node, and waits for the times.
+    /// Launches the exec once with an event before and after each node, waits for it, and returns
+    /// the time of each node.
     ///
-    /// It is a real launch, with the usual effects. An exec that was adopted, or captured with
-    /// foreign work, cannot be profiled.
+    /// This is a real launch, with the usual effects on buffers.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -30,6 +30,11 @@ impl GraphExec {
     /// assert!(trace.contains("clear"));
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the exec's graph was
+    /// [adopted](crate::Graph::from_raw) from a raw handle, or was captured with
+    /// [foreign](crate#terms) work.
     pub fn profile(&self, stream: &Stream) -> Result<Profile> {
         let line = self.timeline_of(stream)?;
         let empty = calibrate(stream)?;

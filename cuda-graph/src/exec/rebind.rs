@@ -21,9 +21,11 @@ type Replacements<'a> = [(&'a Arc<Resource>, &'a Arc<Resource>)];
 impl GraphExec {
     /// Makes later launches use `new` wherever they used `old`, so that new data needs no copy.
     ///
-    /// Both are whole buffers of one length. The exec must not use `new` already, unless it only
-    /// reads both. A buffer that foreign work or an [`indirect`](crate::indirect) argument uses cannot
-    /// be rebound, since its address is out of the library's sight, unless that work was [imported](Graph::import).
+    /// Both must be whole buffers of the same length. The exec must not use `new` already, unless
+    /// it only reads both. A buffer that [foreign](crate#terms) work or an
+    /// [`indirect`](crate::indirect) argument uses cannot be rebound, because the library cannot
+    /// see where its address is stored. Foreign work that was [imported](Graph::import) is an
+    /// exception.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -39,11 +41,22 @@ impl GraphExec {
     /// assert_eq!(stream.download(&next)?, [2]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the exec does not use `old`, if
+    /// either is not a whole buffer, or if their sizes differ.
+    /// [`Refused`](crate::ErrorKind::Refused) if the exec already uses `new`, if `new` is another
+    /// kind of memory or is less aligned, or if `old` cannot be rebound.
     pub fn rebind<T: Pod, B: Target<T>>(&self, old: &B, new: &mut B) -> Result<()> {
         self.replace(&old.region(), &new.region(), Access::Write)
     }
 
-    /// [`rebind`](Self::rebind) for a buffer that the exec only reads, so that `new` can be shared.
+    /// [Rebinds](Self::rebind) a buffer that the exec only reads. It takes `new` by `&`, so `new`
+    /// can be shared.
+    ///
+    /// # Errors
+    /// As for [`rebind`](Self::rebind), and [`InvalidArgument`](crate::ErrorKind::InvalidArgument)
+    /// if the exec writes `old`.
     pub fn rebind_input<T: Pod, B: Source<T>>(&self, old: &B, new: &B) -> Result<()> {
         self.replace(&old.region(), &new.region(), Access::Read)
     }
@@ -74,9 +87,11 @@ impl GraphExec {
         })
     }
 
-    /// Makes later launches use each of two buffers wherever they used the other, as iterative
-    /// solvers do. The two handles keep their memory, so swap them too to keep their names true.
-    /// The rules of [`rebind`](Self::rebind) apply.
+    /// Makes later launches use `a` wherever they used `b`, and `b` wherever they used `a`, as
+    /// iterative solvers need.
+    ///
+    /// Each of the two Rust values keeps its own memory, so swap the variables too if their names
+    /// should go on matching their roles. The rules of [`rebind`](Self::rebind) apply.
     pub fn swap<T: Pod, B: Target<T>>(&self, a: &mut B, b: &mut B) -> Result<()> {
         let (a, b) = (a.region(), b.region());
         let ((a, b), _) = (self.exchangeable(&a, &b)?, self.exchangeable(&b, &a)?);

@@ -35,7 +35,12 @@ use crate::queue::{FillElement, with_copy, with_fill};
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 impl GraphExec {
-    /// Replaces all of a kernel's arguments.
+    /// Replaces all the arguments of the kernel at `node`, for later launches.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the arguments do not match the
+    /// kernel's parameters. [`Refused`](crate::ErrorKind::Refused) if the node is not a kernel, or
+    /// the [change](Self#changing-an-exec) needs an edge that the graph lacks.
     ///
     /// # Safety
     /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
@@ -52,7 +57,12 @@ impl GraphExec {
         })
     }
 
-    /// Replaces the argument at `index` among those that the kernel was given.
+    /// Replaces one argument of the kernel at `node`, for later launches. `index` counts the
+    /// arguments that the kernel was given, from 0.
+    ///
+    /// # Errors
+    /// As for [`set_args`](Self::set_args), and
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if there is no argument at `index`.
     ///
     /// # Safety
     /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
@@ -60,7 +70,11 @@ impl GraphExec {
         self.change(|state| state.set_arg(node, index, &arg.kernel_arg(), arg.fields()))
     }
 
-    /// Replaces a kernel's grid, block and shared memory. Its other options must stay as they are.
+    /// Replaces the grid, block and shared memory of the kernel at `node`, for later launches.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::ErrorKind::Refused) if the node is not a kernel, or any other option of
+    /// `config` differs from the node's.
     ///
     /// # Safety
     /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
@@ -86,7 +100,12 @@ impl GraphExec {
         })
     }
 
-    /// Replaces the operands of a copy or an upload.
+    /// Replaces the source and the target of the copy or upload at `node`, for later launches.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the lengths differ, and
+    /// [`Refused`](crate::ErrorKind::Refused) if the change
+    /// [cannot be made in place](Self#changing-an-exec).
     #[doc(alias = "cudaGraphExecMemcpyNodeSetParams1D")]
     pub fn set_copy<T: Pod>(
         &self,
@@ -97,7 +116,11 @@ impl GraphExec {
         with_copy::<T, _>(source.region(), target.region(), |op| self.set_op(node, op))
     }
 
-    /// Replaces the target and the value of a fill.
+    /// Replaces the target and the value of the fill at `node`, for later launches.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::ErrorKind::Refused) if the change
+    /// [cannot be made in place](Self#changing-an-exec).
     #[doc(alias = "cudaGraphExecMemsetNodeSetParams")]
     pub fn set_fill<T: Pod>(
         &self,
@@ -119,7 +142,12 @@ impl GraphExec {
         })
     }
 
-    /// Replaces a child with a graph of the same shape.
+    /// Replaces the [child graph](crate::Queue::child) at `node` with a graph of the same shape,
+    /// for later launches.
+    ///
+    /// # Errors
+    /// [`Refused`](crate::ErrorKind::Refused) if the shape differs, or the
+    /// [change](Self#changing-an-exec) needs an edge that the parent lacks.
     #[doc(alias = "cudaGraphExecChildGraphNodeSetParams")]
     pub fn set_child(&self, node: NodeId, graph: &Graph) -> Result<()> {
         self.device().expect(graph.device(), "graph")?;

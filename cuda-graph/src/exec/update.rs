@@ -18,24 +18,24 @@ use crate::plan::{Plan, PlanDiff};
 use crate::queue::Recorder;
 use crate::runtime::{cuda, unlinking};
 
-/// What it took to bring an exec up to date.
+/// What had to be done to bring an [exec](crate#terms) up to date with new work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// There was no exec yet.
+    /// There was no exec yet, so one was instantiated.
     Built,
     /// Nothing had changed.
     Unchanged,
-    /// It was changed in place.
+    /// The exec was changed in place.
     #[non_exhaustive]
     Patched {
-        /// How many nodes were set.
+        /// How many nodes were changed.
         nodes: usize,
     },
-    /// It was instantiated anew.
+    /// The exec could not be changed in place, so it was instantiated again.
     #[non_exhaustive]
     Rebuilt {
-        /// Why it could not be patched.
+        /// Why the exec could not be changed in place.
         reason: Refusal,
         /// The first node at fault, in the new graph.
         node: Option<NodeId>,
@@ -45,11 +45,11 @@ pub enum Outcome {
 }
 
 impl GraphExec {
-    /// Makes later launches do what `graph` does, which must have the same shape.
+    /// Changes the exec in place, so that later launches do what `graph` does. `graph` must have
+    /// the same shape as the exec: the same kinds of node, with the same edges.
     ///
-    /// The result is that of instantiating `graph`, so disabled nodes are on again, and `graph`'s
-    /// node ids address the exec. If the shape differs, [`Error::refusal`] and [`Error::node`] say
-    /// how, and the exec works as before.
+    /// The result is as if `graph` had been instantiated. So disabled nodes are on again, and the
+    /// node ids of `graph` now identify the exec's nodes.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, Refusal};
@@ -64,13 +64,18 @@ impl GraphExec {
     /// assert_eq!(stream.download(&values)?, [2]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`Refused`](crate::ErrorKind::Refused) if the shape differs. [`Error::refusal`] and
+    /// [`Error::node`] say how, and the exec works as before.
     #[doc(alias = "cudaGraphExecUpdate")]
     pub fn update(&self, graph: &Graph) -> Result<()> {
         self.device().expect(graph.device(), "graph")?;
         self.change(|state| state.update(graph)).map(drop)
     }
 
-    /// [Updates](Self::update) it if it can, and otherwise instantiates `graph` in its place.
+    /// [Updates](Self::update) the exec in place if that is possible, and otherwise instantiates
+    /// `graph` to replace it. The outcome says which was done.
     pub fn update_or_rebuild(&self, graph: &Graph) -> Result<Outcome> {
         self.device().expect(graph.device(), "graph")?;
         self.change(|state| match state.update(graph) {

@@ -8,27 +8,28 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::node_id::NodeId;
 use crate::runtime::check_mode;
 
-/// What can go wrong with the nodes that other code put in a graph, from
-/// [`Graph::audit`](crate::Graph::audit). It prints as a paragraph for each finding.
+/// The risks in the nodes that other code put in a graph, as [`Graph::audit`](crate::Graph::audit)
+/// found them. It prints as a paragraph for each finding.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Audit {
-    /// At most one of each kind, the gravest first. A graph with no foreign work has none.
+    /// At most one finding of each kind, the most serious first. A graph with no
+    /// [foreign](crate#terms) work has none.
     pub findings: Vec<Finding>,
 }
 
-/// One kind of risk in a graph. It prints as its cause and its cure.
+/// One kind of risk in a graph. When printed, it gives the cause and how to fix it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {
     /// What the risk is.
     pub kind: FindingKind,
-    /// How many copies, allocations or nodes it concerns.
+    /// How many copies, allocations or nodes the finding concerns.
     pub count: usize,
     /// The size of those copies or allocations.
     pub bytes: usize,
-    /// Where they are, in order of id. A foreign call or a child stands for all its nodes, and an
-    /// allocation is listed under the first that points at it.
+    /// The nodes concerned, in order of id. A foreign call or a child graph stands for all its
+    /// nodes, and an allocation is listed under the first node that points at it.
     pub nodes: Vec<NodeId>,
 }
 
@@ -38,8 +39,8 @@ pub struct Finding {
 pub enum FindingKind {
     /// The graph points at memory that has been freed. A launch would read junk or corrupt other data.
     FreedAllocation,
-    /// It copies from or to host memory that is not pinned, such as a `Vec`. Every launch uses the same
-    /// address again, whatever has become of that memory.
+    /// The graph copies from or to host memory that is not pinned, such as a `Vec`. Every launch
+    /// uses the same address again, even if that memory has been freed or reused.
     PageableCopy,
     /// Other code put nodes into the capture outside every [`foreign`](crate::Queue::foreign) call, so
     /// nothing that they use is ordered or kept alive.
@@ -47,11 +48,11 @@ pub enum FindingKind {
     /// A launch leaves memory allocated, which exactly one owner must free; see
     /// [`ExecOptions::caller_frees`](crate::ExecOptions::caller_frees).
     UnfreedAllocation,
-    /// It points at live memory that is not one of its declared buffers, as a model's weights are.
-    /// That is right for as long as the memory lives.
+    /// The graph points at live memory that is not one of its declared buffers, such as a model's
+    /// weights. That is correct for as long as the memory stays allocated.
     OutsideAllocation,
-    /// It runs other code's kernels, host functions or conditionals, which may use more memory than
-    /// their parameters name.
+    /// The graph runs other code's kernels, host functions or conditionals, which may use memory
+    /// that their parameters do not show.
     Unseen,
 }
 

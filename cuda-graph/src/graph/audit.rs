@@ -5,10 +5,11 @@ use crate::error::Result;
 use crate::foreign::Audit;
 
 impl Graph {
-    /// Says what can go wrong with the nodes that other code put in it, or in its children.
+    /// Reports what can go wrong with the nodes that other code put in this graph, or in its
+    /// children.
     ///
-    /// Those nodes were read when they were captured or adopted. Whether the memory that they point at
-    /// has been freed since is asked now.
+    /// The library read those nodes when they were captured or adopted. This call checks whether
+    /// the memory that they point at has been freed since.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, sys, FindingKind};

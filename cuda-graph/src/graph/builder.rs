@@ -9,7 +9,7 @@ use crate::memory::Arena;
 use crate::plan::ShapeOptions;
 use crate::queue::{Queue, Recorder};
 
-/// How a graph is recorded or captured.
+/// Options for [recording or capturing](crate#terms) a graph.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct GraphOptions {
@@ -19,33 +19,37 @@ pub struct GraphOptions {
 }
 
 impl GraphOptions {
-    /// An arena of the graph's own, and thread-local capture.
+    /// Returns the defaults: the graph has an arena of its own, and a capture is
+    /// [thread-local](CaptureMode::ThreadLocal).
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Puts the graph's scratch in an arena that other graphs may share.
+    /// Puts the graph's [scratch](Queue::scratch) in an arena that other graphs may share.
     pub fn arena(mut self, arena: &Arena) -> Self {
         self.arena = Some(arena.clone());
         self
     }
 
-    /// Which of other code's calls a capture forbids. A recording forbids none.
+    /// Sets which calls of other code are forbidden during a capture. A recording forbids none.
     pub fn capture_mode(mut self, mode: CaptureMode) -> Self {
         self.capture_mode = mode;
         self
     }
 
-    /// How much memory a recording's scratch may take. Past that, a temporary waits for an earlier one's memory.
+    /// Sets how much memory a recording's temporary buffers, its [scratch](Queue::scratch), may
+    /// take. Once the budget is spent, a new temporary waits until it can reuse the memory of an
+    /// earlier one.
     ///
-    /// The default is twice the most that is live at once, and at least 4 MiB. A budget is exceeded where more is
-    /// live, or where the wait would be for a host function or an event. If memory runs out, it becomes 0.
+    /// The default is twice the most scratch that is live at once, and at least 4 MiB. The budget
+    /// is exceeded if more than that is live at once, or if reusing memory would mean waiting for a
+    /// host function or an event. If memory runs out, the budget becomes 0.
     pub fn scratch_budget(mut self, bytes: usize) -> Self {
         self.shape.scratch_budget = Some(bytes);
         self
     }
 
-    /// Gives CUDA a recording's nodes and edges just as [`Graph::inspect`] shows them.
+    /// Gives CUDA a recording's nodes and edges exactly as [`Graph::inspect`] shows them.
     ///
     /// Otherwise the library adds edges that make a wide graph faster, and keep its scratch within the
     /// [budget](Self::scratch_budget). Use this for code that reads the raw graph, or for more than 32 slow
@@ -56,8 +60,10 @@ impl GraphOptions {
     }
 }
 
-/// Builds a graph one node at a time. Edges are inferred, and added to those named with
-/// [`Queue::after`].
+/// Records a graph one node at a time, without the closure that [`Graph::record`] takes.
+///
+/// The library infers the edges from the buffers that each operation reads and writes.
+/// [`Queue::after`] adds more.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, GraphBuilder};
@@ -75,12 +81,12 @@ impl GraphOptions {
 pub struct GraphBuilder(Box<Recorder>);
 
 impl GraphBuilder {
-    /// An empty graph.
+    /// Starts an empty graph.
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_options(device, GraphOptions::default())
     }
 
-    /// An empty graph, with options.
+    /// Starts an empty graph, with options.
     pub fn with_options(device: &Device, options: GraphOptions) -> Result<Self> {
         Ok(Self(Box::new(Recorder::new(
             *device,
@@ -89,20 +95,26 @@ impl GraphBuilder {
         )?)))
     }
 
-    /// The queue whose operations become nodes.
+    /// Returns the queue whose operations become the graph's nodes.
     pub fn queue(&mut self) -> Queue<'_> {
         self.0.queue()
     }
 
-    /// Infers the edges, places the scratch, and builds the graph.
+    /// Infers the edges, gives the scratch its memory, and builds the graph.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room for the scratch.
     pub fn finish(mut self) -> Result<Graph> {
         Graph::of(self.0.finish()?)
     }
 }
 
 impl Graph {
-    /// Records what `work` issues, as a graph that gives the same result. Nodes may run at once unless one writes
-    /// bytes that the other uses, within the [limits](GraphOptions::exact) that keep it fast and small. Nothing runs.
+    /// Makes a graph of the operations that `work` issues, without running them.
+    ///
+    /// Launching the graph gives the same result as running the operations in order. Two nodes may
+    /// run at the same time unless one writes bytes that the other uses. The library may also
+    /// [add edges](GraphOptions::exact) that keep the graph fast and its scratch small.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -119,6 +131,11 @@ impl Graph {
     /// assert_eq!(stream.download(&both)?, [1, 2]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// The error that `work` returns. [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a
+    /// scratch buffer outlives the closure, and [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if
+    /// there is no room for the scratch.
     pub fn record<T>(
         device: &Device,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T>,
@@ -127,7 +144,8 @@ impl Graph {
             .map(|(graph, _)| graph)
     }
 
-    /// [`record`](Self::record) with options, the closure's value, and its own error type.
+    /// [Records](Self::record) a graph with options. It also returns the closure's value, and lets
+    /// the closure use your own error type.
     pub fn record_with<T, E: From<Error>>(
         device: &Device,
         options: GraphOptions,

@@ -15,25 +15,26 @@ use crate::kernel::l2_window_attribute;
 use crate::queue::{CaptureCursor, Queue, Recorder, RecorderMode, StreamCapture};
 use crate::runtime::forked;
 
-/// Whose unsafe-to-capture calls, such as `cudaMalloc`, a capture forbids. The library's own calls
-/// are harmless in every mode.
+/// Which threads may not make calls that are unsafe during a capture, such as `cudaMalloc`. This
+/// concerns only other code: the library's own calls are harmless in every mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "cudaStreamCaptureMode")]
 pub enum CaptureMode {
-    /// It forbids them on every thread.
+    /// Such calls are forbidden on every thread.
     Global,
-    /// It forbids them on the capturing thread.
+    /// Such calls are forbidden on the capturing thread.
     #[default]
     ThreadLocal,
-    /// It forbids none of them.
+    /// Such calls are allowed on every thread.
     Relaxed,
 }
 
-/// A stream that CUDA is capturing. Work becomes nodes in stream order, and nothing runs.
+/// A capture in progress. CUDA turns the work that is issued on the stream into nodes, in the order
+/// issued, and does not run it.
 ///
-/// The capture always ends: by [`end`](Self::end), by drop, or, if the session is forgotten, at the
-/// stream's next use.
+/// The stream is never left stuck. The capture ends at [`end`](Self::end), when the session is
+/// dropped, or, if the session is leaked with `mem::forget`, at the stream's next use.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -58,13 +59,22 @@ pub struct CaptureSession<'a> {
 }
 
 impl Stream {
-    /// Captures what `work` issues, in stream order. Nothing runs.
+    /// Makes a graph of what `work` issues on this stream, without running it.
+    ///
+    /// The nodes keep the order in which they were issued. [`Graph::record`] orders them only where
+    /// their data needs it; see [record and capture](crate#terms).
+    ///
+    /// # Errors
+    /// The error that `work` returns. [`Capture`](crate::ErrorKind::Capture) if the capture could
+    /// not begin or was broken, and [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a
+    /// scratch buffer outlives the closure.
     pub fn capture<T>(&mut self, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<Graph> {
         self.capture_with(GraphOptions::default(), |q| work(q).map(drop))
             .map(|(graph, _)| graph)
     }
 
-    /// [`capture`](Self::capture) with options, the closure's value, and its own error type.
+    /// [Captures](Self::capture) a graph with options. It also returns the closure's value, and
+    /// lets the closure use your own error type.
     pub fn capture_with<T, E: From<Error>>(
         &mut self,
         options: GraphOptions,
@@ -76,13 +86,13 @@ impl Stream {
         Ok((session.end()?, value))
     }
 
-    /// Begins a capture.
+    /// Begins a [capture](Self::capture) that lasts until the returned session is ended or dropped.
     #[doc(alias = "cudaStreamBeginCapture")]
     pub fn begin_capture(&mut self) -> Result<CaptureSession<'_>> {
         self.begin_capture_with(GraphOptions::default())
     }
 
-    /// Begins a capture, with options.
+    /// [Begins a capture](Self::begin_capture), with options.
     pub fn begin_capture_with(&mut self, options: GraphOptions) -> Result<CaptureSession<'_>> {
         let mode = match options.capture_mode {
             CaptureMode::Global => Raw::cudaStreamCaptureModeGlobal,
@@ -109,15 +119,17 @@ impl Stream {
 }
 
 impl CaptureSession<'_> {
-    /// The queue whose operations are captured.
+    /// Returns the queue whose operations are captured.
     pub fn queue(&mut self) -> Queue<'_> {
         self.recorder().queue()
     }
 
-    /// The raw stream. What other code issues on it is captured too, but the library knows nothing
-    /// of the memory that it uses; [`Queue::foreign`] declares that.
+    /// Returns the raw stream. Work that other code issues on it is captured too, but the library
+    /// knows nothing of the memory that such work uses. To declare that memory, use
+    /// [`Queue::foreign`].
     ///
-    /// For a capture of [`Stream::per_thread`] it is a private stream in the same capture.
+    /// For a capture of [`Stream::per_thread`], the result is a private stream that is part of the
+    /// same capture.
     pub fn as_raw(&self) -> sys::cudaStream_t {
         self.raw
     }
@@ -131,12 +143,17 @@ impl CaptureSession<'_> {
                 .is_ok()
     }
 
-    /// How long ago it began.
+    /// How long ago the capture began.
     pub fn elapsed(&self) -> Duration {
         self.began.elapsed()
     }
 
-    /// Joins any forks, and ends the capture. The stream is usable again even if this fails.
+    /// Joins any [forked](Queue::fork) branches, ends the capture, and returns its graph. The
+    /// stream is usable again even if this fails.
+    ///
+    /// # Errors
+    /// [`Capture`](crate::ErrorKind::Capture) if the capture was broken, for example by a call that
+    /// CUDA forbids during one.
     #[doc(alias = "cudaStreamEndCapture")]
     pub fn end(mut self) -> Result<Graph> {
         let recorder = self.recorder();

@@ -8,13 +8,15 @@ use crate::plan::NodeWork;
 use crate::queue::{Destination, Queue};
 
 impl Queue<'_> {
-    /// Runs `graph` as one node, which uses every buffer that the graph does.
+    /// Runs `graph` as one node, a *child*. For ordering, that node uses every buffer that `graph`
+    /// uses.
     ///
-    /// Give a child that has scratch an [`Arena`](crate::Arena) other than its parent's: sharing one is
-    /// refused once the parent's scratch has addresses, as it has in a capture or after foreign work.
+    /// If the child has scratch, give it an [`Arena`](crate::Arena) other than its parent's.
+    /// Sharing an arena is refused once the parent's scratch has been given addresses, which is the
+    /// case in a capture and after foreign work.
     ///
-    /// CUDA forbids conditional and allocation nodes in a child. An eager queue instantiates the
-    /// graph for this one launch; to repeat it, keep a [`GraphExec`](crate::GraphExec).
+    /// An eager queue instantiates the graph for this one launch. To launch it repeatedly, keep a
+    /// [`GraphExec`](crate::GraphExec).
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -31,6 +33,10 @@ impl Queue<'_> {
     /// assert_eq!(stream.download(&output)?, [3]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if `graph` has conditional or allocation
+    /// nodes, which CUDA forbids in a child.
     #[doc(alias = "cudaGraphAddChildGraphNode")]
     pub fn child(&mut self, graph: &Graph) -> Result<NodeId> {
         self.operation(|destination| {

@@ -14,7 +14,9 @@ use crate::plan::ShapeOptions;
 use crate::queue::{Destination, Queue, Recorder};
 use crate::track::Access;
 
-/// What a conditional tests: one `u32` or `i32` in a buffer or a view, or a [`ConditionHandle`].
+/// The value that a conditional tests: one `u32` or `i32` in a buffer or a view, or a
+/// [`ConditionHandle`]. A *conditional* is a node that branches or loops on the device, such as
+/// [`Queue::if_then`] or [`Queue::while_loop`].
 ///
 /// Conditionals take `&buffer` directly. Convert first, with `Condition::from(&buffer)`, when the
 /// body needs `&mut` to the same buffer: a `Condition` borrows nothing.
@@ -75,7 +77,8 @@ impl KernelArg for &ConditionHandle {
 /// and launches a small graph. A body may hold kernels, copies, fills, children, foreign work and
 /// other conditionals, but no host functions or events. If a closure fails, the recording fails.
 impl Queue<'_> {
-    /// Runs `body` if the condition is not zero when the device gets there.
+    /// Adds a branch on the device: the work that `body` records runs only if the condition is not
+    /// zero when the device reaches this node.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -91,6 +94,11 @@ impl Queue<'_> {
     /// assert_eq!(stream.download(&cache)?, [0]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the condition is not exactly one
+    /// element. A body cannot hold host functions or events: adding one is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn if_then<T>(
         &mut self,
         condition: impl Into<Condition>,
@@ -101,8 +109,9 @@ impl Queue<'_> {
         self.conditional(condition.into().of(ConditionalKind::If, 1), body)
     }
 
-    /// Runs the body that `body` records for `true` if the condition is not zero, and otherwise the
-    /// one for `false`. One closure records both, so that both can write the same buffers.
+    /// Adds a two-way branch on the device. `body` is called to record both sides. What it records
+    /// for `true` runs if the condition is not zero, and what it records for `false` runs
+    /// otherwise. There is one closure so that both sides can write the same buffers.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -122,7 +131,9 @@ impl Queue<'_> {
         self.conditional(condition.into().of(ConditionalKind::If, 2), body)
     }
 
-    /// Runs the body whose number is the condition's value, or none if there is no such body.
+    /// Adds a branch on the device with `cases` bodies, numbered from 0. `body` is called with each
+    /// number to record that case. The case whose number is the condition's value runs, or none if
+    /// there is no such case.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -134,6 +145,10 @@ impl Queue<'_> {
     /// assert_eq!(stream.download(&chosen)?, [30]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `cases` is 0, and otherwise as for
+    /// [`if_then`](Self::if_then).
     pub fn switch<T>(
         &mut self,
         condition: impl Into<Condition>,
@@ -144,8 +159,8 @@ impl Queue<'_> {
         self.conditional(condition.into().of(ConditionalKind::Switch, cases), body)
     }
 
-    /// Tests the condition, and runs `body` again for as long as it is not zero, but at most
-    /// `max_turns` times.
+    /// Adds a loop on the device. The condition is tested before each turn, and the work that
+    /// `body` records runs for as long as the condition is not zero, but at most `max_turns` times.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, Condition};
@@ -171,8 +186,9 @@ impl Queue<'_> {
         self.conditional(conditional, body)
     }
 
-    /// [`while_loop`](Self::while_loop) that leaves in `turns`, which has one element, how many turns ran. The body
-    /// is given that element, which then holds the number of the turn, from 0.
+    /// Adds a [`while_loop`](Self::while_loop) that counts its turns in `turns`, which must have
+    /// one element. The body is given that element, which holds the number of the current turn,
+    /// from 0. After the loop it holds how many turns ran.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, Condition};
@@ -198,8 +214,9 @@ impl Queue<'_> {
         )
     }
 
-    /// Runs `body` so many times. It is recorded once, so the graph stays small however many turns there are. The
-    /// body is given one element that holds the number of the turn, from 0.
+    /// Adds a loop on the device that runs `body` exactly `turns` times. The body is recorded once,
+    /// so the graph stays small however many turns there are. It is given a view of one element,
+    /// which holds the number of the current turn, from 0.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -240,10 +257,11 @@ impl Queue<'_> {
         })
     }
 
-    /// Gives `work` a condition for its own kernels to set, which saves a small kernel for each test.
+    /// Gives `work` a condition that your own kernels set, with `cudaGraphSetConditional`. That
+    /// saves the small kernel that the library otherwise adds for each test of a condition.
     ///
-    /// Exactly one conditional inside `work` must test it. It is 0 at the start of each launch, and
-    /// then keeps the last value set.
+    /// Exactly one conditional inside `work` must test the condition. Its value is 0 at the start
+    /// of each launch, and after that the last value set.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -262,6 +280,11 @@ impl Queue<'_> {
     /// assert_eq!(stream.download(&result)?, [5]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if no conditional tests the
+    /// condition. A second conditional that tests it fails with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
     #[doc(alias = "cudaGraphConditionalHandleCreate")]
     pub fn with_condition<T>(
         &mut self,

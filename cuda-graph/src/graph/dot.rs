@@ -16,11 +16,12 @@ const MOST_NAMES: usize = 3;
 const MOST_CHARS: usize = 200;
 
 impl Graph {
-    /// The graph in Graphviz's language, with the buffers behind each edge. Render it with `dot -Tsvg`.
+    /// Describes the graph in Graphviz's DOT language, with each edge labelled by the buffers that
+    /// need it. Render the text with `dot -Tsvg`.
     ///
-    /// Name things with [`DeviceBuffer::named`](crate::DeviceBuffer::named) and
-    /// [`Queue::label`](crate::Queue::label). A dashed edge has no buffer behind it: it was named by
-    /// hand, or comes from stream order.
+    /// Name buffers with [`DeviceBuffer::named`](crate::DeviceBuffer::named), and nodes with
+    /// [`Queue::label`](crate::Queue::label). A dashed edge is one that no buffer needs: it was
+    /// added with [`Queue::after`](crate::Queue::after), or comes from stream order.
     #[doc(alias = "cudaGraphDebugDotPrint")]
     pub fn to_dot(&self) -> Result<String> {
         let topology = self.inspect()?;

@@ -14,10 +14,15 @@ use crate::foreign::{GraphSummary, RawGraph, allocated_bytes};
 use crate::plan::{NodeHandles, Plan, emit};
 use crate::runtime::Owned;
 
-/// A finished graph of work, which keeps alive everything that its nodes point at.
+/// A description of GPU work that can be launched many times, each time with one call. Its *nodes*
+/// are operations such as kernels and copies, and its *edges* say which nodes wait for which.
 ///
-/// It never changes, so a clone is cheap and is the same graph. [Instantiate](Self::instantiate)
-/// it to run it, and once more for each copy that is to be patched apart.
+/// Make one with [`record`](Self::record) or [`Stream::capture`](crate::Stream::capture). To run
+/// it, [instantiate](Self::instantiate) it, which gives a [`GraphExec`](crate::GraphExec).
+/// Instantiate it once more for each copy that you want to [patch](crate#terms) separately.
+///
+/// A graph keeps alive everything that its nodes point at. It never changes, so a clone is cheap
+/// and refers to the same graph.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -83,7 +88,7 @@ impl Graph {
         })
     }
 
-    /// Its device.
+    /// The device that the graph's work runs on.
     pub fn device(&self) -> Device {
         self.plan.device
     }
@@ -93,18 +98,19 @@ impl Graph {
         self.plan.nodes.len()
     }
 
-    /// Whether it has no nodes.
+    /// Whether the graph has no nodes.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Whether foreign code allocated or freed memory inside it. Such a graph cannot be a child, has
-    /// one exec at a time, and may need [`ExecOptions::auto_free`](crate::ExecOptions::auto_free).
+    /// Whether [foreign](crate#terms) code allocated or freed memory inside the graph. Such a graph
+    /// cannot be a child, can have only one exec at a time, and may need
+    /// [`ExecOptions::auto_free`](crate::ExecOptions::auto_free).
     pub fn has_allocation_nodes(&self) -> bool {
         self.built.raw.summary.allocates
     }
 
-    /// The memory that it keeps alive.
+    /// Returns how much memory the graph keeps alive.
     pub fn memory(&self) -> GraphMemory {
         let footprint = self.plan.footprint();
         let resources = footprint.iter().map(|(resource, _)| &**resource);

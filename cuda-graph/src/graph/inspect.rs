@@ -30,19 +30,20 @@ pub enum NodeKind {
     Child,
     /// Stands for a [`foreign`](crate::Queue::foreign) call. In a capture it is that call's last node.
     Foreign,
-    /// Nothing.
+    /// Does nothing, and only connects edges.
     Empty,
     /// Records an event.
     EventRecord,
     /// Waits for an event.
     EventWait,
-    /// An if, a while or a switch.
+    /// Branches or loops on the device: an if, a while or a switch.
     Conditional,
     /// Allocates memory.
     Alloc,
     /// Frees memory.
     Free,
-    /// A type that this release has no name for, as CUDA numbers it. A later one may name it.
+    /// A type of node that this release has no name for, with CUDA's number for it. A later release
+    /// may give it a variant.
     Unknown(u32),
 }
 
@@ -50,21 +51,22 @@ pub enum NodeKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NodeInfo {
-    /// Its id.
+    /// The node's id.
     pub id: NodeId,
-    /// What it does.
+    /// What the node does.
     pub kind: NodeKind,
-    /// Its [label](crate::Queue::label).
+    /// The node's [label](crate::Queue::label), if it was given one.
     pub label: Option<String>,
-    /// Its kernel's name, where CUDA will tell.
+    /// The name of the node's kernel, if CUDA reports one.
     pub kernel: Option<String>,
-    /// The conditional that it lies in, and which of its bodies.
+    /// For a node inside a conditional: that conditional, and the number of the body that holds the
+    /// node.
     pub body_of: Option<(NodeId, usize)>,
-    /// The nodes that it directly follows, in order of id.
+    /// The nodes that this node directly waits for, in order of id.
     pub dependencies: Vec<NodeId>,
 }
 
-/// A graph's nodes and edges, however it was made.
+/// A graph's nodes and edges, from [`Graph::inspect`]. It is available however the graph was made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     nodes: Vec<NodeInfo>,
@@ -88,7 +90,7 @@ impl Topology {
             .collect()
     }
 
-    /// The nodes outside bodies that follow no other.
+    /// The nodes that wait for no other node, leaving out those in conditionals' bodies.
     #[doc(alias = "cudaGraphGetRootNodes")]
     pub fn roots(&self) -> Vec<NodeId> {
         let is_root = |node: &&NodeInfo| node.body_of.is_none() && node.dependencies.is_empty();
@@ -108,8 +110,12 @@ impl Topology {
 }
 
 impl Graph {
-    /// Its nodes and edges, without any that the library [adds](crate::GraphOptions::exact) to a recording for
-    /// speed or memory. Fails, naming a node on it, if an adopted graph has a cycle.
+    /// Returns the graph's nodes and edges, without any that the library
+    /// [adds](crate::GraphOptions::exact) to a recording for speed or memory.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a graph that was adopted from a
+    /// raw handle has a cycle. The error names a node on the cycle.
     pub fn inspect(&self) -> Result<Topology> {
         let plan = &self.plan;
         let body_of = |scope: u32| {

@@ -2,18 +2,21 @@
 
 use crate::device::{MemoryKind, Resource};
 
-/// The bytes that graphs keep alive, whether or not anything else does too.
+/// The memory that graphs keep alive, in bytes. Memory counts even if something else also keeps it
+/// alive.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct GraphMemory {
-    /// In device, growing and managed buffers.
+    /// The bytes in device, growing and managed buffers.
     pub buffers: usize,
-    /// In arenas. That counts all the pages of a shared one, also those that only a larger graph uses.
+    /// The bytes in [arenas](crate::Arena). All the pages of a shared arena count, even those that
+    /// only a larger graph uses.
     pub scratch: usize,
-    /// In pinned buffers and snapshots.
+    /// The bytes in pinned buffers, and in the snapshots that
+    /// [`Queue::upload`](crate::Queue::upload) takes.
     pub pinned: usize,
-    /// In the allocations that foreign work makes on each launch. Bytes that a graph uses again count
-    /// once. The driver may share them between graphs; see
+    /// The bytes that [foreign](crate#terms) work allocates on each launch. Bytes that a graph
+    /// reuses count once. The driver may share them between graphs; see
     /// [`Device::allocation_node_bytes`](crate::Device::allocation_node_bytes).
     pub allocation_nodes: usize,
 }

@@ -14,9 +14,16 @@ use crate::plan::{NodeHandles, Plan, emit};
 use crate::runtime::{Owned, copying, cuda, out, retry_once, run_callback};
 
 impl Graph {
-    /// Adopts a raw graph, which is destroyed on drop. After an error it is still the caller's.
+    /// Adopts a raw graph: the result owns it, and destroys it on drop. If this call fails, the
+    /// caller still owns the graph.
     ///
-    /// `buffers` are those of the library's that it uses, or `()`. They are kept alive and ordered.
+    /// `buffers` lists the library's buffers that the graph uses, or is `()`. They are kept alive,
+    /// and the graph's launches are ordered with other work on them.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `raw` is null, and
+    /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if the graph has too many nodes or is
+    /// nested too deeply.
     ///
     /// # Safety
     /// `raw` is a live graph of work for `device`, which nothing else changes or destroys. Every
@@ -45,7 +52,11 @@ impl Graph {
         })
     }
 
-    /// Adopts a copy of a raw graph that stays the caller's.
+    /// Adopts a copy of a raw graph. The caller still owns the original.
+    ///
+    /// # Errors
+    /// As for [`from_raw`](Self::from_raw), and [`Unsupported`](crate::ErrorKind::Unsupported) if
+    /// the graph has conditional or allocation nodes, which CUDA cannot copy.
     ///
     /// # Safety
     /// As for [`from_raw`](Self::from_raw), except that `raw` need only be left alone during the call.
@@ -63,18 +74,19 @@ impl Graph {
         }
     }
 
-    /// The raw handle, which stays ours. Do not change or destroy it, or use it while another thread
-    /// uses or drops this graph or an exec or parent of it: CUDA's graphs are not thread-safe.
+    /// Returns the raw handle, which the library still owns. Do not change or destroy it. CUDA's
+    /// graphs are not thread-safe, so do not use the handle while another thread uses or drops this
+    /// graph, an exec of it, or a graph that has it as a child.
     pub fn as_raw(&self) -> sys::cudaGraph_t {
         self.built.raw.as_raw()
     }
 
-    /// Gives up the graph, which the caller destroys. If it is shared, has been instantiated or embedded,
-    /// or has children, the caller may get a copy.
+    /// Gives up ownership of the raw graph, which the caller must destroy. If the graph is shared,
+    /// has been instantiated or used as a child, or has children, the caller may get a copy.
     ///
-    /// What its nodes point at lives until CUDA has finished with the graph and with every clone,
-    /// exec and launch of it. The library no longer orders those launches with its own work, or keeps
-    /// them from a host guard.
+    /// What the nodes point at lives until CUDA has finished with the graph and with every clone,
+    /// exec and launch of it. The library no longer orders those launches with its own work, and no
+    /// longer prevents them while a host guard holds one of their buffers.
     ///
     /// A graph with conditional or allocation nodes cannot be copied, so it stays linked to its
     /// children in the driver. Do not destroy it while another thread uses one of those.
@@ -173,8 +185,9 @@ impl Device {
         self.run_relaxed(|| out(read)).map(|bytes| bytes as usize)
     }
 
-    /// [Collects](Self::collect), and gives back the [graph memory](Self::allocation_node_bytes) that no
-    /// allocation or running graph uses.
+    /// Calls [`collect`](Self::collect), and then gives back to the device the
+    /// [memory for allocation nodes](Self::allocation_node_bytes) that no allocation or running
+    /// graph uses.
     #[doc(alias = "cudaDeviceGraphMemTrim")]
     pub fn trim_allocation_nodes(&self) -> Result<()> {
         self.collect()?;

@@ -15,7 +15,7 @@ use crate::graph::{Graph, GraphOptions};
 use crate::op::{Action, Arg, Op, Operands, Pointers, sealed::Shape};
 use crate::queue::{ForeignCall, Recorder, foreign_order};
 
-/// How a capture is [imported](Graph::import).
+/// Options for [`Graph::import`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ImportOptions {
@@ -24,7 +24,8 @@ pub struct ImportOptions {
 }
 
 impl ImportOptions {
-    /// An arena of the graph's own, and launches that are ordered with all other foreign work.
+    /// Returns the defaults: the graph has an arena of its own, and its launches are ordered with
+    /// all other foreign work.
     pub fn new() -> Self {
         Self::default()
     }
@@ -35,8 +36,9 @@ impl ImportOptions {
         self
     }
 
-    /// Orders the graph's launches by its buffers and its arena alone. Nothing else that it uses may be written by
-    /// other work, or be written by it and used by other work, unless the program orders the two itself.
+    /// Orders the graph's launches only by its declared buffers and its arena, and not with all
+    /// other foreign work. If the graph shares any other memory with other work, and either side
+    /// writes that memory, the program must order the two itself.
     pub fn unordered(mut self, on: bool) -> Self {
         self.unordered = on;
         self
@@ -44,7 +46,8 @@ impl ImportOptions {
 }
 
 impl Graph {
-    /// Turns other code's work into an ordinary graph, which is faster than a capture of it and can do more.
+    /// Turns the work of other CUDA code into an ordinary graph, which is faster than a plain
+    /// capture of that work and has fewer restrictions.
     ///
     /// The closure is given a raw stream and the addresses of `buffers`, as by
     /// [`Queue::foreign`](crate::Queue::foreign). It may launch kernels, copy, fill, call libraries such as cuBLAS,
@@ -61,9 +64,14 @@ impl Graph {
     ///
     /// # Errors
     ///
-    /// What cannot be kept or proven is [`Unsupported`](crate::ErrorKind::Unsupported), with the node and the
-    /// reason. Examples are a host function, a copy of pageable memory, an NCCL call, and an argument that differs
-    /// between the captures for no known reason. The same closure can then still be captured plainly.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the import cannot keep a node or cannot
+    /// prove what it uses. The error gives the node and the reason. Examples are a host function, a
+    /// copy of pageable memory, an NCCL call, and an argument that differs between the captures for
+    /// no known reason. The same closure can then still be captured plainly.
+    ///
+    /// [`Capture`](crate::ErrorKind::Capture) if the closure issued nothing on the stream that it
+    /// was given, and [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if the capture has
+    /// [too many branches](crate::limits::MAX_IMPORTED_BRANCHES).
     ///
     /// # Safety
     /// As for [`Queue::foreign`](crate::Queue::foreign), and the options are true. Also:

@@ -6,21 +6,23 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ImportReport {
-    /// The nodes of the capture, allocations and frees included.
+    /// The number of nodes in the capture, allocations and frees included.
     pub nodes_before: usize,
-    /// The nodes of the imported graph.
+    /// The number of nodes in the imported graph.
     pub nodes_after: usize,
-    /// The nodes on the capture's longest path.
+    /// The number of nodes on the capture's longest path.
     pub depth_before: usize,
-    /// The same for the imported graph, as [`Topology::depth`](crate::Topology::depth) counts them.
+    /// The number of nodes on the imported graph's longest path, as
+    /// [`Topology::depth`](crate::Topology::depth) counts them.
     pub depth_after: usize,
-    /// The allocations that became scratch.
+    /// The number of allocations that became [scratch](crate#terms).
     pub temporaries: usize,
-    /// The addresses in the nodes that now follow a temporary or a declared buffer.
+    /// The number of addresses in the nodes that are now tied to a temporary or a declared buffer,
+    /// and change when it moves.
     pub pointers_moved: usize,
-    /// The part of its arena that the graph uses.
+    /// The bytes of its arena that the graph uses.
     pub scratch_bytes: usize,
-    /// The most that the closure had allocated at once.
+    /// The most bytes that the closure had allocated at once.
     pub peak_live_bytes: usize,
 }
 

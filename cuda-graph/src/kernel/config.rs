@@ -11,7 +11,7 @@ use crate::device::Priority;
 pub struct Dim3(pub(crate) [u32; 3]);
 
 impl Dim3 {
-    /// The three sizes.
+    /// Returns the sizes as `[x, y, z]`.
     pub fn get(self) -> [u32; 3] {
         self.0
     }
@@ -128,7 +128,7 @@ impl Attributes {
 }
 
 impl LaunchConfig {
-    /// `grid` blocks of `block` threads.
+    /// Describes a launch of `grid` blocks, each of `block` threads.
     #[inline]
     pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
         Self {
@@ -139,7 +139,7 @@ impl LaunchConfig {
         }
     }
 
-    /// At least one thread for each of `len` elements, in blocks of 256.
+    /// Describes a launch with at least one thread for each of `len` elements, in blocks of 256.
     /// [`Kernel::config_for`](crate::Kernel::config_for) picks the block size by occupancy instead.
     #[inline]
     pub fn for_elements(len: usize) -> Self {
@@ -173,12 +173,13 @@ impl LaunchConfig {
         self.grid
     }
 
-    /// The number of threads in each.
+    /// The number of threads in each block.
     pub fn block_dim(&self) -> Dim3 {
         self.block
     }
 
-    /// Dynamic shared memory for each block. Above 48 KB the kernel is opted in for you.
+    /// Sets the dynamic shared memory of each block. Above 48 KB, CUDA needs the kernel to opt in,
+    /// which the library does for you.
     #[inline]
     pub fn shared_memory(mut self, bytes: u32) -> Self {
         self.shared_bytes = bytes;
@@ -192,8 +193,8 @@ impl LaunchConfig {
         self
     }
 
-    /// Groups blocks into clusters of this size, which must divide the grid. Above 8 blocks the kernel is opted in
-    /// for you; Hopper takes 16.
+    /// Groups blocks into clusters of this size, which must divide the grid. Above 8 blocks, CUDA
+    /// needs the kernel to opt in, which the library does for you. Hopper GPUs allow up to 16.
     pub fn cluster(mut self, blocks: impl Into<Dim3>) -> Self {
         self.attributes.cluster = Some(blocks.into());
         self
@@ -208,10 +209,13 @@ impl LaunchConfig {
     /// Asks the L2 cache to keep the buffer that is the launch's argument number `argument`, for data that kernels
     /// read again and again. `hit_ratio`, from 0 to 1, is the share of it to keep.
     ///
-    /// It is only a hint, for at most the buffer's first [`l2_window_bytes`](crate::DeviceLimits::l2_window_bytes).
-    /// The cache keeps no more than the program has set aside with `cudaDeviceSetLimit`. An exec cannot move the
-    /// window, so it refuses a patch of that argument, and a manager rebuilds its graph. A window on scratch
-    /// stays behind if a manager's later run only moves that scratch, which costs speed and changes no result.
+    /// This *window* is only a hint, and covers at most the buffer's first
+    /// [`l2_window_bytes`](crate::DeviceLimits::l2_window_bytes). The cache keeps no more than the
+    /// program has set aside with `cudaDeviceSetLimit`.
+    ///
+    /// An exec cannot move the window. So it refuses a patch of that argument, and a manager
+    /// rebuilds its graph. If the buffer is scratch, and a manager's later run only moves that
+    /// scratch, the window stays at the old address, which costs speed and changes no result.
     #[doc(alias = "cudaAccessPolicyWindow")]
     pub fn l2_window(mut self, argument: usize, hit_ratio: f32) -> Self {
         self.attributes.l2_window = Some(L2Window {
@@ -221,12 +225,13 @@ impl LaunchConfig {
         self
     }
 
-    /// Programmatic dependent launch: the kernel may start while the kernels before it still run.
+    /// Turns on programmatic dependent launch, which lets the kernel start while the kernels before
+    /// it still run.
     ///
-    /// Every block of it must call `cudaGridDependencySynchronize` before it touches a buffer, and
-    /// before it ends. It must not read what an earlier kernel writes through a `const __restrict__` pointer or with
-    /// `__ldg`, since the compiler may move such a load above that call. Both become part of the launch's safety
-    /// contract.
+    /// Every block of the kernel must call `cudaGridDependencySynchronize` before it touches a
+    /// buffer, and before it ends. The kernel must not read what an earlier kernel writes through a
+    /// `const __restrict__` pointer or with `__ldg`, since the compiler may move such a load above
+    /// that call. Both rules become part of the launch's safety contract.
     pub fn programmatic(mut self, on: bool) -> Self {
         self.attributes.programmatic = on;
         self

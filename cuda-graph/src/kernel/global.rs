@@ -20,7 +20,8 @@ pub(super) struct Variable {
 }
 
 impl Module {
-    /// The module's `__device__` or `__constant__` variable of this name, as a buffer of `len` elements.
+    /// Returns the module's `__device__` or `__constant__` variable of this name, as a buffer of
+    /// `len` elements.
     ///
     /// The buffer keeps the module loaded. A kernel is not passed the variable, so name it among the launch's
     /// arguments as [`indirect`](crate::indirect)`(&buffer)`, or with `&mut` if the kernel writes it. That orders

@@ -12,7 +12,9 @@ use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::runtime::{RawHandle, check_mode, cuda, out};
 
-/// A `__global__` function, with the sizes of its parameters. Clones are the same kernel.
+/// A `__global__` function, with the sizes of its parameters. Get one from
+/// [`Module::kernel`](crate::Module::kernel), and run it with
+/// [`Queue::launch`](crate::Queue::launch). A clone refers to the same kernel.
 #[derive(Clone)]
 #[doc(alias = "cudaKernel_t")]
 pub struct Kernel(pub(crate) Arc<KernelInfo>);
@@ -38,7 +40,7 @@ pub(crate) struct KernelInfo {
 }
 
 impl Kernel {
-    /// A kernel that is linked into the program, or a `cudaKernel_t` that other code loaded.
+    /// Wraps a kernel that is linked into the program, or a `cudaKernel_t` that other code loaded.
     ///
     /// # Safety
     /// `symbol` is the address of a `__global__` function registered with the same copy of the CUDA
@@ -129,12 +131,13 @@ impl Kernel {
         })))
     }
 
-    /// The name that it was found by. That of a kernel from [`from_symbol`](Self::from_symbol) may be mangled.
+    /// The name that the kernel was found by. For a kernel from [`from_symbol`](Self::from_symbol),
+    /// the name may be mangled.
     pub fn name(&self) -> &str {
         &self.0.name
     }
 
-    /// Its device.
+    /// The device that the kernel runs on.
     pub fn device(&self) -> Device {
         self.0.device
     }
@@ -145,7 +148,8 @@ impl Kernel {
         &self.0.parameters
     }
 
-    /// The raw handle, as `cudaLaunchKernel` takes it. It stays ours.
+    /// Returns the raw handle, as `cudaLaunchKernel` takes it. Ownership does not pass to the
+    /// caller.
     pub fn as_raw(&self) -> *const c_void {
         self.0.raw.0
     }

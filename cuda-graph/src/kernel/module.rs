@@ -18,7 +18,8 @@ const LOG_BYTES: usize = 16 << 10;
 
 /// Compiled device code, loaded on one device.
 ///
-/// Its kernels, and the graphs and launches that use them, keep it loaded. Clones are the same module.
+/// The module stays loaded for as long as any of its kernels, or any graph or launch that uses one,
+/// exists. A clone refers to the same module.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -73,7 +74,12 @@ impl JitOptions {
 }
 
 impl Module {
-    /// Loads PTX, a cubin or a fatbin; the contents say which.
+    /// Loads PTX, a cubin or a fatbin. The format is detected from the contents.
+    ///
+    /// # Errors
+    /// [`Module`](crate::ErrorKind::Module) if the image is damaged or cannot be loaded on this
+    /// device, and [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if it is
+    /// [too large](crate::limits::MAX_MODULE_BYTES).
     ///
     /// # Safety
     /// The image is what a CUDA compiler wrote, or PTX. Truncation is caught, but the driver trusts
@@ -149,7 +155,11 @@ impl Module {
         }
     }
 
-    /// [Loads](Self::load) a file.
+    /// Reads a file, and [loads](Self::load) its contents.
+    ///
+    /// # Errors
+    /// As for [`load`](Self::load), and [`Module`](crate::ErrorKind::Module) if the file cannot be
+    /// read.
     ///
     /// # Safety
     /// As for [`load`](Self::load).
@@ -160,7 +170,10 @@ impl Module {
         loaded.map_err(|error| error.context(path.display()))
     }
 
-    /// The kernel of this name.
+    /// Finds the module's kernel of this name.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the module has no such kernel.
     #[doc(alias = "cudaLibraryGetKernel")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let symbol = self.symbol(name)?;
@@ -181,7 +194,8 @@ impl Module {
         })
     }
 
-    /// The names that [`kernel`](Self::kernel) finds its kernels by, in alphabetical order.
+    /// Lists the module's kernels in alphabetical order, by the names that [`kernel`](Self::kernel)
+    /// takes.
     #[doc(alias = "cudaLibraryEnumerateKernels")]
     pub fn kernel_names(&self) -> Result<Vec<String>> {
         let readable: FxHashMap<&CStr, &str> = self
@@ -250,12 +264,12 @@ impl Module {
         Number::of_parameters(&text.to_string_lossy(), &symbol.to_string_lossy())
     }
 
-    /// Its device.
+    /// The device that the module is loaded on.
     pub fn device(&self) -> Device {
         self.0.code.device
     }
 
-    /// The raw handle, which stays ours.
+    /// Returns the raw handle, which the library still owns.
     pub fn as_raw(&self) -> sys::cudaLibrary_t {
         self.library().raw.raw()
     }

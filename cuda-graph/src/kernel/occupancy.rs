@@ -4,7 +4,7 @@ use super::{Kernel, KernelInfo, LaunchConfig};
 use crate::error::Result;
 use crate::runtime::{cuda, out};
 
-/// What the compiler gave a kernel, from [`Kernel::resources`].
+/// The registers and memory that the compiler assigned to a kernel, from [`Kernel::resources`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KernelResources {
@@ -14,7 +14,7 @@ pub struct KernelResources {
     pub shared_bytes: u32,
     /// The local memory of each thread, in bytes. That is its stack, and any registers that were spilled.
     pub local_bytes: u32,
-    /// The most threads that a block of it can have.
+    /// The most threads that a block of this kernel can have.
     pub threads_per_block: u32,
 }
 
@@ -24,36 +24,38 @@ pub struct KernelResources {
 pub struct Occupancy {
     /// How many blocks one multiprocessor holds at once.
     pub blocks_per_multiprocessor: u32,
-    /// The share of its warps that those blocks use, from 0 to 1.
+    /// The share of the multiprocessor's warps that those blocks use, from 0 to 1.
     pub fraction: f32,
-    /// What keeps one more block out.
+    /// The resource that leaves no room for one more block.
     pub limited_by: OccupancyLimit,
     /// The most blocks that a [cooperative](LaunchConfig::cooperative) launch without clusters can have.
     pub largest_cooperative_grid: u32,
 }
 
-/// What a multiprocessor runs out of first. Where several do at once, it is the first of these.
+/// The resource that a multiprocessor runs out of first. If several run out at once, the one that
+/// is listed first here is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum OccupancyLimit {
-    /// It holds no more threads.
+    /// The multiprocessor can hold no more threads.
     Threads,
-    /// It holds no more blocks, however small. Use larger ones.
+    /// The multiprocessor can hold no more blocks, however small they are. Use larger blocks.
     Blocks,
-    /// It has no more shared memory.
+    /// The multiprocessor has no more shared memory.
     SharedMemory,
-    /// It has no more registers.
+    /// The multiprocessor has no more registers.
     Registers,
 }
 
 impl Kernel {
-    /// Its registers, and its shared and local memory.
+    /// Returns the registers, shared memory and local memory that the kernel uses.
     #[doc(alias = "cudaFuncGetAttributes")]
     pub fn resources(&self) -> KernelResources {
         self.0.resources
     }
 
-    /// How well blocks of this size and with this shared memory fill a multiprocessor. The grid does not matter.
+    /// Computes how well this kernel fills a multiprocessor, with the block size and shared memory
+    /// of `config`. The grid does not matter.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, OccupancyLimit};
@@ -66,7 +68,8 @@ impl Kernel {
     /// ```
     ///
     /// # Errors
-    /// If the kernel cannot be launched with such blocks.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the kernel cannot be launched with
+    /// such blocks.
     #[doc(alias = "cudaOccupancyMaxActiveBlocksPerMultiprocessor")]
     pub fn occupancy(&self, config: LaunchConfig) -> Result<Occupancy> {
         /// Shared memory is handed out in pieces of at most this size.
@@ -99,8 +102,9 @@ impl Kernel {
         })
     }
 
-    /// At least one thread for each of `len` elements, in the block size that keeps the most
-    /// threads on a multiprocessor when each block has `shared_bytes` of dynamic shared memory.
+    /// Describes a launch with at least one thread for each of `len` elements. It picks the block
+    /// size that keeps the most threads on a multiprocessor when each block has `shared_bytes` of
+    /// dynamic shared memory.
     #[doc(alias = "cudaOccupancyMaxPotentialBlockSize")]
     pub fn config_for(&self, len: usize, shared_bytes: u32) -> Result<LaunchConfig> {
         self.0.allow_shared(shared_bytes)?;

@@ -14,7 +14,10 @@ use crate::error::{Result, bail};
 pub struct Buckets(Vec<usize>);
 
 impl Buckets {
-    /// These sizes, in any order.
+    /// Creates a bucket for each of these sizes, which may be in any order.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `sizes` is empty.
     pub fn new(sizes: impl IntoIterator<Item = usize>) -> Result<Self> {
         let mut sizes: Vec<_> = sizes.into_iter().collect();
         if sizes.is_empty() {
@@ -25,7 +28,7 @@ impl Buckets {
         Ok(Self(sizes))
     }
 
-    /// The powers of two below `largest`, and `largest` itself.
+    /// Creates a bucket for each power of two below `largest`, and one for `largest` itself.
     pub fn powers_of_two(largest: usize) -> Self {
         Self(
             (0..usize::BITS)

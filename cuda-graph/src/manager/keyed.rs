@@ -21,7 +21,8 @@ pub struct KeyedCapture<'a, K> {
 }
 
 impl<K: Hash + Eq> GraphManager<K> {
-    /// [Records](Graph::record) a graph under `key`, in place of any other. Nothing runs.
+    /// [Records](Graph::record) a graph and stores its exec under `key`, replacing any that was
+    /// there. Nothing runs.
     pub fn record<Q: ToOwned<Owned = K> + ?Sized, T>(
         &self,
         key: &Q,
@@ -32,7 +33,8 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.insert(key, &graph)
     }
 
-    /// [Captures](Stream::capture) a graph under `key`, in place of any other. Nothing runs.
+    /// [Captures](Stream::capture) a graph and stores its exec under `key`, replacing any that was
+    /// there. Nothing runs.
     pub fn capture<Q: ToOwned<Owned = K> + ?Sized, T>(
         &self,
         key: &Q,
@@ -45,7 +47,8 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.insert(key, &graph)
     }
 
-    /// [`capture`](Self::capture) as a guard.
+    /// Begins a [capture](Self::capture) without a closure. [`KeyedCapture::end`] stores the result
+    /// under `key`.
     pub fn begin_capture<'a, Q: ToOwned<Owned = K> + ?Sized>(
         &'a self,
         key: &Q,
@@ -59,8 +62,9 @@ impl<K: Hash + Eq> GraphManager<K> {
         })
     }
 
-    /// The exec under `key`, or else a new [capture](Self::capture). The values in a graph that
-    /// exists stay as they were captured; [`run`](Self::run) keeps them current.
+    /// Returns the exec under `key`, or [captures](Self::capture) one if there is none. An exec
+    /// that already exists keeps the values that it was captured with; to keep them current, use
+    /// [`run`](Self::run).
     pub fn get_or_capture<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T>(
         &self,
         key: &Q,
@@ -74,7 +78,12 @@ impl<K: Hash + Eq> GraphManager<K> {
             .map_or_else(|| self.capture(key, stream, work), Ok)
     }
 
-    /// Launches the graph under `key` as it is. An eager [run](Self::run) neither makes nor updates one.
+    /// Launches the exec under `key`, without bringing it up to date.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if there is no exec under `key`. It may have been
+    /// evicted, and an eager [run](Self::run) neither makes nor updates one. Otherwise as for
+    /// [`GraphExec::launch`].
     pub fn launch<Q: Hash + Eq + ?Sized>(&self, key: &Q, stream: &Stream) -> Result<()>
     where
         K: Borrow<Q>,
@@ -85,6 +94,9 @@ impl<K: Hash + Eq> GraphManager<K> {
     }
 
     /// [Updates or rebuilds](GraphExec::update_or_rebuild) the exec under `key`.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if there is no exec under `key`.
     pub fn update<Q: Hash + Eq + ?Sized>(&self, key: &Q, graph: &Graph) -> Result<Outcome>
     where
         K: Borrow<Q>,
@@ -120,7 +132,7 @@ impl<K: Hash + Eq> GraphManager<K> {
 }
 
 impl<K: Hash + Eq> KeyedCapture<'_, K> {
-    /// The queue whose operations are captured.
+    /// Returns the queue whose operations are captured.
     pub fn queue(&mut self) -> Queue<'_> {
         self.session.queue()
     }

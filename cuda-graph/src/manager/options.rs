@@ -4,7 +4,7 @@ use crate::exec::ExecOptions;
 use crate::graph::{CaptureMode, GraphOptions};
 use crate::memory::Arena;
 
-/// How a [`GraphManager`](crate::GraphManager) behaves.
+/// Options for a [`GraphManager`](crate::GraphManager).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ManagerOptions {
@@ -28,49 +28,54 @@ impl Default for ManagerOptions {
 }
 
 impl ManagerOptions {
-    /// Room for 256 graphs, each built on its first run, in an arena of the manager's own.
+    /// Returns the defaults: the manager keeps up to 256 graphs, builds each on its first run, and
+    /// has an arena of its own.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Keeps at most this many graphs, and evicts the one used longest ago to make room.
+    /// Keeps at most this many graphs, and evicts the least recently used to make room.
     pub fn capacity(mut self, graphs: usize) -> Self {
         self.capacity = graphs;
         self
     }
 
-    /// [Runs](crate::GraphManager::run) a key eagerly this many times before building a graph for
-    /// it, so that keys which never repeat cost no instantiation and evict nothing.
+    /// [Runs](crate::GraphManager::run) a key's work this many times without a graph before
+    /// building one, so that keys which never repeat cost no instantiation and evict nothing.
     pub fn eager_runs(mut self, runs: u32) -> Self {
         self.eager_runs = runs;
         self
     }
 
-    /// The arena for its graphs' scratch. Graphs that use scratch from one arena never overlap.
+    /// Sets the arena that holds the graphs' [scratch](crate#terms). Graphs that use scratch from
+    /// one arena never run at the same time.
     pub fn arena(mut self, arena: &Arena) -> Self {
         self.arena = Some(arena.clone());
         self
     }
 
-    /// The mode of its captures.
+    /// Sets the mode of the manager's captures.
     pub fn capture_mode(mut self, mode: CaptureMode) -> Self {
         self.graph = self.graph.capture_mode(mode);
         self
     }
 
-    /// The [scratch budget](GraphOptions::scratch_budget) of each of its recordings.
+    /// Sets the [scratch budget](GraphOptions::scratch_budget) of each graph that the manager
+    /// records.
     pub fn scratch_budget(mut self, bytes: usize) -> Self {
         self.graph = self.graph.scratch_budget(bytes);
         self
     }
 
-    /// Makes its recordings [exact](GraphOptions::exact). An exec may still keep edges that an earlier run needed.
+    /// Makes the manager's recordings [exact](GraphOptions::exact). An exec may still keep edges
+    /// that an earlier run needed.
     pub fn exact(mut self, on: bool) -> Self {
         self.graph = self.graph.exact(on);
         self
     }
 
-    /// How its graphs are instantiated, and whether they are [timed](ExecOptions::timed).
+    /// Sets how the manager's graphs are instantiated, and whether they are
+    /// [timed](ExecOptions::timed).
     pub fn exec(mut self, options: ExecOptions) -> Self {
         self.exec = options;
         self

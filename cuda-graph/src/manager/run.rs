@@ -12,21 +12,25 @@ use crate::graph::Graph;
 use crate::queue::{Queue, Recorder};
 
 impl<K: Hash + Eq> GraphManager<K> {
-    /// Runs `work` on `stream`, exactly once, as the graph under `key`.
+    /// Runs the operations that `work` issues on `stream`, exactly once, by bringing the graph
+    /// under `key` up to date and launching it.
     ///
-    /// The closure is called every time, to record. The result is that of running it on
-    /// `stream.queue()`, provided that it issues all its work through the queue. If it fails, none of
-    /// its work runs, unless this run is an eager one.
+    /// The closure is called every time, and what it issues is compared with the last run under
+    /// this key. The result is the same as running the closure on `stream.queue()`, provided that
+    /// it issues all its work through the queue. If the closure fails, none of its work runs,
+    /// unless this run is [eager](Self::set_eager).
     ///
-    /// A graph keeps alive the buffers of its last run. When an allocation finds no room, the idle graphs that
-    /// this call made give way if that could help, and are built again on their next run.
+    /// A graph keeps alive the buffers of its last run. When an allocation finds no room, idle
+    /// graphs that this method built are evicted if that could help, and are built again on their
+    /// next run.
     ///
-    /// A [`NodeId`](crate::NodeId) names a position, so those of earlier runs may mean other nodes
-    /// after a rebuild.
+    /// A [`NodeId`](crate::NodeId) names a position in the graph, so after a rebuild, ids from
+    /// earlier runs may mean other nodes.
     ///
     /// Launches, copies, fills and scratch that differ from the last run only in values and launch
-    /// shapes cost no heap allocation. Another view, buffer or size of scratch costs a patch of the nodes that use
-    /// it. If that needs an edge which the graph lacks, it is rebuilt, and keeps the edges of both runs.
+    /// shapes cost no heap allocation. A different view, buffer or size of scratch costs a patch of
+    /// the nodes that use it. If the change needs an edge that the graph lacks, the graph is
+    /// rebuilt, and keeps the edges of both runs.
     pub fn run<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T>(
         &self,
         key: &Q,
@@ -40,7 +44,8 @@ impl<K: Hash + Eq> GraphManager<K> {
             .map(|(outcome, _)| outcome)
     }
 
-    /// [`run`](Self::run) with the closure's value, and its own error type.
+    /// [Runs](Self::run) `work`, and also returns the closure's value. The closure can use your own
+    /// error type.
     pub fn run_with<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T, E: From<Error>>(
         &self,
         key: &Q,

@@ -37,39 +37,39 @@ impl ManagerTotals {
     }
 }
 
-/// A manager's figures at one moment. It prints as a table.
+/// A snapshot of a manager's statistics. It prints as a table.
 ///
 /// The counts include graphs that have since been evicted or removed. Many evictions beside few
 /// replays mean that the keys change too often for the capacity.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ManagerStats<K = String> {
-    /// Graph launches.
+    /// The number of graph launches.
     pub launches: u64,
-    /// Launches with nothing changed since the one before.
+    /// The number of launches for which nothing had changed since the launch before.
     pub replays: u64,
-    /// Patches and updates made in place.
+    /// The number of patches and updates that were made in place.
     pub patches: u64,
-    /// Times that a graph was instantiated anew.
+    /// How often a graph had to be instantiated again.
     pub rebuilds: u64,
-    /// Graphs put under a key.
+    /// How often a graph was stored under a key.
     pub builds: u64,
-    /// Graphs pushed out by the capacity, or for want of memory.
+    /// The number of graphs that were evicted, to stay within the capacity or to free memory.
     pub evictions: u64,
-    /// Runs that used no graph.
+    /// The number of runs that used no graph.
     pub eager_runs: u64,
     /// The GPU time of all [timed](crate::ExecOptions::timed) launches.
     pub total_gpu_time: Duration,
-    /// What its graphs keep alive, counting once what they share.
+    /// The memory that the manager's graphs keep alive. Memory that they share counts once.
     pub memory: GraphMemory,
-    /// Each graph, from the most recently used to the least.
+    /// The key and statistics of each graph, from the most recently used to the least.
     pub graphs: Vec<(K, ExecStats)>,
-    /// Each named pool.
+    /// The name and statistics of each pool from [`GraphManager::create_pool`].
     pub pools: Vec<(String, PoolStats)>,
 }
 
 impl<K: Hash + Eq> GraphManager<K> {
-    /// Its figures now. It waits for no launch.
+    /// Returns the manager's current statistics, without waiting for any launch.
     pub fn stats(&self) -> Result<ManagerStats<K>>
     where
         K: Clone,

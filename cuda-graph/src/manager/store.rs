@@ -24,11 +24,15 @@ use crate::runtime::{forked, lock};
 /// How many keys that have no graph yet are remembered, for each graph that there is room for.
 const SIGHTINGS_PER_GRAPH: usize = 16;
 
-/// Graphs by key, kept up to date with the code that describes them.
+/// A cache of graphs by key, which keeps each graph up to date with the code that describes it.
 ///
-/// Call [`run`](Self::run) on every step with the step's closure. The manager replays the key's
-/// graph if nothing has changed, patches the nodes that have, and rebuilds only if the structure
-/// has. It is `Sync`, and holds no lock while a closure runs.
+/// Use it for work that repeats with different values, buffers or sizes. Call [`run`](Self::run) on
+/// every step, with a closure that issues the step's work. If nothing has changed since the last
+/// run under that key, the manager launches the same [exec](crate#terms) again. If some nodes have
+/// changed, it *patches* them in place first. Only if the structure has changed does it *rebuild*,
+/// which means instantiating a new exec.
+///
+/// A manager is `Sync`, and holds no lock while a closure runs.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, Outcome};
@@ -72,12 +76,15 @@ pub(super) struct ManagerStore<K> {
 }
 
 impl<K: Hash + Eq> GraphManager<K> {
-    /// An empty manager with the default options.
+    /// Creates an empty manager with the default options.
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_options(device, ManagerOptions::default())
     }
 
-    /// An empty manager.
+    /// Creates an empty manager with the given options.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the capacity is 0.
     pub fn with_options(device: &Device, options: ManagerOptions) -> Result<Self> {
         let Some(sightings) =
             NonZeroUsize::new(options.capacity.saturating_mul(SIGHTINGS_PER_GRAPH))
@@ -114,17 +121,18 @@ impl<K: Hash + Eq> GraphManager<K> {
         })
     }
 
-    /// Its device.
+    /// The device that the manager's graphs run on.
     pub fn device(&self) -> Device {
         self.device
     }
 
-    /// The arena that its graphs share.
+    /// The arena that the manager's graphs share for their scratch.
     pub fn arena(&self) -> &Arena {
         &self.arena
     }
 
-    /// Makes [`run`](Self::run) use no graphs, for debugging. `CUDA_GRAPH_EAGER=1` starts it so.
+    /// Makes [`run`](Self::run) issue each operation directly on the stream, with no graph, for
+    /// debugging. With `CUDA_GRAPH_EAGER=1`, a manager starts in this mode.
     pub fn set_eager(&self, on: bool) {
         self.eager.store(on, Ordering::Relaxed);
     }
@@ -134,7 +142,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.eager.load(Ordering::Relaxed)
     }
 
-    /// Instantiates `graph` under `key`, in place of any other.
+    /// Instantiates `graph` and stores the exec under `key`, replacing any that was there.
     pub fn insert<Q: ToOwned<Owned = K> + ?Sized>(
         &self,
         key: &Q,
@@ -143,7 +151,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.insert_owned(key.to_owned(), graph)
     }
 
-    /// The exec under `key`, which then counts as just used.
+    /// Returns the exec under `key`, and marks it as the most recently used.
     pub fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<GraphExec>
     where
         K: Borrow<Q>,
@@ -151,7 +159,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.peek(|store| store.graphs.get(key))
     }
 
-    /// Takes out the exec under `key`. Its launches go on.
+    /// Removes the exec under `key`, and returns it. Launches that were already issued still run.
     pub fn remove<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<GraphExec>
     where
         K: Borrow<Q>,
@@ -181,12 +189,16 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.peek(|store| store.graphs.len())
     }
 
-    /// Whether there are none.
+    /// Whether the manager has no graphs.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Creates a pool under a name that no other has.
+    /// Creates a memory pool, and stores it under `name`.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the manager already has a pool of
+    /// that name.
     pub fn create_pool(&self, name: &str, options: PoolOptions) -> Result<MemoryPool> {
         let pool = MemoryPool::with_options(&self.device, options)?;
         let mut store = self.store()?;
@@ -198,12 +210,13 @@ impl<K: Hash + Eq> GraphManager<K> {
         Ok(pool)
     }
 
-    /// The pool of this name.
+    /// Returns the pool that is stored under `name`.
     pub fn pool(&self, name: &str) -> Option<MemoryPool> {
         self.peek(|store| store.pools.get(name).cloned())
     }
 
-    /// Forgets a pool, which lives on while it has buffers.
+    /// Removes the pool of this name from the manager, and returns it. The pool lives on while it
+    /// has buffers.
     pub fn remove_pool(&self, name: &str) -> Option<MemoryPool> {
         self.peek(|store| store.pools.remove(name))
     }

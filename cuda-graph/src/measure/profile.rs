@@ -9,21 +9,22 @@ use crate::graph::{NodeKind, title};
 use crate::node_id::NodeId;
 use crate::plan::{EventPair, Node, Plan};
 
-/// When one node ran.
+/// When one node ran, and for how long, in a [`Profile`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NodeTime {
-    /// Its id.
+    /// The node's id.
     pub id: NodeId,
-    /// What it does.
+    /// What the node does.
     pub kind: NodeKind,
-    /// Its label, or else its kernel's name or its kind.
+    /// The node's label, or else its kernel's name or its kind.
     pub name: String,
-    /// When it could start, counted from the first node.
+    /// When the node was able to start, counted from the start of the first node.
     pub start: Duration,
-    /// How long it took from then, the [overhead](Profile::overhead) included.
+    /// How long the node took from `start`, the [overhead](Profile::overhead) included.
     pub duration: Duration,
-    /// Whether it lies on the path whose work adds up to the most time.
+    /// Whether the node lies on the critical path, which is the path whose work adds up to the most
+    /// time.
     pub critical: bool,
 }
 
@@ -33,9 +34,10 @@ pub struct NodeTime {
 pub struct Profile {
     /// Every node outside conditionals' bodies. A child or a conditional is timed whole.
     pub nodes: Vec<NodeTime>,
-    /// From the first node's start to the last one's end.
+    /// The time from the start of the first node to the end of the last.
     pub total: Duration,
-    /// What measuring adds to each node: the median time measured for an empty one.
+    /// The time that measuring adds to each node, which is the median time measured for an empty
+    /// node.
     pub overhead: Duration,
 }
 
@@ -104,8 +106,8 @@ impl Profile {
         }
     }
 
-    /// The profile in Chrome's trace format, which Perfetto opens. The critical path has a track of
-    /// its own, and the process's name states the overhead.
+    /// Formats the profile as a Chrome trace, which Perfetto opens. The critical path has a track
+    /// of its own, and the process's name states the overhead.
     pub fn to_chrome_trace(&self) -> String {
         let micros = |time: Duration| time.as_secs_f64() * 1e6;
         let overhead = micros(self.overhead);

@@ -11,30 +11,31 @@ const FEWEST_FOR_TREND: usize = 20;
 const LEAST_CHANGE: f64 = 0.05;
 const LEAST_SIGMAS: f64 = 3.9;
 
-/// Which way durations are going.
+/// Whether recent durations are getting shorter or longer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Trend {
     /// The newer half of the recent samples is clearly faster than the older half.
     Improving,
-    /// The halves differ by less than 5%, or by no more than noise would; or there are too few.
+    /// The two halves differ by less than 5%, or by no more than noise would, or there are too few
+    /// samples to tell.
     #[default]
     Stable,
     /// The newer half is clearly slower.
     Degrading,
 }
 
-/// A summary of durations. The percentiles and the trend are of the latest 1,024.
+/// A summary of measured durations. The percentiles and the trend cover only the latest 1,024.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Timings {
-    /// How many were measured.
+    /// How many durations were measured.
     pub count: u64,
-    /// Their sum.
+    /// The sum of the durations.
     pub total: Duration,
-    /// Their mean.
+    /// The mean duration.
     pub mean: Duration,
-    /// The latest.
+    /// The latest duration.
     pub last: Duration,
     /// The median.
     pub p50: Duration,
@@ -42,7 +43,7 @@ pub struct Timings {
     pub p90: Duration,
     /// The 99th percentile.
     pub p99: Duration,
-    /// Which way they are going.
+    /// Whether the durations are getting shorter or longer.
     pub trend: Trend,
 }
 

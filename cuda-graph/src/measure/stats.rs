@@ -5,23 +5,24 @@ use std::mem;
 use super::{LaunchTimer, Timings};
 use crate::graph::GraphMemory;
 
-/// An exec's figures at one moment.
+/// A snapshot of an exec's statistics, from [`GraphExec::stats`](crate::GraphExec::stats).
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ExecStats {
-    /// How often it was launched.
+    /// How often the exec was launched.
     pub launches: u64,
-    /// Launches that repeated the one before, with nothing changed in between.
+    /// The number of launches for which nothing had changed since the launch before.
     pub replays: u64,
-    /// Patches and updates made in place.
+    /// The number of patches and updates that were made in place.
     pub patches: u64,
-    /// Times that it was instantiated anew.
+    /// How often the exec had to be instantiated again.
     pub rebuilds: u64,
-    /// What it keeps alive.
+    /// The memory that the exec keeps alive.
     pub memory: GraphMemory,
-    /// If [timed](crate::ExecOptions::timed): how long finished launches took on the GPU.
+    /// How long finished launches took on the GPU, if the exec is
+    /// [timed](crate::ExecOptions::timed).
     pub gpu_time: Option<Timings>,
-    /// If timed: how long the host spent in `cudaGraphLaunch`.
+    /// How long the host spent in `cudaGraphLaunch`, if the exec is timed.
     pub enqueue_time: Option<Timings>,
 }
 

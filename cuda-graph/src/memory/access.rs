@@ -26,7 +26,7 @@ pub(crate) mod sealed {
 /// A buffer or a view that work can read.
 #[expect(private_bounds, reason = "it is sealed")]
 pub trait Source<T>: sealed::Readable<T> {
-    /// All of it, as a view, which generic code can pass to a kernel.
+    /// Returns a view of all the elements, which generic code can pass to a kernel.
     fn as_view(&self) -> View<'_, T> {
         View::whole(self.region())
     }
@@ -35,7 +35,7 @@ pub trait Source<T>: sealed::Readable<T> {
 /// A buffer or a view that work can write.
 #[expect(private_bounds, reason = "it is sealed")]
 pub trait Target<T>: Source<T> + sealed::Writable<T> {
-    /// All of it, as a view to write.
+    /// Returns a view of all the elements, for work to write.
     fn as_view_mut(&mut self) -> ViewMut<'_, T> {
         ViewMut::whole(self.region())
     }

@@ -9,11 +9,13 @@ use crate::device::{Device, MemoryKind, Point, Points, PoolId, Resource, Spare, 
 use crate::error::{Result, bail};
 use crate::runtime::{forked, lock};
 
-/// Memory for the [scratch](crate::Queue::scratch) of graphs that do not need to run at once.
+/// The device memory that holds graphs' temporary buffers, their [scratch](crate::Queue::scratch).
+/// Graphs that do not need to run at the same time can share one arena.
 ///
-/// Graphs that share an arena share its bytes, so their launches are ordered one after another. It holds
-/// about what the largest of them needs, in whatever order they are made, and shrinks when that one goes.
-/// Clones are the same arena, and each graph keeps alive the part that it uses.
+/// Graphs that share an arena use the same bytes, so their launches run one after another. The
+/// arena holds about as much as the largest of them needs, in whatever order they are made, and
+/// shrinks when that graph is gone. A clone refers to the same arena, and each graph keeps alive
+/// the part that it uses.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, Arena, GraphOptions};
@@ -33,9 +35,10 @@ use crate::runtime::{forked, lock};
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 ///
-/// Its memory comes in pages of 2 MiB. While whole pages would waste much, which is never above 6.4 MiB, it
-/// takes blocks from its pool instead. On a device without virtual memory it always does, and then holds more
-/// if small graphs are made before large ones.
+/// An arena takes memory in pages of 2 MiB. While it is so small that whole pages would waste much,
+/// which is never the case above 6.4 MiB, it takes blocks from its pool instead. On a device
+/// without virtual memory it always takes blocks, and then holds more if small graphs are made
+/// before large ones.
 #[derive(Clone)]
 pub struct Arena(Arc<ArenaInner>);
 
@@ -57,7 +60,7 @@ struct ArenaState {
 }
 
 impl Arena {
-    /// An empty arena that counts against the limit of `pool`.
+    /// Creates an empty arena, whose memory counts against the limit of `pool`.
     pub fn new(pool: &MemoryPool) -> Self {
         let inner = Arc::new(ArenaInner {
             pool: pool.clone(),
@@ -79,7 +82,7 @@ impl Arena {
         }))
     }
 
-    /// Names it for error messages.
+    /// Gives the arena a name for error messages.
     pub fn named(self, name: &str) -> Self {
         self.peek(|state| {
             state.name = Some(name.into());
@@ -90,24 +93,26 @@ impl Arena {
         self
     }
 
-    /// Its device.
+    /// The device that the arena's memory is on.
     pub fn device(&self) -> Device {
         self.pool().device()
     }
 
-    /// The device memory that it holds.
+    /// The bytes of device memory that the arena holds.
     pub fn bytes(&self) -> usize {
         self.peek(|state| state.resources().map(|one| one.usable_and_held().1).sum())
     }
 
-    /// Waits for its graphs' launches, and gives its pages back to the device. Its few blocks stay.
+    /// Puts the arena to sleep: waits for the launches of its graphs, and gives its pages back to
+    /// the device. It keeps the few blocks that it took from its pool.
     ///
-    /// Until it is [woken](Self::wake), launching or making a graph that has scratch in it fails with
-    /// [`ErrorKind::Asleep`](crate::ErrorKind::Asleep). The library does not see launches of a raw handle,
-    /// and those would fault.
+    /// Until the arena is [woken](Self::wake), launching or making a graph that has scratch in it
+    /// fails with [`Asleep`](crate::ErrorKind::Asleep). The library does not see launches of a raw
+    /// handle, and those would fault.
     ///
     /// # Errors
-    /// `Unsupported` on a device without virtual memory. After any error it is awake.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on a device without virtual memory. After any
+    /// error the arena is awake.
     pub fn sleep(&self) -> Result<()> {
         let device = self.device();
         let has_pages = page_size(device)?.is_some();
@@ -139,11 +144,12 @@ impl Arena {
         waited
     }
 
-    /// Takes memory again, at the same addresses, so that every graph works as before. If it is awake, this
-    /// does nothing.
+    /// Takes memory again after [`sleep`](Self::sleep), at the same addresses, so that every graph
+    /// works as before. If the arena is awake, this does nothing.
     ///
     /// # Errors
-    /// `OutOfMemory` if there is no room. It is then still asleep, and the call can be repeated.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. The arena is then still
+    /// asleep, and the call can be repeated.
     pub fn wake(&self) -> Result<()> {
         let needed = self
             .state()?
@@ -153,7 +159,7 @@ impl Arena {
         self.pool().0.with_room(needed, || self.state()?.wake())
     }
 
-    /// Whether it is asleep.
+    /// Whether the arena is [asleep](Self::sleep).
     pub fn is_asleep(&self) -> bool {
         self.peek(|state| state.asleep)
     }

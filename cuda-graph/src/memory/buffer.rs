@@ -16,9 +16,9 @@ use crate::track::Span;
 
 /// An array in device memory.
 ///
-/// It is the only handle to its memory, but graphs and running work keep that memory alive after
-/// it is dropped. Passing `&buffer` says that an operation reads it and `&mut buffer` that it may
-/// write; the borrow ends with the call.
+/// A buffer is the only handle to its memory, but graphs and running work keep that memory alive
+/// after the buffer is dropped. Passing `&buffer` says that an operation reads it, and
+/// `&mut buffer` that the operation may write it. The borrow ends with the call.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -113,7 +113,7 @@ impl<T> DeviceBuffer<T> {
     length_methods!();
     view_methods!();
 
-    /// Its device.
+    /// The device that the buffer belongs to.
     pub fn device(&self) -> Device {
         match &self.storage {
             BufferStorage::Real(resource) => resource.device,
@@ -122,7 +122,7 @@ impl<T> DeviceBuffer<T> {
         }
     }
 
-    /// Names it for pictures and error messages.
+    /// Gives the buffer a name for [`Graph::to_dot`](crate::Graph::to_dot) and for error messages.
     pub fn named(self, name: &str) -> Self {
         match &self.storage {
             BufferStorage::Real(resource) => resource.set_name(name),
@@ -132,10 +132,11 @@ impl<T> DeviceBuffer<T> {
         self
     }
 
-    /// Its device address. A recording's scratch has none yet, so for that this is null and logs a warning. To put
-    /// an address in a kernel's struct, use a [`StructArg`](crate::StructArg), which works for scratch too.
+    /// Returns the buffer's device address. During a recording, [scratch](crate#terms) has no
+    /// address yet, so for scratch this returns null and logs a warning. To put an address in a
+    /// kernel's struct, use a [`StructArg`](crate::StructArg), which works for scratch too.
     ///
-    /// The library does not see accesses through it. Declare them with
+    /// The library does not see accesses through the address. Declare them with
     /// [`indirect`](crate::indirect) or [`Queue::foreign`](crate::Queue::foreign).
     pub fn as_raw(&self) -> *mut T {
         let address = sealed::Memory::region(self).address();

@@ -19,11 +19,12 @@ use crate::track::Span;
 
 /// An array in device memory that grows without moving, and that can give its memory back for a while.
 ///
-/// It reserves addresses for its whole capacity, and takes memory only for its length. So a cache can grow
-/// under graphs that are never recorded again.
+/// The buffer reserves addresses for its whole capacity, and takes memory only for its length. So a
+/// cache can grow while graphs use it, and those graphs need not be recorded again.
 ///
-/// Pass the buffer itself to such a graph's kernels or foreign work. That stands for all of it, however far it
-/// has grown when the graph is launched. A copy, a fill or a view has the length that it was made with.
+/// Pass the buffer itself, not a view, to such a graph's kernels or foreign work. The argument then
+/// covers the whole buffer, however far it has grown when the graph is launched. A copy, a fill or
+/// a view keeps the length that it was made with.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, Contents, GrowingBuffer};
@@ -53,25 +54,26 @@ pub struct GrowingBuffer<T> {
     element: PhantomData<T>,
 }
 
-/// What becomes of a [`GrowingBuffer`]'s elements while it sleeps.
+/// What happens to a [`GrowingBuffer`]'s elements while it [sleeps](GrowingBuffer::sleep).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Contents {
-    /// They are lost, and it wakes with unspecified contents.
+    /// The elements are lost, and the buffer wakes with unspecified contents.
     Discard,
-    /// They wait in pinned host memory. The buffer keeps that for its next sleep, until it is dropped or
-    /// discards its contents.
+    /// The elements are saved in pinned host memory. The buffer keeps that memory for its next
+    /// sleep, until it is dropped or discards its contents.
     Keep,
 }
 
 impl<T: Pod> GrowingBuffer<T> {
-    /// An empty buffer that can grow to `capacity` elements, and counts against the limit of `pool` as it does.
+    /// Creates an empty buffer that can grow to `capacity` elements. Its memory counts against the
+    /// limit of `pool` as it grows.
     ///
-    /// The capacity costs only address space, of which a process has about 128 TiB. The length takes pages of
-    /// 2 MiB, and the limit counts whole ones.
+    /// The capacity costs only address space, of which a process has about 128 TiB. Memory for the
+    /// length is taken in pages of 2 MiB, and the pool's limit counts whole pages.
     ///
     /// # Errors
-    /// `Unsupported` on a device without virtual memory.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on a device without virtual memory.
     pub fn new(pool: &MemoryPool, capacity: usize) -> Result<Self> {
         let bytes = byte_len::<T>(capacity)?;
         let Some(page) = page_size(pool.device())? else {
@@ -90,13 +92,16 @@ impl<T: Pod> GrowingBuffer<T> {
         })
     }
 
-    /// Makes it at least `len` elements long. The new ones have unspecified contents.
+    /// Makes the buffer at least `len` elements long. The new elements have unspecified contents.
     ///
-    /// It waits for no work, and may be called during a capture. It never shrinks, since graphs may point
-    /// anywhere in it.
+    /// This call waits for no work, and may be made during a capture. The buffer never shrinks,
+    /// since graphs may point anywhere in it.
     ///
     /// # Errors
-    /// `InvalidArgument` past its capacity, `OutOfMemory` and `Asleep`. Each leaves it as it was.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `len` is more than the capacity,
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room, and
+    /// [`Asleep`](crate::ErrorKind::Asleep) if the buffer is asleep. Each leaves the buffer as it
+    /// was.
     pub fn grow_to(&mut self, len: usize) -> Result<()> {
         self.device().usable()?;
         self.resource.check_awake()?;
@@ -114,15 +119,17 @@ impl<T: Pod> GrowingBuffer<T> {
         Ok(())
     }
 
-    /// Waits for the work that uses it, and gives its memory back to the device. If it is asleep already, this
-    /// only discards its contents, if that is asked for.
+    /// Puts the buffer to sleep: waits for the work that uses it, and gives its memory back to the
+    /// device. If the buffer is already asleep, the only effect is that [`Contents::Discard`]
+    /// discards the saved contents.
     ///
-    /// Until it is [woken](Self::wake), work that uses it fails with
-    /// [`ErrorKind::Asleep`](crate::ErrorKind::Asleep). The library does not see uses of its address or
+    /// Until the buffer is [woken](Self::wake), work that uses it fails with
+    /// [`Asleep`](crate::ErrorKind::Asleep). The library does not see uses of the raw address or
     /// launches of a raw handle, and those would fault.
     ///
     /// # Errors
-    /// `OutOfMemory` if the host has no room for its contents. After any error it is as it was.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host has no room for the contents.
+    /// After any error the buffer is as it was.
     pub fn sleep(&mut self, contents: Contents) -> Result<()> {
         let device = self.device();
         device.usable()?;
@@ -144,12 +151,13 @@ impl<T: Pod> GrowingBuffer<T> {
         Ok(())
     }
 
-    /// Takes memory again, at the same address, and brings back the contents that it kept. Every graph then
-    /// works as before. If it is awake, this does nothing.
+    /// Takes memory again after [`sleep`](Self::sleep), at the same address, and restores the
+    /// contents if they were kept. Every graph then works as before. If the buffer is awake, this
+    /// does nothing.
     ///
     /// # Errors
-    /// `OutOfMemory` if there is no room. It is then still asleep, with its contents, and the call can be
-    /// repeated.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. The buffer is then still
+    /// asleep, with its contents, and the call can be repeated.
     pub fn wake(&mut self) -> Result<()> {
         self.device().usable()?;
         if !self.is_asleep() {
@@ -207,28 +215,29 @@ impl<T> GrowingBuffer<T> {
     length_methods!();
     view_methods!();
 
-    /// The number of elements that it can grow to.
+    /// The number of elements that the buffer can grow to.
     pub fn capacity(&self) -> usize {
         self.resource.bytes / size_of::<T>()
     }
 
-    /// Whether it is asleep.
+    /// Whether the buffer is [asleep](Self::sleep).
     pub fn is_asleep(&self) -> bool {
         self.resource.is_asleep()
     }
 
-    /// Its device.
+    /// The device that the buffer belongs to.
     pub fn device(&self) -> Device {
         self.resource.device
     }
 
-    /// Names it for pictures and error messages.
+    /// Gives the buffer a name for [`Graph::to_dot`](crate::Graph::to_dot) and for error messages.
     pub fn named(self, name: &str) -> Self {
         self.resource.set_name(name);
         self
     }
 
-    /// Its device address, which never changes. The library does not see accesses through it.
+    /// Returns the buffer's device address, which never changes. The library does not see accesses
+    /// through the address.
     pub fn as_raw(&self) -> *mut T {
         self.resource.address as *mut T
     }

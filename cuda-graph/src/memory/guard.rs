@@ -27,12 +27,14 @@ impl GuardClaim<'_> {
     }
 }
 
-/// A [`PinnedBuffer`](crate::PinnedBuffer) or a [`ManagedBuffer`](crate::ManagedBuffer) as a slice. While it
-/// lives, issuing work that writes the buffer is an error.
+/// Lets the host read a [`PinnedBuffer`](crate::PinnedBuffer) or a
+/// [`ManagedBuffer`](crate::ManagedBuffer) as a slice. While the guard lives, issuing work that
+/// writes the buffer fails with [`Busy`](crate::ErrorKind::Busy).
 pub struct ReadGuard<'a, T>(pub(super) GuardClaim<'a>, pub(super) PhantomData<&'a [T]>);
 
-/// A [`PinnedBuffer`](crate::PinnedBuffer) or a [`ManagedBuffer`](crate::ManagedBuffer) as a mutable slice.
-/// While it lives, issuing work that uses the buffer is an error.
+/// Lets the host use a [`PinnedBuffer`](crate::PinnedBuffer) or a
+/// [`ManagedBuffer`](crate::ManagedBuffer) as a mutable slice. While the guard lives, issuing work
+/// that uses the buffer fails with [`Busy`](crate::ErrorKind::Busy).
 pub struct WriteGuard<'a, T>(
     pub(super) GuardClaim<'a>,
     pub(super) PhantomData<&'a mut [T]>,

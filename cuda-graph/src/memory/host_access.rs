@@ -77,21 +77,23 @@ impl GuardedMemory {
 /// The methods of a buffer whose field `memory` is a [`GuardedMemory`].
 macro_rules! guard_methods {
     () => {
-        /// Waits for the work that writes it, and lends it to the host.
+        /// Waits for the work that writes the buffer, and returns a guard through which the host
+        /// can read it.
         pub fn read(&self) -> Result<ReadGuard<'_, T>> {
             self.memory
                 .wait_for(Access::Read)
                 .map(|claim| ReadGuard(claim, PhantomData))
         }
 
-        /// Waits for all work that uses it, and lends it to the host.
+        /// Waits for all work that uses the buffer, and returns a guard through which the host can
+        /// write it.
         pub fn write(&mut self) -> Result<WriteGuard<'_, T>> {
             self.memory
                 .wait_for(Access::Write)
                 .map(|claim| WriteGuard(claim, PhantomData))
         }
 
-        /// [`read`](Self::read), or `None` if that would have to wait.
+        /// Returns a guard as [`read`](Self::read) does, or `None` if that would mean waiting.
         pub fn try_read(&self) -> Result<Option<ReadGuard<'_, T>>> {
             Ok(self
                 .memory
@@ -99,7 +101,7 @@ macro_rules! guard_methods {
                 .map(|claim| ReadGuard(claim, PhantomData)))
         }
 
-        /// [`write`](Self::write), or `None` if that would have to wait.
+        /// Returns a guard as [`write`](Self::write) does, or `None` if that would mean waiting.
         pub fn try_write(&mut self) -> Result<Option<WriteGuard<'_, T>>> {
             Ok(self
                 .memory
@@ -107,7 +109,8 @@ macro_rules! guard_methods {
                 .map(|claim| WriteGuard(claim, PhantomData)))
         }
 
-        /// [`read`](Self::read) as a future. From its first poll it counts as a guard.
+        /// Returns a guard as [`read`](Self::read) does, but waits asynchronously. From its first
+        /// poll, the future keeps work from the buffer just as the guard does.
         pub async fn read_async(&self) -> Result<ReadGuard<'_, T>> {
             self.memory
                 .await_for(Access::Read)
@@ -115,7 +118,8 @@ macro_rules! guard_methods {
                 .map(|claim| ReadGuard(claim, PhantomData))
         }
 
-        /// [`write`](Self::write) as a future. From its first poll it counts as a guard.
+        /// Returns a guard as [`write`](Self::write) does, but waits asynchronously. From its first
+        /// poll, the future keeps work from the buffer just as the guard does.
         pub async fn write_async(&mut self) -> Result<WriteGuard<'_, T>> {
             self.memory
                 .await_for(Access::Write)
@@ -133,18 +137,20 @@ macro_rules! guarded_buffer_impls {
             length_methods!();
             view_methods!();
 
-            /// The device whose work it is ordered with.
+            /// The device whose work uses the buffer.
             pub fn device(&self) -> Device {
                 self.memory.resource.device
             }
 
-            /// Names it for pictures and error messages.
+            /// Gives the buffer a name for [`Graph::to_dot`](crate::Graph::to_dot) and for error
+            /// messages.
             pub fn named(self, name: &str) -> Self {
                 self.memory.resource.set_name(name);
                 self
             }
 
-            /// Its address, on the host and on the device. The library does not see accesses through it.
+            /// Returns the buffer's address, which is the same on the host and on the device. The
+            /// library does not see accesses through the address.
             pub fn as_raw(&self) -> *mut T {
                 self.memory.resource.address as *mut T
             }

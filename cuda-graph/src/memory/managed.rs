@@ -21,7 +21,8 @@ use crate::track::Access;
 /// An array whose pages move to whichever of the host and the device touches them. It may be larger than the
 /// device's memory.
 ///
-/// The host reaches it only through a guard, which first waits for the device. An eager copy to or from it may
+/// The host accesses the buffer only through a guard from [`read`](Self::read) or
+/// [`write`](Self::write), which first wait for the device. An eager copy to or from the buffer may
 /// block the host, so prefer to give it to kernels directly.
 ///
 /// ```
@@ -37,8 +38,9 @@ use crate::track::Access;
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 ///
-/// On some devices, such as those under Windows and WSL, the host may not touch managed memory while any kernel
-/// runs. Guards, advice and prefetching fail there with `Unsupported`, and it counts as device memory.
+/// On some devices, such as those under Windows and WSL, the host may not touch managed memory
+/// while any kernel runs. There, guards, advice and prefetching fail with
+/// [`Unsupported`](crate::ErrorKind::Unsupported), and the buffer counts as device memory.
 #[doc(alias = "cudaMallocManaged", alias = "unified")]
 pub struct ManagedBuffer<T> {
     memory: GuardedMemory,
@@ -60,11 +62,12 @@ pub enum Location {
 #[non_exhaustive]
 #[doc(alias = "cudaMemoryAdvise")]
 pub enum Advice {
-    /// Whether it is seldom written, so that the host and the device may each keep a copy.
+    /// Whether the memory is seldom written, so that the host and the device may each keep a copy.
     ReadMostly(bool),
-    /// Where its pages should stay, if anywhere.
+    /// Where the pages should stay, or `None` for no preference.
     Prefer(Option<Location>),
-    /// Whether this side should reach its pages wherever they lie, rather than fetch them.
+    /// Whether the given side, host or device, should access the pages wherever they are, rather
+    /// than move them to itself.
     AccessInPlace(Location, bool),
 }
 
@@ -79,7 +82,11 @@ impl Location {
 }
 
 impl<T: Pod> ManagedBuffer<T> {
-    /// `len` elements with unspecified contents, for work on `device`. No page takes memory until it is touched.
+    /// Allocates `len` elements with unspecified contents, for work on `device`. No page takes
+    /// memory until it is touched.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no managed memory.
     pub fn alloc(device: &Device, len: usize) -> Result<Self> {
         let (bytes, properties) = (byte_len::<T>(len)?, device.properties());
         device.usable()?;
@@ -115,7 +122,8 @@ impl<T: Pod> ManagedBuffer<T> {
         })
     }
 
-    /// A copy of `data`, written through a guard, for work on `device`.
+    /// Allocates a buffer for work on `device`, and copies `data` into it through a
+    /// [guard](Self::write).
     pub fn from_slice(device: &Device, data: &[T]) -> Result<Self> {
         let mut buffer = Self::alloc(device, data.len())?;
         buffer.write()?.copy_from_slice(data);
@@ -179,9 +187,10 @@ fn managed_part<'a>(region: &'a Region<'_>) -> Result<ResourceUse<'a>> {
 }
 
 impl Stream {
-    /// Moves the pages of a [`ManagedBuffer`], or of a view of one, after the work that writes them.
+    /// Moves the pages of a [`ManagedBuffer`], or of a view of one, to the host or the device. The
+    /// move runs after the work that writes those pages.
     ///
-    /// A graph cannot hold a prefetch, so make it before the launch.
+    /// A graph cannot hold a prefetch, so call this before launching the graph.
     #[doc(alias = "cudaMemPrefetchAsync")]
     pub fn prefetch<T: Pod>(&self, managed: &impl Source<T>, to: Location) -> Result<()> {
         let (line, device, region) = (self.ready()?, self.device(), managed.region());

@@ -16,11 +16,12 @@ use crate::device::{Device, MemoryKind};
 use crate::error::Result;
 use crate::track::Access;
 
-/// An array in page-locked host memory, which copies reach without blocking and kernels can use
-/// directly.
+/// An array in page-locked ("pinned") host memory. Copies between it and the device do not block
+/// the host, and kernels can use it directly.
 ///
-/// The host reaches it only through a guard, which first waits for the device. Memory that the program
-/// already owns can be [pinned where it lies](Self::register).
+/// The host accesses the buffer only through a guard from [`read`](Self::read) or
+/// [`write`](Self::write), which first wait for the device. Memory that the program already owns
+/// can be [pinned in place](Self::register).
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -42,7 +43,7 @@ pub struct PinnedBuffer<T> {
 }
 
 impl<T: Pod> PinnedBuffer<T> {
-    /// `len` zeroed elements, for work on `device`.
+    /// Allocates `len` zeroed elements, for work on `device`.
     pub fn new(device: &Device, len: usize) -> Result<Self> {
         let resource = allocate_pinned(*device, MemoryKind::Pinned, byte_len::<T>(len)?)?;
         if len > 0 {
@@ -56,7 +57,7 @@ impl<T: Pod> PinnedBuffer<T> {
         })
     }
 
-    /// A copy of `data`, for work on `device`.
+    /// Allocates a copy of `data`, for work on `device`.
     pub fn from_slice(device: &Device, data: &[T]) -> Result<Self> {
         let mut buffer = Self::new(device, data.len())?;
         buffer.write()?.copy_from_slice(data);

@@ -21,14 +21,16 @@ use crate::runtime::check_mode;
 /// How many blocks last used on other streams one allocation asks CUDA about.
 const POLLS: usize = 2;
 
-/// Stream-ordered device memory: a `cudaMemPool_t` of its own behind a host-side free list.
+/// An allocator of device memory, whose allocations are operations on a stream. It is a
+/// `cudaMemPool_t` of its own, with a *free list* in front: a cache, kept by the host, of the
+/// blocks of dropped buffers.
 ///
 /// A dropped buffer's block is reused at once on the stream that last used it, and on another
-/// stream once its work is done, so reuse never makes unrelated streams wait. Clones are the same
-/// pool, and its buffers keep it alive. CUDA's default pool is never touched.
+/// stream once its work is done, so reuse never makes unrelated streams wait. A clone refers to the
+/// same pool, and the pool's buffers keep it alive. CUDA's default pool is never touched.
 ///
-/// An allocation that finds no room empties the caches, waits for dropped memory, and has managers evict
-/// the idle graphs that hold some, before it fails.
+/// Before an allocation fails for lack of room, it empties the caches, waits for dropped memory to
+/// become free, and has [managers](crate::GraphManager) evict the idle graphs that hold memory.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, PoolOptions};
@@ -58,13 +60,17 @@ pub(super) struct PoolInner {
 }
 
 impl MemoryPool {
-    /// A new pool with the default options.
+    /// Creates a pool with the default options.
     #[doc(alias = "cudaMemPoolCreate")]
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_options(device, PoolOptions::default())
     }
 
-    /// A new pool.
+    /// Creates a pool with the given options.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the pool is to be
+    /// [shareable](PoolOptions::shareable), and the device cannot share pools.
     pub fn with_options(device: &Device, options: PoolOptions) -> Result<Self> {
         let free_list = options.free_list.unwrap_or_else(|| {
             // The check for freed allocations cannot tell a cached block from a live buffer.
@@ -91,27 +97,33 @@ impl MemoryPool {
         Ok(Self(pool))
     }
 
-    /// Its device.
+    /// The device that the pool's memory is on.
     pub fn device(&self) -> Device {
         self.0.device
     }
 
-    /// Lets another device use the pool's buffers, those that exist already too, for as long as the pool lives.
+    /// Lets another device use the pool's buffers, including those that already exist, for as long
+    /// as the pool lives.
     ///
-    /// Copies between the two devices then go directly, and the other device's eager launches, copies and fills
-    /// take these buffers as they take its own. Graphs, conditionals and foreign work still keep to one device.
-    /// Growing buffers stay closed.
+    /// Copies between the two devices then go directly, and the other device's eager launches,
+    /// copies and fills accept these buffers like its own. Graphs, conditionals and foreign work
+    /// are still limited to one device. Growing buffers are not opened to the other device.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) unless `peer` [can access](Device::can_access) its device.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) unless `peer`
+    /// [can access](Device::can_access) the pool's device.
     #[doc(alias = "cudaMemPoolSetAccess", alias = "cudaDeviceEnablePeerAccess")]
     pub fn open_to(&self, peer: &Device) -> Result<()> {
         self.0.device.usable()?;
         self.0.driver.open_to(*peer)
     }
 
-    /// A buffer with unspecified contents. The allocation is an operation on `stream`; the buffer
-    /// can then be used on any.
+    /// Allocates a buffer of `len` elements with unspecified contents. The allocation is an
+    /// operation on `stream`, but the buffer can then be used on any stream.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device is full, or the pool has
+    /// reached its limit.
     #[inline]
     #[doc(
         alias = "cudaMallocAsync",
@@ -124,7 +136,7 @@ impl MemoryPool {
             .map(DeviceBuffer::of)
     }
 
-    /// Its figures now.
+    /// Returns the pool's current statistics.
     #[doc(alias = "cudaMemPoolGetAttribute")]
     pub fn stats(&self) -> Result<PoolStats> {
         self.0.device.usable()?;
@@ -148,14 +160,16 @@ impl MemoryPool {
         })
     }
 
-    /// [Collects](Device::collect), and gives back to the device all of this pool's memory that
-    /// is neither in use nor still needed by running work. That includes what its arenas hold for no graph.
+    /// Calls [`Device::collect`], and then gives back to the device all of this pool's memory that
+    /// is neither in use nor still needed by running work. That includes memory in the pool's
+    /// arenas that no graph uses.
     #[doc(alias = "cudaMemPoolTrimTo")]
     pub fn trim(&self) -> Result<()> {
         self.0.device.give_back(Some(self.id()), false)
     }
 
-    /// The raw handle, which stays ours. None on a device without memory pools.
+    /// Returns the raw handle, which the library still owns, or `None` on a device without memory
+    /// pools.
     pub fn as_raw(&self) -> Option<sys::cudaMemPool_t> {
         self.0.driver.raw()
     }
@@ -329,8 +343,8 @@ impl Drop for PoolInner {
 }
 
 impl Device {
-    /// The pool behind [`Stream::alloc`], eager scratch and default arenas. It is the library's
-    /// own, not CUDA's default pool.
+    /// Returns the pool that [`Stream::alloc`], an eager queue's scratch and default arenas take
+    /// their memory from. It is the library's own pool, not CUDA's default one.
     #[inline]
     pub fn pool(&self) -> Result<&'static MemoryPool> {
         static DEFAULTS: PerDevice<OnceCell<MemoryPool>> = PerDevice::new();

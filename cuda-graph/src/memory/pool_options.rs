@@ -1,6 +1,6 @@
 //! What a pool is told, and what it tells.
 
-/// How a [`MemoryPool`](crate::MemoryPool) behaves.
+/// Options for a [`MemoryPool`](crate::MemoryPool).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PoolOptions {
@@ -22,12 +22,14 @@ impl Default for PoolOptions {
 }
 
 impl PoolOptions {
-    /// No limit, memory kept for reuse, and the free list on.
+    /// Returns the defaults: the pool has no limit, keeps unused memory for reuse, and has its free
+    /// list on.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Refuses to have more than exactly this many bytes in use.
+    /// Limits the memory in use to exactly this many bytes. An allocation that would exceed the
+    /// limit fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
     pub fn limit(mut self, bytes: usize) -> Self {
         self.limit = bytes;
         self
@@ -36,21 +38,22 @@ impl PoolOptions {
     /// Keeps at most this many unused bytes in the free list, and lets the driver's pool shrink to
     /// this size at each synchronization.
     ///
-    /// The free list is also bounded by the pool's peak use, or 16 MiB if that is more. And a new block
-    /// evicts old ones, so that all together exceed the peak by at most a quarter, or 16 MiB. One that is
-    /// larger than that margin evicts them all.
+    /// The free list is also bounded by the pool's peak use, or by 16 MiB if that is more. A new
+    /// block evicts old ones from the list, so that all blocks together exceed the peak by at most
+    /// a quarter, or 16 MiB. A new block that is larger than that margin evicts them all.
     ///
-    /// So that other code can have the memory, the list never holds more than 1/256 of the device. Dropping
-    /// more than that with no allocation in between empties it.
+    /// So that other code can have the memory, the list never holds more than 1/256 of the device's
+    /// memory. Dropping more than that with no allocation in between empties the list.
     #[doc(alias = "cudaMemPoolAttrReleaseThreshold")]
     pub fn release_threshold(mut self, bytes: usize) -> Self {
         self.release_threshold = bytes;
         self
     }
 
-    /// Without the free list each buffer is one driver allocation of its exact size, which is what
-    /// compute-sanitizer needs. `CUDA_GRAPH_FREE_LIST=0` and `CUDA_GRAPH_CHECK=1` turn it off for
-    /// every pool that leaves this alone.
+    /// Turns the free list, the pool's cache of dropped blocks, on or off. Without it each buffer
+    /// is one driver allocation of its exact size, which is what compute-sanitizer needs.
+    /// `CUDA_GRAPH_FREE_LIST=0` and `CUDA_GRAPH_CHECK=1` turn it off for every pool that does not
+    /// set this option.
     pub fn free_list(mut self, on: bool) -> Self {
         self.free_list = Some(on);
         self
@@ -64,22 +67,24 @@ impl PoolOptions {
     }
 }
 
-/// A pool's figures at one moment.
+/// A snapshot of a pool's statistics.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// Bytes asked for by live buffers, by those that graphs keep alive, and by arenas.
+    /// The bytes requested by live buffers, by dropped buffers that graphs keep alive, and by
+    /// arenas.
     pub in_use: usize,
     /// The most that `in_use` has been.
     pub peak: usize,
-    /// Bytes that the pool holds of the device's memory, with the pages of its arenas and growing buffers.
+    /// The bytes of device memory that the pool holds, including the pages of its arenas and
+    /// growing buffers.
     pub reserved: usize,
-    /// Blocks in the free list.
+    /// The number of blocks in the free list.
     pub free_blocks: usize,
-    /// Their size.
+    /// The total size of the blocks in the free list.
     pub free_bytes: usize,
-    /// Allocations served from the free list.
+    /// The number of allocations that were served from the free list.
     pub hits: u64,
-    /// Allocations that went to the driver.
+    /// The number of allocations that went to the driver.
     pub misses: u64,
 }

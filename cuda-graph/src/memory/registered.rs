@@ -101,11 +101,12 @@ impl Drop for Registration {
 }
 
 impl<T: Pod> PinnedBuffer<T> {
-    /// Pins the elements of `owner`, such as a `Vec`, where they lie. Copies then reach them at the speed of
-    /// any pinned memory.
+    /// Pins the elements of `owner`, such as a `Vec`, in place. Copies to and from them are then as
+    /// fast as with any pinned memory.
     ///
-    /// [`unregister`](Self::unregister) gives `owner` back. Otherwise it is dropped as pinned memory is freed:
-    /// by a [collection](Device::collect), once no graph or work uses it.
+    /// [`unregister`](Self::unregister) gives `owner` back. Otherwise `owner` is dropped at the
+    /// time that other pinned memory is [freed](Device::collect), once no graph or work uses the
+    /// buffer.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -120,7 +121,10 @@ impl<T: Pod> PinnedBuffer<T> {
     /// ```
     ///
     /// # Errors
-    /// Each has `owner` in it. Linux may refuse to pin a file that is mapped as shared and writable.
+    /// Every error holds `owner`, which [`Rejected::into_inner`] gives back. The kind is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device cannot reach registered memory
+    /// at the host's addresses. Linux may also refuse to pin a file that is mapped as shared and
+    /// writable.
     #[doc(alias = "cudaHostRegister")]
     pub fn register<O: AsMut<[T]> + Send + 'static>(
         device: &Device,
@@ -131,10 +135,11 @@ impl<T: Pod> PinnedBuffer<T> {
         })
     }
 
-    /// [`register`](Self::register) for memory that must not be written, such as a mapped file or an Arrow
-    /// buffer. Work and guards that would write the result fail with `InvalidArgument`.
+    /// [Registers](Self::register) memory that must not be written, such as a mapped file or an
+    /// Arrow buffer. Work and guards that would write the buffer fail with
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
     ///
-    /// Bytes can be seen as other elements through [`View::cast`](crate::View::cast).
+    /// To use a buffer of bytes as elements of another type, see [`View::cast`](crate::View::cast).
     pub fn register_read_only<O: AsRef<[T]> + Send + 'static>(
         device: &Device,
         owner: O,
@@ -186,8 +191,10 @@ impl<T: Pod> PinnedBuffer<T> {
     /// [registered](Self::register).
     ///
     /// # Errors
-    /// `Busy` while a graph uses the buffer, and `InvalidArgument` unless it was made from an `O`. Each has the
-    /// buffer in it.
+    /// [`Busy`](crate::ErrorKind::Busy) while a graph uses the buffer, and
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the buffer was registered from
+    /// a value of type `O`. Every error holds the buffer, which [`Rejected::into_inner`] gives
+    /// back.
     #[doc(alias = "cudaHostUnregister")]
     pub fn unregister<O: 'static>(self) -> Result<O, Rejected<Self>> {
         self.take_owner()

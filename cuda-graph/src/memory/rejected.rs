@@ -4,7 +4,8 @@ use std::fmt;
 
 use crate::error::Error;
 
-/// The error of a call that was given a value to keep, with that value.
+/// The error of a call that takes ownership of a value. It holds that value, so that the caller can
+/// have it back.
 pub struct Rejected<T>(Box<(Error, T)>);
 
 impl<T> Rejected<T> {
@@ -17,7 +18,7 @@ impl<T> Rejected<T> {
         &self.0.0
     }
 
-    /// The value, as it was before the call.
+    /// Returns the value, as it was before the call.
     pub fn into_inner(self) -> T {
         self.0.1
     }

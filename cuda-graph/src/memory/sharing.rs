@@ -26,18 +26,27 @@ const TICKET_START: &[u8; 8] = b"cugraph1";
 static IMPORTS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
 
 impl MemoryPool {
-    /// A file descriptor through which another process can map this pool, as an [`ImportedPool`]. The pool must
-    /// be [shareable](crate::PoolOptions::shareable).
+    /// Returns a file descriptor through which another process can map this pool, as an
+    /// [`ImportedPool`].
     ///
-    /// Send it over a Unix socket, or make it a child's standard input. Whoever has it can read and write all
-    /// of the pool's memory.
+    /// Send the descriptor over a Unix socket, or make it a child's standard input. Any process
+    /// that has it can read and write all of the pool's memory.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the pool is
+    /// [shareable](crate::PoolOptions::shareable).
     #[doc(alias = "cudaMemPoolExportToShareableHandle")]
     pub fn export(&self) -> Result<OwnedFd> {
         self.descriptor()?.try_clone().map_err(Error::other)
     }
 
-    /// Waits for the work on one of this pool's buffers, and returns a ticket with which the other process can
-    /// [map it](ImportedPool::buffer). Keep the buffer until that process has released its own.
+    /// Waits for the work on one of this pool's buffers, and returns a *ticket*: bytes with which
+    /// the other process can [map the buffer](ImportedPool::buffer). Keep the buffer until that
+    /// process has released its mapping.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the buffer is empty, or was not
+    /// allocated from this pool.
     #[doc(alias = "cudaMemPoolExportPointer")]
     pub fn export_buffer<T: Pod>(&self, buffer: &DeviceBuffer<T>) -> Result<Vec<u8>> {
         self.descriptor()?;
@@ -101,10 +110,11 @@ impl DriverPool {
     }
 }
 
-/// Another process's [`MemoryPool`], whose buffers this one can map.
+/// Another process's [`MemoryPool`], whose buffers this process can map.
 ///
-/// A mapped buffer is ordered and kept alive within this process, as any other is. Between the two processes
-/// nothing is: they must tell each other when they have finished with it.
+/// Within this process, a mapped buffer is ordered and kept alive like any other. The library does
+/// neither between the two processes: they must tell each other when they have finished with the
+/// buffer.
 ///
 /// ```no_run
 /// # use cuda_graph::{prelude::*, ImportedPool};
@@ -163,7 +173,7 @@ impl Drop for Import {
 }
 
 impl ImportedPool {
-    /// Opens the pool behind `descriptor`, which stays the caller's.
+    /// Opens the pool that `descriptor` refers to. The caller still owns the descriptor.
     ///
     /// # Safety
     /// Another process [exported](MemoryPool::export) it, from a pool on the GPU that is `device` here.
@@ -187,10 +197,15 @@ impl ImportedPool {
         Ok(Self(*device, Arc::new(UserValue::new(*device, pool))))
     }
 
-    /// Maps the buffer that `ticket` stands for.
+    /// Maps the buffer that `ticket`, from [`MemoryPool::export_buffer`], stands for.
     ///
-    /// It is released once it is dropped, no graph uses it, and its work has finished. To be sure of that,
-    /// [synchronize](Device::synchronize) and then [collect](Device::collect).
+    /// The mapping is released once the buffer is dropped, no graph uses it, and its work has
+    /// finished. To be sure of that, [synchronize](Device::synchronize) and then
+    /// [collect](Device::collect).
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the ticket is malformed, or the
+    /// buffer is not a whole number of elements of `T`.
     ///
     /// # Safety
     /// [`export_buffer`](MemoryPool::export_buffer) of this pool made the ticket, and that process keeps its
@@ -233,7 +248,7 @@ impl ImportedPool {
         Ok(DeviceBuffer::of(resource))
     }
 
-    /// Its device.
+    /// The device that the pool's memory is on.
     pub fn device(&self) -> Device {
         self.0
     }

@@ -12,7 +12,8 @@ use super::{Region, sealed};
 use crate::error::{Result, bail};
 use crate::track::Span;
 
-/// Part of a buffer, for work to read. Ordering goes by byte range, so work on disjoint parts overlaps.
+/// Part of a buffer, for work to read. The library orders work by byte range, so work on disjoint
+/// parts of one buffer can run at the same time.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -64,13 +65,17 @@ impl<'a, T> View<'a, T> {
         narrow::<T>(region, range).map(|region| Self(region, PhantomData))
     }
 
-    /// The elements in `range`.
+    /// Returns a view of the elements in `range`.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` is out of bounds.
     pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         Self::of(self.0.clone(), range)
     }
 
-    /// The same bytes, for work to write, where borrows cannot say so: a kernel that is passed one
-    /// buffer twice, or a binding to another language. The work is ordered as always.
+    /// Converts the view into one that work may write, for cases that borrows cannot express: a
+    /// kernel that is passed one buffer twice, or a binding to another language. The work is
+    /// ordered as always.
     ///
     /// # Safety
     /// It is not passed to a [host function](crate::Queue::host) together with a view that overlaps it.
@@ -85,7 +90,10 @@ impl<'a, T> ViewMut<'a, T> {
         narrow::<T>(region, range).map(|region| Self(region, PhantomData))
     }
 
-    /// Splits it before element `mid`, into parts that borrow the buffer rather than this view.
+    /// Splits the view before element `mid`. The two parts borrow the buffer rather than this view.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `mid` is more than the length.
     pub fn split_at(self, mid: usize) -> Result<(Self, Self)> {
         Ok((Self::of(self.0.clone(), ..mid)?, Self::of(self.0, mid..)?))
     }
@@ -100,7 +108,7 @@ macro_rules! length_methods {
             $crate::memory::sealed::Memory::region(self).span.len() / size_of::<T>()
         }
 
-        /// Whether there are none.
+        /// Whether there are no elements.
         pub fn is_empty(&self) -> bool {
             self.len() == 0
         }
@@ -110,7 +118,10 @@ macro_rules! length_methods {
 /// The methods that everything writable has.
 macro_rules! view_methods {
     () => {
-        /// The elements in `range`, to read.
+        /// Returns a view of the elements in `range`, for work to read.
+        ///
+        /// # Errors
+        /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` is out of bounds.
         #[inline]
         pub fn view(
             &self,
@@ -119,7 +130,10 @@ macro_rules! view_methods {
             $crate::memory::View::of($crate::memory::sealed::Memory::region(self), range)
         }
 
-        /// The elements in `range`, to write.
+        /// Returns a view of the elements in `range`, for work to write.
+        ///
+        /// # Errors
+        /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `range` is out of bounds.
         #[inline]
         pub fn view_mut(
             &mut self,
@@ -128,7 +142,11 @@ macro_rules! view_methods {
             $crate::memory::ViewMut::of($crate::memory::sealed::Memory::region(self), range)
         }
 
-        /// The elements before `mid` and the rest, which independent work can write at once.
+        /// Returns a view of the elements before `mid` and a view of the rest, which independent
+        /// work can write at the same time.
+        ///
+        /// # Errors
+        /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `mid` is more than the length.
         pub fn split_at_mut(
             &mut self,
             mid: usize,
@@ -167,18 +185,21 @@ macro_rules! views {
         }
 
         impl<'a, T: Pod> $view<'a, T> {
-            /// The same bytes as elements of another type. A buffer gives a view of all of it through
-            /// [`as_view`](crate::Source::as_view) or [`as_view_mut`](crate::Target::as_view_mut).
+            /// Views the same bytes as elements of another type. To cast a whole buffer, first get
+            /// a view of it with [`as_view`](crate::Source::as_view) or
+            /// [`as_view_mut`](crate::Target::as_view_mut).
             ///
             /// # Errors
-            /// `InvalidArgument` unless the bytes are aligned for `U`, and a whole number of them.
+            /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) unless the bytes are aligned
+            /// for `U`, and make a whole number of `U`s.
             pub fn cast<U: Pod>(self) -> Result<$view<'a, U>> {
                 check_holds::<U>(&self.0).map(|()| $view::whole(self.0))
             }
 
-            /// The address of its first element; null in a recording's scratch, which has none yet.
+            /// Returns the address of the first element. During a recording, [scratch](crate#terms)
+            /// has no address yet, so for a view of scratch this returns null.
             ///
-            /// The library does not see accesses through it. Declare them with
+            /// The library does not see accesses through the address. Declare them with
             /// [`indirect`](crate::indirect) or [`Queue::foreign`](crate::Queue::foreign).
             pub fn as_raw(&self) -> *mut T {
                 self.0.address().unwrap_or(0) as *mut T

@@ -83,7 +83,8 @@ pub struct Indirect<B>(B);
 /// Declares a buffer that a kernel is not passed: a module's [variable](crate::Module::global), or one whose address
 /// is stored in device memory. For an address inside an argument, use a [`StructArg`](crate::StructArg).
 ///
-/// It fills no parameter, but the buffer is kept alive and ordered like any other.
+/// The result fills none of the kernel's parameters, but the buffer is kept alive and ordered like
+/// any other.
 pub fn indirect<B: Operand>(buffer: B) -> Indirect<B> {
     Indirect(buffer)
 }
@@ -175,7 +176,7 @@ pub struct ArgList<'a> {
 }
 
 impl<'a> ArgList<'a> {
-    /// An empty list.
+    /// Creates an empty list.
     pub fn new() -> Self {
         Self::default()
     }
@@ -198,7 +199,7 @@ impl<'a> ArgList<'a> {
         self.push_arg(&Arg::Value(ValueBytes::Borrowed(bytes)))
     }
 
-    /// Empties it and ends its borrows, keeping its memory for the next launch.
+    /// Empties the list and ends its borrows, but keeps its memory for the next launch.
     pub fn recycle<'b>(mut self) -> ArgList<'b> {
         self.args.iter_mut().for_each(Arg::let_go);
         ArgList {

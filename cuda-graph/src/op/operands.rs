@@ -6,7 +6,7 @@ use super::{Arg, sealed};
 use crate::memory::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, View, ViewMut};
 use crate::track::Access;
 
-/// A buffer or a view with its access: `&` to read, `&mut` to write.
+/// A borrowed buffer or view, whose borrow says how work uses it: `&` to read, `&mut` to write.
 #[expect(private_bounds, reason = "it is sealed")]
 pub trait Operand: sealed::Operand {
     #[doc(hidden)]

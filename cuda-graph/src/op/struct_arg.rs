@@ -9,9 +9,9 @@ use crate::limits::MAX_ARGUMENT_BYTES;
 
 /// A C struct or array that holds buffers, as one argument of a kernel. Pass it as `&params`.
 ///
-/// The buffers inside are ordered, kept alive, rebound and patched like any others, and may be scratch. Each
-/// stays borrowed for as long as the struct. A struct that holds only numbers needs none of this: derive
-/// [`bytemuck::NoUninit`] for it.
+/// The buffers inside are ordered, kept alive, rebound and patched like any others, and may be
+/// scratch. Each stays borrowed for as long as the struct. A struct that holds only numbers does
+/// not need this type: derive [`bytemuck::NoUninit`] for it, and pass it by value.
 ///
 /// ```
 /// # use cuda_graph::{prelude::*, StructArg};
@@ -47,13 +47,14 @@ pub struct StructArg<'a> {
 }
 
 impl<'a> StructArg<'a> {
-    /// A struct with no fields yet.
+    /// Creates a struct with no fields yet.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// A copy of `value`, whose buffers [`put`](Self::put) then fills in. This suits a large struct that has a Rust
-    /// definition, with a `usize` for each pointer. [`offset_of!`](std::mem::offset_of) gives each pointer's place.
+    /// Starts from a copy of `value`, into which [`put`](Self::put) then places the buffers. This
+    /// suits a large struct that has a Rust definition, with a `usize` for each pointer.
+    /// [`offset_of!`](std::mem::offset_of) gives each pointer's offset.
     pub fn from_value<T: bytemuck::NoUninit>(value: &T) -> Self {
         Self::from_bytes(bytemuck::bytes_of(value), align_of::<T>())
     }
@@ -67,8 +68,9 @@ impl<'a> StructArg<'a> {
         }
     }
 
-    /// Adds the next field, where C would put it. That is anything that can be a [kernel's argument](KernelArg)
-    /// except [`indirect`](crate::indirect), and may be another `&StructArg`. For an array, push each element.
+    /// Adds the next field, at the offset where C would put it. A field can be any
+    /// [kernel argument](KernelArg) except [`indirect`](crate::indirect), including another
+    /// `&StructArg`. For an array, push each element.
     pub fn push<A: KernelArg + 'a>(&mut self, field: A) -> &mut Self {
         self.align(field.alignment());
         let (start, size) = (self.end, size_of_field(&field));
@@ -78,8 +80,9 @@ impl<'a> StructArg<'a> {
         self.store(start, &field)
     }
 
-    /// Makes the next field start at a multiple of `bytes`, and the struct's size one too. It stands for
-    /// `alignas`, and for a type such as `float4`, which is more aligned than Rust's `[f32; 4]`.
+    /// Makes the next field start at a multiple of `bytes`, and makes the struct's size a multiple
+    /// of `bytes` too. Use it for `alignas`, and for a type such as `float4`, which is more aligned
+    /// than Rust's `[f32; 4]`.
     ///
     /// # Panics
     /// If `bytes` is not a power of two, or is more than any argument can be.
@@ -95,10 +98,11 @@ impl<'a> StructArg<'a> {
         self
     }
 
-    /// Replaces what lies at `offset` with `field`.
+    /// Replaces the bytes at `offset` with `field`.
     ///
     /// # Errors
-    /// If the field would reach past the end, or cover only a part of a buffer's address.
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the field would reach past the end
+    /// of the struct, or cover only a part of a buffer's address.
     pub fn put<A: KernelArg + 'a>(&mut self, offset: usize, field: A) -> Result<&mut Self> {
         let (size, len) = (size_of_field(&field), self.end);
         let end = offset.saturating_add(size);

@@ -24,7 +24,8 @@ type OperandSpans = SmallVec<[(usize, usize); 16]>;
 pub(crate) type ForeignCall<'a> =
     &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Result<()>;
 
-/// How [foreign work](Queue::foreign_with) is ordered and compared.
+/// Options for [`Queue::foreign_with`], which set how [foreign](crate#terms) work is ordered and
+/// when it is captured again.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ForeignOptions {
@@ -37,7 +38,8 @@ pub struct ForeignOptions {
 }
 
 impl ForeignOptions {
-    /// Ordered with all other foreign work, and captured anew on every run of a manager.
+    /// Returns the defaults: the work is ordered with all other foreign work, and a manager
+    /// captures it again on every run.
     pub fn new() -> Self {
         Self::default()
     }
@@ -46,31 +48,35 @@ impl ForeignOptions {
     /// last time, while this key and the buffers are unchanged. Hash into it everything else that
     /// the work depends on: scalars, shapes, and which function it is.
     ///
-    /// The key is found wherever it stood in the last run. Scratch counts as unchanged only while it keeps its
-    /// address, which a change earlier in the step may move.
+    /// The manager finds the key even if the call was at another position in the last run. Scratch
+    /// counts as unchanged only while it keeps its address, which a change earlier in the step may
+    /// move.
     pub fn key(mut self, key: u64) -> Self {
         self.key = Some(key);
         self
     }
 
-    /// With `false`, it is an error if the closure would have to be captured, and it is not called. An eager
-    /// queue still calls it.
+    /// With `false`, the call fails with [`Capture`](crate::ErrorKind::Capture) if the closure
+    /// would have to be captured, and the closure is not called. An eager queue still calls it.
     ///
-    /// A collective that one rank captures again, and the others do not, can hang them all. So give it a
-    /// [key](Self::key), and pass `true` only in the steps in which every rank captures.
+    /// This is for collective operations, such as NCCL's. If one rank captures a collective again
+    /// and the others do not, they can all hang. So give the work a [key](Self::key), and pass
+    /// `true` only in the steps in which every rank captures.
     pub fn may_capture(mut self, on: bool) -> Self {
         self.forbids_capture = !on;
         self
     }
 
-    /// Orders the work by its buffers alone. It must share no workspace or handle with other work.
+    /// Orders the work only by its declared buffers, and not with all other foreign work. The work
+    /// must then share no workspace or handle with other work.
     pub fn unordered(mut self, on: bool) -> Self {
         self.unordered = on;
         self
     }
 
-    /// Lets the closure capture nothing. Otherwise that is an error, unless every buffer that it writes
-    /// is empty, because it usually means that the work went to another stream.
+    /// Allows the closure to issue no work while it is captured. By default that is a
+    /// [`Capture`](crate::ErrorKind::Capture) error, because it usually means that the work went to
+    /// another stream. It is never an error if every buffer that the closure writes is empty.
     pub fn may_be_empty(mut self, on: bool) -> Self {
         self.may_be_empty = on;
         self
@@ -78,14 +84,20 @@ impl ForeignOptions {
 }
 
 impl Queue<'_> {
-    /// Runs cuBLAS, NCCL, cudarc or C code, which is given a raw stream and the addresses of `buffers`.
+    /// Runs *foreign work*: GPU work that other code issues, such as cuBLAS, NCCL, cudarc or C. The
+    /// closure is given a raw stream and the addresses of `buffers`.
     ///
-    /// The closure runs at once, unless a manager skips it by its [key](ForeignOptions::key). In a
-    /// graph, what it issues is captured. The buffers are kept alive and ordered as a kernel's are,
-    /// and foreign operations keep their order among themselves.
-    /// [`keep_alive`](Self::keep_alive) retains anything else. If the closure fails or
-    /// [captures nothing](ForeignOptions::may_be_empty), the recording fails.
-    /// [`Graph::audit`](crate::Graph::audit) shows what the captured work points at.
+    /// The closure is called at once, unless a manager skips it by its [key](ForeignOptions::key).
+    /// If the queue is making a graph, the work that the closure issues is captured into that
+    /// graph.
+    ///
+    /// The buffers are kept alive and ordered as a kernel's are, and foreign operations keep their
+    /// order among themselves. Use [`keep_alive`](Self::keep_alive) for anything else that the work
+    /// needs. [`Graph::audit`](crate::Graph::audit) shows what the captured work points at.
+    ///
+    /// # Errors
+    /// The closure's own error, or [`Capture`](crate::ErrorKind::Capture) if it
+    /// [captures nothing](ForeignOptions::may_be_empty). In either case the whole recording fails.
     ///
     /// # Safety
     /// The closure issues work only on the stream that it is given, or on streams that it forks from
@@ -116,7 +128,7 @@ impl Queue<'_> {
         unsafe { self.foreign_with(ForeignOptions::default(), buffers, work) }
     }
 
-    /// [`foreign`](Self::foreign) with options.
+    /// Runs [foreign work](Self::foreign) with options.
     ///
     /// # Safety
     /// As for [`foreign`](Self::foreign), and what the options say is true.

@@ -25,7 +25,8 @@ pub struct Strides {
 }
 
 impl Strides {
-    /// `height` rows of `width` elements, with no gaps on either side.
+    /// Describes `height` rows of `width` elements, with no gaps between rows in the source or the
+    /// target.
     pub fn new(width: usize, height: usize) -> Self {
         Self {
             width,
@@ -35,13 +36,13 @@ impl Strides {
         }
     }
 
-    /// The distance from the start of one row of the source to the next.
+    /// Sets the distance from the start of one row of the source to the start of the next.
     pub fn source_pitch(mut self, elements: usize) -> Self {
         self.source = elements;
         self
     }
 
-    /// The same for the target.
+    /// Sets the distance from the start of one row of the target to the start of the next.
     pub fn target_pitch(mut self, elements: usize) -> Self {
         self.target = elements;
         self
@@ -158,6 +159,10 @@ impl Queue<'_> {
     /// Copies between buffers or views of the same length, of any kind of memory.
     ///
     /// On an eager queue, CUDA blocks for a copy from host memory to host memory, and may for one with managed memory.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the lengths differ, or the source
+    /// and the target overlap.
     #[inline]
     #[doc(alias = "cudaMemcpyAsync", alias = "cudaGraphAddMemcpyNode")]
     pub fn copy<T: Pod>(
@@ -172,7 +177,8 @@ impl Queue<'_> {
         })
     }
 
-    /// Copies rows that lie apart. For ordering, it uses the gaps between them too.
+    /// Copies rows that may have gaps between them. When the library orders this copy with other
+    /// work, the gaps count as used too.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, Strides};
@@ -184,6 +190,10 @@ impl Queue<'_> {
     /// assert_eq!(stream.download(&column)?, [2, 5]);
     /// # Ok::<(), cuda_graph::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a pitch is less than the width or
+    /// more than the device allows, or the rows are out of bounds.
     #[doc(alias = "cudaMemcpy2DAsync")]
     pub fn copy_2d<T: Pod>(
         &mut self,
@@ -217,7 +227,7 @@ impl Queue<'_> {
         })
     }
 
-    /// Sets every element to `value`.
+    /// Sets every element of `target` to `value`.
     #[inline]
     #[doc(alias = "cudaMemsetAsync", alias = "cudaGraphAddMemsetNode")]
     pub fn fill<T: Pod>(&mut self, target: &mut impl Target<T>, value: T) -> Result<NodeId> {
@@ -237,10 +247,15 @@ impl Queue<'_> {
         })
     }
 
-    /// Copies what `data` holds now. A graph keeps a snapshot, which every launch uploads; for input
-    /// that changes, [`copy`](Self::copy) from a [`PinnedBuffer`](crate::PinnedBuffer).
+    /// Copies the current contents of `data` into `target`. A graph keeps a snapshot of `data`,
+    /// which every launch uploads. For input that changes, [`copy`](Self::copy) from a
+    /// [`PinnedBuffer`](crate::PinnedBuffer) instead.
     ///
-    /// On an eager queue, more than 1 MiB, or a pinned target, blocks until it has arrived.
+    /// On an eager queue, the call blocks until the data has arrived if there is more than 1 MiB of
+    /// it, or if the target is pinned.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the lengths differ.
     pub fn upload<T: Pod>(&mut self, data: &[T], target: &mut impl Target<T>) -> Result<NodeId> {
         self.operation(|destination| {
             let (data, target) = (bytemuck::cast_slice(data), target.region());

@@ -18,10 +18,13 @@ use crate::op::{
 };
 use crate::runtime::check_mode;
 
-/// Where work is sent: to a stream now, into a capture, or into a recording.
+/// The interface through which GPU work is issued, whether it is to run now or to become a graph.
 ///
-/// Write a step once against `&mut Queue<'_>`, and it runs in every mode with the same result. An
-/// operation that is refused has done nothing, and the queue stays usable.
+/// An *eager* queue, from [`Stream::queue`], issues each operation on its stream at once. The queue
+/// of a [recording or a capture](crate#terms) turns each operation into a node of a graph. Write a
+/// step once against `&mut Queue<'_>`, and it gives the same result in every mode.
+///
+/// An operation that is refused has done nothing, and the queue stays usable.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -90,7 +93,7 @@ impl Drop for KeptForStream {
 }
 
 impl Stream {
-    /// A queue that issues each operation on this stream at once.
+    /// Returns an eager queue, which issues each operation on this stream at once.
     #[inline]
     pub fn queue(&self) -> Queue<'_> {
         Queue::new(Destination::Stream(self))
@@ -116,7 +119,7 @@ impl<'a> Queue<'a> {
 }
 
 impl Queue<'_> {
-    /// Its device.
+    /// The device that the queue's work runs on.
     #[inline]
     pub fn device(&self) -> Device {
         self.destination.device()
@@ -128,6 +131,13 @@ impl Queue<'_> {
     }
 
     /// Launches a kernel. The number and sizes of `args` are checked against its parameters.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `args` do not match the
+    /// parameters, or `config` does not fit the kernel or the device.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device lacks a feature that `config`
+    /// asks for, and [`WrongDevice`](crate::ErrorKind::WrongDevice) if the kernel or a buffer
+    /// belongs to another device.
     ///
     /// # Safety
     /// On this and every replay, whatever its buffers then hold, the kernel takes arguments of these
@@ -195,12 +205,15 @@ impl Queue<'_> {
         self.submit(Op { action, args })
     }
 
-    /// A temporary buffer with unspecified contents.
+    /// Returns *scratch*: a temporary buffer of `len` elements with unspecified contents.
     ///
-    /// In a graph it lies in the graph's [`Arena`](crate::Arena), and reuses the memory of earlier scratch
-    /// wherever a path already orders the two, or its [budget](crate::GraphOptions::scratch_budget) is spent.
-    /// It can be used only in the recording, or the conditional's body, that made it. An eager queue takes it
-    /// from [`Device::pool`], or in a manager's run from the arena's pool, and does not check where it is used.
+    /// In a graph, scratch lies in the graph's [`Arena`](crate::Arena). It reuses the memory of
+    /// earlier scratch when that costs no parallelism, or when the
+    /// [budget](crate::GraphOptions::scratch_budget) is spent. It can be used only in the
+    /// recording, or the conditional's body, that made it.
+    ///
+    /// An eager queue takes scratch from [`Device::pool`], or in a manager's run from the arena's
+    /// pool, and does not check where it is used.
     ///
     /// With `CUDA_GRAPH_CHECK=1` every byte starts as 0xFF, so that a read before a write gives NaNs or huge numbers.
     #[inline]
@@ -230,11 +243,14 @@ impl Queue<'_> {
         }
     }
 
-    /// Runs `function` on the host, on each launch, with `buffers` as slices. They must be pinned or managed.
+    /// Adds a *host function*: `function` runs on the host, on each launch, and is given `buffers`
+    /// as slices. The buffers must be pinned or managed.
     ///
-    /// Inside it, library calls fail and drops are queued. All host functions may share one thread,
-    /// so it must not wait for other GPU work, or for a thread that is issuing any. A panic is
-    /// caught, and reported by the waits that cover it.
+    /// Inside the function, library calls fail with
+    /// [`WrongContext`](crate::ErrorKind::WrongContext), and library objects that it drops are
+    /// released later. All host functions may share one thread, so the function must not wait for
+    /// other GPU work, or for a thread that is issuing any. A panic is caught, and calls that wait
+    /// for this work report it as [`HostPanic`](crate::ErrorKind::HostPanic).
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -282,7 +298,8 @@ impl Queue<'_> {
         })
     }
 
-    /// A node that does nothing, to gather the edges named with [`after`](Self::after).
+    /// Adds a node that does nothing. With [`after`](Self::after), it lets one node stand for the
+    /// end of several.
     #[doc(alias = "cudaGraphAddEmptyNode")]
     pub fn empty(&mut self) -> Result<NodeId> {
         self.submit(Op::new(&Action::Empty, &[]))
@@ -303,8 +320,8 @@ impl Queue<'_> {
         self.submit(Op::new(&Action::Wait(event.clone()), &[]))
     }
 
-    /// Makes the next operation follow `nodes`, as well as those that it shares data with. An eager
-    /// queue is in order already.
+    /// Makes the next operation wait for `nodes`, as well as for the nodes that it shares data
+    /// with. An eager queue already runs everything in order.
     #[doc(alias = "cudaGraphAddDependencies")]
     pub fn after(&mut self, nodes: &[NodeId]) -> &mut Self {
         if let Destination::Recorder(recorder) = &mut self.destination {
@@ -316,7 +333,8 @@ impl Queue<'_> {
         self
     }
 
-    /// Names the next operation's node, for pictures and profiles.
+    /// Gives the next operation's node a name, for [`Graph::to_dot`](crate::Graph::to_dot) and for
+    /// profiles.
     pub fn label(&mut self, label: &str) -> &mut Self {
         if let Destination::Recorder(recorder) = &mut self.destination {
             recorder.next.set_label(label);
@@ -324,8 +342,9 @@ impl Queue<'_> {
         self
     }
 
-    /// In a capture, makes `branch` a side branch: later work does not wait for it until
-    /// [`join`](Self::join), unless it shares data with it. The end of the capture joins what is left.
+    /// In a capture, puts the work of `branch` on a side branch. Later work does not wait for the
+    /// branch until [`join`](Self::join), unless the two share data. The end of the capture joins
+    /// any branches that are left.
     ///
     /// Other queues just run the closure, since a recording finds its branches by itself.
     pub fn fork<T>(&mut self, branch: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<T> {
@@ -346,8 +365,8 @@ impl Queue<'_> {
         }
     }
 
-    /// Keeps `value` until the graph, its execs and their launches are gone. On an eager queue, until
-    /// the queue is dropped and the work issued by then is done.
+    /// Keeps `value` alive until the graph, its execs and their launches are gone. On an eager
+    /// queue, `value` lives until the queue is dropped and the work issued by then is done.
     pub fn keep_alive(&mut self, value: impl Send + 'static) {
         let value = UserValue::new(self.device(), value);
         match &mut self.destination {

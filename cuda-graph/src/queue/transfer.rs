@@ -14,14 +14,14 @@ use crate::runtime::{cuda, retry_once};
 use crate::track::Access;
 
 impl MemoryPool {
-    /// A buffer of zeros.
+    /// [Allocates](Self::alloc) a buffer of `len` elements, and fills it with zeros.
     pub fn zeroed<T: Pod>(&self, stream: &Stream, len: usize) -> Result<DeviceBuffer<T>> {
         let mut buffer = self.alloc(stream, len)?;
         stream.queue().fill(&mut buffer, T::zeroed())?;
         Ok(buffer)
     }
 
-    /// A buffer that holds a copy of `data`.
+    /// [Allocates](Self::alloc) a buffer, and copies `data` into it.
     pub fn upload<T: Pod>(&self, stream: &Stream, data: &[T]) -> Result<DeviceBuffer<T>> {
         let mut buffer = self.alloc(stream, data.len())?;
         stream.queue().upload(data, &mut buffer)?;
@@ -30,23 +30,30 @@ impl MemoryPool {
 }
 
 impl Stream {
-    /// [`MemoryPool::alloc`] from the [device's pool](crate::Device::pool).
+    /// Allocates a buffer of `len` elements with unspecified contents, from the
+    /// [device's pool](crate::Device::pool). See [`MemoryPool::alloc`].
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         self.device().pool()?.alloc(self, len)
     }
 
-    /// [`MemoryPool::zeroed`] from the device's pool.
+    /// Allocates a buffer of `len` zeros from the device's pool. See [`MemoryPool::zeroed`].
     pub fn zeroed<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         self.device().pool()?.zeroed(self, len)
     }
 
-    /// [`MemoryPool::upload`] from the device's pool.
+    /// Allocates a buffer from the device's pool, and copies `data` into it. See
+    /// [`MemoryPool::upload`].
     pub fn upload<T: Pod>(&self, data: &[T]) -> Result<DeviceBuffer<T>> {
         self.device().pool()?.upload(self, data)
     }
 
-    /// Waits for this stream and for whatever writes `source`, and returns its contents.
+    /// Waits for this stream and for any work that writes `source`, and returns the contents of
+    /// `source`.
+    ///
+    /// # Errors
+    /// As for [`synchronize`](Self::synchronize), and
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host has no room for the result.
     #[doc(alias = "cudaMemcpy")]
     pub fn download<T: Pod>(&self, source: &impl Source<T>) -> Result<Vec<T>> {
         let len = source.region().span.len() / size_of::<T>();
@@ -61,7 +68,7 @@ impl Stream {
         self.download_into(source, &mut data).map(|()| data)
     }
 
-    /// [`download`](Self::download) into a slice of the same length.
+    /// [Downloads](Self::download) `source` into a slice of the same length.
     pub fn download_into<T: Pod>(&self, source: &impl Source<T>, data: &mut [T]) -> Result<()> {
         let source = source.region();
         check_lengths::<T>(source.span.len(), size_of_val(data))?;
@@ -119,7 +126,11 @@ impl Stream {
     }
 
     /// Copies device memory from one device to another, in order with other work on both buffers.
-    /// This stream may be of either device.
+    /// This stream may belong to either device.
+    ///
+    /// # Errors
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the lengths differ, or if the
+    /// buffers belong to different devices and either is not device memory.
     #[doc(alias = "cudaMemcpyPeerAsync")]
     pub fn copy_between_devices<T: Pod>(
         &self,

@@ -79,7 +79,8 @@ impl Error {
         self.code() == Some(code.0 as _)
     }
 
-    /// Turns the `cudaError_t` that the caller's own call to `call` returned into a result.
+    /// Turns the `cudaError_t` from a CUDA call that you made yourself into a result. `call` is the
+    /// function's name, for the message.
     pub fn check_cuda(call: &'static str, code: u32) -> Result<()> {
         match code {
             0 => Ok(()),
@@ -87,8 +88,9 @@ impl Error {
         }
     }
 
-    /// The same for a library such as cuBLAS, cuDNN or NCCL, whose status is 0 on success and has its own
-    /// meanings otherwise. The error is of the kind [`Other`](ErrorKind::Other), and names the call and the status.
+    /// Turns the status from a library such as cuBLAS, cuDNN or NCCL into a result. A status of 0
+    /// is success. Any other gives an error of the kind [`Other`](crate::ErrorKind::Other), which
+    /// names the call and the status.
     pub fn check_status(call: &str, status: impl Into<i64>) -> Result<()> {
         match status.into() {
             0 => Ok(()),
@@ -96,7 +98,8 @@ impl Error {
         }
     }
 
-    /// Describes a `cudaError_t` that the caller's own call to `call` returned.
+    /// Makes an error from the `cudaError_t` of a CUDA call that you made yourself. `call` is the
+    /// function's name, for the message.
     pub fn from_cuda(call: &'static str, code: u32) -> Self {
         let status = Code(code as _);
         // SAFETY: both accept any number, and return a static C string.

@@ -12,7 +12,7 @@ use super::{Module, image};
 use crate::device::{Device, versions};
 use crate::error::{Error, ErrorKind, Result, bail};
 
-/// How CUDA C++ is [compiled](Module::compile_with). Needs the feature `nvrtc`.
+/// Options for [compiling](Module::compile_with) CUDA C++. Needs the feature `nvrtc`.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CompileOptions {
@@ -22,20 +22,22 @@ pub struct CompileOptions {
 }
 
 impl CompileOptions {
-    /// For the device at hand, with the toolkit's headers if there are any.
+    /// Returns the defaults: compile for the device that will load the module, with the toolkit's
+    /// headers if there are any.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds one of [NVRTC's options](https://docs.nvidia.com/cuda/nvrtc/#supported-compile-options), such as
-    /// `-DTILE=64`, `--use_fast_math` or `-I/some/folder`. With `-arch=sm_90a` or the like, the choice of
-    /// architecture is yours.
+    /// Adds one of
+    /// [NVRTC's options](https://docs.nvidia.com/cuda/nvrtc/#supported-compile-options), such as
+    /// `-DTILE=64`, `--use_fast_math` or `-I/some/folder`. A flag such as `-arch=sm_90a` replaces
+    /// the library's choice of architecture.
     pub fn flag(mut self, flag: impl AsRef<OsStr>) -> Self {
         self.flags.push(flag.as_ref().as_encoded_bytes().to_vec());
         self
     }
 
-    /// Lets the source `#include` this text by this name.
+    /// Adds a header with the contents `text`, which the source can `#include` as `name`.
     pub fn header(mut self, name: &str, text: &str) -> Self {
         self.headers.push((name.into(), text.into()));
         self
@@ -52,8 +54,9 @@ impl CompileOptions {
 impl Module {
     /// Compiles CUDA C++ for `device`, and loads it. Needs the feature `nvrtc`.
     ///
-    /// NVRTC, the toolkit's compiler library, is loaded by the first call. It is looked for where the runtime is,
-    /// unless `CUDA_GRAPH_NVRTC` names its file. The compiler's warnings are logged.
+    /// The first call loads NVRTC, the toolkit's compiler library. The library looks for NVRTC in
+    /// the same places as for the CUDA runtime, unless `CUDA_GRAPH_NVRTC` names its file. The
+    /// compiler's warnings are logged.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -65,14 +68,15 @@ impl Module {
     /// ```
     ///
     /// # Errors
-    /// [`Unavailable`](ErrorKind::Unavailable) if there is no NVRTC. [`Module`](ErrorKind::Module) if the source
-    /// does not compile, with the compiler's log, which gives each line.
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if there is no NVRTC.
+    /// [`Module`](crate::ErrorKind::Module) if the source does not compile; the message has the
+    /// compiler's log, which gives the line of each mistake.
     #[doc(alias = "nvrtcCompileProgram", alias = "compile_ptx")]
     pub fn compile(device: &Device, source: &str) -> Result<Self> {
         Self::compile_with(device, source, CompileOptions::default())
     }
 
-    /// [`compile`](Self::compile) with options.
+    /// [Compiles](Self::compile) and loads CUDA C++, with options.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, CompileOptions};
