@@ -2,7 +2,8 @@
 
 use cuda_graph_sys::CUDART_VERSION;
 
-/// Describes a simulated machine. The default has one device with 8 GiB and a current driver.
+/// Describes a simulated machine, for [`Child::simulated`](crate::Child::simulated). The default
+/// has one device with 8 GiB and a current driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Config {
     pub(crate) devices: usize,
@@ -42,7 +43,7 @@ impl Config {
         }
     }
 
-    /// Takes away stream-ordered allocation, as some virtual GPUs do.
+    /// Simulates devices without stream-ordered allocation, like some virtual GPUs.
     pub fn without_memory_pools(self) -> Self {
         Self {
             pools: false,
@@ -50,7 +51,7 @@ impl Config {
         }
     }
 
-    /// Keeps each device from reaching the others' memory, as where no link joins them.
+    /// Simulates devices that cannot reach each other's memory, as when no link joins them.
     pub fn without_peer_access(self) -> Self {
         Self {
             peer_access: false,
@@ -58,7 +59,7 @@ impl Config {
         }
     }
 
-    /// Takes away `cuMemMap` and its relatives.
+    /// Simulates devices without virtual memory, which means `cuMemMap` and the related calls.
     pub fn without_virtual_memory(self) -> Self {
         Self {
             virtual_memory: false,
@@ -66,7 +67,8 @@ impl Config {
         }
     }
 
-    /// Makes it report that the host may not touch managed memory while any kernel runs, as on Windows.
+    /// Makes the devices report that the host may not touch managed memory while any kernel runs,
+    /// as on Windows.
     pub fn without_concurrent_managed_access(self) -> Self {
         Self {
             concurrent_managed_access: false,
@@ -74,8 +76,8 @@ impl Config {
         }
     }
 
-    /// Sets the CUDA version that the driver supports, such as 11040. Under an older major version
-    /// than the runtime's, calls fail with `cudaErrorInsufficientDriver`.
+    /// Sets the CUDA version that the driver supports, such as 11040 for 11.4. If its major version
+    /// is older than the runtime's, calls fail with `cudaErrorInsufficientDriver`.
     pub fn driver_version(self, version: u32) -> Self {
         Self {
             driver: version,
@@ -83,7 +85,7 @@ impl Config {
         }
     }
 
-    /// Takes away the driver.
+    /// Simulates a machine with no NVIDIA driver.
     pub fn without_driver(self) -> Self {
         self.driver_version(0)
     }

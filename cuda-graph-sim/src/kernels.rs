@@ -28,7 +28,8 @@ use crate::twin::Pair;
 /// | `launch_shape(u32* out)` | writes seven numbers: the grid, the block, the dynamic shared bytes |
 pub const BASIC: &str = include_str!("../kernels/basic.ptx");
 
-/// `set_conditional(u64 handle, const u32* value)`, which sets a conditional handle to `*value`.
+/// PTX with one kernel, `set_conditional(u64 handle, const u32* value)`, which sets a conditional
+/// handle to `*value`.
 pub const CONDITIONAL: &str = include_str!("../kernels/conditional.ptx");
 
 /// Kernels with `__constant__ u32 coefficients[2]` and `__device__ u32 launches = 100`.

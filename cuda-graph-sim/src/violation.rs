@@ -14,22 +14,24 @@ pub enum ViolationKind {
     DoubleFree,
     /// Nothing orders two accesses to the same bytes, and one of them writes.
     Race,
-    /// The simulator has no model of a call or an option, or no twin of a kernel.
+    /// The simulator does not model a call or an option, or no twin is
+    /// [registered](crate::register) for a kernel.
     Unmodelled,
-    /// A twin panicked.
+    /// A kernel's [twin](crate::register) panicked.
     TwinPanicked,
-    /// Work does not finish.
+    /// Some work never finishes.
     Stuck,
-    /// CUDA allows it, but a real driver gets it wrong.
+    /// CUDA allows the operation, but a real driver gets it wrong.
     DriverFault,
 }
 
-/// One misuse of CUDA, which a GPU may or may not have punished.
+/// One misuse of CUDA that the simulator detected. On a GPU, the same misuse may or may not have a
+/// visible effect.
 #[derive(Clone, Debug)]
 pub struct Violation {
-    /// What rule was broken.
+    /// Which rule was broken.
     pub kind: ViolationKind,
-    /// By what, and where.
+    /// A description of what broke the rule, and where.
     pub message: String,
 }
 

@@ -15,7 +15,7 @@ const FIRST_HANDLE: usize = 0xc0_0000;
 /// A bit for each of the first 64 devices.
 static MADE: AtomicU64 = AtomicU64::new(0);
 
-/// The ordinals of the simulated devices on which this process has a context.
+/// Lists the ordinals of the simulated devices on which this process has a context.
 pub fn devices_with_a_context() -> Vec<usize> {
     (0..64)
         .filter(|device| MADE.load(Ordering::Relaxed) >> device & 1 == 1)

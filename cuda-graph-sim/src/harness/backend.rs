@@ -13,9 +13,11 @@ use crate::model::Lock;
 static SIMULATED: OnceLock<bool> = OnceLock::new();
 static SEED: AtomicU64 = AtomicU64::new(0);
 
-/// Chooses the back end and prints which it is, unless that is already done.
+/// Chooses between a GPU and the simulator for the whole process, and prints the choice. Later
+/// calls do nothing.
 ///
-/// It must come before the process's first CUDA call. Every other function of the harness calls it.
+/// Call it before the process's first CUDA call. [`exclusive`](crate::exclusive) and the other
+/// functions that run a test's body call it for you.
 ///
 /// # Panics
 ///
@@ -91,13 +93,15 @@ pub(super) fn seed_from_environment() -> u64 {
     })
 }
 
-/// The simulator's latest seed. Each [`exclusive`](crate::exclusive) starts from `CUDA_GRAPH_SEED`.
+/// Returns the seed that the simulator's random choices last started from. Each
+/// [`exclusive`](crate::exclusive) starts from `CUDA_GRAPH_SEED`.
 pub fn seed() -> u64 {
     init();
     SEED.load(Ordering::Relaxed)
 }
 
-/// Restarts the simulator's choice of schedules and of junk from `seed`. A GPU is not affected.
+/// Restarts the simulator's random choices from `seed`: the order in which independent work runs,
+/// and the junk that fills new memory. It has no effect on a GPU.
 pub fn reseed(seed: u64) {
     if is_simulated() {
         Lock::take().reseed(seed);
@@ -105,8 +109,8 @@ pub fn reseed(seed: u64) {
     SEED.store(seed, Ordering::Relaxed);
 }
 
-/// Runs `body` as a host does that is far ahead of its GPU: no query finds work finished that nobody has
-/// waited for. A GPU is not affected.
+/// Runs `body` as if the host were far ahead of the GPU: a query such as `cudaStreamQuery` reports
+/// work as finished only if some call has waited for that work. It has no effect on a GPU.
 pub fn hold_back<R>(body: impl FnOnce() -> R) -> R {
     struct Holding(bool);
     impl Drop for Holding {

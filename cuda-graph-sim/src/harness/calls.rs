@@ -79,13 +79,15 @@ fn watch<R>(watch: Watch, body: impl FnOnce() -> R) -> (R, Watch) {
     })
 }
 
-/// Runs `body` and counts its CUDA calls. Counting a call allocates nothing.
+/// Runs `body`, and returns its value and the number of CUDA calls made meanwhile on any thread.
+/// Counting a call allocates nothing.
 pub fn count_calls<R>(body: impl FnOnce() -> R) -> (R, usize) {
     let (value, watch) = watch(Watch::default(), body);
     (value, watch.count)
 }
 
-/// Runs `body` and lists its CUDA calls, under their CUDA 13 names.
+/// Runs `body`, and returns its value and the CUDA calls made meanwhile on any thread, under their
+/// CUDA 13 names.
 pub fn log_calls<R>(body: impl FnOnce() -> R) -> (R, Vec<&'static str>) {
     let (value, watch) = watch(
         Watch {
@@ -97,11 +99,12 @@ pub fn log_calls<R>(body: impl FnOnce() -> R) -> (R, Vec<&'static str>) {
     (value, watch.log.unwrap_or_default())
 }
 
-/// A CUDA call that is to fail.
+/// Makes a chosen CUDA call fail, to test how code handles errors. It works on a GPU too.
 ///
-/// The call does not run at all, so a failed release releases nothing and a failed
-/// `cudaStreamEndCapture` leaves its stream capturing. `cudaGetLastError`, `cudaPeekAtLastError` and
-/// `cudaThreadExchangeStreamCaptureMode` never fail, and are not numbered.
+/// The chosen call does not run at all, so a failed release releases nothing, and a failed
+/// `cudaStreamEndCapture` leaves its stream capturing. `cudaGetLastError`, `cudaPeekAtLastError`
+/// and `cudaThreadExchangeStreamCaptureMode` never fail, and [`nth`](Self::nth) does not count
+/// them.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Fault {
@@ -130,7 +133,7 @@ impl Fault {
         }
     }
 
-    /// Lets `calls` more of the calls that it would fail go through first.
+    /// Lets `calls` more of the matching calls succeed before one fails.
     pub fn skip(self, calls: usize) -> Self {
         Self {
             skip: self.skip + calls,
@@ -138,14 +141,15 @@ impl Fault {
         }
     }
 
-    /// Fails with `code` instead.
+    /// Makes the call fail with `code`, in place of `cudaErrorMemoryAllocation`.
     pub fn code(self, code: cudaError_t) -> Self {
         Self { code, ..self }
     }
 
     /// Fails every later call too, and sets the code to `cudaErrorLaunchFailure`.
     ///
-    /// Code that has seen that takes the device for lost, so use this in a [`Child`](crate::Child).
+    /// Code that sees this error takes the device to be lost, so use this in a
+    /// [`Child`](crate::Child).
     pub fn sticky(self) -> Self {
         Self {
             sticky: true,
@@ -154,7 +158,8 @@ impl Fault {
         }
     }
 
-    /// Runs `body` with the fault armed. Also gives the name of the call that it struck, if any.
+    /// Runs `body` with the fault in effect. Returns the value of `body`, and the name of the call
+    /// that was made to fail, if any was.
     #[must_use = "check that the fault struck"]
     pub fn during<R>(self, body: impl FnOnce() -> R) -> (R, Option<&'static str>) {
         let (value, watch) = watch(

@@ -30,11 +30,13 @@ pub(super) fn requested_config() -> Option<Config> {
     Config::decode(&env::var(CONFIG_VARIABLE).ok()?)
 }
 
-/// Runs a closure in a new process: for sticky faults, exit, fork, or a particular machine.
+/// Runs part of a test in a new process. Use it for a test that loses the device to a fault, that
+/// exits or forks, or that needs a particular simulated machine.
 ///
-/// The test binary is started again for the calling test alone, which must reach the same call on
-/// its own thread. There the closure runs under [`exclusive`], and the test's other children are
-/// skipped. So code around the call runs in both processes: keep it free of CUDA.
+/// The child process is the test binary, started again for the calling test alone. That test must
+/// reach the same call on its own thread. There the closure runs under [`exclusive`], and the
+/// test's other children are skipped. So the code around the call runs in both processes: make no
+/// CUDA calls in it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Child {
@@ -51,7 +53,8 @@ impl Default for Child {
 }
 
 impl Child {
-    /// A child that chooses its back end as its parent does, and has a minute to finish.
+    /// Describes a child that chooses between a GPU and the simulator as its parent does, and has a
+    /// minute to finish.
     pub fn new() -> Self {
         Self {
             config: None,
@@ -61,7 +64,7 @@ impl Child {
         }
     }
 
-    /// A child on this simulated machine, even where there is a GPU.
+    /// Describes a child that runs on this simulated machine, even where there is a GPU.
     pub fn simulated(config: Config) -> Self {
         Self {
             config: Some(config),
@@ -69,8 +72,8 @@ impl Child {
         }
     }
 
-    /// A child in which a kernel traps. Such children take turns, since driver 580 may never report
-    /// a trap while other processes on the card have theirs.
+    /// Describes a child in which a kernel traps. Such children run one at a time, since driver 580
+    /// may never report a trap while other processes on the same GPU are trapping too.
     pub fn trapping() -> Self {
         Self {
             traps: true,
@@ -89,7 +92,10 @@ impl Child {
         self
     }
 
-    /// Fails unless the child runs `body` to its end and then exits with success.
+    /// Runs `body` in the child.
+    ///
+    /// # Panics
+    /// Unless the child runs `body` to its end and then exits with success.
     #[track_caller]
     pub fn run(self, body: impl FnOnce()) {
         self.inspect(body, |output| {
@@ -99,8 +105,12 @@ impl Child {
         });
     }
 
-    /// For a `body` that exits, aborts or must stay silent: `judge` gets the child's output, in the
-    /// parent. Fails by itself only if the child does not start `body`, or runs out of time.
+    /// Runs `body` in the child, and gives the child's output to `judge` in the parent. Use it for
+    /// a `body` that exits, aborts or must print nothing.
+    ///
+    /// # Panics
+    /// If the child does not start `body`, or runs out of time. Any other failure is for `judge` to
+    /// find.
     #[track_caller]
     pub fn inspect(self, body: impl FnOnce(), judge: impl FnOnce(&Output)) {
         let index = CHILDREN.replace(CHILDREN.get() + 1).to_string();

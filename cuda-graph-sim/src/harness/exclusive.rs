@@ -15,10 +15,14 @@ thread_local! {
     static HAS_TURN: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `body` while no other thread is in such a call. On the simulator, it then runs all work that
-/// is still pending and fails if there was any [`Violation`].
+/// Runs a test's `body` while no other thread is in such a call, so that the test has the process's
+/// CUDA state to itself. On the simulator, it then runs all work that is still pending.
 ///
 /// Calls may nest on one thread. Threads that `body` starts must not call this.
+///
+/// # Panics
+/// On the simulator, if there was any [`Violation`], or if a device was lost outside a
+/// [`Child`](crate::Child).
 #[track_caller]
 pub fn exclusive<R>(body: impl FnOnce() -> R) -> R {
     let simulated = is_simulated();
@@ -54,8 +58,8 @@ pub fn exclusive<R>(body: impl FnOnce() -> R) -> R {
     }
 }
 
-/// Runs all pending work, and takes the violations so far: for a test that commits one on purpose.
-/// A GPU reports none.
+/// Runs all pending work, and returns and clears the violations so far. Use it in a test that
+/// causes a violation on purpose. On a GPU the list is always empty.
 pub fn take_violations() -> Vec<Violation> {
     if !is_simulated() {
         return Vec::new();

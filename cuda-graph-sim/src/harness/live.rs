@@ -6,13 +6,13 @@ use crate::model::Lock;
 use crate::model::host::UserObject;
 use crate::model::stream::Role;
 
-/// The simulator's live objects, on all devices.
+/// Counts of the CUDA objects that exist in the simulator, on all devices. [`live`] returns them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Live {
     /// Streams, other than the default ones.
     pub streams: usize,
-    /// Events.
+    /// Events that have not been destroyed.
     pub events: usize,
     /// Captures that have not ended.
     pub captures: usize,
@@ -28,17 +28,18 @@ pub struct Live {
     pub user_objects: usize,
     /// Allocations of device memory, and reserved ranges.
     pub device_allocations: usize,
-    /// Their total size.
+    /// The total size of the device allocations.
     pub device_bytes: usize,
-    /// What `cuMemCreate` has made.
+    /// Allocations of physical memory, which `cuMemCreate` makes.
     pub physical_allocations: usize,
     /// Allocations of pinned or managed memory, and registered ranges.
     pub pinned_allocations: usize,
-    /// Their total size.
+    /// The total size of the pinned allocations.
     pub pinned_bytes: usize,
 }
 
-/// Counts the simulator's live objects, or gives `None` on a GPU. It runs no pending work.
+/// Counts the CUDA objects that exist in the simulator, or returns `None` on a GPU. It runs no
+/// pending work.
 pub fn live() -> Option<Live> {
     let sim = is_simulated().then(Lock::take)?;
     let blocks = |pinned| {
@@ -75,7 +76,11 @@ pub fn live() -> Option<Live> {
     })
 }
 
-/// As [`exclusive`], and on the simulator fails if [`live`] differs after `body` from before it.
+/// Runs `body` under [`exclusive`], and checks that it leaks no CUDA object.
+///
+/// # Panics
+/// As [`exclusive`] does, and on the simulator if the counts from [`live`] after `body` differ from
+/// those before it.
 #[track_caller]
 pub fn leak_checked<R>(body: impl FnOnce() -> R) -> R {
     let settled = || {

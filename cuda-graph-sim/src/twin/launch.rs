@@ -14,10 +14,11 @@ use crate::model::memory::{Memory, Space};
 use crate::model::schedule::Origin;
 use crate::{Violation, ViolationKind};
 
-/// One launch of a kernel, as its twin sees it.
+/// One launch of a kernel, as seen by its *twin*: the Rust function that
+/// [stands in](crate::register) for the kernel on the simulator.
 ///
-/// A device address is a `u64`. Every access is declared to the race checker, so ask for exactly
-/// what the kernel touches. An invalid access is a [`Violation`], and ends the twin.
+/// A device address is a `u64`. The simulator checks every access for races, so ask for exactly the
+/// memory that the real kernel touches. An invalid access is a [`Violation`], and ends the twin.
 pub struct Launch<'a> {
     pub(super) kernel: &'a KernelLaunch,
     pub(super) origin: &'a Origin,
@@ -31,7 +32,7 @@ fn stop(violation: Violation) -> ! {
 }
 
 impl Launch<'_> {
-    /// The argument at `index`.
+    /// Returns the kernel's argument at `index`. Take a pointer as a `u64`.
     ///
     /// # Panics
     ///
@@ -42,12 +43,13 @@ impl Launch<'_> {
         bytemuck::pod_read_unaligned(bytes)
     }
 
-    /// The `count` elements at `address`, as they are now.
+    /// Returns a copy of the `count` elements at `address`.
     pub fn read<T: Pod>(&self, address: u64, count: impl TryInto<usize>) -> Vec<T> {
         self.fetch(address, count, Mode::Read).0
     }
 
-    /// The `count` elements at `address`, to read and change. They are stored when the guard drops.
+    /// Returns a guard through which to read and change the `count` elements at `address`. The
+    /// changes are stored when the guard is dropped.
     pub fn write<T: Pod>(&self, address: u64, count: impl TryInto<usize>) -> Written<'_, T> {
         let (elements, home) = self.fetch(address, count, Mode::Write);
         Written {
@@ -57,12 +59,12 @@ impl Launch<'_> {
         }
     }
 
-    /// Reads one value.
+    /// Reads the value at `address`.
     pub fn get<T: Pod>(&self, address: u64) -> T {
         self.read(address, 1)[0]
     }
 
-    /// Writes one value.
+    /// Writes `value` at `address`.
     pub fn set<T: Pod>(&self, address: u64, value: T) {
         self.write(address, 1)[0] = value;
     }
@@ -114,14 +116,16 @@ impl Launch<'_> {
         self.kernel.attributes.cooperative
     }
 
-    /// The priority in effect: in a graph, the stream's unless the exec uses node priorities.
+    /// The priority that the kernel runs at. In a graph this is the stream's priority, unless the
+    /// exec uses node priorities.
     pub fn priority(&self) -> i32 {
         self.origin
             .priority
             .unwrap_or(self.kernel.attributes.priority)
     }
 
-    /// Lets time pass, for events and for `cudaStreamAddCallback`. It returns at once.
+    /// Makes the kernel take this long in simulated time, as seen by events and by
+    /// `cudaStreamAddCallback`. The call itself returns at once.
     pub fn sleep(&self, duration: Duration) {
         self.nanoseconds
             .set(self.nanoseconds.get() + duration.as_nanos() as u64);

@@ -30,7 +30,8 @@ static TWINS: LazyLock<RwLock<HashMap<String, Twin>>> = LazyLock::new(|| {
     )
 });
 
-/// Makes `twin` stand for every kernel called `name`, in place of any earlier twin.
+/// Registers `twin` as the Rust function that the simulator runs in place of every kernel called
+/// `name`. It replaces any earlier twin of that name.
 ///
 /// A twin runs once for a launch and does the work of the whole grid. It runs under the simulator's
 /// lock, so it must not call CUDA or wait for another thread. On a GPU it is never called.
