@@ -11,14 +11,17 @@ use crate::{Options, Outputs, Stats};
 /// The wrapped function with its types erased. It is shared with the thread that captures it.
 pub(crate) type Function = Arc<Mutex<dyn FnMut(&[&Tensor]) -> Result<Vec<Tensor>> + Send>>;
 
-/// A function of `N` tensors that runs as a CUDA graph.
+/// A function of `N` tensors that runs as a CUDA graph, which is a saved sequence of GPU work that
+/// is launched with one call.
 ///
-/// It keeps a graph for each set of input shapes and types. The first two calls with a set run as plain
-/// candle does, to watch the function and to warm it up. The third makes the graph, and from then on a call
-/// copies the inputs in, launches the graph, and copies the outputs out. So each call's work runs exactly
-/// once, and every result is a tensor of its own, which later calls never change. Results carry no gradient.
+/// The wrapper keeps one graph for each combination of input shapes and types. The first two calls
+/// with a combination run as plain candle does, so that the wrapper can observe the function and
+/// warm it up. The third call makes the graph. From then on, a call copies the inputs in, launches
+/// the graph, and copies the outputs out. So each call's work runs exactly once, and every result
+/// is a tensor of its own, which later calls never change. Results carry no gradient.
 ///
-/// Any thread may call it. Calls take turns, and their work runs on the GPU in that order.
+/// Any thread may call the wrapper. Calls run one at a time, and their work runs on the GPU in the
+/// same order.
 pub struct Graphed<const N: usize, O = Tensor> {
     state: Mutex<State>,
     outputs: PhantomData<fn() -> O>,
@@ -35,9 +38,9 @@ struct State {
 impl<const N: usize, O: Outputs> Graphed<N, O> {
     /// Wraps `function`, whose work is on `device`. Move the model into it, or an `Arc` of the model.
     ///
-    /// The second and third calls with a set of shapes run it on a thread that the wrapper owns, while the
-    /// caller waits. So it must not need a lock that its caller holds, such as Python's, or the caller's
-    /// thread-local values.
+    /// The second and third calls with a combination of shapes run the function on a thread that
+    /// the wrapper owns, while the caller waits. So the function must not need the caller's
+    /// thread-local values, or a lock that the caller holds, such as Python's.
     ///
     /// # Safety
     ///
@@ -57,7 +60,7 @@ impl<const N: usize, O: Outputs> Graphed<N, O> {
         unsafe { Self::with_options(device, Options::default(), function) }
     }
 
-    /// [`new`](Self::new) with options.
+    /// Wraps `function` as [`new`](Self::new) does, with options.
     ///
     /// # Safety
     ///
@@ -87,13 +90,15 @@ impl<const N: usize, O: Outputs> Graphed<N, O> {
         })
     }
 
-    /// Gives what the function would. Like candle's own operations, it does not wait for the GPU, except
-    /// while it warms up and captures.
+    /// Returns what the wrapped function would return for `inputs`. Like candle's own operations,
+    /// this call does not wait for the GPU, except while it warms the function up and makes its
+    /// graph.
     ///
     /// # Errors
     ///
-    /// The function's own, or a [`NotGraphable`](crate::NotGraphable), most of which come at the third call
-    /// with the same shapes. The call's work has then not run, unless the message says that part has.
+    /// The function's own error, or a [`NotGraphable`](crate::NotGraphable) if the function cannot
+    /// be a graph. Most of the latter come at the third call with the same shapes. The call's work
+    /// has then not run, unless the message says that part of it has.
     pub fn call(&self, inputs: [&Tensor; N]) -> Result<O> {
         let state = &mut *lock(&self.state);
         #[cfg(feature = "cuda")]
@@ -104,7 +109,7 @@ impl<const N: usize, O: Outputs> Graphed<N, O> {
         call_eagerly(&state.function, &inputs, &mut state.stats).map(O::from_tensors)
     }
 
-    /// Its figures now.
+    /// Returns the wrapper's current statistics.
     pub fn stats(&self) -> Stats {
         lock(&self.state).stats.clone()
     }

@@ -8,9 +8,10 @@ use crate::graphed::lock;
 
 /// A decoder's keys and values in tensors of a fixed size, so that every step has the same shapes.
 ///
-/// Outside the wrapped function, [`advance`](Self::advance) gives the next tokens' positions as a tensor.
-/// Pass that in as an input. Inside, [`step`](Self::step) turns it into the writes and the attention mask.
-/// Clones are the same cache, so keep one outside and move one in.
+/// Outside the function that [`Graphed`](crate::Graphed) wraps, [`advance`](Self::advance) gives
+/// the next tokens' positions as a tensor. Pass that tensor in as an input. Inside the function,
+/// [`step`](Self::step) turns the positions into the writes to the cache and the attention mask. A
+/// clone refers to the same cache, so keep one clone outside and move one into the function.
 ///
 /// ```
 /// use candle_core::{DType, Device, Tensor};
@@ -47,7 +48,7 @@ struct Shared {
     len: Mutex<usize>,
 }
 
-/// The cache, seen from the positions of the tokens in one call.
+/// Access to a [`KvCache`] for the tokens of one call, from [`KvCache::step`].
 #[derive(Debug)]
 pub struct KvStep<'a> {
     cache: &'a KvCache,
@@ -57,7 +58,8 @@ pub struct KvStep<'a> {
 }
 
 impl KvCache {
-    /// An empty cache. Each layer's keys and values have the shape `(batch, heads, capacity, head size)`.
+    /// Creates an empty cache. Each layer's keys and values have the shape
+    /// `(batch, heads, capacity, head size)`.
     ///
     /// Attention reads the whole capacity at every step, so ask for no more than you need.
     pub fn new(
@@ -86,26 +88,28 @@ impl KvCache {
         })))
     }
 
-    /// How many tokens it has room for.
+    /// How many tokens the cache has room for.
     pub fn capacity(&self) -> usize {
         self.0.positions.elem_count()
     }
 
-    /// How many positions have been given out.
+    /// How many tokens are in the cache, which is how many positions [`advance`](Self::advance) has
+    /// given out.
     pub fn len(&self) -> usize {
         *lock(&self.0.len)
     }
 
-    /// Whether none have.
+    /// Whether the cache has no tokens.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// The positions of the next `tokens` tokens, as a vector of `u32`. Call it outside the wrapped function.
+    /// Reserves the positions of the next `tokens` tokens, and returns them as a vector of `u32`.
+    /// Call this outside the wrapped function.
     ///
     /// # Errors
     ///
-    /// If they do not fit. The cache is then unchanged.
+    /// If the tokens do not fit. The cache is then unchanged.
     pub fn advance(&self, tokens: usize) -> Result<Tensor> {
         let (mut len, capacity) = (lock(&self.0.len), self.capacity());
         if tokens > capacity - *len {
@@ -119,7 +123,8 @@ impl KvCache {
         Ok(positions)
     }
 
-    /// Forgets all but the first `len` tokens. With 0 the cache starts a new sequence, under the same graphs.
+    /// Forgets all but the first `len` tokens. With 0 the cache starts a new sequence, and the same
+    /// graphs still work.
     pub fn truncate(&self, len: usize) -> Result<()> {
         let mut held = lock(&self.0.len);
         if len < *held {
@@ -139,8 +144,8 @@ impl KvCache {
 
     /// Prepares one call's use of the cache. `positions` is from [`advance`](Self::advance).
     ///
-    /// A position from elsewhere that is past the capacity is an index out of range, which candle answers
-    /// with an error on a CPU and with a fault on a GPU.
+    /// If `positions` comes from elsewhere, a position past the capacity is an index out of range.
+    /// In candle that is an error on a CPU, and a fault on a GPU.
     pub fn step(&self, positions: &Tensor) -> Result<KvStep<'_>> {
         let (keys, tokens) = (&self.0.layers[0].0, positions.dims1()?);
         let (batch, heads, capacity, head_size) = keys.dims4()?;
@@ -163,8 +168,9 @@ impl KvCache {
 }
 
 impl KvStep<'_> {
-    /// Writes a layer's new keys and values, each `(batch, heads, tokens, head size)`, and gives all of
-    /// that layer's, over the whole capacity. Those are the cache's own tensors, which later steps change.
+    /// Writes a layer's new keys and values, each of shape `(batch, heads, tokens, head size)`.
+    /// Returns all of that layer's keys and values, over the whole capacity. The results are the
+    /// cache's own tensors, which later steps change.
     pub fn append(&self, layer: usize, keys: &Tensor, values: &Tensor) -> Result<(Tensor, Tensor)> {
         let layers = &self.cache.0.layers;
         let Some((all_keys, all_values)) = layers.get(layer) else {
@@ -188,8 +194,8 @@ impl KvStep<'_> {
         Ok((all_keys.clone(), all_values.clone()))
     }
 
-    /// What to add to the attention scores, `(tokens, capacity)`: 0 where a token may look, and minus
-    /// infinity at later and empty positions.
+    /// The mask to add to the attention scores, of shape `(tokens, capacity)`. It is 0 at the
+    /// positions that a token may attend to, and minus infinity at later and empty positions.
     pub fn mask(&self) -> &Tensor {
         &self.mask
     }

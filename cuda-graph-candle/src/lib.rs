@@ -20,8 +20,9 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! Graphs need this crate's feature `cuda`. Without it, or on any other device, the function is simply
-//! called. For a decoder, [`KvCache`] takes the place of a cache that grows.
+//! Graphs need this crate's feature `cuda`. Without it, or on a device that is not a CUDA GPU, the
+//! function is simply called. A graph needs the same shapes on every call, so for a decoder, use
+//! [`KvCache`] in place of a cache that grows.
 
 #[cfg(feature = "cuda")]
 mod cuda;

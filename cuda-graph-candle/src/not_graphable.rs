@@ -4,17 +4,19 @@ use candle_core::Error;
 
 /// Why a function cannot be a graph. It prints as the cause and what to do about it.
 ///
-/// A call returns it inside a candle error, from which [`of`](Self::of) takes it.
+/// [`Graphed::call`](crate::Graphed::call) returns it inside a candle error, from which
+/// [`of`](Self::of) extracts it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum NotGraphable {
-    /// It reads a tensor on the host.
+    /// The function reads a tensor on the host.
     #[error(
         "the function cannot be a graph, because it downloads a tensor (to_vec, to_scalar, to_device or \
          printing); return that tensor, and read it after the call"
     )]
     Downloads,
-    /// It uploads more than candle keeps for graphs, or in a way that candle does not see.
+    /// The function uploads more data than candle keeps for graphs, or uploads in a way that candle
+    /// does not see.
     #[error(
         "the function cannot be a graph, because it uploads more than 4 KiB at once, or from a custom \
          operation; make that tensor before the call, and move it into the function or pass it as an input"
@@ -33,16 +35,16 @@ pub enum NotGraphable {
     )]
     #[non_exhaustive]
     Grows {
-        /// How much more.
+        /// How many more bytes each call leaves allocated.
         bytes: usize,
     },
-    /// It keeps a new tensor in place of an old one.
+    /// The function keeps a new tensor in place of an old one.
     #[error(
         "the function cannot be a graph, because it replaces a tensor that it keeps between calls; update \
          that tensor in place with slice_set, or take it as an input and return the new one"
     )]
     ReplacesTensors,
-    /// It changes an input in place.
+    /// The function changes an input in place.
     #[error(
         "the function cannot be a graph, because it writes to an input, of which a graph has only a copy; \
          move a clone of that tensor into the function instead"
@@ -54,13 +56,13 @@ pub enum NotGraphable {
          to_device outside the function"
     )]
     OtherDevice,
-    /// Anything else that stopped the capture, in its own words.
+    /// Something else stopped the capture. The string is that error's message.
     #[error("the function cannot be a graph: {0}")]
     Other(String),
 }
 
 impl NotGraphable {
-    /// The reason inside `error`, if it is one of these.
+    /// Returns the reason inside `error`, if the error is that a function cannot be a graph.
     pub fn of(error: &Error) -> Option<&Self> {
         match error {
             Error::Cuda(error) => error.downcast_ref(),

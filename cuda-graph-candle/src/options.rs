@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::NotGraphable;
 
-/// How a [`Graphed`](crate::Graphed) behaves.
+/// Options for a [`Graphed`](crate::Graphed).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
@@ -24,31 +24,34 @@ impl Default for Options {
 }
 
 impl Options {
-    /// Room for 64 graphs, and an error for a function that cannot be one.
+    /// Returns the defaults: up to 64 graphs are kept, and a function that cannot be a graph is an
+    /// error.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Keeps at most this many graphs, one for each set of input shapes and types. The one used longest
-    /// ago makes room for a new one.
+    /// Keeps at most this many graphs, one for each combination of input shapes and types. The
+    /// least recently used graph is evicted to make room for a new one.
     pub fn capacity(mut self, graphs: usize) -> Self {
         self.capacity = graphs;
         self
     }
 
-    /// Calls a function that [cannot be a graph](NotGraphable) as plain candle would, where the default
-    /// is an error. [`Stats::last_refusal`] still says why.
+    /// Runs a function that [cannot be a graph](NotGraphable) as plain candle would, instead of
+    /// returning an error. [`Stats::last_refusal`] still gives the reason.
     pub fn eager_fallback(mut self, on: bool) -> Self {
         self.eager_fallback = on;
         self
     }
 
-    /// Makes the graphs faster, by letting operations that share no tensor run at the same time. The results
-    /// keep the same bits, and all shapes keep their temporaries in one block of memory.
+    /// Makes the graphs faster by *importing* them, which lets operations that share no tensor run
+    /// at the same time. The results stay the same bit for bit, and the graphs for all shapes keep
+    /// their temporaries in one block of memory.
     ///
-    /// Making a graph then calls the function three times and not once, though its work still runs once. It adds
-    /// a point to the [contract](crate::Graphed::with_options). A function that cannot be imported gets a plain
-    /// graph, and [`Stats::last_import_refusal`] says why.
+    /// Making a graph then calls the function three times rather than once, though its GPU work
+    /// still runs once. This option adds a requirement to the
+    /// [safety contract](crate::Graphed::with_options). A function that cannot be imported gets a
+    /// plain graph, and [`Stats::last_import_refusal`] says why.
     pub fn import(mut self, on: bool) -> Self {
         self.import = on;
         self
@@ -59,22 +62,24 @@ impl Options {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Calls that launched a graph.
+    /// The number of calls that launched a graph.
     pub graph_calls: u64,
-    /// Calls that ran the function as plain candle does: warm-ups, fallbacks, and all on a CPU.
+    /// The number of calls that ran the function as plain candle does: warm-ups, fallbacks, and all
+    /// calls on a CPU.
     pub eager_calls: u64,
-    /// Graphs made.
+    /// The number of graphs that were made.
     pub captures: u64,
-    /// Those of them that were [imported](Options::import).
+    /// How many of those graphs were [imported](Options::import).
     pub imports: u64,
-    /// Graphs pushed out by the capacity. Many mean that the shapes vary too much; pad them.
+    /// The number of graphs that were evicted to stay within the capacity. A high count means that
+    /// the input shapes vary too much; pad the inputs.
     pub evictions: u64,
-    /// Graphs given up because a tensor that they used had been freed.
+    /// The number of graphs that were discarded because a tensor that they used had been freed.
     pub invalidations: u64,
-    /// Graphs kept now.
+    /// The number of graphs that are kept now.
     pub graphs: usize,
-    /// The device memory of their inputs, outputs and temporaries. CUDA can share the temporaries
-    /// of graphs that were not imported, so those may take less.
+    /// The device memory of the graphs' inputs, outputs and temporaries, in bytes. CUDA can share
+    /// the temporaries of graphs that were not imported, so those graphs may take less.
     pub bytes: usize,
     /// Why the function could not be a graph, the last time that it could not.
     pub last_refusal: Option<NotGraphable>,
