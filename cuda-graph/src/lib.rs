@@ -1,4 +1,11 @@
-//! CUDA graphs that cannot dangle, replay as cheaply as C, and infer their own edges.
+//! CUDA graphs that never use freed memory, and that work out from `&` and `&mut` what may run at
+//! the same time.
+//!
+//! Every kernel launch or copy costs the host some time. For a step made of many short operations,
+//! that can take longer than the work on the GPU. A *graph* describes the whole step once, and
+//! CUDA then starts all of it with one call, as often as you like. The graph's *nodes* are the
+//! operations, and its *edges* say which must wait for which. Nodes that no path of edges connects
+//! may run at the same time.
 //!
 //! Write a step once against a [`Queue`]. Passing `&buffer` or `&mut buffer` tells the library what
 //! each operation reads and writes, and the same code then runs in four ways:
@@ -18,13 +25,13 @@
 //! let mut stream = Stream::new(&device)?;
 //! let mut out = stream.alloc(4)?;
 //!
-//! // Now, call by call.
+//! // Eagerly: each operation is issued at once, with no graph.
 //! step(&mut stream.queue(), &mut out, 0)?;
-//! // Captured, in stream order.
+//! // Captured: a graph whose nodes keep the order in which they were issued.
 //! stream.capture(|q| step(q, &mut out, 1))?.instantiate()?.launch(&stream)?;
-//! // Recorded, with edges inferred from the data.
+//! // Recorded: a graph with the edges that the data needs.
 //! Graph::record(&device, |q| step(q, &mut out, 2))?.instantiate()?.launch(&stream)?;
-//! // Managed: patches what changed since last time, then replays.
+//! // Managed: the graph is kept, changed where this step differs from the last, and launched.
 //! let graphs = GraphManager::<String>::new(&device)?;
 //! for position in 3..10 {
 //!     graphs.run("step", &stream, |q| step(q, &mut out, position))?;
@@ -33,18 +40,50 @@
 //! # Ok::<(), cuda_graph::Error>(())
 //! ```
 //!
+//! A graph takes values, such as `position` above, as they were when it was made. It takes the
+//! contents of buffers as they are when it runs.
+//!
+//! # Terms
+//!
+//! - An **exec** ([`GraphExec`]) is the executable form of a [`Graph`]. To *instantiate* a graph is
+//!   to make an exec of it. That is the slow step, so do it once and launch the exec many times.
+//!   A launch that repeats the last one unchanged is a *replay*.
+//! - To **record** ([`Graph::record`]) is to have the library collect the operations and infer the
+//!   edges from the buffers that they read and write, so that independent work runs in parallel.
+//! - To **capture** ([`Stream::capture`]) is to have CUDA turn the work issued on a stream into
+//!   nodes, which keep the stream's order. Capture when other code issues work on the same stream,
+//!   or allocates inside the graph; otherwise record. Neither runs any of the work.
+//! - An **eager** queue ([`Stream::queue`]) makes no graph, and issues each operation at once.
+//! - **Scratch** ([`Queue::scratch`]) is a temporary buffer inside a graph. Temporaries share memory
+//!   when that costs no parallelism.
+//! - An **arena** ([`Arena`]) is the memory that holds a graph's scratch. Several graphs can share
+//!   one, and then run one after another.
+//! - To **patch** an exec is to change it in place, for example to give a kernel another argument.
+//!   That costs less than instantiating again, but cannot change the graph's structure. A
+//!   [`GraphManager`] finds and makes the patches for you.
+//! - **Foreign** work ([`Queue::foreign`]) is GPU work that other code issues, such as cuBLAS, NCCL
+//!   or your own C. The library cannot see what it uses, so you declare its buffers.
+//!
 //! # Promises
 //!
-//! 1. **Nothing dangles.** Whatever a node points at lives until the last graph, exec and running
-//!    launch that uses it is gone.
-//! 2. **Program order is the meaning.** On any mix of streams, graphs and threads, buffers end up as
-//!    if the operations had run one by one in the order issued. Work that shares no data, or only
-//!    reads it, overlaps.
-//! 3. **A capture always ends, and `Drop` is harmless**, on any thread and at any moment.
-//! 4. **`unsafe` is needed only for code that the library cannot see**: kernels, foreign calls and
-//!    raw handles.
-//! 5. **A replay costs what it costs in C**: one `cudaGraphLaunch`, no work for each buffer, and an
-//!    event only if pinned memory or another stream needs one.
+//! 1. **Memory that a graph uses is never freed under it.** Whatever a node points at lives until
+//!    the last graph, exec and running launch that uses it is gone.
+//! 2. **Results are as if the operations ran in the order that you wrote them.** This holds on any
+//!    mix of streams, graphs and threads. Work that shares no data, or only reads it, may overlap.
+//! 3. **An error, a panic or a drop never leaves a stream stuck or breaks other work.** This holds
+//!    on any thread and at any moment, even during a capture.
+//! 4. **`unsafe` is needed only for code that the library cannot see.** That means kernels, foreign
+//!    calls and raw handles.
+//! 5. **A replay costs what it costs in C.** It is one `cudaGraphLaunch`, with no work for each
+//!    buffer, and an event only if pinned memory or another stream needs one.
+//!
+//! # Errors
+//!
+//! Every failure is an [`Error`], whose [`ErrorKind`] a caller can match on. The `Errors` section
+//! of a method lists the kinds that are particular to it. Most calls can also fail with
+//! [`DeviceLost`](ErrorKind::DeviceLost), [`OutOfMemory`](ErrorKind::OutOfMemory),
+//! [`WrongDevice`](ErrorKind::WrongDevice), [`WrongContext`](ErrorKind::WrongContext) or
+//! [`Cuda`](ErrorKind::Cuda).
 //!
 //! # Where things are
 //!
