@@ -1,4 +1,5 @@
-//! Kernels for tests, as PTX. Their twins are already registered.
+//! Ready-made kernels for tests, as PTX. Their twins, the Rust functions that the simulator runs in
+//! their place, are already [registered](crate::register).
 //!
 //! Integer arithmetic wraps. A kernel over `n` elements covers them with any launch shape along x.
 

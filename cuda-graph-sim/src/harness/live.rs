@@ -78,6 +78,10 @@ pub fn live() -> Option<Live> {
 
 /// Runs `body` under [`exclusive`], and checks that it leaks no CUDA object.
 ///
+/// `cuda-graph` creates some objects on first use and keeps them, such as a device's pool, and it
+/// caches memory. Those would count as leaks. So run the work once before this call, and call
+/// `Device::synchronize` and `Device::trim` both after that run and at the end of `body`.
+///
 /// # Panics
 /// As [`exclusive`] does, and on the simulator if the counts from [`live`] after `body` differ from
 /// those before it.
