@@ -7,7 +7,7 @@ use std::ffi::{CString, OsStr};
 use std::path::Path;
 
 use self::find::{Compiler, compiler};
-use self::nvrtc::Source;
+use self::nvrtc::SourceFile;
 use super::{Module, image};
 use crate::device::{Device, versions};
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -134,7 +134,7 @@ fn compile(
             c_string(text, name)?,
         ))
     };
-    let source = Source {
+    let source = SourceFile {
         name: c_string(name.as_bytes(), "the file's name")?,
         text: c_string(image::text(text, "the source")?, "the source")?,
         flags: options

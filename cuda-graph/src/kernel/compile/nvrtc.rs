@@ -36,7 +36,7 @@ pub struct Nvrtc {
 
 /// One source file and all that goes with it.
 #[derive(Clone, Debug, Default)]
-pub struct Source {
+pub struct SourceFile {
     /// What the compiler's messages call it.
     pub name: CString,
     pub text: CString,
@@ -103,7 +103,7 @@ impl Nvrtc {
     }
 
     /// The error is the compiler's log, which gives the line of each mistake.
-    pub fn compile(&self, source: &Source) -> Result<Compiled, String> {
+    pub fn compile(&self, source: &SourceFile) -> Result<Compiled, String> {
         let (names, texts): (Vec<Text>, Vec<Text>) = source
             .headers
             .iter()
@@ -132,7 +132,7 @@ impl Nvrtc {
     unsafe fn compile_program(
         &self,
         program: Program,
-        source: &Source,
+        source: &SourceFile,
     ) -> Result<Compiled, String> {
         let flags: Vec<Text> = source.flags.iter().map(|flag| flag.as_ptr()).collect();
         // SAFETY: the caller's promise. The strings outlive the calls, and a lowered name lives as the program does.
