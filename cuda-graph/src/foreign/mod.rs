@@ -30,5 +30,5 @@ pub use audit::{Audit, Finding, FindingKind};
 pub(crate) use facts::{Fact, allocated_bytes, left_allocated};
 pub(crate) use kernel_node::{KernelNode, kernel_name};
 pub(crate) use outside::OutsideAllocations;
-pub(crate) use raw_graph::{GraphSummary, RawGraph, RawNode, node_type};
-pub(crate) use reader::{LOWEST_ADDRESS, NodeReader, ReadNode, add_missing_edges};
+pub(crate) use raw_graph::{GraphSummary, RawGraph, RawNode, add_missing_edges, node_type};
+pub(crate) use reader::{LOWEST_ADDRESS, NodeReader, ReadNode};

@@ -1,5 +1,6 @@
 //! A finished `cudaGraph_t`, and what can be learned by asking CUDA about its nodes.
 
+use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use cuda_graph_sys::{self as sys, CUgraph_st, CUgraphNode_st, cudaGraphNodeType as Type};
@@ -109,6 +110,47 @@ impl RawGraph {
         let edge = |((from, to), data)| (RawHandle(from), RawHandle(to), data);
         Ok(from.into_iter().zip(to).zip(data).map(edge).collect())
     }
+}
+
+/// # Safety
+/// `node` is live, and no other thread uses its graph.
+pub(super) unsafe fn dependencies_of(node: RawNode) -> Result<impl Iterator<Item = RawNode>> {
+    let nodes = list(|nodes: *mut sys::cudaGraphNode_t, count| {
+        // Leaving out the edge data is an error if any edge has some.
+        let mut edges = vec![sys::cudaGraphEdgeData::default(); *count];
+        let edges = if nodes.is_null() {
+            ptr::null_mut()
+        } else {
+            edges.as_mut_ptr()
+        };
+        // SAFETY: the caller's promise; each array is null or has room for `count` entries.
+        unsafe {
+            cuda!(compat::cudaGraphNodeGetDependencies(
+                node.0, nodes, edges, count
+            ))
+        }
+    })?;
+    Ok(nodes.into_iter().map(RawHandle))
+}
+
+/// Makes `node` follow each of `earlier`.
+///
+/// # Safety
+/// All are nodes of `graph`, which no other thread uses, and no path leads from `node` to the others.
+pub(crate) unsafe fn add_missing_edges(
+    graph: sys::cudaGraph_t,
+    earlier: &[RawNode],
+    node: RawNode,
+) -> Result<()> {
+    // SAFETY: the caller's promise; each array has the one entry that is passed.
+    unsafe {
+        let has: Vec<RawNode> = dependencies_of(node)?.collect();
+        for from in earlier.iter().filter(|from| !has.contains(from)) {
+            let (from, to, full) = (&from.0, &node.0, ptr::null());
+            cuda!(compat::cudaGraphAddDependencies(graph, from, to, full, 1))?;
+        }
+    }
+    Ok(())
 }
 
 /// # Safety

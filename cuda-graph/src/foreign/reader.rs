@@ -7,10 +7,11 @@ use cuda_graph_sys::{
 };
 use rustc_hash::FxHashSet;
 
+use super::raw_graph::dependencies_of;
 use super::{Fact, KernelNode, RawGraph, RawNode, node_type};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Allocation;
-use crate::runtime::{RawHandle, cuda, list, out};
+use crate::runtime::{cuda, out};
 use crate::track::{Access, Hazards, Span};
 
 /// No system maps memory below this, so smaller words are not worth a question to the driver.
@@ -181,45 +182,4 @@ fn is_undescribed(error: &Error) -> bool {
     error.kind() == ErrorKind::Unsupported
         || error.is(cudaError_t::cudaErrorInvalidValue)
         || error.is(cudaError_t::cudaErrorInvalidResourceHandle)
-}
-
-/// # Safety
-/// `node` is live, and no other thread uses its graph.
-unsafe fn dependencies_of(node: RawNode) -> Result<impl Iterator<Item = RawNode>> {
-    let nodes = list(|nodes: *mut sys::cudaGraphNode_t, count| {
-        // Leaving out the edge data is an error if any edge has some.
-        let mut edges = vec![sys::cudaGraphEdgeData::default(); *count];
-        let edges = if nodes.is_null() {
-            ptr::null_mut()
-        } else {
-            edges.as_mut_ptr()
-        };
-        // SAFETY: the caller's promise; each array is null or has room for `count` entries.
-        unsafe {
-            cuda!(compat::cudaGraphNodeGetDependencies(
-                node.0, nodes, edges, count
-            ))
-        }
-    })?;
-    Ok(nodes.into_iter().map(RawHandle))
-}
-
-/// Makes `node` follow each of `earlier`.
-///
-/// # Safety
-/// All are nodes of `graph`, which no other thread uses, and no path leads from `node` to the others.
-pub(crate) unsafe fn add_missing_edges(
-    graph: sys::cudaGraph_t,
-    earlier: &[RawNode],
-    node: RawNode,
-) -> Result<()> {
-    // SAFETY: the caller's promise; each array has the one entry that is passed.
-    unsafe {
-        let has: Vec<RawNode> = dependencies_of(node)?.collect();
-        for from in earlier.iter().filter(|from| !has.contains(from)) {
-            let (from, to, full) = (&from.0, &node.0, ptr::null());
-            cuda!(compat::cudaGraphAddDependencies(graph, from, to, full, 1))?;
-        }
-    }
-    Ok(())
 }
