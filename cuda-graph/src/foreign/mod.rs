@@ -30,5 +30,7 @@ pub use audit::{Audit, Finding, FindingKind};
 pub(crate) use facts::{Fact, allocated_bytes, left_allocated};
 pub(crate) use kernel_node::{KernelNode, kernel_name};
 pub(crate) use outside::OutsideAllocations;
-pub(crate) use raw_graph::{GraphSummary, RawGraph, RawNode, add_missing_edges, node_type};
+pub(crate) use raw_graph::{
+    GraphSummary, RawGraph, RawNode, add_missing_edges, freed_address, node_type,
+};
 pub(crate) use reader::{LOWEST_ADDRESS, NodeReader, ReadNode};

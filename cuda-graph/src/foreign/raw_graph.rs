@@ -153,6 +153,18 @@ pub(crate) unsafe fn add_missing_edges(
     Ok(())
 }
 
+/// The address that a free node frees.
+///
+/// # Safety
+/// `node` is a live free node, and no other thread uses its graph.
+pub(crate) unsafe fn freed_address(node: RawNode) -> Result<usize> {
+    out(|address: &mut usize| {
+        let address = ptr::from_mut(address).cast();
+        // SAFETY: the caller's promise; the output has room for a pointer.
+        unsafe { cuda!(cudaGraphMemFreeNodeGetParams(node.0, address)) }
+    })
+}
+
 /// # Safety
 /// `node` is live, and no other thread uses its graph.
 pub(crate) unsafe fn node_type(node: RawNode) -> Result<Type> {

@@ -1,14 +1,12 @@
 //! [`NodeReader`].
 
-use std::ptr;
-
 use cuda_graph_sys::{
     self as sys, cudaError_t, cudaGraphNodeType as Type, cudaMemcpyKind as Direction,
 };
 use rustc_hash::FxHashSet;
 
 use super::raw_graph::dependencies_of;
-use super::{Fact, KernelNode, RawGraph, RawNode, node_type};
+use super::{Fact, KernelNode, RawGraph, RawNode, freed_address, node_type};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Allocation;
 use crate::runtime::{cuda, out};
@@ -125,10 +123,7 @@ impl NodeReader {
                     facts.push(Fact::Allocates(span));
                 }
                 Type::cudaGraphNodeTypeMemFree => {
-                    facts.push(Fact::Frees(out(|address: &mut usize| {
-                        let address = ptr::from_mut(address).cast();
-                        cuda!(cudaGraphMemFreeNodeGetParams(node.0, address))
-                    })?));
+                    facts.push(Fact::Frees(freed_address(node)?));
                 }
                 Type::cudaGraphNodeTypeGraph => {
                     let child = out(|child| cuda!(cudaGraphChildGraphNodeGetGraph(node.0, child)))?;

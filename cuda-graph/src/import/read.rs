@@ -1,8 +1,8 @@
 //! Copying a capture's nodes out of CUDA, and refusing those of which something would be lost.
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
-use std::{mem, ptr};
 
 use cuda_graph_sys::{
     self as sys, cudaError_t, cudaGraphNodeType as Type, cudaLaunchAttributeID as Id,
@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::node::{CapturedEdge, CapturedKernel, CapturedNode, CapturedWork, FillRows, refusal};
 use crate::device::Device;
 use crate::error::Result;
-use crate::foreign::{GraphSummary, KernelNode, RawGraph, RawNode, node_type};
+use crate::foreign::{GraphSummary, KernelNode, RawGraph, RawNode, freed_address, node_type};
 use crate::kernel::{CapturedLaunch, Dim3, KernelInfo, LaunchConfig, RawAttribute};
 use crate::op::CopyRows;
 use crate::runtime::{cuda, out};
@@ -116,10 +116,7 @@ impl CaptureReader {
                     (work, words(&[params.dptr.addr()]))
                 }
                 Type::cudaGraphNodeTypeMemFree => {
-                    let address = out(|address: &mut usize| {
-                        let address = ptr::from_mut(address).cast();
-                        cuda!(cudaGraphMemFreeNodeGetParams(node.0, address))
-                    })?;
+                    let address = freed_address(node)?;
                     (CapturedWork::Free, words(&[address]))
                 }
                 Type::cudaGraphNodeTypeEmpty => (CapturedWork::Empty, Vec::new()),
