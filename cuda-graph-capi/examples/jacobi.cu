@@ -49,7 +49,7 @@ int main() try {
     cg::Struct<System> system;
     system.set(system->a, a).set(system->b, b)->n = N;
 
-    const auto solve = cg::Graph::record(0, [&](cg::Queue &q) {
+    const auto graph = cg::Graph::record(0, [&](cg::Queue &q) {
         auto again = q.scratch<unsigned>(1);
         q.fill(x, 0);
         q.fill(again, 1);
@@ -59,7 +59,8 @@ int main() try {
             body.launch(judge, {1, WARP}, again, next, x, TOLERANCE, N);
             body.copy(x, next);
         });
-    }).instantiate();
+    });
+    const auto solve = graph.instantiate();
 
     // The first launch warms up.
     solve.launch(stream);

@@ -8,7 +8,17 @@ import itertools
 import sys
 import traceback
 from collections.abc import Callable
-from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    byref,
+    c_char_p,
+    c_float,
+    c_int32,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
 from pathlib import Path
 
 import torch  # type: ignore[import-not-found,unused-ignore]
@@ -34,7 +44,15 @@ PARAMETERS: dict[str, list[type]] = {
     "launch": [Handle, Handle, *[c_uint32] * 7],
     "manager_create": [c_int32, c_size_t, Output],
     "manager_destroy": [Handle],
-    "manager_run": [Handle, c_char_p, c_size_t, Handle, Work, c_void_p, POINTER(c_int32)],
+    "manager_run": [
+        Handle,
+        c_char_p,
+        c_size_t,
+        Handle,
+        Work,
+        c_void_p,
+        POINTER(c_int32),
+    ],
     "module_destroy": [Handle],
     "module_kernel": [Handle, c_char_p, Output],
     "module_load": [c_int32, c_char_p, c_size_t, Output],
@@ -46,7 +64,10 @@ PARAMETERS: dict[str, list[type]] = {
 
 lib = ctypes.CDLL(sys.argv[1])
 lib.cgr_error_message.restype = c_char_p
-functions = {name: ctypes.CFUNCTYPE(c_int32, *types)((f"cgr_{name}", lib)) for name, types in PARAMETERS.items()}
+functions = {
+    name: ctypes.CFUNCTYPE(c_int32, *types)((f"cgr_{name}", lib))
+    for name, types in PARAMETERS.items()
+}
 
 # The storages that the library still uses, under the numbers that it gives back when it has done.
 held: dict[int, torch.UntypedStorage] = {}
@@ -88,14 +109,25 @@ class Buffers:
 
     def of(self, tensor: torch.Tensor) -> c_void_p:
         if not tensor.is_cuda or not tensor.is_contiguous():
-            raise ValueError("the tensor must be contiguous and on a GPU, since a buffer is one run of its bytes")
+            raise ValueError(
+                "the tensor must be contiguous and on a GPU, since a buffer is one run of its bytes"
+            )
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
         if address not in self.wholes:
             held[number := next(numbers)] = storage
-            self.wholes[address] = create("buffer_wrap", tensor.device.index, address, storage.nbytes(), release, number)
+            self.wholes[address] = create(
+                "buffer_wrap",
+                tensor.device.index,
+                address,
+                storage.nbytes(),
+                release,
+                number,
+            )
         offset = tensor.storage_offset() * tensor.element_size()
-        self.slices.append(create("buffer_slice", self.wholes[address], offset, tensor.nbytes))
+        self.slices.append(
+            create("buffer_slice", self.wholes[address], offset, tensor.nbytes)
+        )
         return self.slices[-1]
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::nvrtc::{Nvrtc, Source};
+use crate::nvrtc::{Nvrtc, SourceFile};
 use crate::shell::workspace;
 use crate::wheels;
 
@@ -33,14 +33,14 @@ pub fn run(check: bool) -> Result<()> {
 
 fn refresh(nvrtc: &Nvrtc, path: &Path, name: &str, check: bool) -> Result<()> {
     let source = fs::read_to_string(path)?;
-    let source = Source {
+    let source = SourceFile {
         name: CString::new(name)?,
         flags: vec![CString::new(format!(
             "--gpu-architecture={}",
             arch(&source)
         ))?],
         text: CString::new(source)?,
-        ..Source::default()
+        ..SourceFile::default()
     };
     let compiled = nvrtc.compile(&source).map_err(anyhow::Error::msg)?;
     if !compiled.warnings.is_empty() {

@@ -51,13 +51,14 @@ class Graph : public detail::Handle<cgr_graph, cgr_graph_destroy> {
         return make<cgr_queue *>(detail::step_body(step), cgr_graph_capture_with, stream.get(), options.get());
     }
 
-    // Turns `work(cudaStream_t, pointers...)`, which is unchanged CUDA code, into an ordinary graph. It is called twice,
-    // with a pointer for each buffer; cgr_graph_import says what that asks of it.
+    // Turns `work(cudaStream_t, pointers...)`, which is unchanged CUDA code, into an ordinary graph. It is called
+    // twice, with a pointer for each buffer; cgr_graph_import says what that asks of it.
     template <class Work, class... B> static Graph import(int device, Work &&work, B &&...buffers) {
         return import_with(device, {}, work, buffers...);
     }
 
-    template <class Work, class... B> static Graph import_with(int device, const Options &options, Work &&work, B &&...buffers) {
+    template <class Work, class... B>
+    static Graph import_with(int device, const Options &options, Work &&work, B &&...buffers) {
         std::vector<const cgr_buffer *> handles;
         std::vector<cgr_access> accesses;
         for (const detail::Use &one : detail::ForeignParameters<Work &>::uses(buffers...)) {
@@ -91,7 +92,8 @@ class Graph : public detail::Handle<cgr_graph, cgr_graph_destroy> {
     template <class... Args, class Body, class Function, class... First>
     static Graph make(Body body, Function function, First... first) {
         cgr_graph *graph = nullptr;
-        detail::with_callback<Args...>(body, [&](auto callback, void *user) { return function(first..., callback, user, &graph); });
+        detail::with_callback<Args...>(
+            body, [&](auto callback, void *user) { return function(first..., callback, user, &graph); });
         return Graph(graph);
     }
 };
@@ -111,12 +113,15 @@ class Exec : public detail::Handle<cgr_exec, cgr_exec_destroy> {
         check(cgr_exec_set_value(get(), cgr_node(node), index, &value, detail::bytes_of<P>(1)));
     }
 
-    template <class P> void set_arg(Node node, size_t index, std::enable_if_t<std::is_pointer_v<P>, BufferArg<std::remove_pointer_t<P>>> buffer) {
+    template <class P>
+    void set_arg(Node node, size_t index,
+                 std::enable_if_t<std::is_pointer_v<P>, BufferArg<std::remove_pointer_t<P>>> buffer) {
         check(cgr_exec_set_buffer(get(), cgr_node(node), index, buffer.handle, buffer.access));
     }
 
     void set_shape(Node node, Dim3 grid, Dim3 block, uint32_t shared_bytes = 0) {
-        check(cgr_exec_set_shape(get(), cgr_node(node), grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes));
+        check(
+            cgr_exec_set_shape(get(), cgr_node(node), grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes));
     }
 
     template <class B> void set_copy(Node node, B &&target, BufferArg<const detail::ElementOf<B>> source) {
@@ -142,7 +147,8 @@ class Exec : public detail::Handle<cgr_exec, cgr_exec_destroy> {
 
     // Launches its work once, with each node timed, and waits for it.
     Profile profile(const Stream &stream) const {
-        const detail::Handle<cgr_profile, cgr_profile_destroy> raw(detail::output<cgr_profile *>(cgr_exec_profile, get(), stream.get()));
+        const detail::Handle<cgr_profile, cgr_profile_destroy> raw(
+            detail::output<cgr_profile *>(cgr_exec_profile, get(), stream.get()));
         Profile result{{}, detail::text(cgr_profile_trace, raw.get())};
         for (size_t i = 0, count = detail::output<size_t>(cgr_profile_count, raw.get()); i < count; i++) {
             const char *name = nullptr;

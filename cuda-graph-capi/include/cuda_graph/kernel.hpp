@@ -58,7 +58,8 @@ class Module : public detail::Handle<cgr_module, cgr_module_destroy> {
     }
     // A __device__ or __constant__ variable. Declare it with Queue::reads or writes for each kernel that uses it.
     template <class T> Buffer<T> global(const std::string &name, size_t count) const {
-        return Buffer<T>(detail::output<cgr_buffer *>(cgr_module_global, get(), name.c_str(), detail::bytes_of<T>(count)));
+        return Buffer<T>(
+            detail::output<cgr_buffer *>(cgr_module_global, get(), name.c_str(), detail::bytes_of<T>(count)));
     }
 };
 
@@ -132,7 +133,8 @@ template <class T> class PointerArg {
 
     void add_to(cgr_queue *queue) const {
         const void *null = nullptr;
-        check(buffer_ ? cgr_arg_buffer(queue, buffer_->handle, buffer_->access) : cgr_arg_value(queue, &null, sizeof null));
+        check(buffer_ ? cgr_arg_buffer(queue, buffer_->handle, buffer_->access)
+                      : cgr_arg_value(queue, &null, sizeof null));
     }
 
   private:
@@ -140,18 +142,21 @@ template <class T> class PointerArg {
 };
 
 template <class Parameter>
-using ArgFor = std::conditional_t<std::is_pointer_v<Parameter>, PointerArg<std::remove_pointer_t<Parameter>>, ValueArg<Parameter>>;
+using ArgFor =
+    std::conditional_t<std::is_pointer_v<Parameter>, PointerArg<std::remove_pointer_t<Parameter>>, ValueArg<Parameter>>;
 
 // The parameters of a lambda that is given its buffers' addresses.
 template <class... T> struct BufferParameters {
     static std::vector<Use> uses(BufferArg<T>... buffers) { return {Use{buffers.handle, buffers.access}...}; }
 
-    template <class Function, class... First> static auto call(Function &function, void *const *addresses, First... first) {
+    template <class Function, class... First>
+    static auto call(Function &function, void *const *addresses, First... first) {
         return call_at(std::index_sequence_for<T...>(), function, addresses, first...);
     }
 
     template <size_t... I, class Function, class... First>
-    static auto call_at(std::index_sequence<I...>, Function &function, [[maybe_unused]] void *const *addresses, First... first) {
+    static auto call_at(std::index_sequence<I...>, Function &function, [[maybe_unused]] void *const *addresses,
+                        First... first) {
         return function(first..., static_cast<T *>(addresses[I])...);
     }
 };
@@ -190,7 +195,8 @@ template <class Signature> const Kernel<Signature> &own_kernel(int device, Signa
     }
     return known.emplace(key, Kernel<Signature>(output<cgr_kernel *>(cgr_kernel_wrap, device, raw))).first->second;
 #else
-    static_assert(!std::is_function_v<Signature>, "compile with nvcc, or include <cuda_runtime.h> before cuda_graph.hpp");
+    static_assert(!std::is_function_v<Signature>,
+                  "compile with nvcc, or include <cuda_runtime.h> before cuda_graph.hpp");
     (void)device, (void)function;
 #endif
 }

@@ -31,7 +31,8 @@ template <class T> class Buffer : public detail::Handle<cgr_buffer, cgr_buffer_d
     template <class Owner = std::nullptr_t> static Buffer wrap(int device, T *data, size_t count, Owner owner = {}) {
         const size_t bytes = detail::bytes_of<T>(count);
         void *address = const_cast<std::remove_const_t<T> *>(data);
-        return Buffer(create(cgr_buffer_wrap, device, address, bytes, detail::destroy<Owner>, new Owner(std::move(owner))));
+        return Buffer(
+            create(cgr_buffer_wrap, device, address, bytes, detail::destroy<Owner>, new Owner(std::move(owner))));
     }
 
     size_t size() const { return detail::output<size_t>(cgr_buffer_size, get()) / sizeof(T); }
@@ -85,7 +86,8 @@ class Pool : public detail::Handle<cgr_pool, cgr_pool_destroy> {
 
     // Its contents are unspecified.
     template <class T> Buffer<T> alloc(const Stream &stream, size_t count) const {
-        return Buffer<T>(detail::output<cgr_buffer *>(cgr_buffer_alloc, get(), stream.get(), detail::bytes_of<T>(count)));
+        return Buffer<T>(
+            detail::output<cgr_buffer *>(cgr_buffer_alloc, get(), stream.get(), detail::bytes_of<T>(count)));
     }
     template <class T> Buffer<T> upload(const Stream &stream, const std::vector<T> &values) const;
 

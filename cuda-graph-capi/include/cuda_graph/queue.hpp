@@ -48,7 +48,8 @@ class Queue {
     }
 
     // The same for a module's kernel.
-    template <class... P> Node launch(const Kernel<void(P...)> &kernel, const LaunchConfig &config, detail::ArgFor<P>... args) {
+    template <class... P>
+    Node launch(const Kernel<void(P...)> &kernel, const LaunchConfig &config, detail::ArgFor<P>... args) {
         (args.add_to(handle_), ...);
         if (const auto &size = config.cluster) check(cgr_next_cluster(handle_, size->x, size->y, size->z));
         if (const auto &priority = config.priority) check(cgr_next_priority(handle_, *priority));
@@ -56,7 +57,8 @@ class Queue {
         if (config.cooperative) check(cgr_next_cooperative(handle_));
         if (config.programmatic) check(cgr_next_programmatic(handle_));
         const Dim3 grid = config.grid, block = config.block;
-        return issued(cgr_launch(handle_, kernel.get(), grid.x, grid.y, grid.z, block.x, block.y, block.z, config.shared_bytes));
+        return issued(
+            cgr_launch(handle_, kernel.get(), grid.x, grid.y, grid.z, block.x, block.y, block.z, config.shared_bytes));
     }
 
     // Declares a buffer that the next launch reaches without being passed it, such as a module's variable.
@@ -98,11 +100,14 @@ class Queue {
 
     // Calls `work(cudaStream_t, pointers...)` at once, with a pointer for each buffer. It may use <<<>>>, cuBLAS or
     // any other stream-ordered code on that stream. It returns nothing, or a status for which 0 is success.
-    template <class Work, class... B> Node foreign(Work &&work, B &&...buffers) { return foreign_with({}, work, buffers...); }
+    template <class Work, class... B> Node foreign(Work &&work, B &&...buffers) {
+        return foreign_with({}, work, buffers...);
+    }
 
     template <class Work, class... B> Node foreign_with(ForeignOptions options, Work &&work, B &&...buffers) {
         declare(detail::ForeignParameters<Work &>::uses(buffers...));
-        return issue<CUstream_st *, void *const *>(detail::foreign_body(work), [&](cgr_addressed_work callback, void *user) {
+        return issue<CUstream_st *, void *const *>(detail::foreign_body(work),
+                                                   [&](cgr_addressed_work callback, void *user) {
             return cgr_foreign_with(handle_, options.key, options.flags, callback, user);
         });
     }
@@ -138,7 +143,8 @@ class Queue {
         });
     }
 
-    template <class Then, class Otherwise> Node if_else(BufferArg<const uint32_t> condition, Then &&then, Otherwise &&otherwise) {
+    template <class Then, class Otherwise>
+    Node if_else(BufferArg<const uint32_t> condition, Then &&then, Otherwise &&otherwise) {
         bool is_first = true;
         auto both = [&](Queue &queue) { std::exchange(is_first, false) ? (void)then(queue) : (void)otherwise(queue); };
         return issue<cgr_queue *>(detail::step_body(both), [&](cgr_work callback, void *user) {
@@ -160,19 +166,21 @@ class Queue {
 
     // The same, and `turns` counts the turns that have ended.
     template <class Body>
-    Node counted_while_loop(BufferArg<const uint32_t> condition, uint32_t max_turns, BufferArg<uint32_t> turns, Body &&body) {
+    Node counted_while_loop(BufferArg<const uint32_t> condition, uint32_t max_turns, BufferArg<uint32_t> turns,
+                            Body &&body) {
         return loop(condition.handle, max_turns, turns.handle, body);
     }
 
     // Runs `body(Queue &, const Buffer<uint32_t> &turn)` so many times. `turn` holds the turn's number, from 0.
     template <class Body> Node repeat(uint32_t turns, Body &&body) {
         auto with_turn = [&](Queue &queue, const cgr_buffer *lent) {
-            const Buffer<uint32_t> turn(detail::output<cgr_buffer *>(cgr_buffer_slice, lent, size_t{0}, sizeof(uint32_t)));
+            const Buffer<uint32_t> turn(
+                detail::output<cgr_buffer *>(cgr_buffer_slice, lent, size_t{0}, sizeof(uint32_t)));
             body(queue, turn);
         };
-        return issue<cgr_queue *, const cgr_buffer *>(detail::step_body(with_turn), [&](cgr_turn_work callback, void *user) {
-            return cgr_repeat(handle_, turns, callback, user);
-        });
+        return issue<cgr_queue *, const cgr_buffer *>(
+            detail::step_body(with_turn),
+            [&](cgr_turn_work callback, void *user) { return cgr_repeat(handle_, turns, callback, user); });
     }
 
     // Runs a whole graph as one operation.
@@ -182,7 +190,9 @@ class Queue {
     Node wait_event(const Event &event) { return issued(cgr_wait_event(handle_, event.get())); }
 
     // Keeps `value`, such as a workspace's smart pointer, for as long as the step's work can still run.
-    template <class T> void keep_alive(T value) { check(cgr_keep_alive(handle_, detail::destroy<T>, new T(std::move(value)))); }
+    template <class T> void keep_alive(T value) {
+        check(cgr_keep_alive(handle_, detail::destroy<T>, new T(std::move(value))));
+    }
 
   private:
     Node issued(cgr_status status) {
@@ -195,7 +205,8 @@ class Queue {
         return issued(CGR_OK);
     }
 
-    template <class Body> Node loop(const cgr_buffer *condition, uint32_t max_turns, const cgr_buffer *turns, Body &body) {
+    template <class Body>
+    Node loop(const cgr_buffer *condition, uint32_t max_turns, const cgr_buffer *turns, Body &body) {
         return issue<cgr_queue *>(detail::step_body(body), [&](cgr_work callback, void *user) {
             return cgr_while(handle_, condition, max_turns, turns, callback, user);
         });
@@ -213,15 +224,16 @@ class Queue {
     cgr_queue *handle_;
 };
 
-template <class Step> template <class... Rest> void detail::StepBody<Step>::operator()(cgr_queue *handle, Rest... rest) const {
+template <class Step>
+template <class... Rest>
+void detail::StepBody<Step>::operator()(cgr_queue *handle, Rest... rest) const {
     Queue queue(handle);
     step(queue, rest...);
 }
 
 template <class Step> void Stream::run(Step &&step) const {
-    detail::with_callback<cgr_queue *>(detail::step_body(step), [&](cgr_work callback, void *user) {
-        return cgr_stream_run(get(), callback, user);
-    });
+    detail::with_callback<cgr_queue *>(
+        detail::step_body(step), [&](cgr_work callback, void *user) { return cgr_stream_run(get(), callback, user); });
 }
 
 template <class T> Buffer<T> Pool::upload(const Stream &stream, const std::vector<T> &values) const {

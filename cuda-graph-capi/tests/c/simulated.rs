@@ -1,6 +1,7 @@
-//! The C library with the simulator inside, and the hooks that `check.h` declares for it.
+//! The C library with the simulator inside, and the hooks that the C and C++ tests declare for it.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cuda_graph::sys;
 use cuda_graph_capi::{CGR_OK, cgr_collect};
@@ -15,13 +16,29 @@ pub extern "C" fn cgr_simulator_start() {
 /// graphs, execs, modules and captures that are still live.
 #[unsafe(no_mangle)]
 pub extern "C" fn cgr_simulator_complaints() -> usize {
+    complaints(true)
+}
+
+/// The same, but the modules that are live now are accepted from here on. The library loads its own
+/// kernels when they are first needed, and keeps them.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgr_simulator_complaints_after_warm_up() -> usize {
+    complaints(false)
+}
+
+fn complaints(count_new_modules: bool) -> usize {
+    static ACCEPTED_MODULES: AtomicUsize = AtomicUsize::new(0);
     let mut violations = cuda_graph_sim::take_violations();
     // A module is unloaded only once every stream is past it, the library's own included.
     assert_eq!(cgr_collect(0), CGR_OK);
     violations.extend(cuda_graph_sim::take_violations());
     violations.iter().for_each(|one| eprintln!("{one}"));
     let live = cuda_graph_sim::live().unwrap_or_default();
-    let leaks = live.graphs + live.execs + live.modules + live.captures;
+    if !count_new_modules {
+        ACCEPTED_MODULES.store(live.modules, Relaxed);
+    }
+    let modules = live.modules.saturating_sub(ACCEPTED_MODULES.load(Relaxed));
+    let leaks = live.graphs + live.execs + modules + live.captures;
     if leaks > 0 {
         eprintln!("{live:?}");
     }

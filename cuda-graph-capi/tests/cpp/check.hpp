@@ -24,7 +24,8 @@ struct Rig {
     // dst = dst * a + src + b
     Kernel<void(uint32_t *, const uint32_t *, uint32_t, uint32_t, uint32_t)> mix =
         module.kernel<void(uint32_t *, const uint32_t *, uint32_t, uint32_t, uint32_t)>("mix");
-    Kernel<void(uint32_t *, uint32_t, uint32_t)> add = module.kernel<void(uint32_t *, uint32_t, uint32_t)>("add_scalar");
+    Kernel<void(uint32_t *, uint32_t, uint32_t)> add =
+        module.kernel<void(uint32_t *, uint32_t, uint32_t)>("add_scalar");
 
     Buffer<uint32_t> cell(uint32_t value) const { return pool.upload(stream, Numbers{value}); }
     uint32_t read(const Buffer<uint32_t> &buffer) const { return buffer.download(stream).at(0); }
@@ -40,8 +41,8 @@ int32_t set_bytes(CUstream_st *stream, uint32_t *target, int byte);
 struct Test {
     Test(const char *name, void (*run)(Rig &));
 };
-#define TEST(name) \
-    static void name(Rig &); \
+#define TEST(name)                              \
+    static void name(Rig &);                    \
     static const Test name##_test(#name, name); \
     static void name(Rig &rig)
 

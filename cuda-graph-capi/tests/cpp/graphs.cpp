@@ -3,14 +3,16 @@
 TEST(setters_change_one_node_each) {
     const auto one = rig.cell(1), two = rig.cell(2);
     auto a = rig.cell(0), b = rig.cell(0), c = rig.cell(0), d = rig.cell(0);
-    auto adding = [&](uint32_t term) { return Graph::record(0, [&](Queue &q) { q.launch(rig.add, {1, 1}, d, term, 1); }); };
+    auto adding = [&](uint32_t term) {
+        return Graph::record(0, [&](Queue &q) { q.launch(rig.add, {1, 1}, d, term, 1); });
+    };
     Node kernel{}, copy{}, fill{}, child{};
     auto exec = Graph::record(0, [&](Queue &q) {
-        kernel = q.launch(rig.mix, {1, 1}, a, one, 0, 10, 1);
-        copy = q.copy(b, one);
-        fill = q.fill(c, 5);
-        child = q.child(adding(1));
-    }).instantiate();
+                    kernel = q.launch(rig.mix, {1, 1}, a, one, 0, 10, 1);
+                    copy = q.copy(b, one);
+                    fill = q.fill(c, 5);
+                    child = q.child(adding(1));
+                }).instantiate();
     auto results = [&] {
         exec.launch(rig.stream);
         return Numbers{rig.read(a), rig.read(b), rig.read(c), rig.read(d)};
@@ -53,7 +55,8 @@ TEST(a_manager_patches_and_counts) {
     auto run = [&](const char *key, uint32_t term) {
         return manager.run(key, rig.stream, [&](Queue &q) { q.launch(rig.add, {1, 1}, x, term, 1); });
     };
-    CHECK(run("a", 1) == CGR_OUTCOME_BUILT && run("a", 1) == CGR_OUTCOME_UNCHANGED && run("a", 10) == CGR_OUTCOME_PATCHED);
+    CHECK(run("a", 1) == CGR_OUTCOME_BUILT && run("a", 1) == CGR_OUTCOME_UNCHANGED &&
+          run("a", 10) == CGR_OUTCOME_PATCHED);
     manager.launch("a", rig.stream);
     CHECK(run("b", 100) == CGR_OUTCOME_BUILT && rig.read(x) == 122);
     CHECK(manager.stat(CGR_MANAGER_GRAPHS) == 1 && manager.stat(CGR_MANAGER_LAUNCHES) == 5);
@@ -65,7 +68,8 @@ TEST(a_manager_patches_and_counts) {
 TEST(an_import_has_no_allocations_and_takes_new_inputs) {
     const auto input = rig.cell(1), other = rig.cell(2);
     auto output = rig.cell(0);
-    const auto captured = Graph::capture(rig.stream, [&](Queue &q) { q.foreign(copy_through_a_temporary, output, input); });
+    const auto captured =
+        Graph::capture(rig.stream, [&](Queue &q) { q.foreign(copy_through_a_temporary, output, input); });
     CHECK(captured.stat(CGR_GRAPH_ALLOCATED_BYTES) > 0);
     FAILS(CGR_INVALID_ARGUMENT, "not imported", captured.stat(CGR_GRAPH_CAPTURED_NODES));
     const auto graph = Graph::import(0, copy_through_a_temporary, output, input);
@@ -84,13 +88,15 @@ TEST(an_import_has_no_allocations_and_takes_new_inputs) {
 TEST(an_audit_finds_memory_that_was_not_declared) {
     auto x = rig.cell(0);
     uint32_t *address = x.data();
-    const auto graph = Graph::record(0, [&](Queue &q) { q.foreign([&](CUstream_st *on) { return set_bytes(on, address, 1); }); });
+    const auto graph =
+        Graph::record(0, [&](Queue &q) { q.foreign([&](CUstream_st *on) { return set_bytes(on, address, 1); }); });
     CHECK(graph.stat(CGR_GRAPH_OUTSIDE_ALLOCATIONS) == 1 && graph.stat(CGR_GRAPH_FREED_ALLOCATIONS) == 0);
     CHECK(graph.stat(CGR_GRAPH_PAGEABLE_COPIES) == 0 && has(graph.audit(), "allocation"));
 }
 
 TEST(a_raw_graph_goes_out_and_comes_back) {
-    auto x = rig.cell(1);
+    // CUDA lets go of a raw graph's buffers in its own time, so this one is not of the pool that is checked.
+    auto x = Pool().upload(rig.stream, Numbers{1});
     CUgraph_st *raw = Graph::record(0, [&](Queue &q) { q.launch(rig.add, {1, 1}, x, 2, 1); }).to_raw();
     const auto graph = Graph::adopt(0, raw, x);
     graph.instantiate().launch(Stream());
@@ -100,12 +106,16 @@ TEST(a_raw_graph_goes_out_and_comes_back) {
 TEST(the_picture_the_profile_and_the_times_name_the_work) {
     auto x = rig.cell(0), y = rig.cell(0);
     x.set_name("the \"state\"");
-    const auto graph = Graph::record(0, [&](Queue &q) {
+    const auto graph = Graph::record(
+        0,
+        [&](Queue &q) {
         const Node first = q.label("warm up").fill(y, 1);
         q.after({first}).launch(rig.add, {1, 1}, x, 1, 1);
         q.launch(rig.add, {1, 1}, x, 1, 1);
-    }, Options().set(CGR_OPTION_EXACT));
-    CHECK(graph.stat(CGR_GRAPH_DEPTH) == 3 && has(graph.to_dot(), "warm up") && has(graph.to_dot(), "the \\\"state\\\""));
+        },
+        Options().set(CGR_OPTION_EXACT));
+    CHECK(graph.stat(CGR_GRAPH_DEPTH) == 3 && has(graph.to_dot(), "warm up") &&
+          has(graph.to_dot(), "the \\\"state\\\""));
     const auto exec = graph.instantiate(Options().set(CGR_OPTION_TIMED));
     exec.launch(rig.stream);
     rig.stream.synchronize();

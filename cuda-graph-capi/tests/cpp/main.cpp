@@ -10,6 +10,7 @@
 extern "C" {
 void cgr_simulator_start();
 size_t cgr_simulator_complaints();
+size_t cgr_simulator_complaints_after_warm_up();
 int32_t cgr_simulator_memset(void *address, int32_t value, size_t bytes, CUstream_st *on);
 int32_t cgr_simulator_copy_through_a_temporary(void *target, const void *source, size_t bytes, CUstream_st *on);
 }
@@ -75,6 +76,14 @@ void Rig::in_every_mode(const std::function<void(Queue &)> &step) const {
     Manager(0, 1).run("step", stream, step);
 }
 
+static void run_on_a_new_rig(void (*run)(Rig &)) {
+    Rig rig;
+    run(rig);
+    rig.stream.synchronize();
+    collect();
+    CHECK(rig.pool.stat(CGR_POOL_IN_USE) == 0);
+}
+
 int main(int argc, char **argv) try {
     if (argc != 2) throw std::runtime_error("the argument is the path of basic.ptx");
     modules = std::filesystem::path(argv[1]).parent_path();
@@ -83,14 +92,10 @@ int main(int argc, char **argv) try {
 #endif
     for (const auto &[name, run] : tests()) {
         std::fprintf(stderr, "%s\n", name);
-        {
-            Rig rig;
-            run(rig);
-            rig.stream.synchronize();
-            collect();
-            CHECK(rig.pool.stat(CGR_POOL_IN_USE) == 0);
-        }
+        run_on_a_new_rig(run);
 #ifdef SIMULATOR
+        CHECK(cgr_simulator_complaints_after_warm_up() == 0);
+        run_on_a_new_rig(run);
         CHECK(cgr_simulator_complaints() == 0);
 #endif
     }

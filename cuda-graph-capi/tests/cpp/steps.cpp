@@ -16,7 +16,8 @@ TEST(the_buffers_in_a_struct_are_ordered_and_rebound) {
         q.fill(temporary, 1);
         Struct<Gather> params;
         params->n = 1, params->bias = 300;
-        q.launch(gather, {1, 32}, params.set(params->sum, sum).set(params->rows[0], temporary).set(params->rows[2], row));
+        q.launch(gather, {1, 32},
+                 params.set(params->sum, sum).set(params->rows[0], temporary).set(params->rows[2], row));
     };
     rig.in_every_mode(step);
     CHECK(rig.read(sum) == 321);
@@ -58,10 +59,10 @@ TEST(launch_options_reach_the_kernel_and_survive_a_new_shape) {
     const auto early_add = load("sm90.ptx").kernel<void(uint32_t *, uint32_t, uint32_t)>("programmatic_add");
     Node node{};
     auto exec = Graph::record(0, [&](Queue &q) {
-        node = q.launch(cluster_size, clustered, size);
-        q.launch(rig.add, tuned, x, 1, 1);
-        q.launch(early_add, early, x, 10, 1);
-    }).instantiate();
+                    node = q.launch(cluster_size, clustered, size);
+                    q.launch(rig.add, tuned, x, 1, 1);
+                    q.launch(early_add, early, x, 10, 1);
+                }).instantiate();
     exec.set_shape(node, 8, 32);
     exec.launch(rig.stream);
     CHECK(rig.read(size) == 2 && rig.read(x) == 11);
@@ -91,7 +92,9 @@ TEST(loops_nest_and_count_their_turns) {
         q.while_loop(left, 2, pass);
         q.counted_while_loop(left, 100, turns, [&](Queue &outer) {
             pass(outer);
-            outer.repeat(4, [&](Queue &inner, const Buffer<uint32_t> &turn) { inner.launch(rig.mix, {1, 1}, sum, turn, 1, 0, 1); });
+            outer.repeat(4, [&](Queue &inner, const Buffer<uint32_t> &turn) {
+                inner.launch(rig.mix, {1, 1}, sum, turn, 1, 0, 1);
+            });
         });
     });
     CHECK(rig.read(passes) == 4 * 7 && rig.read(turns) == 5 && rig.read(sum) == 4 * 5 * 6);
@@ -160,23 +163,31 @@ TEST(foreign_work_takes_scratch_and_keeps_its_order_unless_told) {
         return Graph::record(0, both).stat(CGR_GRAPH_EDGES);
     };
     CHECK(edges(0) == 1 && edges(CGR_FOREIGN_UNORDERED) == 0);
-    FAILS(CGR_REFUSED, "would have to be captured", edges(CGR_FOREIGN_NO_CAPTURE));
-    Graph::record(0, [&](Queue &q) { q.foreign_with({0, CGR_FOREIGN_MAY_BE_EMPTY}, [](CUstream_st *, uint32_t *) {}, a); });
-    FAILS(CGR_CALLBACK_FAILED, "returned 7", rig.stream.run([](Queue &q) { q.foreign([](CUstream_st *) { return 7; }); }));
+    FAILS(CGR_CAPTURE_FAILED, "would have to be captured", edges(CGR_FOREIGN_NO_CAPTURE));
+    Graph::record(0, [&](Queue &q) {
+        q.foreign_with(
+            {0, CGR_FOREIGN_MAY_BE_EMPTY}, [](CUstream_st *, uint32_t *) {}, a);
+    });
+    FAILS(CGR_CALLBACK_FAILED, "returned 7",
+          rig.stream.run([](Queue &q) { q.foreign([](CUstream_st *) { return 7; }); }));
 }
 
 TEST(events_order_and_time_streams) {
     const auto slow_fill = rig.module.kernel<void(uint32_t *, uint32_t, uint32_t, uint32_t)>("slow_fill");
     const Event start = Event::with_timing(), end = Event::with_timing(), later;
     auto x = rig.cell(0);
-    rig.stream.run([&](Queue &q) { q.record_event(start), q.launch(slow_fill, {1, 1}, x, 1, 1, 5), q.record_event(end); });
+    rig.stream.run([&](Queue &q) {
+        q.record_event(start), q.launch(slow_fill, {1, 1}, x, 1, 1, 5), q.record_event(end);
+    });
     Stream().run([&](Queue &q) { q.wait_event(end), q.record_event(later); });
     later.synchronize();
     CHECK(end.is_complete() && end.elapsed_since(start).count() > 0 && end.raw() != start.raw());
 }
 
 #ifdef __CUDACC__
-template <class T> __global__ void scale(T *__restrict__ y, const T *__restrict__ x, T by) { y[threadIdx.x] += by * x[threadIdx.x]; }
+template <class T> __global__ void scale(T *__restrict__ y, const T *__restrict__ x, T by) {
+    y[threadIdx.x] += by * x[threadIdx.x];
+}
 
 TEST(the_programs_own_kernels_launch_in_every_mode) {
     const auto x = rig.pool.upload(rig.stream, std::vector<float>{1, 2});

@@ -62,7 +62,7 @@ pub fn bundle(dir: &Path) -> Result<()> {
         }
     }
     fs::copy(
-        workspace().join("cuda-graph-candle/benches/pytorch.py"),
+        workspace().join("cuda-graph-candle/benches/in_pytorch.py"),
         dir.join("reference.py"),
     )?;
     heading("candle: the models");

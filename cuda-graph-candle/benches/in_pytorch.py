@@ -26,12 +26,16 @@ def by_head(x: Tensor, head_size: int) -> Tensor:
 class EncoderLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.query, self.key, self.value, self.output = (nn.Linear(384, 384) for _ in range(4))
+        self.query, self.key, self.value, self.output = (
+            nn.Linear(384, 384) for _ in range(4)
+        )
         self.up, self.down = nn.Linear(384, 1536), nn.Linear(1536, 384)
         self.attention_norm, self.mlp_norm = nn.LayerNorm(384), nn.LayerNorm(384)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        heads = [by_head(project(x), 32) for project in (self.query, self.key, self.value)]
+        heads = [
+            by_head(project(x), 32) for project in (self.query, self.key, self.value)
+        ]
         mixed = functional.scaled_dot_product_attention(*heads, attn_mask=mask)
         x = self.attention_norm(x + self.output(mixed.transpose(1, 2).flatten(2)))
         return self.mlp_norm(x + self.down(functional.gelu(self.up(x))))
@@ -40,12 +44,16 @@ class EncoderLayer(nn.Module):
 class MiniLm(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.words, self.positions, self.types = (nn.Embedding(rows, 384) for rows in (30522, 512, 2))
+        self.words, self.positions, self.types = (
+            nn.Embedding(rows, 384) for rows in (30522, 512, 2)
+        )
         self.norm = nn.LayerNorm(384)
         self.layers = nn.ModuleList(EncoderLayer() for _ in range(6))
 
     def forward(self, ids: Tensor, types: Tensor, mask: Tensor) -> Tensor:
-        x = self.norm(self.words(ids) + self.types(types) + self.positions.weight[: ids.shape[1]])
+        x = self.norm(
+            self.words(ids) + self.types(types) + self.positions.weight[: ids.shape[1]]
+        )
         bias = (1.0 - mask[:, None, None, :].float()) * torch.finfo(torch.float32).min
         for layer in self.layers:
             x = layer(x, bias)
@@ -60,20 +68,30 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class DecoderLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.query, self.key, self.value, self.output = (nn.Linear(576, to, bias=False) for to in (576, 192, 192, 576))
+        self.query, self.key, self.value, self.output = (
+            nn.Linear(576, to, bias=False) for to in (576, 192, 192, 576)
+        )
         self.gate, self.up = (nn.Linear(576, 1536, bias=False) for _ in range(2))
         self.down = nn.Linear(1536, 576, bias=False)
         self.attention_norm, self.mlp_norm = nn.RMSNorm(576), nn.RMSNorm(576)
-        self.keys, self.values = (nn.Buffer(torch.zeros(1, 3, CAPACITY, 64)) for _ in range(2))
+        self.keys, self.values = (
+            nn.Buffer(torch.zeros(1, 3, CAPACITY, 64)) for _ in range(2)
+        )
 
-    def forward(self, x: Tensor, position: Tensor, rotation: list[Tensor], mask: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, position: Tensor, rotation: list[Tensor], mask: Tensor
+    ) -> Tensor:
         normed = self.attention_norm(x)
         queries = rotate(by_head(self.query(normed), 64), *rotation)
-        self.keys.index_copy_(2, position, rotate(by_head(self.key(normed), 64), *rotation))
+        self.keys.index_copy_(
+            2, position, rotate(by_head(self.key(normed), 64), *rotation)
+        )
         self.values.index_copy_(2, position, by_head(self.value(normed), 64))
         # The heads that share a key head are stacked as rows, as in the candle model.
         stacked = queries.reshape(1, 3, 3, 64)
-        mixed = functional.scaled_dot_product_attention(stacked, self.keys, self.values, attn_mask=mask)
+        mixed = functional.scaled_dot_product_attention(
+            stacked, self.keys, self.values, attn_mask=mask
+        )
         x = x + self.output(mixed.reshape(1, 1, 576))
         normed = self.mlp_norm(x)
         return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
@@ -92,7 +110,9 @@ class Decoder(nn.Module):
 
     def forward(self, token: Tensor, position: Tensor) -> Tensor:
         x, rotation = self.words(token), [self.cos[position], self.sin[position]]
-        mask = torch.where(self.places <= position, 0.0, -torch.inf).to(x.dtype)[None, None, None]
+        mask = torch.where(self.places <= position, 0.0, -torch.inf).to(x.dtype)[
+            None, None, None
+        ]
         for layer in self.layers:
             x = layer(x, position, rotation, mask)
         return functional.linear(self.norm(x[:, -1]), self.words.weight).float()
@@ -127,24 +147,41 @@ def median_microseconds(call: Call, inputs: list[Tensor]) -> float:
 
 def report(name: str, model: Call, inputs: list[Tensor]) -> None:
     # The compiled kernels are captured like the others, so that neither way pays for Python.
-    ways = [model, as_graph(model, inputs), as_graph(torch.compile(model, dynamic=False, fullgraph=True), inputs)]
+    ways = [
+        model,
+        as_graph(model, inputs),
+        as_graph(torch.compile(model, dynamic=False, fullgraph=True), inputs),
+    ]
     expected = model(*inputs)
     for way in ways[1:]:
         if not (way(*inputs) - expected).norm() <= 0.1 * expected.norm():
             raise SystemExit(f"{name}: the results differ")
-    print(f"{name:<16}" + "".join(f"{median_microseconds(way, inputs):>10.0f}" for way in ways), flush=True)
+    print(
+        f"{name:<16}"
+        + "".join(f"{median_microseconds(way, inputs):>10.0f}" for way in ways),
+        flush=True,
+    )
 
 
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(1)
-    print(f"# {torch.cuda.get_device_name()}, PyTorch {torch.__version__}; microseconds")
+    print(
+        f"# {torch.cuda.get_device_name()}, PyTorch {torch.__version__}; microseconds"
+    )
     print(f"{'model':<16}{'eager':>10}{'graph':>10}{'compiled':>10}")
     minilm = MiniLm().cuda()
     for shape in ((1, 16), (8, 64)):
         ids = torch.randint(1000, 4000, shape, device="cuda")
-        report(f"MiniLM {shape[0]} x {shape[1]}", minilm, [ids, torch.zeros_like(ids), torch.ones_like(ids)])
-    token, position = torch.tensor([[17]], device="cuda"), torch.tensor([CAPACITY // 2], device="cuda")
+        report(
+            f"MiniLM {shape[0]} x {shape[1]}",
+            minilm,
+            [ids, torch.zeros_like(ids), torch.ones_like(ids)],
+        )
+    token, position = (
+        torch.tensor([[17]], device="cuda"),
+        torch.tensor([CAPACITY // 2], device="cuda"),
+    )
     report("decoder", Decoder().cuda().bfloat16(), [token, position])
 
 
