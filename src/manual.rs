@@ -20,3 +20,9 @@ mod first_kernel {}
 
 #[doc = include_str!("../docs/kernels.md")]
 mod kernels {}
+
+#[doc = include_str!("../cuda-graph-sys/README.md")]
+mod sys_readme {}
+
+#[doc = include_str!("../cuda-graph-sim/README.md")]
+mod sim_readme {}
