@@ -33,8 +33,11 @@ int main() try {
     const auto graph = cg::Graph::record(0, [&](cg::Queue &q) { q.launch(count, {1, 1}, launches); });
     const auto exec = graph.instantiate();
     const cudaStream_t raw_stream = stream.raw();
-    const cudaGraph_t raw_graph = graph.to_raw();
+    cudaGraph_t raw_graph;
     cudaGraphExec_t raw_exec;
+    check_cuda(cudaStreamBeginCapture(raw_stream, cudaStreamCaptureModeThreadLocal));
+    count<<<1, 1, 0, raw_stream>>>(launches.data());
+    check_cuda(cudaStreamEndCapture(raw_stream, &raw_graph));
     check_cuda(cudaGraphInstantiate(&raw_exec, raw_graph));
 
     std::vector<double> ours, raw;
