@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Write};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 
-use crate::report::{Row, Target};
+use crate::report::Target;
+use crate::saved::{SavedRow, SavedRun};
 
 // Mid tones on no background, which can be read on a light page and on a dark one.
 const INK: &str = "#737d8a";
@@ -16,22 +17,12 @@ const BARS_FROM: f64 = 140.0;
 const BARS_TO: f64 = 530.0;
 const LINE: f64 = 24.0;
 
-type Bar = (&'static Row, f64);
-
 /// An SVG bar chart of what `--tsv` wrote.
 pub fn svg(tsv: &str) -> Result<String> {
-    let (mut caption, mut bars) = (None, Vec::new());
-    for (index, line) in tsv.lines().enumerate() {
-        if let Some(comment) = line.strip_prefix('#') {
-            caption.get_or_insert(comment.trim());
-        } else if !line.trim().is_empty() {
-            bars.push(parse(line).with_context(|| format!("line {}", index + 1))?);
-        }
-    }
-    ensure!(!bars.is_empty(), "there are no rows to draw");
-    let (costs, gains): (Vec<Bar>, Vec<Bar>) = bars
+    let SavedRun { machine, rows } = SavedRun::parse(tsv)?;
+    let (costs, gains): (Vec<SavedRow>, Vec<SavedRow>) = rows
         .iter()
-        .partition(|bar| matches!(bar.0.target, Target::AtMost(_)));
+        .partition(|bar| matches!(bar.row.target, Target::AtMost(_)));
 
     let mut chart = Chart::default();
     chart.panel(
@@ -48,7 +39,7 @@ pub fn svg(tsv: &str) -> Result<String> {
         logarithmic,
     )?;
     chart.y += LINE;
-    let caption = caption.map_or(String::new(), |text| format!(" Measured on {text}."));
+    let caption = machine.map_or(String::new(), |text| format!(" Measured on {text}."));
     chart.text(
         8.0,
         r#"font-size="12""#,
@@ -61,18 +52,6 @@ pub fn svg(tsv: &str) -> Result<String> {
 {body}</svg>
 "#
     ))
-}
-
-fn parse(line: &str) -> Result<Bar> {
-    let [id, ratio, _, _] = line.split('\t').collect::<Vec<_>>()[..] else {
-        bail!("expected id, ratio, ours and baseline, with tabs between them");
-    };
-    match ratio.parse::<f64>() {
-        Ok(ratio) if ratio.is_nan() || (ratio.is_finite() && ratio > 0.0) => {
-            Ok((Row::find(id)?, ratio))
-        }
-        _ => bail!("`{ratio}` is not a ratio"),
-    }
 }
 
 #[derive(Default)]
@@ -88,7 +67,7 @@ impl Chart {
         &mut self,
         title: &str,
         hint: &str,
-        bars: &[Bar],
+        bars: &[SavedRow],
         scale: fn(f64) -> f64,
     ) -> fmt::Result {
         if bars.is_empty() {
@@ -96,7 +75,7 @@ impl Chart {
         }
         let longest = bars
             .iter()
-            .map(|(row, ratio)| scale(ratio.max(row.target.bound())));
+            .map(|bar| scale(bar.ratio.max(bar.row.target.bound())));
         let unit = (BARS_TO - BARS_FROM) / longest.fold(0.0, f64::max);
         self.y += LINE;
         self.text(
@@ -104,7 +83,7 @@ impl Chart {
             r#"font-weight="bold" font-size="14""#,
             &format!("{title} ({hint})"),
         )?;
-        for &(row, ratio) in bars {
+        for &SavedRow { row, ratio, .. } in bars {
             self.y += LINE;
             let (color, verdict) = match row.target.is_met(ratio) {
                 true => (MET, ""),

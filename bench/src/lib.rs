@@ -11,6 +11,7 @@ mod ours;
 mod raw;
 pub mod report;
 mod rows;
+pub mod saved;
 mod with_cudarc;
 
 use cuda_graph::Device;

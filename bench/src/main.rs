@@ -8,11 +8,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cuda_graph::Device;
 use cuda_graph_bench::report::{self, Row};
-use cuda_graph_bench::{Bench, ROWS, chart};
+use cuda_graph_bench::{Bench, ROWS, chart, saved};
 
 const USAGE: &str = "\
 usage: cuda-graph-bench [--tsv [FILE]] [ROW...]   measure these rows, or all, on device 0
        cuda-graph-bench --chart FILE              print an SVG chart of a TSV
+       cuda-graph-bench --table FILE              print a Markdown table of one
 
 --tsv prints a line a row in place of the table: id, ratio, ours, baseline, in microseconds or
 bytes. With FILE, whose name has a dot or a slash, it writes them there and the table is printed.
@@ -29,13 +30,18 @@ fn main() -> ExitCode {
 fn run(args: &[&str]) -> Result<ExitCode> {
     let text = match args {
         ["-h" | "--help"] => format!("{USAGE}\n"),
-        ["--chart", path] => (fs::read_to_string(path).map_err(Into::into))
-            .and_then(|tsv| chart::svg(&tsv))
-            .with_context(|| format!("cannot chart {path}"))?,
+        ["--chart", path] => show(path, chart::svg)?,
+        ["--table", path] => show(path, saved::markdown)?,
         _ => return measure(args),
     };
     io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn show(path: &str, render: fn(&str) -> Result<String>) -> Result<String> {
+    (fs::read_to_string(path).map_err(Into::into))
+        .and_then(|tsv| render(&tsv))
+        .with_context(|| format!("cannot show {path}"))
 }
 
 fn measure(args: &[&str]) -> Result<ExitCode> {

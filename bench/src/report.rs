@@ -14,6 +14,7 @@ pub struct Row {
     pub id: &'static str,
     /// What its ratio should be.
     pub target: Target,
+    pub(crate) unit: Unit,
     /// Measures it. A wrong result on any side is an error.
     pub run: fn(&Bench) -> Result<Figures>,
 }
@@ -59,7 +60,7 @@ pub(crate) enum Unit {
 }
 
 impl Unit {
-    fn show(self, value: f64) -> String {
+    pub(crate) fn show(self, value: f64) -> String {
         match self {
             Self::Bytes => format!("{:.2} MiB", value / f64::from(1 << 20)),
             Self::Microseconds if value.abs() < 1.0 => format!("{:.1} ns", value * 1e3),
@@ -71,7 +72,6 @@ impl Unit {
 
 /// What a row measured.
 pub struct Figures {
-    pub(crate) unit: Unit,
     pub(crate) ours: f64,
     /// No value if that side was left out.
     pub(crate) baseline: (&'static str, Option<f64>),
@@ -82,7 +82,6 @@ impl Times {
     /// The medians, with `baseline` as the side to compare with.
     pub(crate) fn against(self, baseline: &'static str) -> Figures {
         let mut figures = Figures {
-            unit: Unit::Microseconds,
             ours: f64::NAN,
             baseline: (baseline, None),
             extras: Vec::new(),
@@ -132,7 +131,7 @@ impl Row {
 
     /// Its line of the table.
     pub fn table_line(&self, figures: &Figures) -> String {
-        let show = |value| figures.unit.show(value);
+        let show = |value| self.unit.show(value);
         let ratio = self.ratio(figures);
         let extras = figures
             .extras

@@ -98,7 +98,8 @@ impl<const N: usize, O: Outputs> Graphed<N, O> {
     ///
     /// The function's own error, or a [`NotGraphable`](crate::NotGraphable) if the function cannot
     /// be a graph. Most of the latter come at the third call with the same shapes. The call's work
-    /// has then not run, unless the message says that part of it has.
+    /// has then not run, unless the message says that part of it has. If candle finds no memory for the
+    /// results, that error comes after the work has run.
     pub fn call(&self, inputs: [&Tensor; N]) -> Result<O> {
         let state = &mut *lock(&self.state);
         #[cfg(feature = "cuda")]
@@ -107,6 +108,21 @@ impl<const N: usize, O: Outputs> Graphed<N, O> {
             return outputs.map(O::from_tensors);
         }
         call_eagerly(&state.function, &inputs, &mut state.stats).map(O::from_tensors)
+    }
+
+    /// Waits for the calls so far, drops every graph, and gives their memory back to the device. Later calls make
+    /// graphs again.
+    pub fn clear(&self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let State {
+            runner: Some(runner),
+            stats,
+            ..
+        } = &mut *lock(&self.state)
+        {
+            runner.clear(stats)?;
+        }
+        Ok(())
     }
 
     /// Returns the wrapper's current statistics.

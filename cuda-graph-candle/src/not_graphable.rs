@@ -56,6 +56,21 @@ pub enum NotGraphable {
          to_device outside the function"
     )]
     OtherDevice,
+    /// The graph for these shapes would exceed the [memory limit](crate::Options::memory_limit) by itself.
+    #[error(
+        "the function cannot be a graph at these shapes, because that needs {bytes} bytes, which is more than the \
+         memory limit; raise the limit, or use smaller inputs"
+    )]
+    #[non_exhaustive]
+    TooLarge {
+        /// How many bytes the graph needs.
+        bytes: usize,
+    },
+    /// The device has no room for the graph, even without the wrapper's others. A later call tries again.
+    #[error(
+        "the function cannot be a graph for now, because the device is out of memory; free some, and call it again"
+    )]
+    OutOfMemory,
     /// Something else stopped the capture. The string is that error's message.
     #[error("the function cannot be a graph: {0}")]
     Other(String),

@@ -9,6 +9,7 @@ use crate::NotGraphable;
 #[must_use]
 pub struct Options {
     pub(crate) capacity: usize,
+    pub(crate) memory_limit: usize,
     pub(crate) eager_fallback: bool,
     pub(crate) import: bool,
 }
@@ -17,6 +18,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             capacity: 64,
+            memory_limit: usize::MAX,
             eager_fallback: false,
             import: false,
         }
@@ -34,6 +36,16 @@ impl Options {
     /// least recently used graph is evicted to make room for a new one.
     pub fn capacity(mut self, graphs: usize) -> Self {
         self.capacity = graphs;
+        self
+    }
+
+    /// Keeps the graphs' device memory, as [`Stats::bytes`] counts it, within this many bytes, by evicting the least
+    /// recently used. Shapes whose graph would not fit by itself are [refused](NotGraphable::TooLarge).
+    ///
+    /// A graph's size is known only once it is made, so during that call its memory comes on top. The limit does not
+    /// cover the weights, the results, or the temporaries of calls that run as plain candle.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.memory_limit = bytes;
         self
     }
 
@@ -71,7 +83,7 @@ pub struct Stats {
     pub captures: u64,
     /// How many of those graphs were [imported](Options::import).
     pub imports: u64,
-    /// The number of graphs that were evicted to stay within the capacity. A high count means that
+    /// The number of graphs that were evicted to stay within the capacity or to free memory. A high count means that
     /// the input shapes vary too much; pad the inputs.
     pub evictions: u64,
     /// The number of graphs that were discarded because a tensor that they used had been freed.

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cuda_graph.hpp>
 
-namespace cg = cuda_graph;
+namespace cgr = cuda_graph;
 
 constexpr unsigned ROUNDS = 400, BATCH = 50;
 
@@ -15,7 +15,7 @@ static void check_cuda(cudaError_t error) {
 }
 
 // The mean time of one of a batch of launches, in microseconds.
-template <class Launch> static double time_batch(const cg::Stream &stream, Launch launch) {
+template <class Launch> static double time_batch(const cgr::Stream &stream, Launch launch) {
     stream.synchronize();
     const auto begin = std::chrono::steady_clock::now();
     for (unsigned i = 0; i < BATCH; i++) launch();
@@ -28,9 +28,9 @@ static double median(std::vector<double> times) {
 }
 
 int main() try {
-    cg::Stream stream;
-    auto launches = cg::Pool().upload(stream, std::vector<unsigned>{0});
-    const auto graph = cg::Graph::record(0, [&](cg::Queue &q) { q.launch(count, {1, 1}, launches); });
+    cgr::Stream stream;
+    auto launches = cgr::Pool().upload(stream, std::vector<unsigned>{0});
+    const auto graph = cgr::Graph::record(0, [&](cgr::Queue &q) { q.launch(count, {1, 1}, launches); });
     const auto exec = graph.instantiate();
     const cudaStream_t raw_stream = stream.raw();
     cudaGraph_t raw_graph;

@@ -7,14 +7,14 @@
 
 #include "existing_program.cuh"
 
-namespace cg = cuda_graph;
+namespace cgr = cuda_graph;
 
 static void check_cuda(cudaError_t error) {
     if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
 // The median time of `run` until the stream is idle, in microseconds.
-template <class Run> static double median_time(const cg::Stream &stream, Run run) {
+template <class Run> static double median_time(const cgr::Stream &stream, Run run) {
     std::vector<double> times(301);
     for (double &time : times) {
         const auto begin = std::chrono::steady_clock::now();
@@ -29,13 +29,13 @@ template <class Run> static double median_time(const cg::Stream &stream, Run run
 int main() try {
     std::vector<float> wave(N);
     for (unsigned i = 0; i < N; i++) wave[i] = std::sin(0.1f * i);
-    cg::Stream stream;
-    cg::Pool pool;
+    cgr::Stream stream;
+    cgr::Pool pool;
     const auto signal = pool.upload(stream, wave);
     auto sum = pool.alloc<float>(stream, N);
 
     // This is all that the import takes. `const` in the function's parameters says that `signal` is only read.
-    const auto graph = cg::Graph::import(0, filter_bank, sum, signal);
+    const auto graph = cgr::Graph::import(0, filter_bank, sum, signal);
     auto imported = graph.instantiate();
 
     // What the program would otherwise do.
@@ -50,7 +50,7 @@ int main() try {
     plain();
     const auto expected = sum.download(stream);
     auto report = [&](const char *way, auto run) {
-        stream.run([&](cg::Queue &q) { q.fill(sum, -1); });
+        stream.run([&](cgr::Queue &q) { q.fill(sum, -1); });
         std::printf("%-16s %6.0f us\n", way, median_time(stream, run));
         if (sum.download(stream) != expected) throw std::runtime_error("the results differ");
     };

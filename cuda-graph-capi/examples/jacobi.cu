@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cuda_graph.hpp>
 
-namespace cg = cuda_graph;
+namespace cgr = cuda_graph;
 
 constexpr unsigned N = 512, WARP = 32, MOST_ITERATIONS = 10000, KNOWN_ITERATIONS = 2954;
 constexpr double TOLERANCE = 0.01, KNOWN_ERROR = 4.988e-3;
@@ -41,19 +41,19 @@ int main() try {
     std::vector<double> matrix(N * N, 1);
     for (unsigned i = 0; i < N; i++) matrix[i * N + i] = N + 1;
 
-    cg::Stream stream;
-    cg::Pool pool;
+    cgr::Stream stream;
+    cgr::Pool pool;
     const auto a = pool.upload(stream, matrix), b = pool.upload(stream, std::vector<double>(N, 2 * N));
     auto x = pool.alloc<double>(stream, N);
     auto iterations = pool.alloc<unsigned>(stream, 1);
-    cg::Struct<System> system;
+    cgr::Struct<System> system;
     system.set(system->a, a).set(system->b, b)->n = N;
 
-    const auto graph = cg::Graph::record(0, [&](cg::Queue &q) {
+    const auto graph = cgr::Graph::record(0, [&](cgr::Queue &q) {
         auto again = q.scratch<unsigned>(1);
         q.fill(x, 0);
         q.fill(again, 1);
-        q.counted_while_loop(again, MOST_ITERATIONS, iterations, [&](cg::Queue &body) {
+        q.counted_while_loop(again, MOST_ITERATIONS, iterations, [&](cgr::Queue &body) {
             auto next = body.scratch<double>(N);
             body.launch(sweep, {N, WARP}, next, x, system);
             body.launch(judge, {1, WARP}, again, next, x, TOLERANCE, N);

@@ -190,8 +190,8 @@ typedef int32_t cgr_manager_figure;
 // A bug in the library.
 #define CGR_INTERNAL 16
 
-// With `CUDA_GRAPH_CHECK=1`: foreign work would go wrong, as the message explains.
-#define CGR_AUDIT_FAILED 17
+// `CUDA_GRAPH_CHECK=1` or `CGR_OPTION_CHECK_ALLOCATIONS` found a mistake, which the message explains.
+#define CGR_CHECK_FAILED 17
 
 // The work uses a buffer or an arena that is asleep.
 #define CGR_ASLEEP 18
@@ -423,6 +423,9 @@ cgr_status cgr_buffer_slice(const struct cgr_buffer *buffer,
                             size_t offset,
                             size_t bytes,
                             struct cgr_buffer **out);
+
+// Makes a second handle to the same bytes, which is destroyed on its own.
+cgr_status cgr_buffer_share(const struct cgr_buffer *buffer, struct cgr_buffer **out);
 
 // Gives its address, which never changes. Declare accesses through it with `cgr_use_buffer`.
 //
@@ -784,7 +787,7 @@ cgr_status cgr_exec_stat(const struct cgr_exec *exec, cgr_exec_figure figure, ui
 cgr_status cgr_exec_destroy(struct cgr_exec *exec);
 
 // Replaces a kernel's argument number `index`, counted from 0, with a value of the same size. The value must hold
-// no buffer's address: rebind such a buffer instead.
+// no buffer's address.
 //
 // This and the other setters affect later launches only. One that gives `CGR_REFUSED` changes nothing: a new
 // buffer must be of the same kind of memory, and share no data with work that the graph leaves unordered.
@@ -793,6 +796,17 @@ cgr_status cgr_exec_set_value(const struct cgr_exec *exec,
                               size_t index,
                               const void *value,
                               size_t bytes);
+
+// The same for a struct that holds `count` buffers. The three arrays give what `cgr_arg_field` takes for each.
+cgr_status cgr_exec_set_struct(const struct cgr_exec *exec,
+                               cgr_node node,
+                               size_t index,
+                               const void *value,
+                               size_t bytes,
+                               const size_t *offsets,
+                               const struct cgr_buffer *const *buffers,
+                               const cgr_access *accesses,
+                               size_t count);
 
 // Replaces a kernel's argument number `index` with a buffer.
 cgr_status cgr_exec_set_buffer(const struct cgr_exec *exec,
@@ -834,10 +848,12 @@ cgr_status cgr_exec_set_enabled(const struct cgr_exec *exec,
                                 int32_t enabled);
 
 // Makes later launches use `replacement` wherever they used `buffer`, so that new data needs no copy. Both are
-// whole buffers of one size. One that `cgr_use_buffer` declared cannot be rebound.
+// whole buffers of one size. With `CGR_READ`, it is an error if the exec writes `buffer`. One that
+// `cgr_use_buffer` declared cannot be rebound.
 cgr_status cgr_exec_rebind(const struct cgr_exec *exec,
                            const struct cgr_buffer *buffer,
-                           const struct cgr_buffer *replacement);
+                           const struct cgr_buffer *replacement,
+                           cgr_access access);
 
 // Makes later launches use each of two such buffers wherever they used the other.
 cgr_status cgr_exec_swap(const struct cgr_exec *exec, const struct cgr_buffer *a, const struct cgr_buffer *b);

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use cuda_graph::binding::struct_of_bytes;
-use cuda_graph::{ArgList, indirect};
+use cuda_graph::{ArgList, StructArg, indirect};
 use smallvec::SmallVec;
 
 use crate::buffer::cgr_buffer;
@@ -30,7 +30,7 @@ pub(crate) fn writes(access: cgr_access) -> Result<bool> {
 }
 
 /// A buffer, and what an operation does with it.
-struct Declared {
+pub(crate) struct Declared {
     buffer: Arc<Tagged<cgr_buffer>>,
     writes: bool,
 }
@@ -43,6 +43,37 @@ impl Declared {
         // SAFETY: the caller's promise.
         unsafe { get(buffer) }.map(|buffer| Self { buffer, writes })
     }
+
+    /// # Safety
+    /// Both arrays have `count` elements, and each buffer is as [`get`] needs it.
+    pub(crate) unsafe fn of_arrays(
+        buffers: *const *const cgr_buffer,
+        accesses: *const cgr_access,
+        count: usize,
+    ) -> Result<Vec<Self>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            (slice_of(buffers, count, "array of buffers")?.iter())
+                .zip(slice_of(accesses, count, "array of accesses")?)
+                .map(|(&buffer, &access)| Self::new(buffer, access))
+                .collect()
+        }
+    }
+}
+
+/// A struct of these bytes, with each buffer's address at its offset.
+pub(crate) fn struct_with<'a>(
+    bytes: &[u8],
+    fields: impl Iterator<Item = (usize, &'a Declared)>,
+) -> Result<StructArg<'a>> {
+    let mut value = struct_of_bytes(bytes);
+    for (offset, field) in fields {
+        match field.writes {
+            true => value.put(offset, field.buffer.argument_mut())?,
+            false => value.put(offset, field.buffer.argument())?,
+        };
+    }
+    Ok(value)
 }
 
 enum Argument {
@@ -66,19 +97,15 @@ impl Pending {
     /// Declares the buffers of two parallel arrays.
     ///
     /// # Safety
-    /// Both have `count` elements, and each buffer is as [`get`] needs it.
+    /// As for [`Declared::of_arrays`].
     pub(crate) unsafe fn of_arrays(
         buffers: *const *const cgr_buffer,
         accesses: *const cgr_access,
         count: usize,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let arguments = unsafe {
-            (slice_of(buffers, count, "array of buffers")?.iter())
-                .zip(slice_of(accesses, count, "array of accesses")?)
-                .map(|(&buffer, &access)| Declared::new(buffer, access).map(Argument::Use))
-                .collect::<Result<_>>()?
-        };
+        let declared = unsafe { Declared::of_arrays(buffers, accesses, count) }?;
+        let arguments = declared.into_iter().map(Argument::Use).collect();
         Ok(Self {
             arguments,
             ..Self::default()
@@ -107,14 +134,10 @@ impl Pending {
             if let Argument::Value(bytes, fields) = argument
                 && !fields.is_empty()
             {
-                let mut value = struct_of_bytes(bytes);
-                for (offset, field) in fields {
-                    match field.writes {
-                        true => value.put(*offset, field.buffer.argument_mut())?,
-                        false => value.put(*offset, field.buffer.argument())?,
-                    };
-                }
-                structs.push(value);
+                structs.push(struct_with(
+                    bytes,
+                    fields.iter().map(|(offset, field)| (*offset, field)),
+                )?);
             }
         }
         let (mut list, mut structs_left) =

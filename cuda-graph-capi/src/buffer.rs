@@ -14,6 +14,7 @@ use crate::status::{Failure, boundary, cgr_status};
 use crate::stream::cgr_stream;
 
 /// Bytes that work can use: device memory, pinned host memory, or a step's scratch.
+#[derive(Clone)]
 pub struct cgr_buffer {
     /// What it stands for as an argument. C may pass it twice to one launch, or use it on two threads, so this
     /// borrows nothing.
@@ -164,6 +165,17 @@ pub unsafe extern "C" fn cgr_buffer_slice(
     };
     // SAFETY: the contract.
     unsafe { create(out, || slice(&*get(buffer)?)) }
+}
+
+/// Makes a second handle to the same bytes, which is destroyed on its own.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_buffer_share(
+    buffer: *const cgr_buffer,
+    out: *mut *mut cgr_buffer,
+) -> cgr_status {
+    // SAFETY: the contract.
+    unsafe { create(out, || Ok(cgr_buffer::clone(&*get(buffer)?))) }
 }
 
 /// Gives its address, which never changes. Declare accesses through it with `cgr_use_buffer`.

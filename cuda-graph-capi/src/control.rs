@@ -2,12 +2,12 @@
 
 use std::ffi::c_void;
 
-use cuda_graph::{Condition, Error, Queue};
+use cuda_graph::{Condition, Queue};
 
 use crate::buffer::cgr_buffer;
 use crate::graph::cgr_graph;
 use crate::handle::{destroy, get, new_handle};
-use crate::queue::{cgr_queue, cgr_work, issue, lend, lend_to};
+use crate::queue::{cgr_queue, cgr_work, issue, lend_to_body};
 use crate::status::{Failure, Result, cgr_status};
 
 /// Issues the operations of one case of a switch. Any result but 0 abandons the step.
@@ -19,6 +19,10 @@ pub type cgr_case_work =
 pub type cgr_turn_work = Option<
     unsafe extern "C" fn(queue: *mut cgr_queue, turn: *const cgr_buffer, user: *mut c_void) -> i32,
 >;
+
+fn null_body() -> Failure {
+    Failure::invalid("the callback for the body is null")
+}
 
 /// # Safety
 /// As for [`get`].
@@ -46,8 +50,10 @@ pub unsafe extern "C" fn cgr_if(
     // SAFETY: the contract.
     issue(queue, |queue, _| unsafe {
         let condition = condition_of(condition)?;
-        let body = |q: &mut Queue<'_>, holds| {
-            lend(q, if holds { then } else { otherwise }, user).map_err(Error::other)
+        let then = then.ok_or_else(null_body)?;
+        let body = |q: &mut Queue<'_>, holds: bool| {
+            let work = otherwise.filter(|_| !holds).unwrap_or(then);
+            lend_to_body(q, |handle| work(handle, user))
         };
         Ok(match otherwise {
             None => queue.if_then(condition, |q| body(q, true))?,
@@ -68,10 +74,8 @@ pub unsafe extern "C" fn cgr_switch(
 ) -> cgr_status {
     // SAFETY: the contract.
     issue(queue, |queue, _| unsafe {
-        let work = work.ok_or_else(|| Failure::invalid("the callback for the cases is null"))?;
-        let body = |q: &mut Queue<'_>, index| {
-            lend_to(q, |handle| work(handle, index, user)).map_err(Error::other)
-        };
+        let work = work.ok_or_else(null_body)?;
+        let body = |q: &mut Queue<'_>, index| lend_to_body(q, |handle| work(handle, index, user));
         Ok(queue.switch(condition_of(condition)?, cases, body)?)
     })
 }
@@ -91,7 +95,8 @@ pub unsafe extern "C" fn cgr_while(
     // SAFETY: the contract.
     issue(queue, |queue, _| unsafe {
         let condition = condition_of(condition)?;
-        let body = |q: &mut Queue<'_>| lend(q, body, user).map_err(Error::other);
+        let body = body.ok_or_else(null_body)?;
+        let body = |q: &mut Queue<'_>| lend_to_body(q, |handle| body(handle, user));
         if turns.is_null() {
             return Ok(queue.while_loop(condition, Some(max_turns), body)?);
         }
@@ -111,12 +116,12 @@ pub unsafe extern "C" fn cgr_repeat(
 ) -> cgr_status {
     // SAFETY: the contract, and the handle is destroyed once, after its loan.
     issue(queue, |queue, _| unsafe {
-        let body = body.ok_or_else(|| Failure::invalid("the callback for the body is null"))?;
+        let body = body.ok_or_else(null_body)?;
         Ok(queue.repeat(turns, |q, turn| {
             let turn = new_handle(cgr_buffer::lent(turn));
-            let result = lend_to(q, |handle| body(handle, turn, user));
+            let result = lend_to_body(q, |handle| body(handle, turn, user));
             destroy(turn);
-            result.map_err(Error::other)
+            result
         })?)
     })
 }

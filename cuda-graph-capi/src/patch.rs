@@ -1,20 +1,21 @@
 //! Changing an exec in place.
 
 use std::ffi::c_void;
+use std::ptr;
 
-use cuda_graph::binding::{self, node_from_number, struct_of_bytes};
+use cuda_graph::binding::{self, node_from_number};
 use cuda_graph::{LaunchConfig, Refusal};
 
-use crate::arguments::{cgr_access, writes};
+use crate::arguments::{Declared, cgr_access, struct_with, writes};
 use crate::buffer::cgr_buffer;
 use crate::exec::cgr_exec;
 use crate::graph::cgr_graph;
-use crate::handle::{get, raw_bytes};
+use crate::handle::{get, raw_bytes, slice_of};
 use crate::node::cgr_node;
 use crate::status::{boundary, cgr_status};
 
 /// Replaces a kernel's argument number `index`, counted from 0, with a value of the same size. The value must hold
-/// no buffer's address: rebind such a buffer instead.
+/// no buffer's address.
 ///
 /// This and the other setters affect later launches only. One that gives `CGR_REFUSED` changes nothing: a new
 /// buffer must be of the same kind of memory, and share no data with work that the graph leaves unordered.
@@ -27,9 +28,36 @@ pub unsafe extern "C" fn cgr_exec_set_value(
     value: *const c_void,
     bytes: usize,
 ) -> cgr_status {
+    let (offsets, buffers, accesses) = (ptr::null(), ptr::null(), ptr::null());
+    // SAFETY: the contract.
+    unsafe {
+        cgr_exec_set_struct(
+            exec, node, index, value, bytes, offsets, buffers, accesses, 0,
+        )
+    }
+}
+
+/// The same for a struct that holds `count` buffers. The three arrays give what `cgr_arg_field` takes for each.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_struct(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    index: usize,
+    value: *const c_void,
+    bytes: usize,
+    offsets: *const usize,
+    buffers: *const *const cgr_buffer,
+    accesses: *const cgr_access,
+    count: usize,
+) -> cgr_status {
     // SAFETY: the contract, by which the kernel still keeps to what was declared.
     boundary(|| unsafe {
-        let value = struct_of_bytes(&*raw_bytes(value, bytes, "value")?);
+        let offsets = slice_of(offsets, count, "array of offsets")?
+            .iter()
+            .copied();
+        let fields = Declared::of_arrays(buffers, accesses, count)?;
+        let value = struct_with(&*raw_bytes(value, bytes, "value")?, offsets.zip(&fields))?;
         Ok(get(exec)?
             .0
             .set_arg(node_from_number(node), index, &value)?)
@@ -163,19 +191,24 @@ pub unsafe extern "C" fn cgr_exec_set_enabled(
 }
 
 /// Makes later launches use `replacement` wherever they used `buffer`, so that new data needs no copy. Both are
-/// whole buffers of one size. One that `cgr_use_buffer` declared cannot be rebound.
+/// whole buffers of one size. With `CGR_READ`, it is an error if the exec writes `buffer`. One that
+/// `cgr_use_buffer` declared cannot be rebound.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_exec_rebind(
     exec: *const cgr_exec,
     buffer: *const cgr_buffer,
     replacement: *const cgr_buffer,
+    access: cgr_access,
 ) -> cgr_status {
-    // SAFETY: the contract.
-    boundary(|| unsafe {
-        Ok(get(exec)?
-            .0
-            .rebind(&get(buffer)?.write(), &mut get(replacement)?.write())?)
+    boundary(|| {
+        // SAFETY: the contract.
+        let (exec, old, new) = unsafe { (get(exec)?, get(buffer)?, get(replacement)?) };
+        let rebound = match writes(access)? {
+            true => exec.0.rebind(&old.write(), &mut new.write()),
+            false => exec.0.rebind_input(&old.read(), &new.read()),
+        };
+        Ok(rebound?)
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use cuda_graph::PinnedBuffer;
+use cuda_graph::{PinnedBuffer, binding};
 
 use crate::arguments::{cgr_access, writes};
 use crate::buffer::{Memory, cgr_buffer};
@@ -71,22 +71,12 @@ pub unsafe extern "C" fn cgr_buffer_pin(
 
 /// Whether the host can now use the buffer in this way.
 fn is_free(buffer: &cgr_buffer, access: cgr_access, wait: bool) -> Result<bool> {
-    if writes(access)? {
-        match &mut *buffer.memory_mut() {
-            Memory::Pinned(pinned) if wait => return Ok(pinned.write().map(|_| true)?),
-            Memory::Pinned(pinned) => return Ok(pinned.try_write()?.is_some()),
-            _ => {}
-        }
-    } else if let Memory::Pinned(pinned) = &*buffer.memory() {
-        return Ok(if wait {
-            pinned.read().map(|_| true)?
-        } else {
-            pinned.try_read()?.is_some()
-        });
+    match &*buffer.memory() {
+        Memory::Pinned(pinned) => Ok(binding::is_free(pinned, writes(access)?, wait)?),
+        _ => Err(Failure::invalid(
+            "the buffer is not pinned, so the host cannot use it",
+        )),
     }
-    Err(Failure::invalid(
-        "the buffer is not pinned, so the host cannot use it",
-    ))
 }
 
 /// Waits until the host may read, or write, a pinned buffer: for the work on any stream that conflicts with

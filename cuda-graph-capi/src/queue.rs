@@ -29,6 +29,8 @@ struct Loan<'a, 'q> {
     queue: &'a mut Queue<'q>,
     pending: Pending,
     last: Option<NodeId>,
+    /// Whether it is that of a conditional's body.
+    is_body: bool,
     result: Result,
 }
 
@@ -44,11 +46,22 @@ thread_local! {
 pub(crate) unsafe fn lend(queue: &mut Queue<'_>, work: cgr_work, user: *mut c_void) -> Result {
     let work = work.ok_or_else(|| Failure::invalid("the work callback is null"))?;
     // SAFETY: the caller's promise.
-    lend_to(queue, |handle| unsafe { work(handle, user) })
+    lend_to(queue, false, |handle| unsafe { work(handle, user) })
 }
 
-/// The same for any kind of callback.
-pub(crate) fn lend_to(queue: &mut Queue<'_>, work: impl FnOnce(*mut cgr_queue) -> i32) -> Result {
+/// The same for the body of a conditional, which may be any kind of callback.
+pub(crate) fn lend_to_body(
+    queue: &mut Queue<'_>,
+    body: impl FnOnce(*mut cgr_queue) -> i32,
+) -> cuda_graph::Result<()> {
+    lend_to(queue, true, body).map_err(cuda_graph::Error::other)
+}
+
+fn lend_to(
+    queue: &mut Queue<'_>,
+    is_body: bool,
+    work: impl FnOnce(*mut cgr_queue) -> i32,
+) -> Result {
     // Odd, unlike every other kind of handle.
     static NEXT: AtomicUsize = AtomicUsize::new(1);
     let handle = ptr::without_provenance_mut(NEXT.fetch_add(2, Ordering::Relaxed));
@@ -57,6 +70,7 @@ pub(crate) fn lend_to(queue: &mut Queue<'_>, work: impl FnOnce(*mut cgr_queue) -
         queue,
         pending: Pending::default(),
         last: None,
+        is_body,
         result: Ok(()),
     };
     let outer = LOAN.replace(Some(NonNull::from(&mut loan).cast()));
@@ -119,11 +133,18 @@ fn on_loan(handle: *mut cgr_queue, body: impl FnOnce(&mut Loan<'_, '_>)) -> cgr_
                 body(loan);
                 loan.result.clone()
             }),
-            _ => Err(Failure::new(
-                CGR_WRONG_CONTEXT,
-                "a queue can be used only by the callback that was given it, on its thread, and not \
-                 from a callback inside that one",
-            )),
+            other => {
+                let failure = Failure::new(
+                    CGR_WRONG_CONTEXT,
+                    "a queue can be used only by the callback that was given it, on its thread, and not \
+                     from a callback inside that one",
+                );
+                // A loop's body that uses the queue around it would otherwise lose that operation unnoticed.
+                if let Some(loan) = other.filter(|loan| loan.is_body && loan.result.is_ok()) {
+                    loan.result = Err(failure.clone());
+                }
+                Err(failure)
+            }
         };
         LOAN.set(taken);
         result

@@ -52,8 +52,8 @@ pub const CGR_CUDA_FAILED: cgr_status = 14;
 pub const CGR_CALLBACK_FAILED: cgr_status = 15;
 /// A bug in the library.
 pub const CGR_INTERNAL: cgr_status = 16;
-/// With `CUDA_GRAPH_CHECK=1`: foreign work would go wrong, as the message explains.
-pub const CGR_AUDIT_FAILED: cgr_status = 17;
+/// `CUDA_GRAPH_CHECK=1` or `CGR_OPTION_CHECK_ALLOCATIONS` found a mistake, which the message explains.
+pub const CGR_CHECK_FAILED: cgr_status = 17;
 /// The work uses a buffer or an arena that is asleep.
 pub const CGR_ASLEEP: cgr_status = 18;
 
@@ -137,7 +137,7 @@ impl From<Error> for Failure {
             ErrorKind::LimitExceeded => CGR_LIMIT_EXCEEDED,
             ErrorKind::WrongContext => CGR_WRONG_CONTEXT,
             ErrorKind::Cuda => CGR_CUDA_FAILED,
-            ErrorKind::Audit => CGR_AUDIT_FAILED,
+            ErrorKind::Check => CGR_CHECK_FAILED,
             ErrorKind::Asleep => CGR_ASLEEP,
             ErrorKind::HostPanic => CGR_CALLBACK_FAILED,
             _ => CGR_INTERNAL,

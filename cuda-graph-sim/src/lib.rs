@@ -72,7 +72,6 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | launch a ready-made kernel | [`kernels`] |
 //! | let a kernel fault, or the process exit or fork | [`Child::new`] |
 //! | simulate two devices, little memory, no pools or no driver | [`Child::simulated`] and [`Config`] |
 //! | see which CUDA calls are made | [`count_calls`], [`log_calls`] |
@@ -140,11 +139,14 @@
 mod api;
 mod config;
 mod harness;
+// It serves this repository's tests and examples, and may change.
+#[doc(hidden)]
 pub mod kernels;
 mod model;
 mod twin;
 mod violation;
 
+#[doc(hidden)]
 pub use api::{devices_with_a_context, in_simulated_call};
 pub use config::Config;
 pub use harness::backend::{hold_back, init, is_simulated, reseed, seed};

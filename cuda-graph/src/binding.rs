@@ -9,8 +9,10 @@ use crate::limits::MAX_NODES;
 use crate::memory::sealed::Memory;
 use crate::op::{Arg, sealed};
 use crate::queue::FillElement;
+use crate::track::Access;
 use crate::{
-    ArgList, GraphExec, LaunchConfig, NodeId, Operand, Operands, Queue, StructArg, View, ViewMut,
+    ArgList, GraphExec, LaunchConfig, NodeId, Operand, Operands, PinnedBuffer, Queue, StructArg,
+    View, ViewMut,
 };
 
 /// The bytes that `buffer` stands for as a kernel's argument, with no borrow. For a growing buffer
@@ -57,6 +59,12 @@ impl sealed::Shape for Addresses {
     unsafe fn slices<'a>(spans: &mut impl Iterator<Item = (usize, usize)>) -> Self::Slices<'a> {
         Self::pointers(spans)
     }
+}
+
+/// Whether the host can now read, or write, `pinned`, after waiting for that if asked to. It takes no guard, which
+/// would make other threads' work on the buffer fail.
+pub fn is_free(pinned: &PinnedBuffer<u8>, writes: bool, wait: bool) -> Result<bool> {
+    pinned.is_free(if writes { Access::Write } else { Access::Read }, wait)
 }
 
 /// [`Queue::fill`] with an element of any size.

@@ -85,7 +85,7 @@ pub enum ErrorKind {
     /// A check found a mistake in the program. If the error is a
     /// [finding of the audit](crate::Graph::audit), nothing was launched. If it comes from a call
     /// that waits, earlier work changed a buffer that it was passed as `&`.
-    Audit,
+    Check,
     /// The work uses an [`Arena`](crate::Arena) or a [`GrowingBuffer`](crate::GrowingBuffer) that
     /// is asleep, which means that it has given its memory back to the device. Nothing was issued.
     Asleep,

@@ -224,7 +224,6 @@ fn half_floats_and_aligned_fields_arrive_as_the_compiler_lays_them_out() {
                 (&params, &x, bf16::from_f32(16.0)),
             )
         }?;
-        drop(params);
         assert_eq!(stream.download(&out)?, [bf16::from_f32(-27.0)]);
         Ok(())
     });
@@ -253,7 +252,7 @@ fn machine_code_reports_its_registers_and_is_checked_like_ptx() {
             let x = stream.zeroed::<f32>(96)?;
             // SAFETY: it breaks the contract on purpose, with no other work on the buffer meanwhile.
             unsafe { stream.queue().launch(&kernel, LaunchConfig::new(1, 1), (&x, 0)) }?;
-            assert_fails(stream.synchronize(), ErrorKind::Audit, &["argument 0 of kernel \"heavy\""]);
+            assert_fails(stream.synchronize(), ErrorKind::Check, &["argument 0 of kernel \"heavy\""]);
             Ok(())
         })
     });

@@ -7,12 +7,16 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use regex_lite::Regex;
 
+use crate::candle;
 use crate::setup::{Needs, Setup};
 use crate::shell::{Run, target_dir, workspace};
 
 type Lines = BTreeSet<String>;
 
-pub fn run() -> Result<()> {
+pub fn run(with_candle: bool) -> Result<()> {
+    if with_candle {
+        compare_candle(&candle::document()?, false)?;
+    }
     document(&Setup::for_this_machine(Needs::Nvcc)?)?;
     compare(false)
 }
@@ -25,37 +29,65 @@ pub fn document(setup: &Setup) -> Result<()> {
 
 /// Reads what [`document`] wrote.
 pub fn compare(check: bool) -> Result<()> {
-    let (docs, mut rust) = (target_dir().join("doc"), Lines::new());
-    // The rest of `cuda-graph-sys` is CUDA's own API.
-    let mut pages = Vec::from(
-        ["fn.load_error.html", "struct.LoadError.html"]
-            .map(|page| ("cuda_graph_sys", docs.join("cuda_graph_sys").join(page))),
-    );
-    for module in [
+    let docs = target_dir().join("doc");
+    let modules = [
         "cuda_graph",
         "cuda_graph/limits",
         "cuda_graph/prelude",
         "cuda_graph_sys/compat",
         "cuda_graph_sys/build_info",
-    ] {
-        for file in
-            fs::read_dir(docs.join(module)).with_context(|| format!("{module} has no docs"))?
-        {
-            pages.push((module, file?.path()));
-        }
+    ];
+    let mut rust = lines_of_modules(&docs, &modules)?;
+    // The rest of `cuda-graph-sys` is CUDA's own API.
+    for page in ["fn.load_error.html", "struct.LoadError.html"] {
+        rust.extend(lines_of_page(
+            "cuda_graph_sys",
+            &docs.join("cuda_graph_sys").join(page),
+        )?);
     }
-    for (module, path) in pages {
-        if let Some(item) = item_of(&path) {
-            let page = declarations(&fs::read_to_string(&path)?);
-            rust.extend(
-                page.iter()
-                    .map(|line| format!("{}::{item} | {line}", module.replace('/', "::"))),
-            );
-        }
-    }
+    refresh(
+        "api/sim.txt",
+        &lines_of_modules(&docs, &["cuda_graph_sim"])?,
+        check,
+    )?;
     let header = fs::read_to_string(workspace().join("cuda-graph-capi/include/cuda_graph.h"))?;
     refresh("api/rust.txt", &rust, check)?;
     refresh("api/c.txt", &c_declarations(&header), check)
+}
+
+/// The same for `cuda-graph-candle`, whose docs are in a folder of their own.
+pub fn compare_candle(docs: &Path, check: bool) -> Result<()> {
+    refresh(
+        "api/candle.txt",
+        &lines_of_modules(docs, &["cuda_graph_candle"])?,
+        check,
+    )
+}
+
+fn lines_of_modules(docs: &Path, modules: &[&str]) -> Result<Lines> {
+    let mut lines = Lines::new();
+    for module in modules {
+        for file in
+            fs::read_dir(docs.join(module)).with_context(|| format!("{module} has no docs"))?
+        {
+            lines.extend(lines_of_page(module, &file?.path())?);
+        }
+    }
+    Ok(lines)
+}
+
+fn lines_of_page(module: &str, path: &Path) -> Result<Lines> {
+    let Some(item) = item_of(path) else {
+        return Ok(Lines::new());
+    };
+    let (module, page) = (
+        module.replace('/', "::"),
+        declarations(&fs::read_to_string(path)?),
+    );
+    Ok(page
+        .iter()
+        .map(|line| format!("{module}::{item} | {line}"))
+        .collect())
 }
 
 fn refresh(name: &str, now: &Lines, check: bool) -> Result<()> {
@@ -68,7 +100,7 @@ fn refresh(name: &str, now: &Lines, check: bool) -> Result<()> {
         let changes = changes(&listed, now);
         ensure!(
             changes.is_empty(),
-            "{name} is stale:\n{changes}Run `cargo xtask api`. A `-` line breaks users, unless a `+` line accepts all that it did."
+            "{name} is stale:\n{changes}Run `cargo xtask api`, with `--candle` for that crate's. A `-` line breaks users, unless a `+` line accepts all that it did."
         );
         return Ok(());
     }

@@ -60,7 +60,11 @@ enum Task {
     /// Run rustfmt, clippy and rustdoc, with warnings as errors, and compare the public API
     Lint,
     /// List the public API, Rust and C, in `api/`
-    Api,
+    Api {
+        /// Also that of cuda-graph-candle, which takes minutes the first time
+        #[arg(long)]
+        candle: bool,
+    },
     /// Compile each `kernels/*.cu` to the PTX file beside it
     Kernels {
         /// Write nothing, and fail if a PTX file is stale
@@ -114,7 +118,7 @@ fn main() -> Result<()> {
             .run(),
         Task::Test { args } => test::run(&args),
         Task::Lint => lint::run(),
-        Task::Api => api::run(),
+        Task::Api { candle } => api::run(candle),
         Task::Kernels { check } => kernels::run(check),
         Task::Matrix { rows } => matrix::run(&rows),
         Task::Package => package::run(),

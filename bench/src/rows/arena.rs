@@ -8,7 +8,7 @@ use crate::Bench;
 use crate::measure::check;
 use crate::model;
 use crate::ours::Kernels;
-use crate::report::{Figures, Unit};
+use crate::report::Figures;
 
 const LAYERS: usize = 4;
 
@@ -135,7 +135,6 @@ pub fn arena(bench: &Bench) -> Result<Figures> {
     let on_host = |step: &Step, input: &[f32]| Ok(step.on_host(input));
     let batches = Batch::all(bench.size(1024, 16), bench.size(128, 3), on_host)?;
     Ok(Figures {
-        unit: Unit::Bytes,
         ours: held(bench, batches.iter().rev()).context("largest first")?,
         baseline: peak(&batches),
         extras: vec![(
@@ -168,7 +167,6 @@ pub fn any_order(bench: &Bench) -> Result<Figures> {
         ),
     ];
     Ok(Figures {
-        unit: Unit::Bytes,
         ours: extras.iter().map(|order| order.1).fold(0.0, f64::max),
         baseline: peak(&batches),
         extras,

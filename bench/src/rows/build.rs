@@ -11,7 +11,7 @@ use crate::measure::{Contest, Lane, Schedule, Times, median, micros};
 use crate::model::{self, Start};
 use crate::ours::{self, OURS, Ours};
 use crate::raw::{self, RAW, Raw};
-use crate::report::{Figures, Unit};
+use crate::report::Figures;
 
 pub fn build(bench: &Bench) -> Result<Figures> {
     let built = measure(bench, bench.size(10_000, 10), Schedule::new(bench, 15, 1))?;
@@ -43,7 +43,6 @@ pub fn growth(bench: &Bench) -> Result<Figures> {
     let small = shares(bench.size(10_000, 10), 60)?;
     let large = shares(bench.size(100_000, 100), 15)?;
     Ok(Figures {
-        unit: Unit::Microseconds,
         ours: large.0,
         baseline: ("at 10,000", Some(small.0)),
         extras: vec![

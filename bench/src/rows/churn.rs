@@ -8,7 +8,7 @@ use crate::measure::Lane;
 use crate::model::{self, Start};
 use crate::ours::{self, Ours};
 use crate::raw::{self, RAW, Raw};
-use crate::report::{Figures, Unit};
+use crate::report::Figures;
 
 /// Each side allocates one buffer at a time, passes a value through it with a slow kernel, and frees it.
 /// Neither pool gives memory back, so what it holds at the end is the most that it held.
@@ -47,7 +47,6 @@ pub fn churn(bench: &Bench) -> Result<Figures> {
     let theirs = raw::pool_reserved()?;
     ensure!(lane.read()? == expected, "the raw result is wrong");
     Ok(Figures {
-        unit: Unit::Bytes,
         ours: ours as f64,
         baseline: (RAW, Some(theirs as f64)),
         extras: Vec::new(),

@@ -25,10 +25,24 @@ use crate::measure::{Contest, timed, timed_until_done};
 use crate::ours::Ours;
 use crate::raw::{Exec, Raw};
 use crate::report::Target::{AtLeast, AtMost};
-use crate::report::{Figures, Row, Target};
+use crate::report::{Figures, Row, Target, Unit};
 
 const fn row(id: &'static str, target: Target, run: fn(&Bench) -> Result<Figures>) -> Row {
-    Row { id, target, run }
+    Row {
+        id,
+        target,
+        unit: Unit::Microseconds,
+        run,
+    }
+}
+
+const fn memory_row(id: &'static str, target: Target, run: fn(&Bench) -> Result<Figures>) -> Row {
+    Row {
+        id,
+        target,
+        unit: Unit::Bytes,
+        run,
+    }
 }
 
 /// Every row, in the order run. Those that churn the heap come last.
@@ -50,10 +64,10 @@ pub const ROWS: &[Row] = &[
     row("rerecord_buffer", AtLeast(12.0), operands::buffer),
     row("rerecord_edge", AtLeast(5.0), operands::edge),
     row("pool", AtLeast(10.0), pool::pool),
-    row("churn", AtMost(1.5), churn::churn),
-    row("arena", AtMost(1.25), arena::arena),
-    row("arena_any_order", AtMost(1.15), arena::any_order),
-    row("scratch_layers", AtMost(2.15), shapes::scratch_layers),
+    memory_row("churn", AtMost(1.5), churn::churn),
+    memory_row("arena", AtMost(1.25), arena::arena),
+    memory_row("arena_any_order", AtMost(1.15), arena::any_order),
+    memory_row("scratch_layers", AtMost(2.15), shapes::scratch_layers),
     row("grow", AtMost(1.25), pages::grow),
     row("wake", AtMost(1.25), pages::wake),
     row("pipeline", AtMost(1.10), pipeline::pipeline),

@@ -10,7 +10,7 @@ use crate::Bench;
 use crate::measure::{Contest, Lane, Schedule, check, timed};
 use crate::model::{self, Start};
 use crate::ours::{Kernels, OURS, Ours};
-use crate::report::{Figures, Unit};
+use crate::report::Figures;
 
 const CAPTURED: &str = "captured";
 /// The elements that a tiny kernel writes.
@@ -249,7 +249,6 @@ pub fn scratch_layers(bench: &Bench) -> Result<Figures> {
     }
     check(&[stream.download(&outputs)?], &[expected])?;
     Ok(Figures {
-        unit: Unit::Bytes,
         ours: graph.memory().scratch as f64,
         baseline: ("peak live", Some((len * size_of::<f32>()) as f64)),
         extras: Vec::new(),

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{Result, Tensor};
 use cuda_graph::{
-    Arena, Device, ExecOptions, FindingKind, ForeignOptions, Graph, GraphOptions, ImportOptions,
-    Stream,
+    Arena, Device, ErrorKind, ExecOptions, FindingKind, ForeignOptions, Graph, GraphOptions,
+    ImportOptions, ImportReport, Stream,
 };
 
 use super::replay::Replay;
@@ -65,7 +65,7 @@ pub(super) fn capture(
             return Ok(Captured::Refused(
                 match completed.unwrap_or_else(|panic| resume_unwind(panic)) {
                     Err(cause) => explain(&cause),
-                    Ok(()) => NotGraphable::Other(error.to_string()),
+                    Ok(()) => reason_for(&error),
                 },
             ));
         }
@@ -87,10 +87,14 @@ pub(super) fn capture(
         Ok(()) => {}
     }
     // The plain capture comes first because a function that replaces a tensor needs it run, and an import cannot be.
-    let (graph, imported) =
+    let (graph, arena_bytes, imported) =
         match arena.map(|arena| import(function, theirs, &inputs, &outputs, &arena)) {
-            Some(Ok(imported)) => (imported, Some(Ok(()))),
-            refusal => (graph, refusal.map(|result| result.map(drop))),
+            Some(Ok((imported, report))) => (imported, report.scratch_bytes, Some(Ok(()))),
+            // A plain graph would need more memory still.
+            Some(Err(error)) if error.kind() == ErrorKind::OutOfMemory => {
+                return Ok(Captured::Refused(NotGraphable::OutOfMemory));
+            }
+            refusal => (graph, 0, refusal.map(|result| result.map(drop))),
         };
     let exec = graph.instantiate_with(ExecOptions::new().check_allocations(true));
     Ok(match exec {
@@ -100,10 +104,11 @@ pub(super) fn capture(
                 inputs,
                 outputs,
                 temporary_bytes: graph.memory().allocation_nodes,
+                arena_bytes,
             };
             Captured::Graph(replay, imported)
         }
-        Err(error) => Captured::Refused(NotGraphable::Other(error.to_string())),
+        Err(error) => Captured::Refused(reason_for(&error)),
     })
 }
 
@@ -113,7 +118,7 @@ fn import(
     inputs: &[Tensor],
     outputs: &[Tensor],
     arena: &Arena,
-) -> cuda_graph::Result<Graph> {
+) -> cuda_graph::Result<(Graph, ImportReport)> {
     let options = ImportOptions::new()
         .graph(GraphOptions::new().arena(arena))
         .unordered(true);
@@ -125,7 +130,7 @@ fn import(
         })
     }?;
     log::debug!("imported a candle function; {report}");
-    Ok(graph)
+    Ok((graph, report))
 }
 
 fn store(outputs: &[Tensor], results: &[Tensor]) -> Result<()> {
@@ -145,6 +150,13 @@ fn run_once(graph: &Graph, stream: &Stream) -> cuda_graph::Result<()> {
     stream.synchronize()
 }
 
+fn reason_for(error: &cuda_graph::Error) -> NotGraphable {
+    match error.kind() {
+        ErrorKind::OutOfMemory => NotGraphable::OutOfMemory,
+        _ => NotGraphable::Other(error.to_string()),
+    }
+}
+
 /// candle says only in words what it refuses in a capture.
 fn explain(error: &candle_core::Error) -> NotGraphable {
     let text = error.to_string();
@@ -156,6 +168,8 @@ fn explain(error: &candle_core::Error) -> NotGraphable {
         NotGraphable::Uploads
     } else if text.contains("missing cached host data") || text.contains("param cache miss") {
         NotGraphable::Varies
+    } else if text.contains("CUDA_ERROR_OUT_OF_MEMORY") {
+        NotGraphable::OutOfMemory
     } else if text.contains("CUDA_ERROR_STREAM_CAPTURE") {
         NotGraphable::Other(format!(
             "it, or another thread, did something that a capture cannot hold, such as waiting for the GPU; \

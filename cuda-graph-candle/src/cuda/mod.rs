@@ -13,6 +13,7 @@
 
 mod capture;
 mod growth;
+mod kept;
 mod replay;
 mod runner;
 mod tensors;

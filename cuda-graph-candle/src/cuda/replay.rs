@@ -12,23 +12,34 @@ pub(super) struct Replay {
     pub(super) outputs: Vec<Tensor>,
     /// What the graph allocates on each launch, which for an imported one is nothing.
     pub(super) temporary_bytes: usize,
+    /// What an imported graph needs of the arena.
+    pub(super) arena_bytes: usize,
+}
+
+/// Whether a call was launched. If not, none of its work has run.
+pub(super) enum Launched {
+    Yes(Vec<Tensor>),
+    /// A tensor that the graph uses has been freed.
+    Stale,
+    OutOfMemory,
 }
 
 impl Replay {
-    /// Gives `None`, having launched nothing, if a tensor that the graph uses has been freed.
-    pub(super) fn call(&self, stream: &Stream, inputs: &[&Tensor]) -> Result<Option<Vec<Tensor>>> {
+    pub(super) fn call(&self, stream: &Stream, inputs: &[&Tensor]) -> Result<Launched> {
         tensors::copy_into(&self.inputs, inputs.iter().copied())?;
         match self.exec.launch(stream) {
-            Ok(()) => tensors::copies(&self.outputs).map(Some),
-            Err(error) if error.kind() == ErrorKind::Audit => {
+            Ok(()) => tensors::copies(&self.outputs).map(Launched::Yes),
+            Err(error) if error.kind() == ErrorKind::Check => {
                 log::warn!("a graph of a candle function will be made again: {error}");
-                Ok(None)
+                Ok(Launched::Stale)
             }
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(Launched::OutOfMemory),
             Err(error) => Err(cuda_error(error)),
         }
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    /// The memory that it shares with no other graph.
+    pub(super) fn own_bytes(&self) -> usize {
         let bytes = |tensor: &Tensor| tensor.elem_count() * tensor.dtype().size_in_bytes();
         self.temporary_bytes
             + self

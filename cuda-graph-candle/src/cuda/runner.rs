@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{Device, Error, Result, Tensor};
-use cuda_graph::Arena;
 use lru::LruCache;
 
 use super::capture::{Captured, capture};
 use super::growth::{self, Growth, Verdict};
-use super::replay::Replay;
+use super::kept::KeptGraphs;
+use super::replay::Launched;
 use super::turns::Turns;
 use super::worker::{Preparing, Worker, is_preparing};
 use super::{Signature, Stage, cuda_error, tensors};
@@ -26,10 +26,8 @@ pub(crate) struct Runner {
     /// On candle's default device it means the calling thread's own stream.
     stream: Arc<CudaStream>,
     options: Options,
-    graphs: LruCache<Signature, Replay>,
+    graphs: KeptGraphs,
     stages: LruCache<Signature, Stage>,
-    /// The temporaries of all the graphs, if those are imported.
-    arena: Option<Arena>,
     worker: Worker,
     turns: Turns,
     /// See [`Captured::Ruined`].
@@ -53,17 +51,12 @@ impl Runner {
         let mut stages = LruCache::unbounded();
         let remembered = NonZeroUsize::new(options.capacity.saturating_mul(STAGES_PER_GRAPH));
         stages.resize(remembered.expect("the capacity is not zero"));
-        let new_arena = || {
-            Ok(Arena::new(
-                cuda_graph::Device::new(stream.context().ordinal())?.pool()?,
-            ))
-        };
-        let arena: cuda_graph::Result<_> = options.import.then(new_arena).transpose();
+        let graphs = cuda_graph::Device::new(stream.context().ordinal())
+            .and_then(|ours| KeptGraphs::new(ours, &options));
         Ok(Some(Self {
             device: device.clone(),
-            arena: arena.map_err(cuda_error)?,
+            graphs: graphs.map_err(cuda_error)?,
             options,
-            graphs: LruCache::unbounded(),
             stages,
             worker: Worker::spawn(cuda)?,
             turns: Turns::new(stream.clone())?,
@@ -100,8 +93,22 @@ impl Runner {
             return self.refuse(reason, function, inputs, stats);
         }
         let key = Signature::of(inputs.iter().copied());
-        if let Some(outputs) = self.replay(&key, inputs, stats)? {
-            return Ok(outputs);
+        while let Some(replay) = self.graphs.get(&key) {
+            match replay.call(self.turns.stream()?, inputs)? {
+                Launched::Yes(outputs) => {
+                    stats.graph_calls += 1;
+                    return Ok(outputs);
+                }
+                Launched::Stale => {
+                    stats.invalidations += 1;
+                    self.graphs.remove(&key, stats);
+                }
+                Launched::OutOfMemory if self.make_room(&key, stats)? => {}
+                Launched::OutOfMemory => {
+                    self.graphs.remove(&key, stats);
+                    return self.refuse(NotGraphable::OutOfMemory, function, inputs, stats);
+                }
+            }
         }
         // It is taken out, so that after an error or a panic these shapes start from the beginning.
         let stage = self.stages.pop(&key);
@@ -160,25 +167,10 @@ impl Runner {
         tensors::copies(&call_eagerly(function, inputs, stats)?)
     }
 
-    /// Gives `None` if there is no graph under `key`, or no valid one.
-    fn replay(
-        &mut self,
-        key: &Signature,
-        inputs: &[&Tensor],
-        stats: &mut Stats,
-    ) -> Result<Option<Vec<Tensor>>> {
-        let Some(replay) = self.graphs.get(key) else {
-            return Ok(None);
-        };
-        let outputs = replay.call(self.turns.stream()?, inputs)?;
-        if outputs.is_some() {
-            stats.graph_calls += 1;
-        } else {
-            stats.invalidations += 1;
-            self.graphs.pop(key);
-            self.count_graphs(stats);
-        }
-        Ok(outputs)
+    /// Evicts the graphs of all other shapes, and says whether there were any.
+    fn make_room(&mut self, key: &Signature, stats: &mut Stats) -> Result<bool> {
+        self.turns.wait_for_all_calls()?;
+        Ok(self.graphs.evict_all_but(key, stats))
     }
 
     fn watch(
@@ -232,7 +224,11 @@ impl Runner {
     ) -> Result<Vec<Tensor>> {
         let fixed_inputs = tensors::copies(inputs.iter().copied())?;
         let fixed_outputs = outputs.zeros(&self.device)?;
-        let (shared, stream, arena) = (function.clone(), self.stream.clone(), self.arena.clone());
+        let (shared, stream, arena) = (
+            function.clone(),
+            self.stream.clone(),
+            self.graphs.arena.clone(),
+        );
         match (self.worker)
             .run(move || capture(&shared, &stream, fixed_inputs, fixed_outputs, arena))?
         {
@@ -242,8 +238,27 @@ impl Runner {
                     Some(Err(refusal)) => stats.last_import_refusal = Some(refusal.to_string()),
                     None => {}
                 }
-                self.keep(key, replay, stats);
+                // Memory can be given back only once the launches that use it are done.
+                self.turns.wait_for_all_calls()?;
+                if let Err(bytes) = self.graphs.insert(key.clone(), replay, stats) {
+                    self.stages
+                        .put(key, Stage::Refuse(NotGraphable::TooLarge { bytes }));
+                }
                 self.call_in_turn(function, inputs, stats)
+            }
+            Captured::Refused(NotGraphable::OutOfMemory) => {
+                if self.make_room(&key, stats)? {
+                    return self.capture(key, (outputs, is_last_try), function, inputs, stats);
+                }
+                // There may be room later.
+                self.stages.put(
+                    key,
+                    Stage::Capture {
+                        outputs,
+                        is_last_try,
+                    },
+                );
+                self.refuse(NotGraphable::OutOfMemory, function, inputs, stats)
             }
             Captured::Refused(reason) => {
                 // Another thread may have broken the capture, so a reason without a name gets one more try.
@@ -280,20 +295,10 @@ impl Runner {
         }
     }
 
-    fn keep(&mut self, key: Signature, replay: Replay, stats: &mut Stats) {
-        if self.graphs.len() == self.options.capacity {
-            self.graphs.pop_lru();
-            stats.evictions += 1;
-        }
-        stats.captures += 1;
-        self.graphs.put(key, replay);
-        self.count_graphs(stats);
-    }
-
-    fn count_graphs(&self, stats: &mut Stats) {
-        let own: usize = self.graphs.iter().map(|(_, replay)| replay.bytes()).sum();
-        stats.bytes = own + self.arena.as_ref().map_or(0, Arena::bytes);
-        stats.graphs = self.graphs.len();
+    pub(crate) fn clear(&mut self, stats: &mut Stats) -> Result<()> {
+        let waited = self.turns.wait_for_all_calls();
+        self.graphs.clear(stats);
+        waited
     }
 }
 
@@ -301,12 +306,6 @@ impl Drop for Runner {
     fn drop(&mut self) {
         // The model, the upload cache and the fixed tensors are freed next, on streams that know nothing
         // of the last launch.
-        let _ = self.turns.wait_for_all_calls();
-        if !self.graphs.is_empty() {
-            self.graphs.clear();
-            // CUDA would otherwise keep their temporaries' memory from everything but other graphs.
-            let device = cuda_graph::Device::new(self.stream.context().ordinal());
-            let _ = device.and_then(|device| device.trim_allocation_nodes());
-        }
+        let _ = self.clear(&mut Stats::default());
     }
 }

@@ -12,6 +12,7 @@ mod seeded;
 mod calls;
 mod import;
 mod kv_cache;
+mod memory;
 mod models;
 mod refusals;
 mod support;

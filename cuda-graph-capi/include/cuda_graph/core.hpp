@@ -7,6 +7,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "../cuda_graph.h"
@@ -69,10 +70,17 @@ template <class... Args, class Body, class Call> void with_callback(Body body, C
 
 template <class T, cgr_status (*Destroy)(T *)> class Handle {
   public:
-    // Takes over a handle of the C library's.
-    explicit Handle(T *handle) noexcept : handle_(handle) {}
-    // Lends the handle to the C library. It is null once the object has been moved from.
+    // An empty object, as one is after a move. Using it is an error until another is moved in.
+    Handle() = default;
+    // Takes over a handle of the C library's. Being a template keeps it from taking a 0 for a null pointer.
+    template <class U, class = std::enable_if_t<std::is_same_v<U, T>>>
+    explicit Handle(U *handle) noexcept : handle_(handle) {}
+
+    explicit operator bool() const noexcept { return bool(handle_); }
+    // Lends the handle to the C library.
     T *get() const noexcept { return handle_.get(); }
+    // Gives it up, for the caller to destroy.
+    T *release() noexcept { return handle_.release(); }
 
   protected:
     template <class Function, class... Args> static T *create(Function function, Args... args) {

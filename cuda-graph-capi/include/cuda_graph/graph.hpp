@@ -59,14 +59,9 @@ class Graph : public detail::Handle<cgr_graph, cgr_graph_destroy> {
 
     template <class Work, class... B>
     static Graph import_with(int device, const Options &options, Work &&work, B &&...buffers) {
-        std::vector<const cgr_buffer *> handles;
-        std::vector<cgr_access> accesses;
-        for (const detail::Use &one : detail::ForeignParameters<Work &>::uses(buffers...)) {
-            handles.push_back(one.buffer);
-            accesses.push_back(one.access);
-        }
+        const detail::UseArrays uses = detail::ForeignParameters<Work &>::uses(buffers...);
         return make<CUstream_st *, void *const *>(detail::foreign_body(work), cgr_graph_import, device, options.get(),
-                                                  handles.data(), accesses.data(), handles.size());
+                                                  uses.buffers.data(), uses.accesses.data(), uses.buffers.size());
     }
 
     // Takes over a cudaGraph_t. A buffer that is const is declared as read, and any other as written.
@@ -108,15 +103,10 @@ class Exec : public detail::Handle<cgr_exec, cgr_exec_destroy> {
     // Makes it do what a graph of the same shape does.
     void update(const Graph &graph) { check(cgr_exec_update(get(), graph.get())); }
 
-    // Replaces a kernel's argument. Name the parameter's type, as in set_arg<const float *>(node, 1, x).
-    template <class P> void set_arg(Node node, size_t index, const std::enable_if_t<!std::is_pointer_v<P>, P> &value) {
-        check(cgr_exec_set_value(get(), cgr_node(node), index, &value, detail::bytes_of<P>(1)));
-    }
-
-    template <class P>
-    void set_arg(Node node, size_t index,
-                 std::enable_if_t<std::is_pointer_v<P>, BufferArg<std::remove_pointer_t<P>>> buffer) {
-        check(cgr_exec_set_buffer(get(), cgr_node(node), index, buffer.handle, buffer.access));
+    // Replaces a kernel's argument, with anything that a launch takes. Name the parameter's type exactly, as in
+    // set_arg<const float *>(node, 1, x): its `const` says whether the kernel writes the buffer.
+    template <class P> void set_arg(Node node, size_t index, detail::ArgFor<P> arg) {
+        arg.set_in(get(), cgr_node(node), index);
     }
 
     void set_shape(Node node, Dim3 grid, Dim3 block, uint32_t shared_bytes = 0) {
@@ -135,9 +125,10 @@ class Exec : public detail::Handle<cgr_exec, cgr_exec_destroy> {
     void set_child(Node node, const Graph &graph) { check(cgr_exec_set_child(get(), cgr_node(node), graph.get())); }
     void set_enabled(Node node, bool enabled) { check(cgr_exec_set_enabled(get(), cgr_node(node), enabled)); }
 
-    // Uses `replacement` wherever it used `buffer`, with no copy. If it wrote the one, it now writes the other.
-    template <class T> void rebind(const Buffer<T> &buffer, const Buffer<T> &replacement) {
-        check(cgr_exec_rebind(get(), buffer.get(), replacement.get()));
+    // Uses `replacement` wherever it used `buffer`, with no copy. If it writes the one, the other must not be const.
+    template <class T, class B> void rebind(const Buffer<T> &buffer, B &&replacement) {
+        const cgr_access access = std::is_convertible_v<B, BufferArg<void>> ? CGR_WRITE : CGR_READ;
+        check(cgr_exec_rebind(get(), buffer.get(), BufferArg<const T>(replacement).handle, access));
     }
 
     // Uses each of the two wherever it used the other.
@@ -164,6 +155,7 @@ class Exec : public detail::Handle<cgr_exec, cgr_exec_destroy> {
 class Manager : public detail::Handle<cgr_manager, cgr_manager_destroy> {
   public:
     using Handle::Handle;
+    Manager() = default;
     // It keeps at most `capacity` graphs, and evicts the one that was used longest ago.
     Manager(int device, size_t capacity, const Options &options = {})
         : Handle(create(cgr_manager_create_with, device, capacity, options.get())) {}

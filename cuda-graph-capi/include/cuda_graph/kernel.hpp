@@ -22,8 +22,17 @@ namespace cuda_graph {
 struct Dim3 {
     uint32_t x, y, z;
 
-    Dim3(uint32_t width, uint32_t height = 1, uint32_t depth = 1) : x(width), y(height), z(depth) {}
-    template <class D, class = decltype(D::z)> Dim3(const D &size) : x(size.x), y(size.y), z(size.z) {}
+    // Takes integers of any type, and refuses those that do not fit.
+    template <class X, class Y = int, class Z = int, class = std::enable_if_t<std::is_convertible_v<X, long long>>>
+    Dim3(X width, Y height = 1, Z depth = 1) : x(fit(width)), y(fit(height)), z(fit(depth)) {}
+    template <class D, class = decltype(D::z)> Dim3(const D &size) : Dim3(size.x, size.y, size.z) {}
+
+  private:
+    static uint32_t fit(long long size) {
+        if (size < 0 || size > UINT32_MAX)
+            throw Error(CGR_INVALID_ARGUMENT, std::to_string(size) + " is not the size of a grid or a block");
+        return uint32_t(size);
+    }
 };
 
 // What goes between <<< and >>>, and the options that the cgr_next_ functions describe.
@@ -36,7 +45,8 @@ struct LaunchConfig {
     std::optional<std::pair<size_t, float>> l2_window;
     bool cooperative = false, programmatic = false;
 
-    LaunchConfig(Dim3 blocks, Dim3 threads, uint32_t shared = 0) : grid(blocks), block(threads), shared_bytes(shared) {}
+    LaunchConfig(Dim3 blocks, Dim3 threads, size_t shared = 0)
+        : grid(blocks), block(threads), shared_bytes(shared < UINT32_MAX ? uint32_t(shared) : UINT32_MAX) {}
 };
 
 // A kernel of a module. Its signature is written as a function's type, such as void(float *, unsigned).
@@ -49,6 +59,7 @@ template <class Signature> class Kernel : public detail::Handle<cgr_kernel, cgr_
 class Module : public detail::Handle<cgr_module, cgr_module_destroy> {
   public:
     using Handle::Handle;
+    Module() = default;
     // Loads PTX, a cubin or a fatbin.
     Module(int device, std::string_view image) : Handle(create(cgr_module_load, device, image.data(), image.size())) {}
 
@@ -65,9 +76,24 @@ class Module : public detail::Handle<cgr_module, cgr_module_destroy> {
 
 namespace detail {
 
+// A buffer and its access. It has a handle of its own, since the caller's may be replaced or destroyed.
 struct Use {
-    const cgr_buffer *buffer;
+    Handle<cgr_buffer, cgr_buffer_destroy> buffer;
     cgr_access access;
+
+    template <class T>
+    Use(BufferArg<T> arg) : buffer(output<cgr_buffer *>(cgr_buffer_share, arg.handle)), access(arg.access) {}
+};
+
+// Uses, as the parallel arrays that C takes.
+struct UseArrays {
+    std::vector<const cgr_buffer *> buffers;
+    std::vector<cgr_access> accesses;
+
+    void add(const cgr_buffer *buffer, cgr_access access) {
+        buffers.push_back(buffer);
+        accesses.push_back(access);
+    }
 };
 
 // Names the buffer argument for a pointer, also for one that is __restrict__.
@@ -88,16 +114,24 @@ template <class T> class Struct {
     Struct() { std::memset(static_cast<void *>(&value_), 0, detail::bytes_of<T>(1)); }
     T *operator->() { return &value_; }
 
-    // Points one of its members at `buffer`, which must outlive the launch's call.
-    template <class Member, class B> Struct &set(Member &member, B &buffer) {
-        const decltype(detail::arg_for(member)) arg(buffer);
-        const size_t offset = reinterpret_cast<uintptr_t>(&member) - reinterpret_cast<uintptr_t>(&value_);
-        if (offset >= sizeof(T)) throw Error(CGR_INVALID_ARGUMENT, "the pointer is not a member of this Struct");
-        fields_[offset] = {arg.handle, arg.access};
+    // Points one of its members at a buffer, which it then keeps alive.
+    template <class Member, class B> Struct &set(Member &member, B &&buffer) {
+        fields_.insert_or_assign(offset_of(member), decltype(detail::arg_for(member))(buffer));
+        return *this;
+    }
+
+    template <class Member> Struct &set(Member &member, std::nullptr_t) {
+        fields_.erase(offset_of(member));
         return *this;
     }
 
   private:
+    template <class Member> size_t offset_of(Member &member) const {
+        const size_t offset = reinterpret_cast<uintptr_t>(&member) - reinterpret_cast<uintptr_t>(&value_);
+        if (offset >= sizeof(T)) throw Error(CGR_INVALID_ARGUMENT, "the pointer is not a member of this Struct");
+        return offset;
+    }
+
     friend class detail::ValueArg<T>;
     T value_;
     std::map<size_t, detail::Use> fields_;
@@ -105,23 +139,41 @@ template <class T> class Struct {
 
 namespace detail {
 
-// Each of these two takes what can be passed for one parameter of a kernel, and adds it to a launch. They refer to
+// Each of these two takes what can be passed for one parameter of a kernel, and adds it to a launch or sets it in an
+// exec. They refer to
 // their argument, which lives until the launch's call has returned.
 template <class T> class ValueArg {
     static_assert(std::is_trivially_copyable_v<T>, "a kernel's parameter must be trivially copyable");
 
   public:
-    ValueArg(const T &value) : value_(&value) {}
-    ValueArg(const Struct<T> &value) : value_(&value.value_), fields_(&value.fields_) {}
+    ValueArg(const T &value) : given_(&value) {}
+    ValueArg(const Struct<T> &value) : given_(&value.value_), fields_(&value.fields_) {}
+    // For a class that converts from something else, as __half does from float.
+    template <class U, class = std::enable_if_t<std::is_class_v<T> && std::is_convertible_v<const U &, T>>>
+    ValueArg(const U &value) : converted_(value) {}
 
     void add_to(cgr_queue *queue) const {
-        check(cgr_arg_value(queue, value_, sizeof(T)));
+        check(cgr_arg_value(queue, value(), sizeof(T)));
         if (fields_)
-            for (const auto &[offset, use] : *fields_) check(cgr_arg_field(queue, offset, use.buffer, use.access));
+            for (const auto &[offset, use] : *fields_)
+                check(cgr_arg_field(queue, offset, use.buffer.get(), use.access));
+    }
+
+    void set_in(const cgr_exec *exec, cgr_node node, size_t index) const {
+        std::vector<size_t> offsets;
+        UseArrays uses;
+        if (fields_)
+            for (const auto &[offset, use] : *fields_)
+                offsets.push_back(offset), uses.add(use.buffer.get(), use.access);
+        check(cgr_exec_set_struct(exec, node, index, value(), sizeof(T), offsets.data(), uses.buffers.data(),
+                                  uses.accesses.data(), offsets.size()));
     }
 
   private:
-    const T *value_;
+    const T *value() const { return given_ ? given_ : &*converted_; }
+
+    const T *given_ = nullptr;
+    std::optional<T> converted_;
     const std::map<size_t, Use> *fields_ = nullptr;
 };
 
@@ -132,12 +184,17 @@ template <class T> class PointerArg {
     PointerArg(B &&buffer) : buffer_(std::forward<B>(buffer)) {}
 
     void add_to(cgr_queue *queue) const {
-        const void *null = nullptr;
         check(buffer_ ? cgr_arg_buffer(queue, buffer_->handle, buffer_->access)
                       : cgr_arg_value(queue, &null, sizeof null));
     }
 
+    void set_in(const cgr_exec *exec, cgr_node node, size_t index) const {
+        check(buffer_ ? cgr_exec_set_buffer(exec, node, index, buffer_->handle, buffer_->access)
+                      : cgr_exec_set_value(exec, node, index, &null, sizeof null));
+    }
+
   private:
+    static constexpr const void *null = nullptr;
     std::optional<BufferArg<T>> buffer_;
 };
 
@@ -147,7 +204,7 @@ using ArgFor =
 
 // The parameters of a lambda that is given its buffers' addresses.
 template <class... T> struct BufferParameters {
-    static std::vector<Use> uses(BufferArg<T>... buffers) { return {Use{buffers.handle, buffers.access}...}; }
+    static UseArrays uses(BufferArg<T>... buffers) { return {{buffers.handle...}, {buffers.access...}}; }
 
     template <class Function, class... First>
     static auto call(Function &function, void *const *addresses, First... first) {

@@ -26,6 +26,10 @@ template <class T> class Buffer : public detail::Handle<cgr_buffer, cgr_buffer_d
   public:
     using Element = T;
     using Handle::Handle;
+    Buffer() = default;
+    // A Buffer<float> can be moved into a Buffer<const float>.
+    template <class U, class = std::enable_if_t<std::is_same_v<const U, T> && !std::is_const_v<U>>>
+    Buffer(Buffer<U> &&other) noexcept : Handle(other.release()) {}
 
     // Wraps device memory of your own. `owner`, such as a smart pointer, lives for as long as anything uses it.
     template <class Owner = std::nullptr_t> static Buffer wrap(int device, T *data, size_t count, Owner owner = {}) {
@@ -48,8 +52,13 @@ template <class T> class Buffer : public detail::Handle<cgr_buffer, cgr_buffer_d
     // Waits for `stream` and for whatever writes the buffer, and copies it to the host.
     std::vector<std::remove_const_t<T>> download(const Stream &stream) const {
         std::vector<std::remove_const_t<T>> values(size());
-        check(cgr_buffer_download(get(), stream.get(), values.data(), values.size() * sizeof(T)));
+        download_into(stream, values.data(), values.size());
         return values;
+    }
+
+    // The same into memory of your own. `count` must be the buffer's size.
+    void download_into(const Stream &stream, std::remove_const_t<T> *values, size_t count) const {
+        check(cgr_buffer_download(get(), stream.get(), values, detail::bytes_of<T>(count)));
     }
 
   private:
@@ -61,17 +70,30 @@ template <class T> class Buffer : public detail::Handle<cgr_buffer, cgr_buffer_d
 // Host memory that the device can reach. A copy to it is a download that does not block.
 template <class T> class PinnedBuffer : public Buffer<T> {
   public:
+    PinnedBuffer() = default;
     // Its elements start as zeros.
     PinnedBuffer(int device, size_t count)
         : Buffer<T>(Buffer<T>::create(cgr_buffer_alloc_pinned, device, detail::bytes_of<T>(count))) {}
 
+    // Pins host memory of your own where it lies. `owner` lives for as long as anything uses it.
+    template <class Owner = std::nullptr_t>
+    static PinnedBuffer pin(int device, T *data, size_t count, Owner owner = {}) {
+        const size_t bytes = detail::bytes_of<T>(count);
+        return PinnedBuffer(Buffer<T>::create(cgr_buffer_pin, device, data, bytes, detail::destroy<Owner>,
+                                              new Owner(std::move(owner))));
+    }
+
     // Each waits for the work that conflicts with it. Use the pointer only until such work is next issued.
     const T *read() const { return after_waiting(CGR_READ); }
     T *write() { return after_waiting(CGR_WRITE); }
-    // Whether read() would return at once.
-    bool is_ready() const { return detail::output<int32_t>(cgr_buffer_is_ready, this->get(), CGR_READ) != 0; }
+    // Whether read(), or with CGR_WRITE write(), would return at once.
+    bool is_ready(cgr_access access = CGR_READ) const {
+        return detail::output<int32_t>(cgr_buffer_is_ready, this->get(), access) != 0;
+    }
 
   private:
+    explicit PinnedBuffer(cgr_buffer *handle) : Buffer<T>(handle) {}
+
     T *after_waiting(cgr_access access) const {
         check(cgr_buffer_wait(this->get(), access));
         return this->data();
@@ -98,6 +120,7 @@ class Pool : public detail::Handle<cgr_pool, cgr_pool_destroy> {
 // Device memory that grows without moving, so that graphs which use it need not be recorded again.
 template <class T> class GrowingBuffer : public Buffer<T> {
   public:
+    GrowingBuffer() = default;
     // It starts empty. The capacity costs only addresses.
     GrowingBuffer(const Pool &pool, size_t capacity)
         : Buffer<T>(Buffer<T>::create(cgr_buffer_reserve, pool.get(), detail::bytes_of<T>(capacity))) {}
@@ -112,6 +135,7 @@ template <class T> class GrowingBuffer : public Buffer<T> {
 class Arena : public detail::Handle<cgr_arena, cgr_arena_destroy> {
   public:
     using Handle::Handle;
+    Arena() = default;
     explicit Arena(const Pool &pool) : Handle(create(cgr_arena_create, pool.get())) {}
 
     size_t bytes() const { return detail::output<size_t>(cgr_arena_size, get()); }
@@ -125,7 +149,11 @@ template <class T> struct BufferArg {
     static constexpr cgr_access access = std::is_const_v<T> ? CGR_READ : CGR_WRITE;
     const cgr_buffer *handle;
 
-    template <class U> using IfFits = std::enable_if_t<std::is_convertible_v<U *, T *>, int>;
+    // A pointer to a base class would convert too, and then step by the wrong size.
+    template <class U>
+    using IfFits =
+        std::enable_if_t<std::is_convertible_v<U *, T *> && (std::is_void_v<T> || std::is_same_v<const U, const T>),
+                         int>;
     template <class U, IfFits<U> = 0> BufferArg(Buffer<U> &buffer) : handle(buffer.get()) {}
     template <class U, IfFits<U> = 0> BufferArg(Buffer<U> &&buffer) : handle(buffer.get()) {}
     template <class U, IfFits<const U> = 0> BufferArg(const Buffer<U> &buffer) : handle(buffer.get()) {}

@@ -51,6 +51,7 @@ class Queue {
     template <class... P>
     Node launch(const Kernel<void(P...)> &kernel, const LaunchConfig &config, detail::ArgFor<P>... args) {
         (args.add_to(handle_), ...);
+        declare({});
         if (const auto &size = config.cluster) check(cgr_next_cluster(handle_, size->x, size->y, size->z));
         if (const auto &priority = config.priority) check(cgr_next_priority(handle_, *priority));
         if (const auto &window = config.l2_window) check(cgr_next_l2_window(handle_, window->first, window->second));
@@ -61,9 +62,10 @@ class Queue {
             cgr_launch(handle_, kernel.get(), grid.x, grid.y, grid.z, block.x, block.y, block.z, config.shared_bytes));
     }
 
-    // Declares a buffer that the next launch reaches without being passed it, such as a module's variable.
-    Queue &reads(BufferArg<const void> buffer) { return use(buffer.handle, buffer.access); }
-    Queue &writes(BufferArg<void> buffer) { return use(buffer.handle, buffer.access); }
+    // Declares a buffer that the next launch, foreign call or host function reaches without being passed it, such as a
+    // module's variable.
+    Queue &reads(BufferArg<const void> buffer) { return use(buffer); }
+    Queue &writes(BufferArg<void> buffer) { return use(buffer); }
 
     // Makes the next operation wait for these too.
     Queue &after(std::initializer_list<Node> nodes) {
@@ -116,6 +118,8 @@ class Queue {
     // is kept, so it should capture by value. What it throws becomes an Error of the waits that cover it.
     template <class Function, class... B> Node host(Function function, B &&...buffers) {
         using Parameters = detail::HostParameters<Function &>;
+        static_assert(std::is_void_v<decltype(Parameters::call(function, nullptr))>,
+                      "a host function returns nothing, and throws to fail");
         struct Kept {
             Function function;
             char reason[256];
@@ -195,8 +199,11 @@ class Queue {
     }
 
   private:
+    template <class Step> friend struct detail::StepBody;
+
     Node issued(cgr_status status) {
         check(status);
+        expect_no_uses();
         return Node(detail::output<cgr_node>(cgr_last_node, handle_));
     }
 
@@ -212,16 +219,26 @@ class Queue {
         });
     }
 
-    Queue &use(const cgr_buffer *buffer, cgr_access access) {
-        check(cgr_use_buffer(handle_, buffer, access));
+    Queue &use(detail::Use one) {
+        uses_.push_back(std::move(one));
         return *this;
     }
 
-    void declare(const std::vector<detail::Use> &uses) {
-        for (const detail::Use &one : uses) use(one.buffer, one.access);
+    // A lambda's own buffers come first, since it is given the first addresses.
+    void declare(detail::UseArrays all) {
+        const std::vector<detail::Use> more = std::exchange(uses_, {});
+        for (const detail::Use &one : more) all.add(one.buffer.get(), one.access);
+        for (size_t i = 0; i < all.buffers.size(); i++) check(cgr_use_buffer(handle_, all.buffers[i], all.accesses[i]));
+    }
+
+    void expect_no_uses() const {
+        if (!uses_.empty())
+            throw Error(CGR_INVALID_ARGUMENT,
+                        "reads() and writes() must come just before a launch, foreign work or a host function");
     }
 
     cgr_queue *handle_;
+    std::vector<detail::Use> uses_;
 };
 
 template <class Step>
@@ -229,6 +246,7 @@ template <class... Rest>
 void detail::StepBody<Step>::operator()(cgr_queue *handle, Rest... rest) const {
     Queue queue(handle);
     step(queue, rest...);
+    queue.expect_no_uses();
 }
 
 template <class Step> void Stream::run(Step &&step) const {

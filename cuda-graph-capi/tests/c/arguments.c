@@ -45,7 +45,7 @@ static void null_and_wrong_handles_give_a_status(void) {
     INVALID(cgr_exec_stat(exec, 99, &figure), "no figure 99");
     INVALID(cgr_exec_set_value(exec, 0, 2, &flag, sizeof flag), "another graph");
     INVALID(cgr_exec_set_value(exec, 0, 2, NULL, 4), "value is null");
-    INVALID(cgr_exec_rebind(exec, step.dst, NULL), "cgr_buffer is null");
+    INVALID(cgr_exec_rebind(exec, step.dst, NULL, CGR_WRITE), "cgr_buffer is null");
     INVALID(cgr_manager_stat(NULL, CGR_MANAGER_GRAPHS, &figure), "cgr_manager is null");
     OK(cgr_exec_profile(exec, stream, &profile));
     INVALID(cgr_profile_node(profile, 1, &name, &figure, &figure), "no node 1");
@@ -92,7 +92,7 @@ static int32_t blunder(cgr_queue *queue, void *user) {
 static void a_mistake_in_a_step_is_named(void) {
     const char *words[] = {
         "must follow", "does not fit", "launch option", "elements of 3", "elements of 0",
-        "has 1000 elements", "cases is null", "body is null", "cgr_buffer is null", "cgr_graph is null",
+        "has 1000 elements", "body is null", "body is null", "cgr_buffer is null", "cgr_graph is null",
         "no operation yet", "array of nodes", "host function is null", "callback is null", "cgr_event is null",
     };
     cgr_buffer *buffer = filled(0);

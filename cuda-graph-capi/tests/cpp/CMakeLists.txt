@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.16)
 project(cuda-graph-tests LANGUAGES CXX)
 
 find_package(cuda-graph 0.1.1 REQUIRED)
+find_package(Threads REQUIRED)
+link_libraries(Threads::Threads)
 
 add_library(tests OBJECT main.cpp memory.cpp steps.cpp graphs.cpp)
 target_compile_features(tests PRIVATE cxx_std_17)

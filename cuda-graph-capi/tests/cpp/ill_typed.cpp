@@ -31,6 +31,10 @@ void step(Queue &q, const Kernel<void(float *, const float *, unsigned)> &scale,
     q.foreign([](CUstream_st *, float *) {}, x);  // foreign work writes a const buffer
 #elif MISTAKE == 8
     Buffer<float> second = y;  // copies an owner
+#elif MISTAKE == 9
+    Buffer<float> empty(0);  // looks like a size
+#elif MISTAKE == 10
+    q.host([](int *) { return 5; }, integers);  // a result that nothing would see
 #endif
 }
 

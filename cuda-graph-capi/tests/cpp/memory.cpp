@@ -1,4 +1,6 @@
 #include <array>
+#include <atomic>
+#include <thread>
 
 #include "check.hpp"
 
@@ -8,7 +10,9 @@ TEST(a_moved_object_gives_an_error_and_its_successor_works) {
     auto first = rig.cell(7);
     const auto second = std::move(first);
     FAILS(CGR_INVALID_ARGUMENT, "cgr_buffer is null", rig.read(first));
-    CHECK(rig.read(second) == 7);
+    CHECK(rig.read(second) == 7 && second && !first && !Exec());
+    const Buffer<const uint32_t> read_only = rig.cell(8);
+    CHECK(read_only.download(rig.stream) == Numbers{8});
     FAILS(CGR_INVALID_ARGUMENT, "no buffer has", rig.pool.alloc<double>(rig.stream, SIZE_MAX / 4));
 }
 
@@ -56,6 +60,20 @@ TEST(a_copy_to_pinned_memory_is_a_download_that_the_host_waits_for) {
     host.write()[0] = 43;
     other.run([&](Queue &q) { q.copy(x, host); });
     CHECK(rig.read(x) == 43);
+}
+
+TEST(polling_a_pinned_buffer_does_not_disturb_another_threads_work) {
+    const auto values = std::make_shared<Numbers>(1024);
+    auto host = PinnedBuffer<uint32_t>::pin(0, values->data(), values->size(), values);
+    const auto source = rig.pool.upload(rig.stream, Numbers(1024, 9));
+    std::atomic<bool> is_done{false};
+    std::thread poller([&] {
+        while (!is_done) host.is_ready(CGR_WRITE), std::this_thread::yield();
+    });
+    for (int i = 0; i < 300; i++) rig.stream.run([&](Queue &q) { q.copy(host, source); });
+    is_done = true;
+    poller.join();
+    CHECK(host.read() == values->data() && values->back() == 9);
 }
 
 TEST(a_buffer_grows_and_sleeps_under_its_graph) {

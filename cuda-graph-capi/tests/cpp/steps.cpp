@@ -27,7 +27,18 @@ TEST(the_buffers_in_a_struct_are_ordered_and_rebound) {
     exec.rebind(row, other);
     exec.launch(rig.stream);
     CHECK(rig.read(sum) == 351);
+
+    // A Struct keeps its buffers, and can be set in an exec.
     Struct<Gather> params;
+    params->n = 1;
+    params.set(params->sum, sum).set(params->rows[0], rig.cell(7)).set(params->rows[1], row);
+    Node node{};
+    exec = Graph::record(0, [&](Queue &q) { node = q.launch(gather, {1, 32}, params); }).instantiate();
+    params.set(params->rows[1], nullptr)->bias = 100;
+    exec.set_arg<Gather>(node, 0, params);
+    exec.launch(rig.stream);
+    CHECK(rig.read(sum) == 107);
+    FAILS(CGR_INVALID_ARGUMENT, "writes the buffer", exec.rebind(sum, other));
     Gather elsewhere{};
     FAILS(CGR_INVALID_ARGUMENT, "not a member", params.set(elsewhere.sum, sum));
 }
@@ -98,6 +109,13 @@ TEST(loops_nest_and_count_their_turns) {
         });
     });
     CHECK(rig.read(passes) == 4 * 7 && rig.read(turns) == 5 && rig.read(sum) == 4 * 5 * 6);
+}
+
+TEST(a_body_that_uses_the_queue_around_it_fails_the_step) {
+    auto flag = rig.cell(1);
+    // It ignores the status, as C may.
+    auto step = [&](Queue &outer) { outer.if_then(flag, [&](Queue &) { cgr_fill(outer.get(), flag.get(), 0); }); };
+    FAILS(CGR_WRONG_CONTEXT, "callback inside", Graph::record(0, step));
 }
 
 TEST(a_host_function_runs_in_order_and_is_released) {
@@ -172,6 +190,25 @@ TEST(foreign_work_takes_scratch_and_keeps_its_order_unless_told) {
           rig.stream.run([](Queue &q) { q.foreign([](CUstream_st *) { return 7; }); }));
 }
 
+TEST(buffers_that_are_only_declared_do_not_shift_a_lambdas_pointers) {
+    const auto declared = rig.cell(5);
+    auto target = rig.cell(0);
+    auto ones = [](CUstream_st *stream, uint32_t *to) { return set_bytes(stream, to, 1); };
+    rig.in_every_mode([&](Queue &q) { q.reads(declared).foreign(ones, target); });
+    CHECK(rig.read(declared) == 5 && rig.read(target) == 0x01010101);
+    FAILS(CGR_INVALID_ARGUMENT, "just before", Graph::record(0, [&](Queue &q) { q.reads(declared).fill(target, 0); }));
+    FAILS(CGR_INVALID_ARGUMENT, "just before", Graph::record(0, [&](Queue &q) { q.reads(declared); }));
+}
+
+TEST(a_grid_takes_any_integer_that_fits) {
+    auto x = rig.cell(0);
+    auto launch = [&](auto blocks) { rig.stream.run([&](Queue &q) { q.launch(rig.add, {blocks, {8, 1}}, x, 1, 1); }); };
+    launch(3), launch(size_t{3});
+    CHECK(rig.read(x) == 2);
+    FAILS(CGR_INVALID_ARGUMENT, "-1 is not", launch(-1));
+    FAILS(CGR_INVALID_ARGUMENT, "4294967297 is not", launch((size_t{1} << 32) + 1));
+}
+
 TEST(events_order_and_time_streams) {
     const auto slow_fill = rig.module.kernel<void(uint32_t *, uint32_t, uint32_t, uint32_t)>("slow_fill");
     const Event start = Event::with_timing(), end = Event::with_timing(), later;
@@ -185,6 +222,16 @@ TEST(events_order_and_time_streams) {
 }
 
 #ifdef __CUDACC__
+#include <cuda_fp16.h>
+
+__global__ void widen(float *y, __half x) { *y = x; }
+
+TEST(an_argument_converts_as_it_does_for_a_plain_launch) {
+    auto y = rig.pool.alloc<float>(rig.stream, 1);
+    rig.stream.run([&](Queue &q) { q.launch(widen, {1, 1}, y, 1.5f); });
+    CHECK(y.download(rig.stream)[0] == 1.5f);
+}
+
 template <class T> __global__ void scale(T *__restrict__ y, const T *__restrict__ x, T by) {
     y[threadIdx.x] += by * x[threadIdx.x];
 }

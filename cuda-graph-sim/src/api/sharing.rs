@@ -22,7 +22,7 @@ use crate::model::pool::Pool;
 /// `out` is valid for writing an `int`.
 pub unsafe fn export_pool(
     sim: &mut Lock,
-    out: *mut c_void,
+    #[cfg_attr(not(unix), expect(unused_variables))] out: *mut c_void,
     pool: Handle,
     kind: HandleType,
     _flags: u32,

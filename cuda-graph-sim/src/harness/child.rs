@@ -74,6 +74,7 @@ impl Child {
 
     /// Describes a child in which a kernel traps. Such children run one at a time, since driver 580
     /// may never report a trap while other processes on the same GPU are trapping too.
+    #[doc(hidden)]
     pub fn trapping() -> Self {
         Self {
             traps: true,

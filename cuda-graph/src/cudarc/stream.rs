@@ -101,7 +101,7 @@ pub(super) unsafe fn run_on(
             work(&lent)?;
             if check_mode() && Arc::strong_count(&lent) > 1 {
                 bail!(
-                    Audit,
+                    Check,
                     "the closure kept the stream that it was lent, or a slice allocated on it, so cudarc \
                      could use that stream during a capture or after it is gone"
                 );

@@ -83,12 +83,12 @@ impl ChangedInputs {
         match raised[..] {
             [] => Ok(()),
             [one] => bail!(
-                Audit,
+                Check,
                 "{one} was passed as `&`, but was changed; pass it as `&mut`"
             ),
             // A reader that ran beside the writer sees the change too.
             _ => bail!(
-                Audit,
+                Check,
                 "a buffer that was passed as `&` was changed through at least one of: {}. Pass it as `&mut`",
                 raised.join("; ")
             ),

@@ -153,6 +153,11 @@ impl Device {
         self.shut_out_work(resource, access, || resource.add_guard(access))
     }
 
+    /// What the host must wait for before it uses `resource`. Unlike a guard, this keeps no later work out.
+    pub(crate) fn work_before_host(&self, resource: &Resource, access: Access) -> Result<Points> {
+        self.shut_out_work(resource, access, || {})
+    }
+
     /// Refuses all work on `resource` until it is woken, and returns the work that came before.
     pub(crate) fn begin_sleep(&self, resource: &Resource) -> Result<Points> {
         self.shut_out_work(resource, Access::Write, || resource.set_asleep(true))

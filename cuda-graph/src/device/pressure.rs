@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::Device;
 use super::release::is_deferring_releases;
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::{forked, lock};
+use crate::runtime::{cuda, forked, lock};
 
 /// Tells a pool from the others that are alive.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -129,7 +129,17 @@ impl Device {
         self.release_unused(pool, wait)?;
         self.ask_for(Spare::FreeList, pool)?;
         self.release_all(wait)?;
-        self.ask_for(Spare::Reservation, pool).map(drop)
+        self.ask_for(Spare::Reservation, pool)?;
+        match pool.is_none() && self.properties().memoryPoolsSupported != 0 {
+            true => self.trim_graph_memory(),
+            false => Ok(()),
+        }
+    }
+
+    /// Gives the device what CUDA keeps for allocation nodes, and no allocation or running graph uses.
+    pub(crate) fn trim_graph_memory(&self) -> Result<()> {
+        // SAFETY: takes no pointers.
+        self.run_relaxed(|| unsafe { cuda!(cudaDeviceGraphMemTrim(self.raw())) })
     }
 
     /// Returns to their pools the buffers and blocks that nothing uses.

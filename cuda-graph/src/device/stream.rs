@@ -165,7 +165,7 @@ impl Stream {
     /// # Errors
     /// [`DeviceLost`](crate::ErrorKind::DeviceLost) if a kernel faulted, and
     /// [`HostPanic`](crate::ErrorKind::HostPanic) if a host function among the awaited work
-    /// panicked. With `CUDA_GRAPH_CHECK=1`, [`Audit`](crate::ErrorKind::Audit) if earlier work
+    /// panicked. With `CUDA_GRAPH_CHECK=1`, [`Check`](crate::ErrorKind::Check) if earlier work
     /// changed a buffer that it was passed as `&`.
     #[doc(alias = "cudaStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {

@@ -131,7 +131,7 @@ impl GraphExec {
     /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if `stream` belongs to another device.
     /// [`Busy`](crate::ErrorKind::Busy) if a host guard holds a buffer that the exec needs, and
     /// [`Asleep`](crate::ErrorKind::Asleep) if its arena or one of its growing buffers is asleep.
-    /// [`Audit`](crate::ErrorKind::Audit) if [`check_allocations`](ExecOptions::check_allocations)
+    /// [`Check`](crate::ErrorKind::Check) if [`check_allocations`](ExecOptions::check_allocations)
     /// finds that memory has been freed.
     #[inline]
     #[doc(alias = "cudaGraphLaunch")]

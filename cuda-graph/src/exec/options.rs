@@ -43,7 +43,7 @@ impl ExecOptions {
 
     /// Checks before each launch that the memory which [foreign](crate#terms) work points at, and
     /// which the graph does not own, is still allocated. If it is not, the launch fails with
-    /// [`Audit`](crate::ErrorKind::Audit), even if something else has since been allocated at that
+    /// [`Check`](crate::ErrorKind::Check), even if something else has since been allocated at that
     /// address.
     ///
     /// The check costs about 0.1 µs for each allocation. It covers the memory that

@@ -116,7 +116,7 @@ impl Finding {
     }
 
     pub(crate) fn into_error(self) -> Error {
-        Error::new(ErrorKind::Audit, self.to_string()).with_node(self.nodes[0])
+        Error::new(ErrorKind::Check, self.to_string()).with_node(self.nodes[0])
     }
 }
 

@@ -192,7 +192,6 @@ impl Device {
     pub fn trim_allocation_nodes(&self) -> Result<()> {
         self.collect()?;
         self.service()?.synchronize()?;
-        // SAFETY: takes no pointers.
-        self.run_relaxed(|| unsafe { cuda!(cudaDeviceGraphMemTrim(self.raw())) })
+        self.trim_graph_memory()
     }
 }

@@ -54,6 +54,20 @@ impl GuardedMemory {
         self.report(points).map(|()| Some(claim))
     }
 
+    /// Whether the work so far that conflicts with `access` is done, after waiting for it if asked to.
+    pub(super) fn is_free(&self, access: Access, wait: bool) -> Result<bool> {
+        let device = self.resource.device;
+        let points = device.run(|| device.work_before_host(&self.resource, access))?;
+        let is_done = device.run(|| match wait {
+            true => points.iter().try_for_each(Point::wait).map(|()| true),
+            false => Point::poll_all(&points),
+        })?;
+        if is_done {
+            self.report(points)?;
+        }
+        Ok(is_done)
+    }
+
     pub(super) async fn await_for(&self, access: Access) -> Result<GuardClaim<'_>> {
         let (claim, points) = self.claim(access)?;
         Completion::of(self.resource.device, points.clone()).await?;

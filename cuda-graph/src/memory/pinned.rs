@@ -65,6 +65,10 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     guard_methods!();
+
+    pub(crate) fn is_free(&self, access: Access, wait: bool) -> Result<bool> {
+        self.memory.is_free(access, wait)
+    }
 }
 
 guarded_buffer_impls!(PinnedBuffer);

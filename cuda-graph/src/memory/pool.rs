@@ -360,7 +360,8 @@ impl Device {
         Ok(PoolInventory::sum_on(*self, |state| state.in_use))
     }
 
-    /// [Trims](MemoryPool::trim) every pool of this device, and frees cached pinned memory.
+    /// [Trims](MemoryPool::trim) every pool of this device, and frees cached pinned memory and the unused
+    /// [memory for allocation nodes](Self::allocation_node_bytes).
     pub fn trim(&self) -> Result<()> {
         self.collect()?;
         pinned_cache::flush(*self);

@@ -30,6 +30,9 @@ impl PoolOptions {
 
     /// Limits the memory in use to exactly this many bytes. An allocation that would exceed the
     /// limit fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
+    ///
+    /// What the pool [holds](crate::PoolStats::reserved) of the device can be more, since the driver takes memory in
+    /// blocks of tens of MiB, and freed buffers are cached.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.limit = bytes;
         self

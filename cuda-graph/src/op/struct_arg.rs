@@ -30,7 +30,6 @@ use crate::limits::MAX_ARGUMENT_BYTES;
 /// params.push(4000u32);
 /// // SAFETY: the kernel reads one element of each row, and writes one of `sum`.
 /// unsafe { stream.queue().launch(&gather, LaunchConfig::new(1, 32), (&params,)) }?;
-/// drop(params);
 /// assert_eq!(stream.download(&sum)?, [4321]);
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use crate::bundle::{self, artifacts};
 use crate::setup::Setup;
 use crate::shell::{Run, heading, target_dir, workspace, write_script};
-use crate::wheels;
+use crate::{api, wheels};
 
 /// Hopper. The kernels are PTX, so later GPUs run them too.
 const DEFAULT_COMPUTE_CAPABILITY: &str = "90";
@@ -27,16 +27,16 @@ pub fn check() -> Result<()> {
     build.cargo("test --locked").run()?;
     heading("candle: clippy, without and with CUDA");
     build.cargo("clippy --locked -- -D warnings").run()?;
-    let without_kernels = |line| {
-        let mut cargo = build.cargo(line);
-        cargo
-            .env("SKIP_ALL_KERNELS", "1")
-            .env("RUSTDOCFLAGS", "-D warnings")
-            .run()
-    };
-    without_kernels("clippy --locked --features cuda --all-targets -- -D warnings")?;
-    heading("candle: rustdoc");
-    without_kernels("doc --locked --features cuda --no-deps")
+    build.without_kernels("clippy --locked --features cuda --all-targets -- -D warnings")?;
+    heading("candle: rustdoc, and the public API");
+    api::compare_candle(&document()?, true)
+}
+
+/// Runs rustdoc, and gives the folder that it wrote.
+pub fn document() -> Result<PathBuf> {
+    let build = Build::new()?;
+    build.without_kernels("doc --locked --features cuda --no-deps")?;
+    Ok(build.target.join("doc"))
 }
 
 /// Puts the tests, the examples, the benchmark and their models in `dir`.
@@ -97,6 +97,12 @@ impl Build {
 
     fn libraries(&self) -> PathBuf {
         self.target.join("tools/lib")
+    }
+
+    fn without_kernels(&self, line: &str) -> Result<()> {
+        (self.cargo(line).env("SKIP_ALL_KERNELS", "1"))
+            .env("RUSTDOCFLAGS", "-D warnings")
+            .run()
     }
 
     fn cargo(&self, line: &str) -> Command {

@@ -12,7 +12,7 @@ use crate::setup::{Needs, Setup};
 use crate::shell::{Outcome, Run, copy_files, heading};
 
 /// How many mistakes `ill_typed.cpp` can make.
-const MISTAKES: u32 = 8;
+const MISTAKES: u32 = 10;
 
 pub fn test() -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?;
@@ -25,6 +25,8 @@ pub fn test() -> Result<()> {
             "--show-leak-kinds=definite,indirect",
             "--errors-for-leak-kinds=definite,indirect",
         ]);
+        // Without this, a thread that polls can starve the others.
+        valgrind.arg("--fair-sched=yes");
         Outside::simulate(valgrind.arg(outside.path(program)), 0)
     };
 

@@ -38,6 +38,23 @@ fn trimmed(device: &Device) -> Result<usize> {
 }
 
 #[test]
+fn trimming_the_device_gives_their_memory_back_too() {
+    test(|rig| {
+        let (mut stream, before) = (rig.stream(), trimmed(&rig.device)?);
+        let mut x = stream.zeroed(N)?;
+        stream
+            .capture(|q| add_seven(rig, q, &mut x, true))?
+            .instantiate()?
+            .launch(&stream)?;
+        release_all(&rig.device)?;
+        assert!(rig.device.allocation_node_bytes()? > before);
+        rig.device.trim()?;
+        assert_eq!(rig.device.allocation_node_bytes()?, before);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_capture_reports_them_replays_them_and_gives_their_memory_back() {
     test(|rig| {
         let (mut stream, before) = (rig.stream(), trimmed(&rig.device)?);

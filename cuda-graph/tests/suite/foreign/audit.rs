@@ -232,15 +232,15 @@ fn a_checked_exec_counts_what_was_freed_and_launches_nothing() {
         model.truncate(1);
         let _successors = (RawMemory::new()?, RawMemory::new()?);
         let cause = "2 freed allocations (32 bytes, first at node 1)";
-        let error = fails(exec.launch(&stream), ErrorKind::Audit, cause);
+        let error = fails(exec.launch(&stream), ErrorKind::Check, cause);
         assert_eq!(error.node().map(NodeId::index), Some(1));
         fails(
             on_another_thread(|| exec.launch(&stream)),
-            ErrorKind::Audit,
+            ErrorKind::Check,
             cause,
         );
-        fails(exec.profile(&stream), ErrorKind::Audit, cause);
-        fails(graph.instantiate_with(checked()), ErrorKind::Audit, cause);
+        fails(exec.profile(&stream), ErrorKind::Check, cause);
+        fails(graph.instantiate_with(checked()), ErrorKind::Check, cause);
         assert_eq!(
             (exec.launch_count(), stream.download(&x)?),
             (2, vec![12; N])
@@ -271,12 +271,12 @@ fn the_check_follows_updates_and_a_managers_runs() {
         drop(weights);
         fails(
             exec.launch(&stream),
-            ErrorKind::Audit,
+            ErrorKind::Check,
             "1 freed allocation ",
         );
         fails(
             graphs.launch(&0, &stream),
-            ErrorKind::Audit,
+            ErrorKind::Check,
             "1 freed allocation ",
         );
         assert_eq!(stream.download(&x)?, [220; N]);

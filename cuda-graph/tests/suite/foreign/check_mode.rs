@@ -42,12 +42,12 @@ fn a_pageable_copy_fails_the_call_that_made_it() {
             let graph = mode.run(&mut stream, |q| {
                 fails(
                     upload_pageable(q, &mut x, &values),
-                    ErrorKind::Audit,
+                    ErrorKind::Check,
                     "pageable",
                 );
                 Ok(())
             });
-            fails(graph, ErrorKind::Audit, "PinnedBuffer");
+            fails(graph, ErrorKind::Check, "PinnedBuffer");
         }
         assert_usable(rig, &mut stream)
     });
@@ -94,7 +94,7 @@ fn a_launch_is_refused_once_a_model_or_an_undeclared_buffer_is_dropped() {
         drop((model, buffer));
         rig.device.collect()?;
         for exec in execs {
-            fails(exec.launch(&stream), ErrorKind::Audit, "1 freed allocation");
+            fails(exec.launch(&stream), ErrorKind::Check, "1 freed allocation");
         }
         Ok(())
     });
@@ -110,7 +110,7 @@ fn an_undeclared_node_fails_the_capture() {
         unsafe { other.raw_slow_fill(session.as_raw(), x.as_raw(), 1) }?;
         fails(
             session.end(),
-            ErrorKind::Audit,
+            ErrorKind::Check,
             "1 node that no call declared",
         );
         assert_usable(rig, &mut stream)
@@ -125,7 +125,7 @@ fn an_allocation_that_outlives_its_graph_needs_a_named_owner() {
         let options = ExecOptions::new().auto_free(true);
         fails(
             graph.instantiate_with(options.clone()),
-            ErrorKind::Audit,
+            ErrorKind::Check,
             "caller_frees",
         );
         graph

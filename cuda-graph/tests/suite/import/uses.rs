@@ -250,7 +250,7 @@ fn memory_that_the_closure_holds_is_ordered_audited_and_checked() {
             (vec![1; N], vec![5; N])
         );
         drop(state);
-        assert_fails(exec.launch(&stream), ErrorKind::Audit, "freed allocation");
+        assert_fails(exec.launch(&stream), ErrorKind::Check, "freed allocation");
         Ok(())
     });
 }

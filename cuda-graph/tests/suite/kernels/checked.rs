@@ -39,7 +39,7 @@ fn a_kernel_that_changes_an_input_fails_the_next_wait_and_is_named() {
             mode.run(&mut stream, |q| add_wrongly(rig, q, &x, 1))?;
             assert_fails(
                 stream.synchronize(),
-                ErrorKind::Audit,
+                ErrorKind::Check,
                 "argument 0 of kernel \"add_scalar\" (\"weights\") was passed as `&`",
             );
             stream.synchronize()?;
@@ -66,7 +66,7 @@ fn one_changed_byte_of_a_large_input_to_foreign_work_is_noticed() {
             })?;
             assert_fails(
                 stream.download(&out),
-                ErrorKind::Audit,
+                ErrorKind::Check,
                 "buffer 1 of a foreign call",
             );
         }
@@ -90,7 +90,7 @@ fn the_check_follows_patches_into_children_and_device_loops() {
         unsafe {
             exec.set_arg(node, 1, 1u32)?;
             exec.launch(&stream)?;
-            assert_fails(rig.device.synchronize(), ErrorKind::Audit, "\"second\"");
+            assert_fails(rig.device.synchronize(), ErrorKind::Check, "\"second\"");
             exec.set_kernel_enabled(node, false)?;
         }
         exec.launch(&stream)?;
@@ -98,7 +98,7 @@ fn the_check_follows_patches_into_children_and_device_loops() {
 
         let child = Graph::record(&rig.device, |q| add_wrongly(rig, q, &x, 1))?;
         stream.queue().repeat(2, |q, _| q.child(&child))?;
-        assert_fails(stream.synchronize(), ErrorKind::Audit, "\"first\"");
+        assert_fails(stream.synchronize(), ErrorKind::Check, "\"first\"");
         Ok(())
     });
 }

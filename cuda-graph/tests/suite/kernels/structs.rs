@@ -193,7 +193,6 @@ fn a_struct_with_a_rust_definition_gets_its_buffers_by_offset() {
                 (&params, cuda_graph::indirect(front)),
             )
         }?;
-        drop(params);
         assert_eq!(stream.download(&dst)?, [4320, 0]);
         Ok(())
     });
