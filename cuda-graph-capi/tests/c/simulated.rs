@@ -29,9 +29,12 @@ pub extern "C" fn cgr_simulator_complaints_after_warm_up() -> usize {
 fn complaints(count_new_modules: bool) -> usize {
     static ACCEPTED_MODULES: AtomicUsize = AtomicUsize::new(0);
     let mut violations = cuda_graph_sim::take_violations();
-    // A module is unloaded only once every stream is past it, the library's own included.
-    assert_eq!(cgr_collect(0), CGR_OK);
-    violations.extend(cuda_graph_sim::take_violations());
+    // A module is unloaded only once every stream is past it, the library's own included. The first
+    // round may only put an event on each, and the second finds those done.
+    for _ in 0..2 {
+        assert_eq!(cgr_collect(0), CGR_OK);
+        violations.extend(cuda_graph_sim::take_violations());
+    }
     violations.iter().for_each(|one| eprintln!("{one}"));
     let live = cuda_graph_sim::live().unwrap_or_default();
     if !count_new_modules {
