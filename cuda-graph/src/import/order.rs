@@ -9,7 +9,8 @@ use crate::limits::MAX_IMPORTED_BRANCHES;
 /// Which of a capture's nodes come before which.
 ///
 /// Every node lies on a *chain*, whose nodes are all in order. A capture needs about as many chains as it has
-/// streams that are busy at once.
+/// streams that are busy at once. `Reachability` has the same idea, but may answer a false "no", and here that would
+/// drop an edge that the work needs.
 pub(super) struct CaptureOrder {
     chain_of: Vec<usize>,
     /// For each node and each chain, one more than the last node of that chain that is this one or comes before it.

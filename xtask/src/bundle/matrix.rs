@@ -18,12 +18,15 @@ const SUITE: &str = "--workspace --test suite --test conformance";
 /// Alone, so that it calls the runtime as a user's program does, without `intercept`.
 const CONSUMER: &str = "-p cuda-graph-consumer --test consumer";
 
+/// Other libraries and contexts in the process. Its examples go with it.
+const INTEROP: &str = "--workspace --test guest";
+
 const ROWS: [(Wheels, &str, &[&str]); 5] = [
     (wheels::CUDA_13_0_NVCC, "static", &[SUITE, CONSUMER]),
     (wheels::CUDA_13_0_NVCC, "shared", &[CONSUMER]),
     (wheels::CUDA_13_0_NVCC, "load", &[CONSUMER]),
     (wheels::CUDA_12_9, "static", &[SUITE]),
-    (wheels::CUDA_12_8, "load", &[SUITE]),
+    (wheels::CUDA_12_8, "load", &[SUITE, INTEROP]),
 ];
 
 /// Each row is a folder `<toolkit>-<link mode>` with its programs, and its runtime in `lib`.
@@ -42,6 +45,14 @@ pub fn write(bundle: &Path) -> Result<()> {
                 "test",
             )? {
                 test.strip_to(&row.join("tests").join(&test.name))?;
+            }
+        }
+        if selections.contains(&INTEROP) {
+            for example in artifacts::build(
+                &mut setup.cargo("build -p cuda-graph-interop --examples"),
+                "example",
+            )? {
+                example.strip_to(&row.join("examples").join(&example.name))?;
             }
         }
         if link != "static" {

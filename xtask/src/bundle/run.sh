@@ -14,7 +14,7 @@ usage: run.sh [TASK] [ARGS...]     ARGS go to each program
   ranks     the NCCL examples on 2 and on 4 ranks, which share the first GPU
   bench     the benchmarks
   c         the C library, from C, from CUDA C++ and from PyTorch
-  matrix    the suite on three runtimes, and a consumer in three link modes
+  matrix    the suite on three runtimes, other libraries on the oldest, and a consumer in three link modes
 RUN_TIMEOUT is the limit for one program, in seconds (default 240).
 END
     exit 2
@@ -30,7 +30,7 @@ beyond_sanitizer=(
     # These fault on purpose, or take long.
     faults_ soak_ scale::
     # It reports false faults in graphs with conditionals, those made in C too.
-    condition a_switch_negates a_while_loop children_and_bodies device_loop
+    condition a_switch_negates a_while_loop children_and_bodies device_loop kernels::loops loops_body
     # In some runs of this test it prints garbled reports that name no kernel.
     model::threads_share
     # Its own calls break a capture.
@@ -163,11 +163,15 @@ case $task in
         rows=$(mktemp -d) || exit
         trap 'rm -rf "$rows"' EXIT
         tar -xzf "$here/matrix.tar.gz" -C "$rows" || exit
-        for program in "$rows"/*/tests/*; do
-            row=${program%/tests/*}
-            run "${row##*/} ${program##*/}" env -u CUDA_GRAPH_RUNTIME \
-                "LD_LIBRARY_PATH=$row/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
-                "$program" "${all_tests[@]}" "$@"
+        for row in "$rows"/*; do
+            in_row=(env -u CUDA_GRAPH_RUNTIME "LD_LIBRARY_PATH=$row/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
+            for program in "$row"/tests/*; do
+                run "${row##*/} ${program##*/}" "${in_row[@]}" "$program" "${all_tests[@]}" "$@"
+            done
+            [ -d "$row/examples" ] || continue
+            # With a copy of this script, the row is a bundle of its own.
+            cp "$0" "$row/run.sh"
+            for part in examples ranks; do run "${row##*/} $part" "${in_row[@]}" bash "$row/run.sh" $part; done
         done
         ;;
     *) usage ;;

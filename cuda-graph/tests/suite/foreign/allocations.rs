@@ -46,7 +46,7 @@ fn trimming_the_device_gives_their_memory_back_too() {
             .capture(|q| add_seven(rig, q, &mut x, true))?
             .instantiate()?
             .launch(&stream)?;
-        release_all(&rig.device)?;
+        rig.device.synchronize()?;
         assert!(rig.device.allocation_node_bytes()? > before);
         rig.device.trim()?;
         assert_eq!(rig.device.allocation_node_bytes()?, before);
