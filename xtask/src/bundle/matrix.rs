@@ -12,7 +12,7 @@ use crate::shell::{Run, heading};
 use crate::wheels::{self, Wheels};
 
 /// Compressed, since it holds the suite three times.
-pub const ARCHIVE: &str = "matrix.tar.gz";
+pub const ARCHIVE: &str = "matrix.tar.xz";
 
 const SUITE: &str = "--workspace --test suite --test conformance";
 /// Alone, so that it calls the runtime as a user's program does, without `intercept`.
@@ -68,7 +68,7 @@ pub fn write(bundle: &Path) -> Result<()> {
         }
     }
     Command::new("tar")
-        .arg("-czf")
+        .args([super::COMPRESSION, "-cf"])
         .arg(bundle.join(ARCHIVE))
         .arg(".")
         .current_dir(&staging)

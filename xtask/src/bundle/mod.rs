@@ -18,7 +18,9 @@ const SCRIPT: &str = include_str!("run.sh");
 const PROGRAMS: [&str; 6] = ["tests", "examples", "bench", "c", "reference.py", MODELS];
 /// The programs run in this folder, if there is one.
 pub const MODELS: &str = "models";
-const ARCHIVE: &str = "programs.tar.gz";
+const ARCHIVE: &str = "programs.tar.xz";
+/// The programs repeat much of each other's code, which only so large a dictionary finds.
+const COMPRESSION: &str = "--use-compress-program=xz --threads=1 --lzma2=preset=1,dict=64MiB";
 const SIZE_LIMIT: u64 = 48 << 20;
 
 /// Packages and test programs that run compilers or cargo.
@@ -77,7 +79,7 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
 /// Moves the programs into the archive.
 pub fn pack(dir: &Path) -> Result<()> {
     Command::new("tar")
-        .args(["--remove-files", "-czf", ARCHIVE])
+        .args([COMPRESSION, "--remove-files", "-cf", ARCHIVE])
         .args(PROGRAMS.iter().filter(|name| dir.join(name).exists()))
         .current_dir(dir)
         .run()

@@ -87,8 +87,11 @@ start_ranks() {
     return $status
 }
 
-if [ -f "$here/programs.tar.gz" ] && [ ! -d "$here/tests" ]; then
-    tar -xzf "$here/programs.tar.gz" -C "$here" || exit
+# unpack ARCHIVE FOLDER. Images for GPUs often lack xz, and have Python.
+unpack() { python3 -W ignore -m tarfile --extract "$here/$1" "$2"; }
+
+if [ -f "$here/programs.tar.xz" ] && [ ! -d "$here/tests" ]; then
+    unpack programs.tar.xz "$here" || exit
 fi
 
 # A bundle of cuda-graph-candle links cuBLAS, and finds each model in a folder of that model's name.
@@ -158,11 +161,11 @@ case $task in
         done
         ;;
     matrix)
-        [ -f "$here/matrix.tar.gz" ] ||
+        [ -f "$here/matrix.tar.xz" ] ||
             { echo "run.sh: this bundle was made without --matrix" >&2; exit 1; }
         rows=$(mktemp -d) || exit
         trap 'rm -rf "$rows"' EXIT
-        tar -xzf "$here/matrix.tar.gz" -C "$rows" || exit
+        unpack matrix.tar.xz "$rows" || exit
         for row in "$rows"/*; do
             in_row=(env -u CUDA_GRAPH_RUNTIME "LD_LIBRARY_PATH=$row/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
             for program in "$row"/tests/*; do
