@@ -171,6 +171,13 @@ fn a_stream_of_a_green_or_another_context_is_refused_by_name() {
             driver::cuDevResourceGenerateDesc(&mut description, &mut part, 1).result()?;
             driver::cuGreenCtxCreate(&mut green, description, 0, 1).result()?;
             driver::cuGreenCtxStreamCreate(&mut green_stream, green, 1, 0).result()?;
+            // A stream of ours is not green, even if it is made while that context is current.
+            let (_first_use, mut context) = (Stream::new(&device)?, ptr::null_mut());
+            driver::cuCtxFromGreenCtx(&mut context, green).result()?;
+            driver::cuCtxSetCurrent(context).result()?;
+            let (ours, mut its_green) = (Stream::new(&device)?, green);
+            driver::cuStreamGetGreenCtx(ours.as_raw().cast(), &mut its_green).result()?;
+            assert!(its_green.is_null());
         }
         let other_stream = cudarc::driver::CudaContext::new_non_primary(0, 0)?.new_stream()?;
         for raw in [green_stream, other_stream.cu_stream()] {

@@ -1,6 +1,7 @@
 //! Contexts. The model has only each device's primary one, which is made when it is first needed.
 //!
-//! The library asks about them in nearly every call. They cannot fail here, and are neither counted nor logged.
+//! The library asks about them in nearly every call. No failure is injected into those calls, and they
+//! are neither counted nor logged.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -77,7 +78,14 @@ pub extern "C" fn set_current(context: CUcontext) -> CUresult {
 /// # Safety
 ///
 /// `out` is valid for writes.
-pub unsafe extern "C" fn id(context: CUcontext, out: *mut u64) -> CUresult {
+pub unsafe extern "C" fn id(mut context: CUcontext, out: *mut u64) -> CUresult {
+    if context.is_null() {
+        // SAFETY: the output is a valid place.
+        let _ = unsafe { current(&mut context) };
+    }
+    if context.is_null() {
+        return CUresult::CUDA_ERROR_INVALID_CONTEXT;
+    }
     // SAFETY: the caller's promise.
     unsafe { out.write(context.addr() as u64) };
     CUresult::CUDA_SUCCESS

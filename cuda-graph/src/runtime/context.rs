@@ -6,12 +6,13 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::ptr;
 
 use cuda_graph_sys::cudaError_t;
-use cuda_graph_sys::driver::{CUcontext, CUctx_st};
+use cuda_graph_sys::driver::{CUcontext, CUctx_st, CUresult};
 use once_cell::sync::OnceCell;
 
-use super::{RawHandle, driver, out};
+use super::{RawHandle, driver, driver_table, out};
 use crate::error::{Error, ErrorKind, Result};
 
 thread_local! {
@@ -69,16 +70,43 @@ impl PrimaryContext {
 
     #[inline]
     pub(crate) fn select(&'static self) -> Result<SelectedContext> {
+        let current = match self.is_current() {
+            true => CurrentContext {
+                previous: None,
+                thread: PhantomData,
+            },
+            false => self.enter()?,
+        };
+        Ok(SelectedContext {
+            outer: SELECTED.replace(Some(self)),
+            _current: current,
+        })
+    }
+
+    /// Every launch asks this, so it is one question. No other context, and none after a reset, has the same number.
+    #[inline]
+    fn is_current(&self) -> bool {
+        let (Some(&(_, ours)), Some(ask)) = (
+            self.retained.get(),
+            driver_table().ok().and_then(|table| table.cuCtxGetId),
+        ) else {
+            return false;
+        };
+        let mut current = 0;
+        // SAFETY: null stands for the current context, and the output is a valid place.
+        let status = unsafe { ask(ptr::null_mut(), &mut current) };
+        status == CUresult::CUDA_SUCCESS && current == ours
+    }
+
+    #[inline(never)]
+    fn enter(&self) -> Result<CurrentContext> {
         // SAFETY: the context is retained.
         let mut current = unsafe { CurrentContext::enter(self.raw()?) }?;
         // A thread with no context would get that of device 0 from its first call of the runtime anyway.
         current
             .previous
             .take_if(|previous| previous.is_null() && self.ordinal == 0);
-        Ok(SelectedContext {
-            outer: SELECTED.replace(Some(self)),
-            _current: current,
-        })
+        Ok(current)
     }
 }
 
