@@ -63,7 +63,7 @@ pub fn run(chosen: &[String]) -> Result<()> {
 }
 
 fn toolkit(wheels: &Wheels, link: Option<&str>) -> Result<()> {
-    run_tests(&Setup::pinned(wheels, link)?)
+    run_tests(&Setup::pinned(wheels, link)?.with_nvrtc()?)
 }
 
 fn run_tests(setup: &Setup) -> Result<()> {
