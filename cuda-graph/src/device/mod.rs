@@ -25,6 +25,7 @@
 //!   timeline's marks. A graph's own lock comes before the one over the links between graphs. A stream's
 //!   capture, and a graph's dropped exec, are destroyed under their own locks, which come before all these.
 
+mod allocation;
 mod borrowed;
 mod changed_inputs;
 mod completion;
@@ -48,6 +49,7 @@ mod stream_pool;
 mod timeline;
 mod tracker;
 
+pub(crate) use allocation::Allocation;
 pub use borrowed::BorrowedStream;
 pub use completion::Completion;
 pub use device::{Device, MemoryInfo};

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::memory::Allocation;
+use crate::device::Allocation;
 use crate::track::{Access, Span, Usage};
 
 /// One thing that was true of a node when it was read. A node may have many.

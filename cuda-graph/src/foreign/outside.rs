@@ -3,8 +3,8 @@
 use rustc_hash::FxHashSet;
 
 use super::{Fact, Finding, FindingKind};
+use crate::device::Allocation;
 use crate::error::Result;
-use crate::memory::Allocation;
 use crate::node_id::NodeId;
 use crate::track::{Access, Span, Usage};
 
@@ -36,7 +36,7 @@ impl OutsideAllocations {
             } else {
                 &mut freed
             };
-            list.push((node, allocation.bytes));
+            list.push((node, allocation.span().len()));
         }
         Ok([live, freed])
     }

@@ -7,8 +7,8 @@ use rustc_hash::FxHashSet;
 
 use super::raw_graph::dependencies_of;
 use super::{Fact, KernelNode, RawGraph, RawNode, freed_address, node_type};
+use crate::device::Allocation;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Allocation;
 use crate::runtime::{cuda, out};
 use crate::track::{Access, Hazards, Span};
 

@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 
 use super::capture::{Captures, LentBuffer};
 use super::node::{CapturedNode, CapturedWork, GRANULE, WORD};
+use crate::device::Allocation;
 use crate::error::Result;
 use crate::foreign::LOWEST_ADDRESS;
-use crate::memory::Allocation;
 use crate::runtime::{cuda, out};
 use crate::track::{Access, Span, Usage};
 

@@ -322,7 +322,7 @@ fn outside_fact(pointer: &Pointer) -> Option<Fact> {
         return None;
     };
     Some(Fact::PointsInto {
-        address: allocation.span().start + pointer.offset.min(allocation.bytes - 1),
+        address: allocation.span().start + pointer.offset.min(allocation.span().len() - 1),
         allocation,
     })
 }

@@ -3,9 +3,8 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::Allocation;
 use super::driver_pool::DriverPool;
-use crate::device::{Block, Device, ReleaseAfter, Timeline};
+use crate::device::{Allocation, Block, Device, ReleaseAfter, Timeline};
 use crate::error::Result;
 use crate::runtime::cuda;
 

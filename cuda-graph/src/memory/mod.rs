@@ -20,7 +20,6 @@
 //! - While the host has a guard on pinned or managed memory, work that would conflict with it is refused.
 
 mod access;
-mod allocation;
 mod arena;
 mod arena_range;
 mod buffer;
@@ -49,7 +48,6 @@ mod view;
 
 pub(crate) use access::sealed;
 pub use access::{Source, Target};
-pub(crate) use allocation::Allocation;
 pub use arena::Arena;
 pub(crate) use arena_range::{ArenaRange, Lease};
 pub use buffer::DeviceBuffer;

@@ -10,8 +10,8 @@ use bytemuck::Pod;
 use cuda_graph_sys::{self as sys, cudaMemAllocationHandleType as HandleType};
 
 use super::driver_pool::DriverPool;
-use super::{Allocation, DeviceBuffer, MemoryPool, byte_len, sealed::Memory};
-use crate::device::{Device, MemoryKind, Point, Resource, UserValue};
+use super::{DeviceBuffer, MemoryPool, byte_len, sealed::Memory};
+use crate::device::{Allocation, Device, MemoryKind, Point, Resource, UserValue};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{cuda, lock, out};
 use crate::track::Span;
@@ -238,7 +238,7 @@ impl ImportedPool {
         let resource = Resource::of_owner(device, MemoryKind::Device, address, bytes, import);
         if device
             .run(|| Allocation::at(address))?
-            .is_none_or(|found| found.bytes < bytes)
+            .is_none_or(|found| found.span().len() < bytes)
         {
             bail!(
                 InvalidArgument,

@@ -9,13 +9,16 @@ use crate::error::Result;
 use crate::runtime::driver;
 use crate::track::Span;
 
-/// One call of `cudaMalloc` or of a relative, for device, pinned or managed memory.
+/// One call of `cudaMalloc` or of a relative, for device, pinned or managed memory; or one mapping of pages in a
+/// reserved range of addresses, as the pools of PyTorch and ggml use.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Allocation {
     /// Unlike an address, it is never given to another allocation.
     pub(crate) id: u64,
-    start: usize,
-    pub(crate) bytes: usize,
+    /// The address at which it was found. The start of a reserved range may belong to another mapping.
+    found_at: usize,
+    /// For a mapping this is the whole reserved range, since an array there may run on into other mappings.
+    span: Span,
 }
 
 impl Allocation {
@@ -35,11 +38,17 @@ impl Allocation {
         ];
         // SAFETY: each output has its attribute's type.
         unsafe { ask(address, attributes, outputs) }?;
-        Ok((id != 0).then_some(Self { id, start, bytes }))
+        Ok((id != 0).then(|| Self {
+            id,
+            found_at: address,
+            span: Span::new(start, bytes),
+        }))
     }
 
+    /// The addresses that a pointer into it can reach. Two pointers may lead to the same bytes only if they
+    /// have the same span.
     pub(crate) fn span(self) -> Span {
-        Span::new(self.start, self.bytes)
+        self.span
     }
 
     /// Whether it has not been freed. Another allocation at the same address does not count.
@@ -48,7 +57,7 @@ impl Allocation {
         // SAFETY: the output has the attribute's type.
         unsafe {
             ask(
-                self.start,
+                self.found_at,
                 [Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID],
                 [ptr::from_mut(&mut id).cast()],
             )
