@@ -104,8 +104,12 @@
 //!   Streams, events and edges order work, and so does the host: once any thread has waited for
 //!   some work, or a host function behind that work has started, everything issued later follows
 //!   it. Unblocking a host function orders nothing.
-//! - New memory holds junk. Device addresses are never reused, and dereferencing one on the host
-//!   crashes the process.
+//! - New memory holds junk. Dereferencing a device address on the host crashes the process.
+//! - An allocation gets the address of a recent free of the same size and kind, as on a GPU. Work that
+//!   was made for the old allocation still counts as a use after free. Work that is made from a stale
+//!   pointer only after the address was given out again does not.
+//! - A copy node on reserved addresses that have no memory is accepted, as the driver accepts it.
+//!   Running that node is a violation even once they are mapped, since the driver then crashes.
 //! - A copy from pageable memory takes its bytes at once. A copy to pageable memory, from host to host,
 //!   or with managed memory, blocks. So do `cudaFree`, `cudaFreeHost`, `cudaHostUnregister` and
 //!   `cudaLibraryUnload`. `cuMemUnmap` does not.

@@ -54,6 +54,7 @@ pub unsafe fn pitched(
     if sim.capturing(stream)? {
         return sim.submit(stream, Work::Copy(Arc::new(copy)));
     }
+    copy.check_was_mapped()?;
     let blocks = match (copy.from.space, copy.to.space) {
         (Space::Pageable, Space::Device(_)) => {
             copy.stage();
@@ -150,5 +151,10 @@ pub fn fill_rows(
         return Ok(());
     }
     let fill = Fill::new(&sim.memory, (to, pitch), shape, value as u32, 1)?;
+    // A capture takes a fill of unmapped addresses, and instantiating it then fails.
+    ensure(
+        sim.capturing(stream)? || !fill.to.lacks_memory(&sim.memory),
+        INVALID,
+    )?;
     sim.submit(stream, Work::Fill(fill))
 }

@@ -214,8 +214,8 @@ unsafe extern "C" fn pointer_attributes(
 ) -> CUresult {
     enter("cuPointerGetAttributes", |sim| {
         let live = sim.memory.live_block(address as usize);
-        let (id, start, len) =
-            live.map_or((0, 0, 0), |(start, block)| (block.id, start, block.len));
+        let (start, len) = live.map_or((0, 0), |(start, block)| (start, block.len));
+        let id = sim.memory.id_at(address as usize).unwrap_or(0);
         // SAFETY: the caller's promise. These three attributes are 64 bits wide.
         unsafe {
             let outputs = array(outputs, count as usize)?;

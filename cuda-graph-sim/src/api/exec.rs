@@ -38,6 +38,7 @@ pub fn instantiate(sim: &mut Lock, out: Out<cudaGraphExec_t>, graph: Handle, fla
     )?;
     let (auto_free, node_priorities) = (flags & auto_free != 0, flags & node_priorities != 0);
     let plan = Arc::new(sim.plan(graph)?);
+    ensure(!plan.fills_unmapped(&sim.memory), INVALID)?;
     let exec = sim.execs.insert(Exec {
         plan,
         auto_free,
@@ -102,6 +103,10 @@ pub fn update(
     sim.current_device()?;
     sim.forbidden_in_capture()?;
     let new = sim.plan(graph)?;
+    ensure(
+        !new.fills_unmapped(&sim.memory) && !new.copies_unmapped(&sim.memory),
+        Code::cudaErrorGraphExecUpdateFailure,
+    )?;
     let exec = sim.execs.get_mut(exec)?;
     match exec.update(exec.plan.root, &new) {
         Ok(()) => report(cudaGraphExecUpdateResult::cudaGraphExecUpdateSuccess, 0, 0),

@@ -43,6 +43,7 @@ pub unsafe fn prepare(
         geometry,
         attributes,
         arguments,
+        last_id: sim.memory.last_id(),
     };
     sim.check_launch(&launch)?;
     Ok(Work::Kernel(Arc::new(launch)))

@@ -24,7 +24,8 @@ pub fn malloc(sim: &mut Lock, out: Out<*mut c_void>, len: usize) -> Result {
     out.set_pointer(if len == 0 {
         0
     } else {
-        sim.memory.allocate(len, device, Source::Malloc)?
+        sim.memory
+            .reuse_or_allocate(len, device, Source::Malloc, None)?
     })
 }
 
@@ -34,7 +35,8 @@ pub fn host_alloc(sim: &mut Lock, out: Out<*mut c_void>, len: usize, _flags: u32
     out.set_pointer(if len == 0 {
         0
     } else {
-        sim.memory.allocate(len, device, Source::Pinned)?
+        sim.memory
+            .reuse_or_allocate(len, device, Source::Pinned, None)?
     })
 }
 
@@ -139,6 +141,7 @@ pub(super) fn free_now(
     }
     sim.disown(address)?;
     sim.retire(address);
+    sim.memory.vacate(address, None);
     sim.schedule.chains.host_step(None);
     let label = Label { name, stream: None };
     let moment = sim.schedule.chains.host.clone();
@@ -182,7 +185,9 @@ pub fn malloc_from_pool(
         sim.draw(pool, len)?;
         Source::Pool(pool)
     };
-    let address = sim.memory.allocate(len, device, source)?;
+    let address = sim
+        .memory
+        .reuse_or_allocate(len, device, source, Some(stream))?;
     sim.submit(stream, Work::Allocate(address))?;
     out.set_pointer(address)
 }
@@ -200,6 +205,7 @@ pub fn free_async(sim: &mut Lock, address: usize, stream: Handle) -> Result {
         sim.forbidden_in_capture()?;
         ensure(!source.is_on_host() && source != Source::Reserved, INVALID)?;
         sim.disown(address)?;
+        sim.memory.vacate(address, Some(stream));
     }
     sim.submit(stream, Work::Free(address))
 }
@@ -219,7 +225,9 @@ pub fn pointer_attributes(
         device: cudaInvalidDeviceId,
         ..Default::default()
     };
-    if let Some((_, block)) = sim.memory.live_block(address) {
+    if let Some((_, block)) = sim.memory.live_block(address)
+        && sim.memory.id_at(address).is_some()
+    {
         (attributes.device, attributes.devicePointer) = (block.device as i32, pointer(address));
         (attributes.type_, attributes.hostPointer) = match block.source {
             Source::Pinned | Source::Registered => {

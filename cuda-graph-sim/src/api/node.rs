@@ -61,13 +61,10 @@ pub unsafe fn read(
                     width: fill.width.saturating_mul(element),
                     height: fill.height,
                 };
-                Work::Fill(Fill::new(
-                    &sim.memory,
-                    (fill.dst.addr(), fill.pitch),
-                    shape,
-                    fill.value,
-                    element,
-                )?)
+                let to = (fill.dst.addr(), fill.pitch);
+                let fill = Fill::new(&sim.memory, to, shape, fill.value, element)?;
+                ensure(!fill.to.lacks_memory(&sim.memory), INVALID)?;
+                Work::Fill(fill)
             }
             Type::cudaGraphNodeTypeHost => {
                 let data = members.host.userData.expose_provenance();

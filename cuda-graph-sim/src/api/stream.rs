@@ -75,7 +75,7 @@ pub fn device(sim: &mut Lock, stream: Handle, out: Out<i32>) -> Result {
 }
 
 pub fn flags(sim: &mut Lock, stream: Handle, out: Out<u32>) -> Result {
-    let stream = sim.resolve(stream)?;
+    let stream = sim.resolve_unblocked(stream)?;
     out.set(if sim.streams[stream].role == Role::NonBlocking {
         cudaStreamNonBlocking
     } else {

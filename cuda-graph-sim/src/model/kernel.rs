@@ -1,5 +1,6 @@
 //! Loaded kernels, and the rules for launching them.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -107,9 +108,16 @@ pub struct KernelLaunch {
     pub geometry: Geometry,
     pub attributes: Attributes,
     pub arguments: Arc<[Box<[u8]>]>,
+    /// The latest allocation that the arguments can have been made for.
+    pub last_id: u64,
 }
 
 impl KernelLaunch {
+    pub fn points_into(&self, addresses: &Range<usize>) -> bool {
+        let mut words = self.arguments.iter().flat_map(|bytes| bytes.as_chunks().0);
+        words.any(|&word| addresses.contains(&usize::from_ne_bytes(word)))
+    }
+
     pub fn cluster(&self) -> Option<[u32; 3]> {
         self.attributes.cluster.or(self.function.entry.cluster)
     }

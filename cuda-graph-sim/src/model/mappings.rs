@@ -20,6 +20,7 @@ pub struct Physical {
 }
 
 struct Mapping {
+    id: u64,
     physical: Handle,
     len: usize,
     accessible: bool,
@@ -33,6 +34,11 @@ impl Mappings {
     pub fn end(&self) -> usize {
         let last = self.0.last_key_value();
         last.map_or(0, |(offset, mapping)| offset + mapping.len)
+    }
+
+    pub fn id_at(&self, offset: usize) -> Option<u64> {
+        let (start, mapping) = self.0.range(..=offset).next_back()?;
+        (offset - start < mapping.len).then_some(mapping.id)
     }
 
     /// Whether the device can reach all of `bytes`.
@@ -64,12 +70,14 @@ impl Sim {
 
     pub fn map_physical(&mut self, address: usize, len: usize, physical: Handle) -> Result {
         let (start, offset) = self.reserved(address, len)?;
+        let id = self.memory.new_id();
         let (memory, block) = (self.physical.get_mut(physical)?, self.memory.block(start));
         let below = block.mappings.0.range(..offset + len).next_back();
         let is_vacant = below.is_none_or(|(at, other)| at + other.len <= offset);
         ensure(is_vacant && memory.len == len && !memory.mapped, INVALID)?;
         (memory.mapped, block.device) = (true, memory.device);
         let mapping = Mapping {
+            id,
             physical,
             len,
             accessible: false,

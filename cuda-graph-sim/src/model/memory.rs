@@ -1,6 +1,7 @@
-//! The address space. Device addresses are never reused, and the host cannot dereference them.
+//! The address space. The host cannot dereference a device address.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use super::bytes::Bytes;
@@ -12,12 +13,14 @@ use super::random::Random;
 use crate::Violation;
 use crate::ViolationKind::{DoubleFree, OutOfBounds, UseAfterFree};
 
-const DEVICE_ADDRESSES: std::ops::Range<usize> = 0x0d00 << 48..0x0e00 << 48;
+const DEVICE_ADDRESSES: Range<usize> = 0x0d00 << 48..0x0e00 << 48;
 /// The gap after each device allocation, in which an access counts as an overrun.
 const GUARD: usize = 1 << 20;
 /// How much freed pinned memory is kept, poisoned, so that its addresses stay recognisable.
 const QUARANTINE: usize = 256 << 20;
 const LARGEST_PINNED: usize = 16 << 30;
+/// How many of the latest frees are remembered, so that their addresses can be given out again.
+const MOST_VACANCIES: usize = 64;
 const PAGE: usize = 4096;
 const POISON: [u8; 8] = [0xdd; 8];
 
@@ -53,8 +56,12 @@ impl Source {
 }
 
 pub struct Block {
-    /// Never 0, and never given to another block.
+    /// The allocation that has these addresses in the order of the calls. Ids rise, and start at 1.
     pub id: u64,
+    /// The allocation that has these addresses in the order of execution.
+    running_id: u64,
+    /// The allocations that were given these addresses while a free of them had yet to run.
+    successors: VecDeque<u64>,
     pub len: usize,
     pub device: usize,
     pub source: Source,
@@ -85,8 +92,19 @@ impl Block {
     }
 }
 
+/// An address whose free has been called, and which a like allocation may get.
+struct Vacancy {
+    address: usize,
+    len: usize,
+    device: usize,
+    source: Source,
+    /// The stream of a stream-ordered free, which can have the address before the free has run.
+    stream: Option<Handle>,
+}
+
 pub struct Memory {
     blocks: BTreeMap<usize, Block>,
+    vacancies: VecDeque<Vacancy>,
     next_address: usize,
     last_id: u64,
     quarantine: VecDeque<usize>,
@@ -102,6 +120,7 @@ impl Memory {
         let (blocks, quarantine) = Default::default();
         Self {
             blocks,
+            vacancies: VecDeque::new(),
             next_address: DEVICE_ADDRESSES.start,
             last_id: 0,
             quarantine,
@@ -109,6 +128,82 @@ impl Memory {
             opened: Vec::new(),
             junk: Random(seed),
         }
+    }
+
+    pub fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// The id of the latest allocation. Work notes it, to tell later allocations at the same addresses.
+    pub fn last_id(&self) -> u64 {
+        self.last_id
+    }
+
+    /// Lets a later allocation have the address of a block whose free has just been called.
+    pub fn vacate(&mut self, address: usize, stream: Option<Handle>) {
+        let &mut Block {
+            len,
+            device,
+            source,
+            ..
+        } = self.block(address);
+        if matches!(source, Source::Malloc | Source::Pinned | Source::Pool(_)) {
+            self.vacancies.truncate(MOST_VACANCIES - 1);
+            self.vacancies.push_front(Vacancy {
+                address,
+                len,
+                device,
+                source,
+                stream,
+            });
+        }
+    }
+
+    /// Allocates at the address of the latest free of the same size and kind, as the driver tends to.
+    pub fn reuse_or_allocate(
+        &mut self,
+        len: usize,
+        device: usize,
+        source: Source,
+        stream: Option<Handle>,
+    ) -> Result<usize> {
+        let suits = |vacancy: &Vacancy| {
+            let is_ordered = stream.is_some() && vacancy.stream == stream;
+            let has_run = source == Source::Pinned || !self.blocks.contains_key(&vacancy.address);
+            (vacancy.len, vacancy.device, vacancy.source) == (len, device, source)
+                && (is_ordered || has_run)
+        };
+        let found = self.vacancies.iter().position(suits);
+        let Some(Vacancy { address, .. }) = found.and_then(|at| self.vacancies.remove(at)) else {
+            return self.allocate(len, device, source);
+        };
+        if source == Source::Pinned {
+            let Some(at) = self.quarantine.iter().rposition(|&kept| kept == address) else {
+                return self.allocate(len, device, source);
+            };
+            self.quarantine.remove(at);
+            self.quarantined -= len.max(PAGE);
+            let (mut bytes, junk) = (self.block(address).bytes.take(), self.junk.junk());
+            if let Some(bytes) = &mut bytes {
+                bytes.fill(0..len, junk);
+            }
+            self.insert(address, len, device, source, bytes);
+        } else if self.blocks.contains_key(&address) {
+            let id = self.new_id();
+            let block = self.block(address);
+            (block.id, block.owned) = (id, true);
+            block.successors.push_back(id);
+        } else {
+            self.insert(address, len, device, source, None);
+        }
+        Ok(address)
+    }
+
+    /// The addresses of the allocation that now holds `address`, if it is later than the one with this id.
+    pub fn allocated_after(&self, address: usize, id: u64) -> Option<Range<usize>> {
+        let (start, block) = self.containing(address)?;
+        (block.running_id > id).then(|| start..start + block.len)
     }
 
     pub fn allocate(&mut self, len: usize, device: usize, source: Source) -> Result<usize> {
@@ -169,9 +264,11 @@ impl Memory {
         bytes: Option<Bytes>,
     ) {
         let live = source != Source::Graph;
-        self.last_id += 1;
+        let id = self.new_id();
         let block = Block {
-            id: self.last_id,
+            id,
+            running_id: id,
+            successors: VecDeque::new(),
             len,
             device,
             source,
@@ -207,6 +304,10 @@ impl Memory {
         let race = self.touch_all(address, by);
         let block = self.block(address);
         block.mapped = false;
+        if let Some(next) = block.successors.pop_front() {
+            (block.running_id, block.bytes) = (next, None);
+            return race;
+        }
         match (block.source, &mut block.bytes) {
             (Source::Pinned | Source::Managed, Some(bytes)) => {
                 bytes.fill(0..block.len, POISON);
@@ -263,6 +364,15 @@ impl Memory {
     pub fn live_block(&self, address: usize) -> Option<(usize, &Block)> {
         self.containing(address)
             .filter(|(start, block)| block.owned && address - start < block.len)
+    }
+
+    /// The id that the driver gives for an address, which in a reserved range is that of one mapping.
+    pub fn id_at(&self, address: usize) -> Option<u64> {
+        let (start, block) = self.live_block(address)?;
+        match block.source {
+            Source::Reserved => block.mappings.id_at(address - start),
+            _ => Some(block.id),
+        }
     }
 
     /// Whether these bytes lie in a reserved range, and some of them have no memory.
@@ -337,6 +447,12 @@ impl Memory {
 
 fn freed(address: usize) -> Violation {
     Violation::new(UseAfterFree, format!("the memory at {address:#x} is freed"))
+}
+
+pub fn reused(address: usize) -> Violation {
+    let message =
+        format!("the memory at {address:#x} is freed, and a later allocation has its address");
+    Violation::new(UseAfterFree, message)
 }
 
 pub fn already_freed(address: usize) -> Violation {

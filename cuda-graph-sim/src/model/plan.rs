@@ -10,7 +10,7 @@ use super::error::{INVALID, Result, ensure};
 use super::graph::{Kind, Node};
 use super::handle::Handle;
 use super::host::UserObject;
-use super::memory::Space;
+use super::memory::{Memory, Space};
 use super::schedule::{Origin, Point};
 use super::stream::Mark;
 use super::work::{Condition, Work};
@@ -39,6 +39,22 @@ impl Plan {
             .values()
             .flat_map(|part| &part.nodes)
             .map(|node| &node.kind)
+    }
+
+    pub fn fills_unmapped(&self, memory: &Memory) -> bool {
+        self.kinds().any(
+            |kind| matches!(kind, Kind::Work(Work::Fill(fill)) if fill.to.lacks_memory(memory)),
+        )
+    }
+
+    /// Whether a copy was made on memory that has since been unmapped.
+    pub fn copies_unmapped(&self, memory: &Memory) -> bool {
+        self.kinds().any(|kind| match kind {
+            Kind::Work(Work::Copy(copy)) => {
+                copy.to.lacks_memory(memory) || copy.from.lacks_memory(memory)
+            }
+            _ => false,
+        })
     }
 }
 

@@ -110,7 +110,9 @@ impl Sim {
     pub fn own(&mut self, address: usize) -> Result {
         let (pool, len) = (self.pool_of(address), self.memory.block(address).len);
         pool.map_or(Ok(()), |pool| self.draw(pool, len))?;
-        self.memory.block(address).owned = true;
+        let id = self.memory.new_id();
+        let block = self.memory.block(address);
+        (block.id, block.owned) = (id, true);
         Ok(())
     }
 

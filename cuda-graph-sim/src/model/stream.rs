@@ -69,12 +69,18 @@ impl Sim {
         })
     }
 
-    /// As `resolve`, for a call that gives the stream work or waits for it.
-    pub fn usable(&mut self, stream: Handle) -> Result<Handle> {
+    /// As `resolve`, for a call that ruins every blocking stream's capture if it names the legacy stream.
+    pub fn resolve_unblocked(&mut self, stream: Handle) -> Result<Handle> {
         let stream = self.resolve(stream)?;
-        self.check_device(self.streams[stream].device)?;
         let blockers = self.captures_blocking(stream);
         self.invalidate(&blockers, Code::cudaErrorStreamCaptureImplicit)?;
+        Ok(stream)
+    }
+
+    /// As `resolve_unblocked`, for a call that gives the stream work or waits for it.
+    pub fn usable(&mut self, stream: Handle) -> Result<Handle> {
+        let stream = self.resolve_unblocked(stream)?;
+        self.check_device(self.streams[stream].device)?;
         Ok(stream)
     }
 

@@ -6,7 +6,7 @@ use super::Sim;
 use super::bytes::repeat;
 use super::error::{Code, INVALID, Result, ensure};
 use super::history::{Actor, Mode};
-use super::memory::{Memory, Source, Space};
+use super::memory::{Memory, Source, Space, reused};
 use crate::{Violation, ViolationKind};
 
 /// In bytes and rows.
@@ -30,6 +30,12 @@ pub struct Operand {
     pub space: Space,
     /// A copy node cannot be set from a pool's or a reserved range's memory to any other, or back.
     pub pooled: bool,
+    /// Whether a copy was given reserved addresses with no memory, which the driver takes for pageable memory.
+    pub was_unmapped: bool,
+    /// The bytes from the address to the end of the last row.
+    len: usize,
+    /// The latest allocation that the work can have been made for.
+    last_id: u64,
 }
 
 impl Operand {
@@ -42,7 +48,6 @@ impl Operand {
         let len = pitch
             .saturating_mul(shape.height - 1)
             .saturating_add(shape.width);
-        ensure(!memory.lacks_memory(address, len), INVALID)?;
         Ok(Self {
             address,
             pitch,
@@ -50,7 +55,24 @@ impl Operand {
             pooled: memory.containing(address).is_some_and(|(_, block)| {
                 matches!(block.source, Source::Pool(_) | Source::Reserved)
             }),
+            was_unmapped: false,
+            len,
+            last_id: memory.last_id(),
         })
+    }
+
+    /// The driver tells the kind of a copy's side from its first byte alone.
+    fn of_copy(memory: &Memory, (address, pitch): (usize, usize), shape: Shape) -> Result<Self> {
+        let mut side = Self::new(memory, address, pitch, shape)?;
+        if memory.lacks_memory(address, 1) {
+            (side.space, side.pooled, side.was_unmapped) = (Space::Pageable, false, true);
+        }
+        ensure(!side.lacks_memory(memory), INVALID).map(|()| side)
+    }
+
+    /// Whether the driver takes it for device memory, of which some is not mapped now.
+    pub fn lacks_memory(self, memory: &Memory) -> bool {
+        !self.was_unmapped && memory.lacks_memory(self.address, self.len)
     }
 
     fn row(self, index: usize) -> usize {
@@ -79,8 +101,8 @@ impl Transfer {
         shape: Shape,
     ) -> Result<Self> {
         let (to, from) = (
-            Operand::new(memory, to.0, to.1, shape)?,
-            Operand::new(memory, from.0, from.1, shape)?,
+            Operand::of_copy(memory, to, shape)?,
+            Operand::of_copy(memory, from, shape)?,
         );
         if to.address != from.address && to.address.abs_diff(from.address) < shape.width {
             return Err(Violation::new(
@@ -95,6 +117,16 @@ impl Transfer {
             shape,
             staged: None,
         })
+    }
+
+    /// Fails if running it would have the driver dereference device addresses on the host.
+    pub fn check_was_mapped(&self) -> Outcome {
+        if self.to.was_unmapped || self.from.was_unmapped {
+            let message =
+                "the copy was made while its addresses had no memory, so driver 580 may crash";
+            return Err(Violation::new(ViolationKind::DriverFault, message));
+        }
+        Ok(())
     }
 
     pub fn stage(&mut self) {
@@ -152,6 +184,7 @@ type Outcome<T = ()> = std::result::Result<T, Violation>;
 
 impl Sim {
     pub fn run_copy(&mut self, copy: &Transfer, by: Actor<'_>) -> Outcome {
+        copy.check_was_mapped()?;
         let width = copy.shape.width;
         for row in 0..copy.shape.height {
             let from = match &copy.staged {
@@ -190,6 +223,13 @@ impl Sim {
     ) -> Outcome<*mut u8> {
         match side.space {
             Space::Pageable => Ok(ptr::with_exposed_provenance_mut(side.row(row))),
+            _ if self
+                .memory
+                .allocated_after(side.address, side.last_id)
+                .is_some() =>
+            {
+                Err(reused(side.address))
+            }
             _ => self
                 .memory
                 .access(side.row(row), width, mode, by, &mut self.violations),

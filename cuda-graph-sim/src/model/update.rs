@@ -9,7 +9,7 @@ use super::handle::Handle;
 use super::kernel::KernelLaunch;
 use super::memory::Space;
 use super::plan::{Exec, Plan};
-use super::transfer::{Fill, Operand, Transfer};
+use super::transfer::{Fill, Operand};
 use super::work::{Branch, Work};
 
 /// Why an update is refused, and the nodes of the new graph that are to blame, or zero.
@@ -158,13 +158,14 @@ pub fn may_be_set(old: &Kind, new: &Kind) -> bool {
         (Kind::Work(Work::Kernel(old)), Kind::Work(Work::Kernel(new))) => old.device == new.device,
         (Kind::Work(Work::Fill(old)), Kind::Work(Work::Fill(new))) => fill_may_become(old, new),
         (Kind::Work(Work::Copy(old)), Kind::Work(Work::Copy(new))) => {
-            let sides = |copy: &Transfer| {
-                [copy.to.space, copy.from.space].map(|space| match space {
-                    Space::Managed => Space::Pinned,
-                    other => other,
-                })
+            let kind = |side: Operand| match side.space {
+                Space::Managed => Space::Pinned,
+                other => other,
             };
-            sides(old) == sides(new) && (old.shape.height, new.shape.height) == (1, 1)
+            let suits = |old, new: Operand| new.was_unmapped || kind(old) == kind(new);
+            suits(old.to, new.to)
+                && suits(old.from, new.from)
+                && (old.shape.height, new.shape.height) == (1, 1)
         }
         _ => old.node_type() == new.node_type(),
     }

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use super::Ending;
 use crate::model::history::{Actor, Mode};
 use crate::model::kernel::KernelLaunch;
-use crate::model::memory::{Memory, Space};
+use crate::model::memory::{Memory, Space, reused};
 use crate::model::schedule::Origin;
 use crate::{Violation, ViolationKind};
 
@@ -178,6 +178,11 @@ impl Launch<'_> {
             }
             _ if !address.is_multiple_of(align_of::<T>()) => unreachable("is misaligned"),
             _ => {}
+        }
+        // A pointer that the kernel found in memory may rightly be newer than the kernel's node.
+        let later = memory.allocated_after(address, self.kernel.last_id);
+        if later.is_some_and(|later| self.kernel.points_into(&later)) {
+            stop(reused(address));
         }
         let home = memory
             .access(address, len, mode, self.by, races)

@@ -128,3 +128,61 @@ fn faults_a_relaxed_thread_ruins_a_capture_only_by_waiting_for_the_device() {
     check(GLOBAL, true, true, false);
     check(LOCAL, false, true, false);
 }
+
+#[test]
+fn faults_a_blocking_streams_relaxed_capture_is_ruined_only_through_stream_0() {
+    with_rig(|rig| {
+        let (trap, zero) = (rig.stream(0, 0), null_mut());
+        let graph = rig.capture(|| rig.add(1));
+        let (exec, memory) = (rig.exec(graph), Slot::<c_void>::new());
+        let pool = make!(cudaDeviceGetDefaultMemPool(_, 0));
+        let (add, arguments) = (kernel(c"add_scalar"), [rig.x as u64, 1, 1]);
+        let on_stream_0: [&dyn Fn() -> Code; 8] = [
+            &|| code!(cudaMemsetAsync(rig.x.cast(), 0, 4, zero)),
+            &|| code!(cudaMemcpy(rig.pinned.cast(), rig.x.cast(), 4, ANY_WAY)),
+            &|| try_launch(add, 1, 1, &arguments, zero),
+            &|| code!(cudaGraphLaunch(exec, zero)),
+            &|| code!(cudaStreamSynchronize(zero)),
+            &|| code!(cudaEventRecord(rig.event, zero)),
+            &|| code!(cudaStreamWaitEvent(zero, rig.event, 0)),
+            &|| code!(cudaStreamGetFlags(zero, &mut 0)),
+        ];
+        let others: [&dyn Fn() -> Code; 8] = [
+            &|| code!(cudaMalloc(memory.out(), 64)),
+            &|| code!(cudaFree(memory.get())),
+            &|| code!(cudaHostAlloc(memory.out(), 64, 0)),
+            &|| code!(cudaFreeHost(memory.get())),
+            &|| code!(cudaMemPoolTrimTo(pool, 0)),
+            &|| code!(cudaGraphLaunch(exec, rig.t)),
+            &|| {
+                code!(cudaMemcpyAsync(
+                    [0_u32].as_mut_ptr().cast(),
+                    rig.x.cast(),
+                    4,
+                    ANY_WAY,
+                    rig.t
+                ))
+            },
+            &|| code!(cudaStreamSynchronize(rig.t)),
+        ];
+        let ruined = (Code::cudaErrorStreamCaptureImplicit, LOST.1);
+        for (calls, expected) in [(on_stream_0, ruined), (others, (OK, OK))] {
+            for elsewhere in [false, true] {
+                for (index, call) in calls.into_iter().enumerate() {
+                    ok!(cudaStreamBeginCapture(trap, RELAXED));
+                    let code = if elsewhere {
+                        on_another_thread(call)
+                    } else {
+                        call()
+                    };
+                    let mut graph = null_mut();
+                    let end = code!(cudaStreamEndCapture(trap, &mut graph));
+                    assert_eq!((code, end), expected, "call {index}");
+                    if end == OK {
+                        rig.keep(graph);
+                    }
+                }
+            }
+        }
+    });
+}

@@ -5,6 +5,7 @@
 mod rig;
 mod nodes;
 
+mod addresses;
 mod building;
 mod capture;
 mod conditionals;
@@ -19,3 +20,4 @@ mod scale;
 mod streams;
 mod updates;
 mod violations;
+mod virtual_memory;

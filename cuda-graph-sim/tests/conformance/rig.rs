@@ -197,6 +197,45 @@ pub fn capture(stream: Stream, work: impl FnOnce()) -> cudaGraph_t {
     graph
 }
 
+/// A function of the driver API, whose pointer type is `F`.
+pub fn driver<F: Copy>(name: &CStr) -> F {
+    let mut function = null_mut();
+    ok!(cudaGetDriverEntryPointByVersion(
+        name.as_ptr(),
+        &mut function,
+        12080,
+        0,
+        null_mut()
+    ));
+    // SAFETY: each test names the function's own type.
+    unsafe { std::mem::transmute_copy::<*mut c_void, F>(&function) }
+}
+
+/// The driver's id for the memory at an address, or 0, and the start and the size of its range.
+pub fn identify<T>(address: *mut T) -> [usize; 3] {
+    use driver::CUpointer_attribute as Attribute;
+    let get =
+        driver::<driver::PFN_cuPointerGetAttributes_v7000>(c"cuPointerGetAttributes").unwrap();
+    let mut attributes = [
+        Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ];
+    let mut values = [0_usize; 3];
+    let mut outputs = values.each_mut().map(|value| ptr::from_mut(value).cast());
+    assert_eq!(
+        code!(get(
+            3,
+            attributes.as_mut_ptr(),
+            outputs.as_mut_ptr(),
+            address as _
+        ))
+        .0,
+        0
+    );
+    values
+}
+
 pub fn is_capturing(stream: Stream) -> bool {
     let mut status = cudaStreamCaptureStatus::default();
     ok!(cudaStreamIsCapturing(stream, &mut status));

@@ -46,6 +46,21 @@ fn use_after_free_is_caught() {
                 ok!(cudaGraphLaunch(exec, rig.s));
             },
             |rig| {
+                let exec = rig.exec(rig.capture(|| copy(rig.pinned, rig.x, 1, rig.s)));
+                ok!(cudaFree(rig.x.cast()));
+                assert_eq!(rig.malloc(WORDS), rig.x);
+                ok!(cudaGraphLaunch(exec, rig.s));
+            },
+            |rig| {
+                let exec = rig.exec(rig.capture(|| add(rig.pinned, 1, rig.s)));
+                ok!(cudaFreeHost(rig.pinned.cast()));
+                assert_eq!(
+                    make!(cudaHostAlloc(_, 4 * WORDS, 0)),
+                    rig.pinned.cast::<c_void>()
+                );
+                ok!(cudaGraphLaunch(exec, rig.s));
+            },
+            |rig| {
                 let exec = rig.exec(rig.capture(|| copy(rig.x, rig.pinned, 1, rig.s)));
                 ok!(cudaFreeHost(rig.pinned.cast()));
                 ok!(cudaGraphLaunch(exec, rig.s));
