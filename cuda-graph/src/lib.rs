@@ -141,8 +141,8 @@ pub use crate::error::{Error, ErrorKind, Refusal, Result};
 pub use crate::exec::{ExecOptions, GraphExec, Outcome};
 pub use crate::foreign::{Audit, Finding, FindingKind};
 pub use crate::graph::{
-    CaptureMode, CaptureSession, CaptureStream, Condition, ConditionHandle, Graph, GraphBuilder,
-    GraphMemory, GraphOptions, NodeInfo, NodeKind, Topology,
+    CaptureSession, CaptureStream, Condition, ConditionHandle, Graph, GraphBuilder, GraphMemory,
+    GraphOptions, NodeInfo, NodeKind, Topology,
 };
 pub use crate::import::{ImportOptions, ImportReport};
 #[cfg(feature = "nvrtc")]
@@ -164,7 +164,7 @@ pub use crate::op::{
     ArgList, Indirect, KernelArg, KernelArgs, Operand, Operands, Optional, Pointers, Slices,
     StructArg, indirect, optional,
 };
-pub use crate::queue::{ForeignOptions, Queue, Strides};
+pub use crate::queue::{CaptureMode, ForeignOptions, Queue, Strides};
 
 /// The types that most programs use.
 pub mod prelude {

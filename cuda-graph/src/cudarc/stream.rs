@@ -8,7 +8,7 @@ use cuda_graph_sys as sys;
 use super::{device_of, from_driver};
 use crate::device::{BorrowedStream, Device, Stream};
 use crate::error::{Result, bail};
-use crate::runtime::{check_mode, order_streams};
+use crate::runtime::order_streams;
 
 impl Stream {
     /// Borrows a cudarc stream, so that graphs are launched in order with cudarc's own work on it.
@@ -99,11 +99,12 @@ pub(super) unsafe fn run_on(
             // SAFETY: the caller's promise.
             let lent = unsafe { context.wrap_borrowed_stream(ours.cast()) };
             work(&lent)?;
-            if check_mode() && Arc::strong_count(&lent) > 1 {
+            if Arc::strong_count(&lent) > 1 {
                 bail!(
                     Check,
                     "the closure kept the stream that it was lent, or a slice allocated on it, so cudarc \
-                     could use that stream during a capture or after it is gone"
+                     could use that stream during a capture or after it is gone. Drop both before the closure ends, \
+                     or run it on a stream of cudarc's own"
                 );
             }
             return Ok(());

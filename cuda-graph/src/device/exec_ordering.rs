@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::tracker::Requester;
-use super::{Device, Point, Points, Resource, SharedUse, Timeline};
+use super::{Device, Point, Points, Resource, ResourceUse, SharedUse, Timeline};
 use crate::error::Result;
 use crate::runtime::{Relaxed, lock};
 use crate::track::{HandOvers, Usage, count_steps};
@@ -18,6 +18,8 @@ pub(crate) struct Footprint {
     by_slot: FxHashMap<u32, (Arc<Resource>, Usage)>,
     /// How many of them a host guard may wait for.
     pinned: usize,
+    /// The slots of those that wrap memory which nothing keeps alive.
+    unowned: FxHashSet<u32>,
 }
 
 impl Footprint {
@@ -40,6 +42,9 @@ impl Footprint {
 
     fn insert(&mut self, entry: (Arc<Resource>, Usage)) {
         self.pinned += usize::from(entry.0.kind.is_host_accessible());
+        if entry.0.is_unowned() {
+            self.unowned.insert(entry.0.slot);
+        }
         self.by_slot.insert(entry.0.slot, entry);
     }
 
@@ -48,6 +53,9 @@ impl Footprint {
         for slot in slots {
             if let Some((resource, _)) = self.by_slot.remove(slot) {
                 self.pinned -= usize::from(resource.kind.is_host_accessible());
+                if resource.is_unowned() {
+                    self.unowned.remove(slot);
+                }
             }
         }
         new.by_slot
@@ -55,10 +63,23 @@ impl Footprint {
             .for_each(|entry| self.insert(entry));
     }
 
-    /// Fails if any of it is asleep.
-    pub(crate) fn check_awake(&self) -> Result<()> {
-        self.iter()
-            .try_for_each(|(resource, _)| resource.check_awake())
+    /// Fails if any of it wraps memory that has been freed.
+    #[inline]
+    pub(crate) fn check_allocated(&self) -> Result<()> {
+        for slot in &self.unowned {
+            self.by_slot[slot].0.check_allocated()?;
+        }
+        Ok(())
+    }
+
+    fn uses(&self) -> impl Iterator<Item = ResourceUse<'_>> + Clone {
+        self.iter().flat_map(|(resource, usage)| {
+            usage.iter().map(|(span, access)| ResourceUse {
+                resource,
+                span,
+                access,
+            })
+        })
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = u32> {
@@ -144,6 +165,7 @@ impl ExecOrdering {
         footprint: &Footprint,
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
+        line.device().check_steps(footprint.uses())?;
         let mut state = lock(&self.history);
         let (mut _relaxed, is_steady) = (None, self.line() == line.id() && state.dirty.is_empty());
         if !is_steady {

@@ -79,6 +79,10 @@ impl Device {
         mode: EnqueueKind,
         enqueue: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
+        self.check_steps(nonempty(uses).copied())?;
+        for one in uses {
+            one.resource.check_allocated()?;
+        }
         let mut tracker = lock(&self.0.tracker);
         let (mut points, mut mark) = (None, false);
         let steady = |one: &ResourceUse<'_>| {
@@ -160,7 +164,12 @@ impl Device {
 
     /// Refuses all work on `resource` until it is woken, and returns the work that came before.
     pub(crate) fn begin_sleep(&self, resource: &Resource) -> Result<Points> {
-        self.shut_out_work(resource, Access::Write, || resource.set_asleep(true))
+        let was_asleep = resource.is_asleep();
+        let work = self.shut_out_work(resource, Access::Write, || resource.set_asleep(true))?;
+        resource
+            .wait_until_not_kept_awake()
+            .inspect_err(|_| resource.set_asleep(was_asleep))?;
+        Ok(work)
     }
 
     /// Once `mark` has run, work that conflicts with `access` is refused. That holds for a steady launch too,
@@ -171,6 +180,7 @@ impl Device {
         access: Access,
         mark: impl FnOnce(),
     ) -> Result<Points> {
+        self.check_steps_for_host(resource, access)?;
         let mut tracker =
             self.wait_until_unheld(lock(&self.0.tracker), [(resource, access)].into_iter())?;
         mark();

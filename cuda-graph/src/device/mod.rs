@@ -16,6 +16,9 @@
 //! value is *retired*: it waits in `release.rs` until the points of its last uses have passed. A call that
 //! finds no memory hurries that along, and asks caches for theirs (`pressure.rs`).
 //!
+//! Three smaller parts catch mistakes: work that would overtake a step that is being recorded (`step.rs`), nodes
+//! on memory that sleeps (`awake.rs`), and buffers that are used by their addresses alone (`exposed.rs`).
+//!
 //! # Invariants
 //!
 //! - Two conflicting operations never hold a resource at once, so they are ordered as they were issued.
@@ -26,6 +29,7 @@
 //!   capture, and a graph's dropped exec, are destroyed under their own locks, which come before all these.
 
 mod allocation;
+mod awake;
 mod borrowed;
 mod changed_inputs;
 mod completion;
@@ -33,6 +37,7 @@ mod device;
 mod discover;
 mod event;
 mod exec_ordering;
+mod exposed;
 #[cfg(test)]
 mod growth_tests;
 mod issue;
@@ -44,12 +49,14 @@ mod pressure;
 mod release;
 mod resource;
 mod slot_execs;
+mod step;
 mod stream;
 mod stream_pool;
 mod timeline;
 mod tracker;
 
 pub(crate) use allocation::Allocation;
+pub(crate) use awake::KeptAwake;
 pub use borrowed::BorrowedStream;
 pub use completion::Completion;
 pub use device::{Device, MemoryInfo};
@@ -57,13 +64,15 @@ pub(crate) use discover::PerDevice;
 pub use discover::{Versions, availability, devices, is_available, versions};
 pub use event::Event;
 pub(crate) use exec_ordering::{ExecOrdering, Footprint};
+pub(crate) use exposed::Exposure;
 pub(crate) use issue::{EnqueueKind, ResourceUse, SharedUse, UseOf, in_foreign};
 pub use limits::DeviceLimits;
 pub(crate) use memory_kind::MemoryKind;
 pub(crate) use peer::issue_across_devices;
 pub(crate) use pressure::{MemoryRequest, PoolId, Spare, SpareHolder, is_device_full};
 pub(crate) use release::{ReleaseAfter, UserValue};
-pub(crate) use resource::{Backing, Block, BlockCache, Resource};
+pub(crate) use resource::{Backing, Block, BlockCache, Owner, Resource};
+pub(crate) use step::{RecordedUses, Step, StepKind, may_be_recording};
 pub use stream::{Priority, Stream};
 pub use stream_pool::{StreamId, StreamPool};
 pub(crate) use timeline::{Point, Points, Timeline};

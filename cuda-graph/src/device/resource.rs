@@ -3,10 +3,11 @@
 use std::mem;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, Ordering, fence};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 
-use super::{Device, MemoryKind, Point, PoolId, ReleaseAfter, Timeline};
-use crate::error::{Error, ErrorKind, Result};
+use super::exposed::EndedExposure;
+use super::{Allocation, Device, MemoryKind, Point, Points, PoolId, ReleaseAfter, Timeline};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{forked, lock};
 use crate::track::{Access, Span};
 
@@ -48,6 +49,9 @@ pub(crate) trait Backing: Send + Sync {
     fn usable_and_mapped(&self) -> (usize, usize);
 }
 
+/// What keeps other code's memory alive. The buffer that it was given for has a share, as does the resource.
+pub(crate) type Owner = Arc<dyn Send + Sync>;
+
 enum ResourceOrigin {
     /// A block that has had no owner yet.
     Fresh,
@@ -55,7 +59,10 @@ enum ResourceOrigin {
     Owner {
         _value: Box<dyn Send + Sync>,
     },
-    Range(Arc<dyn Backing>),
+    /// Other code's memory, which may have been wrapped several times.
+    Wrapped(Mutex<Vec<Owner>>),
+    /// The lock is held for reading while the pages must stay; see `awake.rs`.
+    Range(Arc<dyn Backing>, RwLock<()>),
 }
 
 pub(crate) struct Resource {
@@ -78,6 +85,10 @@ pub(crate) struct Resource {
     named: AtomicBool,
     /// Whether the program has no handle on it, so that it lives only for graphs.
     held_by_graphs: AtomicBool,
+    /// Whether it can be found by its address; see `exposed.rs`.
+    pub(super) exposed: AtomicBool,
+    /// For wrapped memory that was given no owner, the allocation that it lay in then.
+    unowned: Option<Box<Allocation>>,
     origin: ResourceOrigin,
 }
 
@@ -90,7 +101,7 @@ impl Block {
         ready: Option<Point>,
     ) -> Self {
         let user = ready.as_ref().map_or(0, |point| point.line.id());
-        let slot = lock(&device.0.tracker).add_slot(ready);
+        let slot = lock(&device.0.tracker).add_slot(ready.as_slice());
         Self::fresh(device, slot, address, capacity, user)
     }
 
@@ -108,6 +119,8 @@ impl Block {
             spent: AtomicBool::new(true),
             named: AtomicBool::new(false),
             held_by_graphs: AtomicBool::new(false),
+            exposed: AtomicBool::new(false),
+            unowned: None,
             origin: ResourceOrigin::Fresh,
         }))
     }
@@ -147,8 +160,12 @@ impl Block {
         self.0
     }
 
+    fn resource_mut(&mut self) -> &mut Resource {
+        Arc::get_mut(&mut self.0).expect("a block is the only share")
+    }
+
     fn refit(mut self, kind: MemoryKind, bytes: usize, origin: ResourceOrigin) -> Arc<Resource> {
-        let resource = Arc::get_mut(&mut self.0).expect("a block is the only share");
+        let resource = self.resource_mut();
         (resource.kind, resource.bytes, resource.origin) = (kind, bytes, origin);
         (resource.name, resource.named, resource.spent) = Default::default();
         self.0
@@ -186,7 +203,89 @@ impl Resource {
         bytes: usize,
         range: Arc<dyn Backing>,
     ) -> Arc<Self> {
-        Block::new(device, address, bytes, None).refit(kind, bytes, ResourceOrigin::Range(range))
+        let origin = ResourceOrigin::Range(range, RwLock::new(()));
+        Block::new(device, address, bytes, None).refit(kind, bytes, origin)
+    }
+
+    /// Other code's device memory, whose first use follows `work`. If it has an `unowned` allocation, every use
+    /// checks that this has not been freed.
+    pub(crate) fn wrapping(
+        device: Device,
+        addresses: Span,
+        unowned: Option<Allocation>,
+        work: Points,
+    ) -> Arc<Self> {
+        let slot = lock(&device.0.tracker).add_slot(&work);
+        let mut block = Block::fresh(device, slot, addresses.start, addresses.len(), MANY);
+        block.resource_mut().unowned = unowned.map(Box::new);
+        let origin = ResourceOrigin::Wrapped(Mutex::default());
+        block.refit(MemoryKind::Device, addresses.len(), origin)
+    }
+
+    pub(crate) fn is_wrapped(&self) -> bool {
+        matches!(self.origin, ResourceOrigin::Wrapped(_))
+    }
+
+    /// Notes another buffer that wraps it. Its owner takes over from those whose buffers are gone, or a program
+    /// that wraps its memory anew for each step would pile them up.
+    pub(crate) fn add_owner(&self, owner: Option<Owner>) {
+        self.held_by_graphs.store(false, Ordering::Relaxed);
+        if let (ResourceOrigin::Wrapped(owners), Some(owner)) = (&self.origin, owner) {
+            let mut owners = lock(owners);
+            let has_no_buffer = |old: &mut Owner| Arc::strong_count(old) == 1;
+            let replaced: Vec<_> = owners.extract_if(.., has_no_buffer).collect();
+            owners.push(owner);
+            drop(owners);
+            if !replaced.is_empty() {
+                (self.device).retire(ReleaseAfter::Uses(self.slot, Span::ALL), replaced);
+            }
+        }
+    }
+
+    /// Whether its uses must check that its memory is still allocated.
+    #[inline]
+    pub(crate) fn is_unowned(&self) -> bool {
+        self.unowned.is_some()
+    }
+
+    /// Fails if it wraps memory that nothing keeps alive, and that has been freed.
+    #[inline]
+    pub(crate) fn check_allocated(&self) -> Result<()> {
+        match &self.unowned {
+            Some(allocation) => self.check_is_live(allocation),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn check_is_live(&self, allocation: &Allocation) -> Result<()> {
+        if !self.device.run(|| allocation.is_live())? {
+            bail!(
+                Check,
+                "{} wraps memory at {:#x} that has been freed, so this work would read junk or corrupt other \
+                 data. Wrap the memory with an owner that keeps it allocated, or free it only after its graphs",
+                self.describe(),
+                self.address
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn addresses(&self) -> Span {
+        Span::new(self.address, self.bytes)
+    }
+
+    /// What an error message calls it.
+    pub(crate) fn describe(&self) -> String {
+        self.kind.describe(self.name().as_deref())
+    }
+
+    #[inline]
+    pub(super) fn pages_lock(&self) -> Option<&RwLock<()>> {
+        match &self.origin {
+            ResourceOrigin::Range(_, pages) => Some(pages),
+            _ => None,
+        }
     }
 
     pub(crate) fn token(device: Device) -> Arc<Self> {
@@ -196,16 +295,18 @@ impl Resource {
     /// Drops a share of device memory. The last one returns to its cache as the block.
     #[inline]
     pub(crate) fn release(self: Arc<Self>) {
-        // There are no weak references, so a count of one cannot rise.
-        if Arc::strong_count(&self) == 1 {
-            fence(Ordering::Acquire);
-            if let Some(cache) = self.cache() {
-                self.spent.store(true, Ordering::Relaxed);
-                let bytes = self.bytes;
-                cache.take_back(Block(self), bytes);
-            }
-        } else {
-            self.leave_to_graphs();
+        if Arc::strong_count(&self) > 1 {
+            return self.leave_to_graphs();
+        }
+        fence(Ordering::Acquire);
+        // Only an exposed resource has a weak reference, through which a count of one could rise. Its drop
+        // makes a new block.
+        if !self.exposed.load(Ordering::Relaxed)
+            && let Some(cache) = self.cache()
+        {
+            self.spent.store(true, Ordering::Relaxed);
+            let bytes = self.bytes;
+            cache.take_back(Block(self), bytes);
         }
     }
 
@@ -230,8 +331,8 @@ impl Resource {
     pub(crate) fn pool(&self) -> Option<PoolId> {
         match &self.origin {
             ResourceOrigin::Cache(cache) => cache.pool(),
-            ResourceOrigin::Range(range) => Some(range.pool()),
-            ResourceOrigin::Fresh | ResourceOrigin::Owner { .. } => None,
+            ResourceOrigin::Range(range, _) => Some(range.pool()),
+            _ => None,
         }
     }
 
@@ -239,7 +340,7 @@ impl Resource {
     /// unless it is a reserved range.
     pub(crate) fn usable_and_held(&self) -> (usize, usize) {
         match &self.origin {
-            ResourceOrigin::Range(range) => range.usable_and_mapped(),
+            ResourceOrigin::Range(range, _) => range.usable_and_mapped(),
             _ => (self.bytes, self.bytes),
         }
     }
@@ -286,7 +387,10 @@ impl Resource {
     pub(super) fn check_guards(&self, access: Access) -> Result<()> {
         let guards = self.guards.load(Ordering::Acquire);
         if guards < 0 || (guards > 0 && access == Access::Write) {
-            return Err(self.refusal(guards == ASLEEP));
+            return Err(match guards {
+                ASLEEP => self.asleep_error(),
+                _ => self.refusal(),
+            });
         }
         Ok(())
     }
@@ -295,7 +399,7 @@ impl Resource {
     #[inline]
     pub(crate) fn check_allowed(&self, access: Access) -> Result<()> {
         if access == Access::Write && self.kind == MemoryKind::PinnedReadOnly {
-            return Err(self.refusal(false));
+            return Err(self.refusal());
         }
         self.check_awake()
     }
@@ -303,7 +407,7 @@ impl Resource {
     #[inline]
     pub(crate) fn check_awake(&self) -> Result<()> {
         if self.is_asleep() {
-            return Err(self.refusal(true));
+            return Err(self.asleep_error());
         }
         Ok(())
     }
@@ -319,14 +423,15 @@ impl Resource {
             .store(if asleep { ASLEEP } else { 0 }, Ordering::Release);
     }
 
-    /// Says why work may not use it.
     #[cold]
-    fn refusal(&self, asleep: bool) -> Error {
-        let name = self.name();
-        if asleep {
-            return self.kind.asleep_error(name.as_deref());
-        }
-        let what = self.kind.describe(name.as_deref());
+    pub(super) fn asleep_error(&self) -> Error {
+        self.kind.asleep_error(self.name().as_deref())
+    }
+
+    /// Says why work may not use it, although it is awake.
+    #[cold]
+    fn refusal(&self) -> Error {
+        let what = self.describe();
         let (kind, message) = match self.kind {
             MemoryKind::PinnedReadOnly => (
                 ErrorKind::InvalidArgument,
@@ -363,16 +468,37 @@ impl Resource {
 impl Drop for Resource {
     #[inline]
     fn drop(&mut self) {
+        let exposure = EndedExposure::of(self);
         if let Some(cache) = self.cache() {
+            drop(exposure);
             if self.is_held_by_graphs() {
                 cache.count_held_by_graphs(self.kind, -(self.bytes as isize));
             }
             let user = *self.user.get_mut();
             let block = Block::fresh(self.device, self.slot, self.address, self.capacity, user);
             cache.take_back(block, self.bytes);
-        } else if let ResourceOrigin::Owner { .. } | ResourceOrigin::Range(_) = self.origin {
-            let origin = mem::replace(&mut self.origin, ResourceOrigin::Fresh);
-            self.device.retire(ReleaseAfter::Slot(self.slot), origin);
+            return;
         }
+        match mem::replace(&mut self.origin, ResourceOrigin::Fresh) {
+            ResourceOrigin::Fresh | ResourceOrigin::Cache(_) => {}
+            // The same bytes may be wrapped again, and must then find the work that is still in this slot.
+            origin @ ResourceOrigin::Wrapped(_) => {
+                let ended = (exposure, SlotRelease(self.device, self.slot), origin);
+                (self.device).retire(ReleaseAfter::Uses(self.slot, Span::ALL), ended);
+            }
+            origin => {
+                drop(exposure);
+                self.device.retire(ReleaseAfter::Slot(self.slot), origin);
+            }
+        }
+    }
+}
+
+/// Gives up a slot when it is dropped.
+struct SlotRelease(Device, u32);
+
+impl Drop for SlotRelease {
+    fn drop(&mut self) {
+        self.0.retire(ReleaseAfter::Slot(self.1), ());
     }
 }

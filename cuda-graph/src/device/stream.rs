@@ -72,6 +72,8 @@ pub struct Stream {
     thread: Option<ThreadId>,
     /// Whether other crates' safe code can issue work on it with nobody having vouched for that.
     pub(super) open_to_safe_code: bool,
+    /// Whether other code has its handle, and so may add work to a capture of it.
+    is_shared: AtomicBool,
     /// A capture's state lives here rather than in its guard, so that forgetting the guard cannot
     /// leave the stream capturing. Dropping the state ends the capture.
     capture: Mutex<Option<Box<dyn Any + Send>>>,
@@ -122,7 +124,9 @@ impl Stream {
         let _selected = device.select()?;
         // SAFETY: as above.
         let line = Timeline::new(device, raw, Some(unsafe { Owned::adopt(raw) }));
-        Ok(Self::on(line, priority, None))
+        let mut stream = Self::on(line, priority, None);
+        *stream.is_shared.get_mut() = true;
+        Ok(stream)
     }
 
     /// Gives up ownership of the raw stream, which the caller must destroy. Work that was already
@@ -140,6 +144,7 @@ impl Stream {
     /// The library does not see work that is issued directly on the handle. Use
     /// [`Queue::foreign`](crate::Queue::foreign) for work on the library's buffers.
     pub fn as_raw(&self) -> sys::cudaStream_t {
+        self.is_shared.store(true, Ordering::Relaxed);
         self.line.raw()
     }
 
@@ -212,6 +217,7 @@ impl Stream {
             level,
             thread,
             open_to_safe_code: false,
+            is_shared: AtomicBool::new(false),
             capture: Mutex::new(None),
             capturing: AtomicBool::new(false),
         }
@@ -222,10 +228,15 @@ impl Stream {
         let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeAccessPolicyWindow;
         // SAFETY: the stream is live, and the value is read as the attribute that was asked for.
         let window = self.device().run(|| unsafe {
-            out(|value| cuda!(cudaStreamGetAttribute(self.as_raw(), id, value)))
+            out(|value| cuda!(cudaStreamGetAttribute(self.line.raw(), id, value)))
                 .map(|value: sys::cudaLaunchAttributeValue| value.accessPolicyWindow)
         })?;
         Ok((window.num_bytes > 0).then_some(window))
+    }
+
+    /// Whether other code can issue work on it.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.line.is_borrowed() || self.is_shared.load(Ordering::Relaxed)
     }
 
     pub(crate) fn is_open_to_safe_code(&self) -> bool {
@@ -279,7 +290,7 @@ impl Stream {
             && self
                 .device()
                 // SAFETY: the stream is live.
-                .run(|| unsafe { is_capturing(self.as_raw()) })?
+                .run(|| unsafe { is_capturing(self.line.raw()) })?
         {
             bail!(
                 Capture,

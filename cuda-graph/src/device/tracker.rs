@@ -48,15 +48,15 @@ impl RepeatedUse {
 }
 
 impl Tracker {
-    pub(super) fn add_slot(&mut self, ready: Option<Point>) -> u32 {
+    pub(super) fn add_slot(&mut self, ready: &[Point]) -> u32 {
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
             self.slots.len() as u32 - 1
         });
-        if let Some(point) = ready {
+        for point in ready {
             self.slot(index)
                 .hazards
-                .merge(Span::ALL, Access::Write, &point, |_| false);
+                .merge(Span::ALL, Access::Write, point, |_| false);
         }
         index
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::description::Edit;
 use super::exec::ExecState;
 use super::instance::Instance;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::graph::BuiltGraph;
 
 /// How CUDA's exec comes to do what an edit says.
@@ -64,6 +64,7 @@ impl ExecState {
         let (plan, disabled) = (self.description.plan(), self.description.disabled());
         match self.instance.set_nodes(plan, disabled, edit.nodes()) {
             Ok(()) => self.counters.count_patch(),
+            Err(error) if error.kind() == ErrorKind::Asleep => return Err(error),
             Err(error) if plan.is_complete() => return self.rebuild().map(Some).or(Err(error)),
             Err(error) => return Err(error),
         }

@@ -78,8 +78,7 @@ impl Graph {
     )]
     pub fn instantiate_with(&self, options: ExecOptions) -> Result<GraphExec> {
         // First, since instantiating pushes the plan out of the processor's caches.
-        let uses = ExecUses::new(&self.plan, options.checks_allocations());
-        uses.footprint().check_awake()?;
+        let uses = ExecUses::new(&self.plan, !options.trusts_allocations);
         let device = self.device();
         let state = ExecState {
             instance: device.with_room(|| self.instance(&options))?,
@@ -129,10 +128,11 @@ impl GraphExec {
     ///
     /// # Errors
     /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if `stream` belongs to another device.
-    /// [`Busy`](crate::ErrorKind::Busy) if a host guard holds a buffer that the exec needs, and
+    /// [`Busy`](crate::ErrorKind::Busy) if a host guard holds a buffer that the exec needs, or a step that
+    /// this thread is recording has used one in a conflicting way.
     /// [`Asleep`](crate::ErrorKind::Asleep) if its arena or one of its growing buffers is asleep.
-    /// [`Check`](crate::ErrorKind::Check) if [`check_allocations`](ExecOptions::check_allocations)
-    /// finds that memory has been freed.
+    /// [`Check`](crate::ErrorKind::Check) if other code has [freed](ExecOptions::check_allocations)
+    /// memory that the exec uses.
     #[inline]
     #[doc(alias = "cudaGraphLaunch")]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
@@ -153,7 +153,7 @@ impl GraphExec {
     pub fn upload(&self, stream: &Stream) -> Result<()> {
         let line = self.timeline_of(stream)?;
         self.change(|state| {
-            state.uses.footprint().check_awake()?;
+            let _awake = state.plan().keep_awake()?;
             // SAFETY: both handles are live.
             let upload = || unsafe { cuda!(cudaGraphUpload(state.instance.raw(), line.raw())) };
             self.0.device.run_relaxed(upload)
@@ -227,9 +227,7 @@ impl GraphExec {
         if state.instance.is_stale() {
             state.restore_stale_nodes()?;
         }
-        state
-            .uses
-            .check_outside_allocations(state.description.plan())?;
+        state.uses.check_allocations(state.description.plan())?;
         // A first launch may allocate inside the driver.
         let first = !state.instance.was_launched();
         let _relaxed = first.then(|| line.device().relax()).transpose()?;
@@ -303,7 +301,7 @@ impl ExecState {
             && error.is(cudaError_t::cudaErrorInvalidValue)
         {
             return error.advise(
-                "the last launch left memory allocated; instantiate with ExecOptions::auto_free",
+                "the last launch left memory allocated; instantiate with ExecOptions::auto_free and caller_frees",
             );
         }
         error

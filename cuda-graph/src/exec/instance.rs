@@ -15,7 +15,7 @@ use crate::graph::{BuiltGraph, RawExec};
 use crate::memory::{Allocator, FreeOnDrop};
 use crate::op::{InputWatch, NodeParams};
 use crate::plan::Plan;
-use crate::runtime::{Owned, check_mode, copying, cuda};
+use crate::runtime::{Owned, copying, cuda};
 
 /// An exec as CUDA knows it. A `GraphExec` gets a new one whenever it is rebuilt.
 pub(super) struct Instance {
@@ -46,13 +46,14 @@ impl Instance {
     /// `built` is the graph of `plan`, which keeps alive what it points at.
     pub(super) fn new(built: &Arc<BuiltGraph>, plan: &Plan, options: &ExecOptions) -> Result<Self> {
         let summary = &built.raw.summary;
-        if check_mode()
+        let _awake = plan.keep_awake()?;
+        if options.auto_free
             && options.caller_frees.is_none()
             && let Some(finding) = Finding::in_facts(FindingKind::UnfreedAllocation, &plan.facts)
         {
             return Err(finding.into_error());
         }
-        if options.checks_allocations() {
+        if !options.trusts_allocations {
             plan.device.run(|| plan.outside_allocations().check())?;
         }
         if summary.is_unique() && built.instantiated.swap(true, Ordering::AcqRel) {
@@ -82,10 +83,9 @@ impl Instance {
             })
         };
         let created = plan.device.run_relaxed(|| built.raw.copy_with(create));
-        let raw =
-            created.map_err(|error| built.blame(plan.explain(error), params.errNode_out, plan))?;
+        let raw = created.map_err(|error| built.blame(error, params.errNode_out, plan))?;
         let mut unfreed = Vec::new();
-        if options.auto_free && options.caller_frees != Some(true) {
+        if options.auto_free && options.caller_frees == Some(false) {
             let left = left_allocated(&plan.facts);
             unfreed.extend(left.iter().map(|(_, span)| span.start));
         }
@@ -223,7 +223,6 @@ impl Instance {
         };
         raw.with(|_| handles.with_params(plan, op, is_watched()?, set))
             .map_err(|error| {
-                let error = plan.explain(error);
                 if !error.is(sys::cudaError_t::cudaErrorInvalidValue) {
                     return error.at(plan.id_of(index));
                 }

@@ -48,7 +48,7 @@ impl GraphExec {
                      again with probes; use Graph::record"
                 );
             }
-            state.uses.check_outside_allocations(&plan)?;
+            state.uses.check_allocations(&plan)?;
             let blanked = blanked(&plan, state.description.disabled().keys());
             let (instance, probes) = probed(&blanked, &state.options)?;
             stream.record_event(&origin)?;

@@ -245,6 +245,7 @@ impl ExecState {
     }
 
     fn update_raw(&self, instance: &Instance, graph: &Graph) -> Result<()> {
+        let _awake = graph.plan.keep_awake()?;
         let mut info = sys::cudaGraphExecUpdateResultInfo::default();
         // SAFETY: both handles are live and locked, and the caller keeps the graph's plan on success.
         let mut update =
@@ -253,7 +254,6 @@ impl ExecState {
             .device()
             .run_relaxed(|| graph.built.raw.copy_with(|raw| unlinking(|| update(raw))))
             .map_err(|error| {
-                let error = graph.plan.explain(error);
                 if !error.is(cudaError_t::cudaErrorGraphExecUpdateFailure) {
                     return error;
                 }

@@ -35,13 +35,13 @@ pub(super) struct ExecUses {
     index: Option<UseIndex>,
     /// For each slot with many users, how many more patches may only widen its usage before that is worked out again.
     patches_until_recount: FxHashMap<u32, usize>,
-    /// What foreign nodes point at. Built by the first launch that checks it.
+    /// What foreign nodes point at. Built by the first launch, and again after such nodes have changed.
     outside: Option<OutsideAllocations>,
-    checks_outside: bool,
+    checks_allocations: bool,
 }
 
 impl ExecUses {
-    pub(super) fn new(plan: &Plan, checks_outside: bool) -> Self {
+    pub(super) fn new(plan: &Plan, checks_allocations: bool) -> Self {
         Self {
             device: plan.device,
             ordering: Arc::default(),
@@ -50,7 +50,7 @@ impl ExecUses {
             index: None,
             patches_until_recount: FxHashMap::default(),
             outside: None,
-            checks_outside,
+            checks_allocations,
         }
     }
 
@@ -87,15 +87,19 @@ impl ExecUses {
         self.device.retire(ReleaseAfter::Points(points), value);
     }
 
-    /// Fails if the options ask for this check, and memory that foreign nodes point at has been freed.
+    /// Fails if memory that the exec uses and cannot keep alive has been freed, unless the options turn that off.
     #[inline]
-    pub(super) fn check_outside_allocations(&mut self, plan: &Plan) -> Result<()> {
-        if !self.checks_outside {
+    pub(super) fn check_allocations(&mut self, plan: &Plan) -> Result<()> {
+        if !self.checks_allocations {
             return Ok(());
         }
+        self.footprint.check_allocated()?;
         let outside = self
             .outside
             .get_or_insert_with(|| plan.outside_allocations());
+        if outside.is_empty() {
+            return Ok(());
+        }
         self.device.run(|| outside.check())
     }
 
@@ -153,6 +157,7 @@ impl ExecUses {
                 self.replace(&Vec::from_iter(self.footprint.slots()), plan.footprint());
                 (self.listeners, self.index) = (Some(plan.listeners()), None);
                 self.patches_until_recount.clear();
+                self.outside = None;
                 if old.plan().outlives_launch() {
                     self.retire(old);
                 }
@@ -177,7 +182,7 @@ impl ExecUses {
             if let Some(uses) = &mut self.index {
                 uses.replace(*index, work, now);
             }
-            if work.action.graph().is_some() {
+            if work.has_foreign_pointers() || now.has_foreign_pointers() {
                 self.outside = None;
             }
             if work.action.outlives_launch() {
@@ -250,7 +255,6 @@ impl ExecUses {
         self.ordering
             .withdraw(self.device, all.filter(|&slot| before(slot) != after(slot)));
         self.footprint.replace(slots, new);
-        self.outside = None;
     }
 
     /// Leaves every resource, since the exec is being dropped. Its launches so far stay on record there.

@@ -1,12 +1,10 @@
 //! [`Audit`].
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{Fact, OutsideAllocations, left_allocated};
 use crate::error::{Error, ErrorKind, Result};
 use crate::node_id::NodeId;
-use crate::runtime::check_mode;
 
 /// The risks in the nodes that other code put in a graph, as [`Graph::audit`](crate::Graph::audit)
 /// found them. It prints as a paragraph for each finding.
@@ -40,10 +38,11 @@ pub enum FindingKind {
     /// The graph points at memory that has been freed. A launch would read junk or corrupt other data.
     FreedAllocation,
     /// The graph copies from or to host memory that is not pinned, such as a `Vec`. Every launch
-    /// uses the same address again, even if that memory has been freed or reused.
+    /// uses the same address again, even if that memory has been freed or reused. A graph has such
+    /// copies only if they were [vouched for](crate::ForeignOptions::allow_pageable).
     PageableCopy,
-    /// Other code put nodes into the capture outside every [`foreign`](crate::Queue::foreign) call, so
-    /// nothing that they use is ordered or kept alive.
+    /// Other code put nodes into the capture outside every [`foreign`](crate::Queue::foreign) call. Each
+    /// of the library's buffers that they point at counts as written by the graph.
     UndeclaredNode,
     /// A launch leaves memory allocated, which exactly one owner must free; see
     /// [`ExecOptions::caller_frees`](crate::ExecOptions::caller_frees).
@@ -120,25 +119,13 @@ impl Finding {
     }
 }
 
-/// Looks at nodes that have just been read. In check mode a fault among them is an error. Otherwise
-/// the first of each kind in the process is logged, since the program may yet be right.
-pub(crate) fn report_likely_faults(facts: &[(NodeId, Fact)]) -> Result<()> {
-    static LOGGED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
-    let kinds = [FindingKind::FreedAllocation, FindingKind::PageableCopy];
-    for (kind, logged) in kinds.into_iter().zip(&LOGGED) {
-        match Finding::in_facts(kind, facts) {
-            Some(finding) if check_mode() => return Err(finding.into_error()),
-            Some(finding) if !logged.swap(true, Ordering::Relaxed) => log::warn!(
-                "{finding} This is logged once; Graph::audit and CUDA_GRAPH_CHECK=1 find every case."
-            ),
-            _ => {}
-        }
+/// Refuses nodes that have just been read, if they copy or fill memory that may be gone by the launch.
+pub(crate) fn refuse_unsafe_copies(facts: &[(NodeId, Fact)], allows_pageable: bool) -> Result<()> {
+    let mut finding = Finding::in_facts(FindingKind::FreedAllocation, facts);
+    if finding.is_none() && !allows_pageable {
+        finding = Finding::in_facts(FindingKind::PageableCopy, facts);
     }
-    // Raw calls on a capturing stream are a documented way to work, so they are not worth a warning.
-    match Finding::in_facts(FindingKind::UndeclaredNode, facts) {
-        Some(finding) if check_mode() => Err(finding.into_error()),
-        _ => Ok(()),
-    }
+    finding.map_or(Ok(()), |finding| Err(finding.into_error()))
 }
 
 impl fmt::Display for Finding {
@@ -151,36 +138,36 @@ impl fmt::Display for Finding {
                 ["freed allocation", "freed allocations"],
                 "",
                 "A launch would read junk or corrupt other data. Keep that memory alive for as long \
-                 as the graph, for example with Queue::keep_alive, and capture again.",
+                 as the graph, for example with Queue::keep_alive, and capture again. If the work never uses \
+                 that address, or the memory is mapped there again, turn ExecOptions::check_allocations off.",
             ),
             FindingKind::PageableCopy => (
                 "makes",
                 ["copy", "copies"],
                 " from or to pageable host memory",
-                "Every launch uses the same host address again, even after its Vec is freed. Copy \
-                 before the capture, or through a PinnedBuffer. For candle, use cuda-graph-candle, or \
-                 turn on CudaDevice::enable_cuda_graph_htod_cache and warm up once.",
+                "Every launch uses the same host address again, even after that memory is freed. Copy \
+                 before the capture, or through pinned memory such as a PinnedBuffer. If the memory \
+                 outlives every launch, say so with ForeignOptions::allow_pageable.",
             ),
             FindingKind::UndeclaredNode => (
                 "has",
                 NODES,
                 " that no call declared",
-                "Nothing that such a node uses is ordered or kept alive. Issue other code's work \
-                 inside Queue::foreign or Queue::cudarc.",
+                "Each of the library's buffers that such a node points at counts as written by the \
+                 graph. To declare how it is used, issue the work inside Queue::foreign or Queue::cudarc.",
             ),
             FindingKind::UnfreedAllocation => (
                 "leaves",
                 ALLOCATIONS,
                 " behind after a launch",
-                "If a tensor or a slice from the capture owns that memory, auto_free frees it a second \
-                 time. Drop it inside the capture, or name its owner with ExecOptions::caller_frees.",
+                "If a tensor or a slice from the capture owns that memory, auto_free would free it a \
+                 second time. Free it inside the capture, or say who frees it with ExecOptions::caller_frees.",
             ),
             FindingKind::OutsideAllocation => (
                 "points at",
                 ALLOCATIONS,
                 " that it does not own",
-                "That memory must outlive every launch. ExecOptions::check_allocations refuses a \
-                 launch after it is freed.",
+                "That memory must outlive every launch. A launch after it is freed is refused.",
             ),
             FindingKind::Unseen => (
                 "runs other code in",

@@ -13,6 +13,8 @@ pub(crate) enum Fact {
         address: usize,
         allocation: Allocation,
     },
+    /// It fills or copies into this address. Only the first and the last that it writes are listed.
+    Writes(usize),
     /// It copies from or to host memory that is not pinned.
     CopiesPageable { bytes: usize },
     /// It copies or fills device memory that is not allocated.

@@ -16,7 +16,8 @@
 //! # Invariants
 //!
 //! - Each node is read once, and reading changes no graph and breaks no capture.
-//! - Facts describe; they keep nothing alive and order nothing.
+//! - Facts describe; they keep nothing alive and order nothing. `op/by_address.rs` finds the library's own
+//!   buffers among them, which then become arguments.
 
 mod audit;
 mod facts;
@@ -25,7 +26,7 @@ mod outside;
 mod raw_graph;
 mod reader;
 
-pub(crate) use audit::report_likely_faults;
+pub(crate) use audit::refuse_unsafe_copies;
 pub use audit::{Audit, Finding, FindingKind};
 pub(crate) use facts::{Fact, allocated_bytes, left_allocated};
 pub(crate) use kernel_node::{KernelNode, kernel_name};

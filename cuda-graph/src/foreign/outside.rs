@@ -27,6 +27,11 @@ impl OutsideAllocations {
         Self(outside.filter(|(_, one)| seen.insert(one.id)).collect())
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Asks the driver about each, and gives a node and a size for the live ones and for the freed.
     pub(super) fn split_by_liveness(&self) -> Result<[Vec<(NodeId, usize)>; 2]> {
         let (mut live, mut freed) = (Vec::new(), Vec::new());

@@ -113,7 +113,10 @@ impl NodeReader {
                         out(|fill| cuda!(cudaGraphMemsetNodeGetParams(node.0, fill)))?;
                     let bytes = fill.width * fill.height * fill.elementSize as usize;
                     let unknown = Fact::UsesUnallocated { bytes };
-                    facts.extend(self.classify(fill.dst.addr(), Some(unknown))?);
+                    let reach = fill.height.saturating_sub(1) * fill.pitch
+                        + fill.width * fill.elementSize as usize;
+                    let target = Span::new(fill.dst.addr(), reach);
+                    self.read_operand(target, Access::Write, unknown, facts)?;
                 }
                 Type::cudaGraphNodeTypeMemAlloc => {
                     let params: sys::cudaMemAllocNodeParams =
@@ -140,19 +143,47 @@ impl NodeReader {
     fn read_copy(&self, copy: &sys::cudaMemcpy3DParms, facts: &mut Vec<Fact>) -> Result<()> {
         let bytes = copy.extent.width * copy.extent.height * copy.extent.depth;
         let both_on_device = copy.kind == Direction::cudaMemcpyDeviceToDevice;
-        for (side, on_device) in [
-            (copy.srcPtr, copy.kind == Direction::cudaMemcpyDeviceToHost),
-            (copy.dstPtr, copy.kind == Direction::cudaMemcpyHostToDevice),
-        ] {
-            let unknown = if side.ptr.is_null() {
+        let sides = [
+            (copy.srcPtr, copy.srcPos, Access::Read),
+            (copy.dstPtr, copy.dstPos, Access::Write),
+        ];
+        for (side, position, access) in sides {
+            if side.ptr.is_null() {
                 // It is an array, which has no address.
-                Fact::RunsCode
-            } else if on_device || both_on_device {
+                facts.push(Fact::RunsCode);
+                continue;
+            }
+            let with_host = match access {
+                Access::Read => Direction::cudaMemcpyDeviceToHost,
+                Access::Write => Direction::cudaMemcpyHostToDevice,
+            };
+            let unknown = if both_on_device || copy.kind == with_host {
                 Fact::UsesUnallocated { bytes }
             } else {
                 Fact::CopiesPageable { bytes }
             };
-            facts.extend(self.classify(side.ptr.addr(), Some(unknown))?);
+            let offset = |x, y, z| x + (y + z * side.ysize) * side.pitch;
+            let start = side.ptr.addr() + offset(position.x, position.y, position.z);
+            let [rows, layers] = [copy.extent.height, copy.extent.depth].map(|n| n.max(1) - 1);
+            let reach = offset(copy.extent.width, rows, layers);
+            self.read_operand(Span::new(start, reach), access, unknown, facts)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the facts about both ends of what a copy or a fill uses, which may lie in different buffers or mappings.
+    fn read_operand(
+        &self,
+        operand: Span,
+        access: Access,
+        unknown: Fact,
+        facts: &mut Vec<Fact>,
+    ) -> Result<()> {
+        let last = operand.start + operand.len().saturating_sub(1);
+        facts.extend(self.classify(operand.start, Some(unknown))?);
+        facts.extend(self.classify(last, None)?);
+        if access == Access::Write {
+            facts.extend([operand.start, last].map(Fact::Writes));
         }
         Ok(())
     }

@@ -12,15 +12,15 @@ impl Graph {
     /// the memory that they point at has been freed since.
     ///
     /// ```
-    /// # use cuda_graph::{prelude::*, sys, FindingKind};
+    /// # use cuda_graph::{prelude::*, sys, FindingKind, ForeignOptions};
     /// # cuda_graph_sim::init();
     /// # let device = Device::new(0)?;
     /// # let stream = Stream::new(&device)?;
     /// let mut bytes = stream.alloc::<u8>(4)?;
     /// let on_host = vec![1u8; 4];
-    /// // SAFETY: the copy writes only `bytes`, and the graph is never launched.
+    /// // SAFETY: the copy writes only `bytes`, and `on_host` outlives the graph.
     /// let graph = Graph::record(&device, |q| unsafe {
-    ///     q.foreign((&mut bytes,), |stream, (bytes,)| {
+    ///     q.foreign_with(ForeignOptions::new().allow_pageable(true), (&mut bytes,), |stream, (bytes,)| {
     ///         let kind = sys::cudaMemcpyKind::cudaMemcpyHostToDevice;
     ///         let _ = sys::cudaMemcpyAsync(bytes.cast(), on_host.as_ptr().cast(), 4, kind, stream);
     ///         Ok(())

@@ -2,19 +2,19 @@
 
 use std::fmt;
 
-use super::{CaptureMode, Graph};
+use super::Graph;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::Arena;
 use crate::plan::ShapeOptions;
-use crate::queue::{Queue, Recorder};
+use crate::queue::{CaptureMode, CaptureRules, Queue, Recorder};
 
 /// Options for [recording or capturing](crate#terms) a graph.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct GraphOptions {
     pub(crate) arena: Option<Arena>,
-    pub(super) capture_mode: CaptureMode,
+    pub(crate) rules: CaptureRules,
     pub(crate) shape: ShapeOptions,
 }
 
@@ -31,9 +31,35 @@ impl GraphOptions {
         self
     }
 
-    /// Sets which calls of other code are forbidden during a capture. A recording forbids none.
+    /// Sets which calls of other code are forbidden during a capture, and while the
+    /// [foreign](crate#terms) work of a recording or an import is being captured.
     pub fn capture_mode(mut self, mode: CaptureMode) -> Self {
-        self.capture_mode = mode;
+        self.rules.mode = mode;
+        self
+    }
+
+    /// Allows work on stream 0, CUDA's default stream, while other code's work is being captured.
+    ///
+    /// Such work runs at once and is missing from every replay, as a forgotten `cudaMemset` would
+    /// be. So by default the library makes CUDA refuse it, and the graph fails with
+    /// [`Capture`](crate::ErrorKind::Capture). CUDA can refuse it only on all threads at once, so
+    /// set this if other threads of the program use stream 0.
+    ///
+    /// Other code's work is being captured for as long as a [foreign](crate#terms) closure runs,
+    /// and during the whole capture of a stream whose raw handle other code has.
+    pub fn allow_default_stream(mut self, on: bool) -> Self {
+        self.rules.allows_default_stream = on;
+        self
+    }
+
+    /// Allows this thread to use the graph's buffers at once while the graph is still being made.
+    ///
+    /// A guard, a download, eager work or a launch comes before all of the graph's work, even the
+    /// operations that were written earlier. So by default it fails with
+    /// [`Busy`](crate::ErrorKind::Busy) if it conflicts with one of those. Set this if that order
+    /// is what you mean, as when you build the next graph between launches of the last.
+    pub fn allow_eager_work(mut self, on: bool) -> Self {
+        self.rules.allows_eager_work = on;
         self
     }
 
@@ -57,6 +83,10 @@ impl GraphOptions {
     pub fn exact(mut self, on: bool) -> Self {
         self.shape.exact = on;
         self
+    }
+
+    pub(crate) fn recorder(self, device: Device) -> Result<Recorder> {
+        Recorder::new(device, self.arena, self.shape, self.rules)
     }
 }
 
@@ -88,15 +118,12 @@ impl GraphBuilder {
 
     /// Starts an empty graph, with options.
     pub fn with_options(device: &Device, options: GraphOptions) -> Result<Self> {
-        Ok(Self(Box::new(Recorder::new(
-            *device,
-            options.arena,
-            options.shape,
-        )?)))
+        Ok(Self(Box::new(options.recorder(*device)?)))
     }
 
     /// Returns the queue whose operations become the graph's nodes.
     pub fn queue(&mut self) -> Queue<'_> {
+        self.0.step.move_to_this_thread();
         self.0.queue()
     }
 

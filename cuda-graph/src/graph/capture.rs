@@ -5,30 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use cuda_graph_sys::{self as sys, cudaStreamCaptureMode as Raw};
+use cuda_graph_sys as sys;
 
-use super::unknown_nodes::add_unknown_nodes;
+use super::unknown_nodes::{NodeOrigin, add_unknown_nodes};
 use super::{BuiltGraph, Graph, GraphOptions};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::kernel::l2_window_attribute;
 use crate::queue::{CaptureCursor, Queue, Recorder, RecorderMode, StreamCapture};
 use crate::runtime::forked;
-
-/// Which threads may not make calls that are unsafe during a capture, such as `cudaMalloc`. This
-/// concerns only other code: the library's own calls are harmless in every mode.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[doc(alias = "cudaStreamCaptureMode")]
-pub enum CaptureMode {
-    /// Such calls are forbidden on every thread.
-    Global,
-    /// Such calls are forbidden on the capturing thread.
-    #[default]
-    ThreadLocal,
-    /// Such calls are allowed on every thread.
-    Relaxed,
-}
 
 /// A capture in progress. CUDA turns the work that is issued on the stream into nodes, in the order
 /// issued, and does not run it.
@@ -94,20 +79,19 @@ impl Stream {
 
     /// [Begins a capture](Self::begin_capture), with options.
     pub fn begin_capture_with(&mut self, options: GraphOptions) -> Result<CaptureSession<'_>> {
-        let mode = match options.capture_mode {
-            CaptureMode::Global => Raw::cudaStreamCaptureModeGlobal,
-            CaptureMode::ThreadLocal => Raw::cudaStreamCaptureModeThreadLocal,
-            CaptureMode::Relaxed => Raw::cudaStreamCaptureModeRelaxed,
-        };
-        let mut recorder = Box::new(Recorder::new(self.device(), options.arena, options.shape)?);
+        let rules = options.rules;
+        let mut recorder = Box::new(options.recorder(self.device())?);
         let line = self.ready()?;
         recorder.plan.stream_window = self.l2_window()?.map(l2_window_attribute);
-        let mut capture = StreamCapture::begin(line, mode)?;
+        let mut capture = StreamCapture::begin(line, rules.mode)?;
         if self.is_open_to_safe_code() {
             capture.add_private_stream()?;
         }
         let raw = capture.private_stream().unwrap_or(capture.raw());
-        let cursor = CaptureCursor::new(self.device(), capture, self.priority_level());
+        let mut cursor = CaptureCursor::new(self.device(), capture, self.priority_level(), rules);
+        if self.is_shared() {
+            cursor.expect_raw_calls()?;
+        }
         recorder.mode = RecorderMode::Capture(Box::new(cursor));
         self.keep_capture(recorder);
         Ok(CaptureSession {
@@ -124,13 +108,18 @@ impl CaptureSession<'_> {
         self.recorder().queue()
     }
 
-    /// Returns the raw stream. Work that other code issues on it is captured too, but the library
-    /// knows nothing of the memory that such work uses. To declare that memory, use
-    /// [`Queue::foreign`].
+    /// Returns the raw stream. Work that other code issues on it is captured too, and is checked as
+    /// [foreign work](Queue::foreign) with default options is. Each of the library's buffers that
+    /// it points at counts as written by the graph.
     ///
     /// For a capture of [`Stream::per_thread`], the result is a private stream that is part of the
     /// same capture.
     pub fn as_raw(&self) -> sys::cudaStream_t {
+        if !forked() {
+            // If this fails, so does the capture, and its end says why.
+            let _ = recorder_in(&mut self.stream.lock_capture())
+                .with_cursor(|cursor, _| cursor.expect_raw_calls());
+        }
         self.raw
     }
 
@@ -165,8 +154,10 @@ impl CaptureSession<'_> {
         };
         let (raw, mut handles) = (cursor.capture.end()?, cursor.handles);
         // SAFETY: the graph is ours alone, and the handles were made in it.
-        let summary =
-            unsafe { add_unknown_nodes(raw.raw(), &mut plan, &mut handles, Some(cursor.reading)) }?;
+        let summary = unsafe {
+            let origin = NodeOrigin::Capture(cursor.reading);
+            add_unknown_nodes(raw.raw(), &mut plan, &mut handles, origin)
+        }?;
         Ok(Graph {
             built: BuiltGraph::new(raw, summary, handles),
             plan: Arc::new(plan),

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Graph;
+use super::GraphOptions;
 use super::conditional_node::{BodyRecorder, Conditional, new_handle};
 use crate::error::{Result, bail};
 use crate::memory::{
@@ -10,7 +11,6 @@ use crate::memory::{
 };
 use crate::node_id::NodeId;
 use crate::op::{Arg, ConditionalKind, sealed::KernelArg};
-use crate::plan::ShapeOptions;
 use crate::queue::{Destination, Queue, Recorder};
 use crate::track::Access;
 
@@ -313,12 +313,12 @@ impl Queue<'_> {
         self.operation(|destination| match destination {
             Destination::Recorder(recorder) => work(recorder),
             Destination::Stream(stream) => {
-                let mut recorder = Recorder::new(
-                    stream.device(),
-                    pool.map(Arena::for_one_graph),
-                    ShapeOptions::default(),
-                )?;
-                recorder.runs_at_once = true;
+                let options = GraphOptions {
+                    arena: pool.map(Arena::for_one_graph),
+                    ..GraphOptions::default()
+                };
+                let mut recorder = options.recorder(stream.device())?;
+                recorder.run_at_once();
                 let value = work(&mut recorder)?;
                 Graph::of(recorder.finish()?)?
                     .instantiate()?

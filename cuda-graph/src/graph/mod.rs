@@ -27,7 +27,7 @@ mod raw;
 mod unknown_nodes;
 
 pub use builder::{GraphBuilder, GraphOptions};
-pub use capture::{CaptureMode, CaptureSession};
+pub use capture::CaptureSession;
 pub use capture_stream::CaptureStream;
 pub use conditional::{Condition, ConditionHandle};
 pub(crate) use dropped_exec::RawExec;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphMemAttributeType};
 
-use super::unknown_nodes::add_unknown_nodes;
+use super::unknown_nodes::{NodeOrigin, add_unknown_nodes};
 use super::{BuiltGraph, Graph};
-use crate::device::{Device, UserValue};
+use crate::device::{Device, KeptAwake, UserValue};
 use crate::error::{ErrorKind, Result, bail};
-use crate::op::{Action, Op, Operands};
+use crate::op::{Action, Arg, Op, Operands};
 use crate::plan::{NodeHandles, Plan, emit};
+use crate::queue::ForeignOptions;
 use crate::runtime::{Owned, copying, cuda, out, retry_once, run_callback};
 
 impl Graph {
@@ -18,10 +19,12 @@ impl Graph {
     /// caller still owns the graph.
     ///
     /// `buffers` lists the library's buffers that the graph uses, or is `()`. They are kept alive,
-    /// and the graph's launches are ordered with other work on them.
+    /// and the graph's launches are ordered with other work on them. As [foreign work](crate::Queue::foreign)
+    /// does, the launches also keep their order with all other foreign work.
     ///
     /// # Errors
-    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `raw` is null, and
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `raw` is null,
+    /// [`Check`](crate::ErrorKind::Check) if it copies pageable memory or writes a `&` buffer, and
     /// [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if the graph has too many nodes or is
     /// nested too deeply.
     ///
@@ -34,6 +37,22 @@ impl Graph {
         raw: sys::cudaGraph_t,
         buffers: impl Operands,
     ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw_with(device, ForeignOptions::default(), raw, buffers) }
+    }
+
+    /// [Adopts](Self::from_raw) a raw graph with options, of which
+    /// [`unordered`](ForeignOptions::unordered) and
+    /// [`allow_pageable`](ForeignOptions::allow_pageable) apply.
+    ///
+    /// # Safety
+    /// As for [`from_raw`](Self::from_raw), and what the options say is true.
+    pub unsafe fn from_raw_with(
+        device: &Device,
+        options: ForeignOptions,
+        raw: sys::cudaGraph_t,
+        buffers: impl Operands,
+    ) -> Result<Self> {
         check_not_null(raw)?;
         let (mut plan, mut handles) = (Plan::new(*device), NodeHandles::default());
         plan.declared = buffers.with_args(|args| {
@@ -42,8 +61,10 @@ impl Graph {
                 .check(*device)
                 .map(|()| args.iter().map(|arg| arg.to_static()).collect())
         })?;
+        drop(plan.keep_awake()?);
+        let origin = NodeOrigin::Adopted(options);
         // SAFETY: the caller's promise.
-        let summary = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles, None) }?;
+        let summary = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles, origin) }?;
         let _selected = device.select()?;
         Ok(Self {
             // SAFETY: as above.
@@ -65,10 +86,29 @@ impl Graph {
         raw: sys::cudaGraph_t,
         buffers: impl Operands,
     ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::copy_of_raw_with(device, ForeignOptions::default(), raw, buffers) }
+    }
+
+    /// Adopts a [copy](Self::copy_of_raw) of a raw graph, with options as for
+    /// [`from_raw_with`](Self::from_raw_with).
+    ///
+    /// # Safety
+    /// As for [`copy_of_raw`](Self::copy_of_raw), and what the options say is true.
+    pub unsafe fn copy_of_raw_with(
+        device: &Device,
+        options: ForeignOptions,
+        raw: sys::cudaGraph_t,
+        buffers: impl Operands,
+    ) -> Result<Self> {
         // SAFETY: the caller's promise; the copy is ours until it has been adopted.
         unsafe {
-            let copy = clone(*device, raw)?;
-            let graph = Self::from_raw(device, copy.raw(), buffers)?;
+            let copy = buffers.with_args(|args| {
+                let _awake =
+                    KeptAwake::all(args.iter().filter_map(Arg::as_use).map(|one| one.resource))?;
+                clone(*device, raw)
+            })?;
+            let graph = Self::from_raw_with(device, options, copy.raw(), buffers)?;
             copy.into_raw();
             Ok(graph)
         }
@@ -94,6 +134,7 @@ impl Graph {
     pub fn into_raw(self) -> Result<sys::cudaGraph_t> {
         let Self { built, plan } = self;
         plan.device.usable()?;
+        let awake = plan.keep_awake()?;
         built.dropped_exec.wait_and_destroy(plan.device)?;
         let shared =
             Arc::try_unwrap(built).map_or_else(|built| built.raw.clone(), |built| built.raw);
@@ -108,6 +149,7 @@ impl Graph {
             // SAFETY: the graph is live and locked.
             Err(shared) => shared.with(|raw| unsafe { clone(plan.device, raw) })?,
         };
+        drop(awake);
         attach(&raw, plan)?;
         Ok(raw.into_raw())
     }

@@ -6,15 +6,20 @@ use cuda_graph_sys as sys;
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
-use crate::foreign::{Fact, GraphSummary, RawGraph, report_likely_faults};
+use crate::foreign::{Fact, GraphSummary, RawGraph, refuse_unsafe_copies};
 use crate::op::{Action, Op};
 use crate::plan::{Node, NodeHandles, NodeWork, Plan};
-use crate::queue::CaptureReading;
+use crate::queue::{CaptureReading, ForeignOptions, foreign_order};
+
+/// Where a graph with other code's nodes came from.
+pub(super) enum NodeOrigin {
+    /// A capture, which has read so much of it.
+    Capture(CaptureReading),
+    /// The caller of `from_raw`, who has vouched for all of it with these options.
+    Adopted(ForeignOptions),
+}
 
 /// Adds to `plan` the nodes of `raw` that other code made, and returns a summary of the whole graph.
-///
-/// `capture` is what its capture has read so far. There is none for an adopted graph, all of whose nodes
-/// the caller of `from_raw` has vouched for.
 ///
 /// # Safety
 /// `raw` is live, no other thread uses it, and `handles` are its nodes for `plan`.
@@ -22,14 +27,14 @@ pub(super) unsafe fn add_unknown_nodes(
     raw: sys::cudaGraph_t,
     plan: &mut Plan,
     handles: &mut NodeHandles,
-    capture: Option<CaptureReading>,
+    origin: NodeOrigin,
 ) -> Result<GraphSummary> {
     let (device, mut summary) = (plan.device, plan.summary());
-    let vouched_for = capture.is_none();
-    let CaptureReading {
-        mut reader,
-        undeclared: mut read,
-    } = capture.unwrap_or_default();
+    let (reading, options, vouched_for) = match origin {
+        NodeOrigin::Capture(reading) => (reading, ForeignOptions::default(), false),
+        NodeOrigin::Adopted(options) => (CaptureReading::default(), options, true),
+    };
+    let (mut reader, mut read) = (reading.reader, reading.undeclared);
     let mut indices = FxHashMap::default();
     // SAFETY: the caller's promise.
     device.run_relaxed(|| unsafe {
@@ -55,13 +60,20 @@ pub(super) unsafe fn add_unknown_nodes(
         read.extend(reader.read(all)?);
         Ok(())
     })?;
-    let known = plan.facts.len();
+    let (mut all_facts, mut has_work) = (Vec::new(), false);
     for (node, mut facts) in read {
-        if !vouched_for && Fact::need_declaring(&facts) {
-            facts.push(Fact::Undeclared);
+        if Fact::need_declaring(&facts) {
+            has_work = true;
+            facts.extend((!vouched_for).then_some(Fact::Undeclared));
         }
         let id = plan.id_of(indices[&node.0]);
-        plan.facts.extend(facts.into_iter().map(|fact| (id, fact)));
+        all_facts.extend(facts.into_iter().map(|fact| (id, fact)));
     }
-    report_likely_faults(&plan.facts[known..]).map(|()| summary)
+    refuse_unsafe_copies(&all_facts, options.allows_pageable)?;
+    plan.declare_buffers_in(&all_facts)?;
+    plan.facts.extend(all_facts);
+    if has_work && !options.unordered {
+        plan.declared.push(foreign_order(device));
+    }
+    Ok(summary)
 }

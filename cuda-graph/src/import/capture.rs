@@ -11,7 +11,7 @@ use super::order::CaptureOrder;
 use super::read::CaptureReader;
 use crate::device::{Device, MemoryKind, ResourceUse, Stream};
 use crate::error::{Result, bail};
-use crate::queue::{ForeignCall, StreamCapture};
+use crate::queue::{CaptureRules, ForeignCall, StreamCapture};
 use crate::runtime::{Owned, cuda, out};
 use crate::track::{Access, Span};
 
@@ -36,6 +36,7 @@ pub(super) struct LentBuffer {
 
 pub(super) fn capture_twice(
     device: Device,
+    rules: CaptureRules,
     uses: &[ResourceUse<'_>],
     call: ForeignCall<'_>,
 ) -> Result<Captures> {
@@ -44,7 +45,7 @@ pub(super) fn capture_twice(
         .iter()
         .map(|one| (one.address(), one.span.len()))
         .collect();
-    let graph = StreamCapture::of_foreign(&stream, |raw| call(raw, &real))?;
+    let graph = StreamCapture::of_foreign(&stream, rules, |raw| call(raw, &real))?;
     // SAFETY: the graph is ours alone.
     let first = device.run_relaxed(|| unsafe { reader.read(graph.raw(), [0, 0]) })?;
     if first.is_empty() {
@@ -57,7 +58,7 @@ pub(super) fn capture_twice(
 
     // CUDA gives two graphs that are both alive different addresses for their allocations.
     let (mut decoys, mut moved) = (Decoys::default(), real.clone());
-    let again = StreamCapture::of_foreign(&stream, |raw| {
+    let again = StreamCapture::of_foreign(&stream, rules, |raw| {
         device.run(|| {
             for (one, (address, _)) in uses.iter().zip(&mut moved) {
                 *address = decoys.stand_in_for(one, raw)?;

@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::graph::{Graph, GraphOptions};
 use crate::op::{Action, Arg, Op, Operands, Pointers, sealed::Shape};
-use crate::queue::{ForeignCall, Recorder, foreign_order};
+use crate::queue::{ForeignCall, foreign_order};
 
 /// Options for [`Graph::import`].
 #[derive(Clone, Debug, Default)]
@@ -128,17 +128,19 @@ fn import(
     buffers: &[Arg<'_>],
     call: ForeignCall<'_>,
 ) -> Result<(Graph, ImportReport)> {
-    let recorder = Recorder::new(device, options.graph.arena, options.graph.shape)?;
+    let rules = options.graph.rules;
+    let recorder = options.graph.recorder(device)?;
     Op::check_real(buffers)?;
     recorder.check(Op::new(&Action::Foreign(None), buffers))?;
     let uses: Vec<_> = buffers.iter().filter_map(Arg::as_use).collect();
-    let captures = capture_twice(device, &uses, call)?;
+    let captures = capture_twice(device, rules, &uses, call)?;
     let (memory, dependencies) = device.run_relaxed(|| {
         let memory = CapturedMemory::of(&captures)?;
         Dependencies::of(&captures, &memory).map(|dependencies| (memory, dependencies))
     })?;
     let mut plan = translate(recorder, buffers, &captures.first, &memory, &dependencies)?;
     plan.kept.push(Arc::new(captures.graph));
+    plan.declare_buffers_in(&plan.facts.clone())?;
     if !options.unordered {
         plan.declared.push(foreign_order(device));
     }

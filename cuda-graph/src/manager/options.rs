@@ -1,8 +1,9 @@
 //! [`ManagerOptions`].
 
 use crate::exec::ExecOptions;
-use crate::graph::{CaptureMode, GraphOptions};
+use crate::graph::GraphOptions;
 use crate::memory::Arena;
+use crate::queue::CaptureMode;
 
 /// Options for a [`GraphManager`](crate::GraphManager).
 #[derive(Clone, Debug)]
@@ -51,6 +52,14 @@ impl ManagerOptions {
     /// one arena never run at the same time.
     pub fn arena(mut self, arena: &Arena) -> Self {
         self.arena = Some(arena.clone());
+        self
+    }
+
+    /// Sets how the manager's graphs are recorded and captured. Their scratch lies in the arena
+    /// that `options` names, or else in one of the manager's own.
+    pub fn graph(mut self, options: GraphOptions) -> Self {
+        self.arena = options.arena.clone().or(self.arena);
+        self.graph = options;
         self
     }
 

@@ -17,7 +17,8 @@ impl<K: Hash + Eq> GraphManager<K> {
     ///
     /// The closure is called every time, and what it issues is compared with the last run under
     /// this key. The result is the same as running the closure on `stream.queue()`, provided that
-    /// it issues all its work through the queue. If the closure fails, none of its work runs,
+    /// it issues all its work through the queue. A guard, a download or eager work that conflicts with
+    /// what it has issued so far fails with [`Busy`](crate::ErrorKind::Busy). If the closure fails, none of its work runs,
     /// unless this run is [eager](Self::set_eager).
     ///
     /// A graph keeps alive the buffers of its last run. When an allocation finds no room, idle
@@ -74,19 +75,13 @@ impl<K: Hash + Eq> GraphManager<K> {
         let spare = store.recorders.pop();
         drop(store);
 
-        let mut recorder = spare.map_or_else(
-            || {
-                Recorder::new(
-                    self.device,
-                    Some(self.arena.clone()),
-                    self.graph_options.shape,
-                )
-                .map(Box::new)
-            },
-            Ok,
-        )?;
+        let mut recorder = match spare {
+            Some(recorder) => recorder,
+            None => Box::new(self.graph_options.clone().recorder(self.device)?),
+        };
         recorder.compare_with(exec.as_ref().map(GraphExec::plan).transpose()?);
         let value = work(&mut recorder.queue())?;
+        recorder.step.end();
         recorder.check_nothing_escaped()?;
         let outcome = match exec {
             Some(exec) => self.run_again(key, exec, &mut recorder, stream)?,

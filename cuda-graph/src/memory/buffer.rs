@@ -3,15 +3,11 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
-use bytemuck::Pod;
-
-use super::{
-    MemoryRef, Region, ScratchHandle, byte_len, sealed, view::length_methods, view::view_methods,
-};
-use crate::device::{Device, MemoryKind, Resource};
-use crate::error::{Result, bail};
+use super::{MemoryRef, Region, ScratchHandle, sealed, view::length_methods, view::view_methods};
+use crate::device::{Device, Owner, Resource};
+use crate::runtime::forked;
 use crate::track::Span;
 
 /// An array in device memory.
@@ -44,45 +40,22 @@ enum BufferStorage {
         resource: Arc<Resource>,
         _claim: Arc<()>,
     },
+    /// Other code's memory. The resource keeps the owner for at least as long as this share of it lives.
+    Wrapped {
+        _owner: Option<Owner>,
+        resource: Arc<Resource>,
+    },
 }
 
 impl Drop for BufferStorage {
     #[inline]
     fn drop(&mut self) {
-        if let Self::Real(resource) = self {
+        match self {
             // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::take(resource) }.release();
+            Self::Real(resource) => unsafe { ManuallyDrop::take(resource) }.release(),
+            Self::Wrapped { resource, .. } if !forked() => resource.leave_to_graphs(),
+            _ => {}
         }
-    }
-}
-
-impl<T: Pod> DeviceBuffer<T> {
-    /// Wraps device memory that other code allocated. `owner` is dropped once the buffer, and every
-    /// graph and launch that uses it, is gone.
-    ///
-    /// # Safety
-    /// Until `owner` is dropped, `ptr` points to `len` elements that `device` can access. Other
-    /// code's accesses, and those through another wrapping of the same bytes, are ordered with the
-    /// library's by the caller, for example by sharing a stream.
-    pub unsafe fn from_raw(
-        device: &Device,
-        ptr: *mut T,
-        len: usize,
-        owner: impl Send + 'static,
-    ) -> Result<Self> {
-        device.usable()?;
-        let bytes = byte_len::<T>(len)?;
-        if len > 0
-            && (ptr.is_null() || !ptr.is_aligned() || (ptr as usize).checked_add(bytes).is_none())
-        {
-            bail!(
-                InvalidArgument,
-                "{ptr:p} is null or misaligned for {}",
-                std::any::type_name::<T>()
-            );
-        }
-        let resource = Resource::of_owner(*device, MemoryKind::Device, ptr as usize, bytes, owner);
-        Ok(Self::of(resource))
     }
 }
 
@@ -102,6 +75,13 @@ impl<T> DeviceBuffer<T> {
         }
     }
 
+    pub(super) fn of_wrapped(resource: Arc<Resource>, _owner: Option<Owner>) -> Self {
+        Self {
+            storage: BufferStorage::Wrapped { resource, _owner },
+            element: PhantomData,
+        }
+    }
+
     #[inline]
     pub(crate) fn of_scratch(handle: ScratchHandle) -> Self {
         Self {
@@ -117,7 +97,9 @@ impl<T> DeviceBuffer<T> {
     pub fn device(&self) -> Device {
         match &self.storage {
             BufferStorage::Real(resource) => resource.device,
-            BufferStorage::Variable { resource, .. } => resource.device,
+            BufferStorage::Variable { resource, .. } | BufferStorage::Wrapped { resource, .. } => {
+                resource.device
+            }
             BufferStorage::Scratch(handle) => handle.log.device,
         }
     }
@@ -126,34 +108,26 @@ impl<T> DeviceBuffer<T> {
     pub fn named(self, name: &str) -> Self {
         match &self.storage {
             BufferStorage::Real(resource) => resource.set_name(name),
-            BufferStorage::Variable { resource, .. } => resource.set_name(name),
+            BufferStorage::Variable { resource, .. } | BufferStorage::Wrapped { resource, .. } => {
+                resource.set_name(name)
+            }
             BufferStorage::Scratch(handle) => handle.set_name(name),
         }
         self
     }
 
-    /// Returns the buffer's device address. During a recording, [scratch](crate#terms) has no
-    /// address yet, so for scratch this returns null and logs a warning. To put an address in a
-    /// kernel's struct, use a [`StructArg`](crate::StructArg), which works for scratch too.
+    /// Returns the buffer's device address.
     ///
-    /// The library does not see accesses through the address. Declare them with
+    /// A kernel's argument or captured [foreign](crate#terms) work that holds the address counts as
+    /// writing the whole buffer, unless you declare how it uses it. The library cannot see an
+    /// address that is stored in device memory, or that eager foreign work uses: declare those with
     /// [`indirect`](crate::indirect) or [`Queue::foreign`](crate::Queue::foreign).
+    ///
+    /// A graph's [scratch](crate#terms) has no address yet, so for that this returns null, and the
+    /// recording fails. To put a buffer in a kernel's struct, use a [`StructArg`](crate::StructArg).
     pub fn as_raw(&self) -> *mut T {
-        let address = sealed::Memory::region(self).address();
-        address.unwrap_or_else(warn_of_null_scratch) as *mut T
+        sealed::Memory::region(self).expose() as *mut T
     }
-}
-
-#[cold]
-fn warn_of_null_scratch() -> usize {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| {
-        log::warn!(
-            "as_raw was called on a graph's scratch, which has no address yet, and gave null. Pass the buffer \
-             itself, or put it in a StructArg. This is logged once."
-        )
-    });
-    0
 }
 
 impl<T> sealed::Memory for DeviceBuffer<T> {
@@ -161,7 +135,9 @@ impl<T> sealed::Memory for DeviceBuffer<T> {
     fn region(&self) -> Region<'_> {
         match &self.storage {
             BufferStorage::Real(resource) => Region::whole(resource),
-            BufferStorage::Variable { resource, .. } => Region::whole(resource),
+            BufferStorage::Variable { resource, .. } | BufferStorage::Wrapped { resource, .. } => {
+                Region::whole(resource)
+            }
             BufferStorage::Scratch(handle) => Region {
                 memory: MemoryRef::Scratch {
                     log: handle.log.id,

@@ -236,10 +236,10 @@ impl<T> GrowingBuffer<T> {
         self
     }
 
-    /// Returns the buffer's device address, which never changes. The library does not see accesses
-    /// through the address.
+    /// Returns the buffer's device address, which never changes. See
+    /// [`DeviceBuffer::as_raw`](crate::DeviceBuffer::as_raw).
     pub fn as_raw(&self) -> *mut T {
-        self.resource.address as *mut T
+        Region::whole(&self.resource).expose() as *mut T
     }
 }
 

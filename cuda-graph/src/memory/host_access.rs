@@ -164,9 +164,10 @@ macro_rules! guarded_buffer_impls {
             }
 
             /// Returns the buffer's address, which is the same on the host and on the device. The
-            /// library does not see accesses through the address.
+            /// library does not see the host's accesses through it. For the device's, see
+            /// [`DeviceBuffer::as_raw`](crate::DeviceBuffer::as_raw).
             pub fn as_raw(&self) -> *mut T {
-                self.memory.resource.address as *mut T
+                Region::whole(&self.memory.resource).expose() as *mut T
             }
         }
 

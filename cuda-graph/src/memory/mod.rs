@@ -45,6 +45,7 @@ mod scratch_log;
 #[cfg(unix)]
 mod sharing;
 mod view;
+mod wrapped;
 
 pub(crate) use access::sealed;
 pub use access::{Source, Target};

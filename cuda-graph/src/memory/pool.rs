@@ -55,7 +55,7 @@ pub(super) struct PoolInner {
     caches: bool,
     /// Present if it is shareable.
     #[cfg(unix)]
-    pub(super) descriptor: Option<std::os::fd::OwnedFd>,
+    pub(super) descriptor: Option<super::sharing::Sharing>,
     pub(super) inventory: &'static PoolInventory,
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::device::{MemoryKind, Resource};
+use crate::device::{MemoryKind, Resource, Step};
 use crate::track::Span;
 
 /// A share of something, borrowed until a graph needs its own.
@@ -92,6 +92,17 @@ impl<'a> Region<'a> {
     pub(crate) fn address(&self) -> Option<usize> {
         self.resource()
             .map(|resource| resource.address + self.span.start)
+    }
+
+    /// Its address, for the program to use as it likes. Scratch has none, so its recording is made to fail.
+    pub(crate) fn expose(&self) -> usize {
+        match &self.memory {
+            MemoryRef::Real(resource) => resource.expose(),
+            MemoryRef::Scratch { log, .. } | MemoryRef::Condition { log, .. } => {
+                Step::note_null_address(*log);
+            }
+        }
+        self.address().unwrap_or(0)
     }
 
     /// Its length, less what a growing buffer has yet to grow into.

@@ -11,10 +11,10 @@ use cuda_graph_sys::{self as sys, cudaMemAllocationHandleType as HandleType};
 
 use super::driver_pool::DriverPool;
 use super::{DeviceBuffer, MemoryPool, byte_len, sealed::Memory};
-use crate::device::{Allocation, Device, MemoryKind, Point, Resource, UserValue};
+use crate::device::{Device, Point, Resource, UserValue};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{cuda, lock, out};
-use crate::track::Span;
+use crate::track::Access;
 
 const DESCRIPTOR: HandleType = HandleType::cudaMemHandleTypePosixFileDescriptor;
 
@@ -24,6 +24,13 @@ const TICKET_START: &[u8; 8] = b"cugraph1";
 /// By raw handle or address, how many imports there are. Importing a thing again gives the same one, and CUDA
 /// does not count how often.
 static IMPORTS: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+
+/// What a shareable pool has given to other processes.
+pub(super) struct Sharing {
+    descriptor: OwnedFd,
+    /// By ticket, a share of the buffer's memory for each time that it was exported.
+    exports: Mutex<BTreeMap<Vec<u8>, Vec<Arc<Resource>>>>,
+}
 
 impl MemoryPool {
     /// Returns a file descriptor through which another process can map this pool, as an
@@ -37,19 +44,21 @@ impl MemoryPool {
     /// [shareable](crate::PoolOptions::shareable).
     #[doc(alias = "cudaMemPoolExportToShareableHandle")]
     pub fn export(&self) -> Result<OwnedFd> {
-        self.descriptor()?.try_clone().map_err(Error::other)
+        self.sharing()?.descriptor.try_clone().map_err(Error::other)
     }
 
     /// Waits for the work on one of this pool's buffers, and returns a *ticket*: bytes with which
-    /// the other process can [map the buffer](ImportedPool::buffer). Keep the buffer until that
-    /// process has released its mapping.
+    /// the other process can [map the buffer](ImportedPool::buffer).
+    ///
+    /// The pool then keeps the buffer's memory alive for that process, even if the buffer is
+    /// dropped, until you call [`end_export`](Self::end_export) or drop the pool.
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the buffer is empty, or was not
     /// allocated from this pool.
     #[doc(alias = "cudaMemPoolExportPointer")]
     pub fn export_buffer<T: Pod>(&self, buffer: &DeviceBuffer<T>) -> Result<Vec<u8>> {
-        self.descriptor()?;
+        let sharing = self.sharing()?;
         let (device, region) = (self.device(), buffer.region());
         let Some(resource) = region
             .resource()
@@ -60,7 +69,7 @@ impl MemoryPool {
                 "the buffer is empty, or was not allocated from this pool"
             );
         };
-        let work = device.unfinished_work(resource.slot, Span::ALL);
+        let work = device.run(|| device.work_before_host(resource, Access::Write))?;
         let exported: sys::cudaMemPoolPtrExportData = device.run_relaxed(|| {
             work.iter().try_for_each(Point::wait)?;
             // SAFETY: the address is that of a live allocation, and the output is a valid place.
@@ -71,18 +80,42 @@ impl MemoryPool {
                 ))
             })
         })?;
-        Ok([
-            TICKET_START,
-            &(resource.bytes as u64).to_le_bytes(),
-            &exported.reserved[..],
-        ]
-        .concat())
+        let bytes = (resource.bytes as u64).to_le_bytes();
+        let ticket = [TICKET_START, &bytes, &exported.reserved[..]].concat();
+        let mut exports = lock(&sharing.exports);
+        let shares = exports.entry(ticket.clone()).or_default();
+        shares.push(resource.clone());
+        Ok(ticket)
     }
 
-    fn descriptor(&self) -> Result<&OwnedFd> {
+    /// Says that the other process has released its mapping of the buffer that `ticket` stands
+    /// for. The memory can be reused once this has been called for each time that the buffer was
+    /// [exported](Self::export_buffer), and the buffer has been dropped.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the ticket is not of this pool, or its export
+    /// has already ended.
+    pub fn end_export(&self, ticket: &[u8]) -> Result<()> {
+        let mut exports = lock(&self.sharing()?.exports);
+        let Some(share) = exports.get_mut(ticket).and_then(Vec::pop) else {
+            bail!(
+                NotFound,
+                "the ticket is not of this pool, or its export has already ended"
+            );
+        };
+        if exports[ticket].is_empty() {
+            exports.remove(ticket);
+        }
+        // Freeing the memory can run users' destructors, so that waits until the lock is given up.
+        drop(exports);
+        drop(share);
+        Ok(())
+    }
+
+    fn sharing(&self) -> Result<&Sharing> {
         self.device().usable()?;
         match &self.0.descriptor {
-            Some(descriptor) => Ok(descriptor),
+            Some(sharing) => Ok(sharing),
             None => bail!(
                 InvalidArgument,
                 "the pool was not made with PoolOptions::shareable"
@@ -93,7 +126,7 @@ impl MemoryPool {
 
 impl DriverPool {
     /// Exports a shareable pool. CUDA exports none of its buffers until that has been done.
-    pub(super) fn export(&self) -> Result<OwnedFd> {
+    pub(super) fn export(&self) -> Result<Sharing> {
         let (pool, mut raw) = (self.raw().unwrap_or_default(), -1);
         // SAFETY: the pool is ours, and the output takes a new descriptor, which is then ours too.
         let inheritable = self.device.run_relaxed(|| unsafe {
@@ -106,14 +139,17 @@ impl DriverPool {
             Ok(OwnedFd::from_raw_fd(raw))
         })?;
         // Every child process would inherit CUDA's descriptor, and none inherits a duplicate.
-        inheritable.try_clone().map_err(Error::other)
+        Ok(Sharing {
+            descriptor: inheritable.try_clone().map_err(Error::other)?,
+            exports: Mutex::default(),
+        })
     }
 }
 
 /// Another process's [`MemoryPool`], whose buffers this process can map.
 ///
-/// Within this process, a mapped buffer is ordered and kept alive like any other. The library does
-/// neither between the two processes: they must tell each other when they have finished with the
+/// Within this process, a mapped buffer is ordered and kept alive like any other. The library cannot
+/// order the work of two processes: they must tell each other when they have finished with the
 /// buffer.
 ///
 /// ```no_run
@@ -208,9 +244,9 @@ impl ImportedPool {
     /// buffer is not a whole number of elements of `T`.
     ///
     /// # Safety
-    /// [`export_buffer`](MemoryPool::export_buffer) of this pool made the ticket, and that process keeps its
-    /// buffer until this one is released. The caller orders that process's accesses with this one's, and those
-    /// through another mapping of the same buffer.
+    /// [`export_buffer`](MemoryPool::export_buffer) of this pool made the ticket, and that process does not
+    /// [end the export](MemoryPool::end_export) until this buffer is released. The caller orders that process's
+    /// accesses with this one's.
     #[doc(alias = "cudaMemPoolImportPointer")]
     pub unsafe fn buffer<T: Pod>(&self, ticket: &[u8]) -> Result<DeviceBuffer<T>> {
         let (bytes, mut exported) = parse(ticket).ok_or_else(|| {
@@ -234,18 +270,9 @@ impl ImportedPool {
         let import = Import::new(device, Some(self.clone()), || {
             out(import).map(|address: *mut c_void| address as usize)
         })?;
-        let address = import.raw;
-        let resource = Resource::of_owner(device, MemoryKind::Device, address, bytes, import);
-        if device
-            .run(|| Allocation::at(address))?
-            .is_none_or(|found| found.span().len() < bytes)
-        {
-            bail!(
-                InvalidArgument,
-                "the ticket speaks of {bytes} bytes, and its allocation has fewer"
-            );
-        }
-        Ok(DeviceBuffer::of(resource))
+        let (address, len) = (import.raw as *mut T, bytes / size_of::<T>());
+        // SAFETY: the import keeps the memory mapped, and the caller orders the other process's accesses.
+        unsafe { DeviceBuffer::from_raw(&device, address, len, import) }
     }
 
     /// The device that the pool's memory is on.

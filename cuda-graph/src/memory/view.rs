@@ -196,13 +196,10 @@ macro_rules! views {
                 check_holds::<U>(&self.0).map(|()| $view::whole(self.0))
             }
 
-            /// Returns the address of the first element. During a recording, [scratch](crate#terms)
-            /// has no address yet, so for a view of scratch this returns null.
-            ///
-            /// The library does not see accesses through the address. Declare them with
-            /// [`indirect`](crate::indirect) or [`Queue::foreign`](crate::Queue::foreign).
+            /// Returns the address of the first element, as
+            /// [`DeviceBuffer::as_raw`](crate::DeviceBuffer::as_raw) does.
             pub fn as_raw(&self) -> *mut T {
-                self.0.address().unwrap_or(0) as *mut T
+                self.0.expose() as *mut T
             }
         }
 

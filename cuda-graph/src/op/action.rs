@@ -70,6 +70,8 @@ pub(crate) struct ForeignGraph {
     /// The addresses and lengths that it was given.
     pub(crate) spans: Box<[(usize, usize)]>,
     pub(crate) facts: Box<[Fact]>,
+    /// The buffers that it uses without having declared them. They end its node's arguments.
+    pub(crate) undeclared: Vec<Arg<'static>>,
 }
 
 impl Kernel {

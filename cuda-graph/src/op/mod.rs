@@ -13,6 +13,7 @@
 mod action;
 mod arg;
 mod as_node;
+mod by_address;
 mod host;
 mod kernel_args;
 mod kernel_call;
@@ -26,6 +27,7 @@ mod watch;
 pub(crate) use action::{Action, ConditionalKind, CopyRows, ForeignGraph, Op};
 pub(crate) use arg::{Arg, ValueBytes, places_of, regions};
 pub(crate) use as_node::{NodeParams, set_attributes, with_params};
+pub(crate) use by_address::UndeclaredBuffers;
 pub(crate) use host::{HostCall, HostFn};
 pub use kernel_args::{ArgList, Indirect, KernelArg, KernelArgs, Optional, indirect, optional};
 pub(crate) use kernel_call::NEAR_PATTERN;

@@ -124,6 +124,10 @@ impl<M: ScratchMemory> AddressMap<M> {
         }
     }
 
+    pub(super) fn leased_range(&self) -> Option<Arc<Resource>> {
+        (self.lease.as_ref()).map(|lease| lease.range.resource.clone())
+    }
+
     pub(super) fn range(&self, scratch: u32) -> Option<SegmentRange> {
         *self.ranges.get(scratch as usize)?
     }

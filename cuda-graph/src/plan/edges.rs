@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::order::{JOINED, NodeOrder};
-use super::uses::MemoryKey;
+use super::uses::{KeyedUse, MemoryKey};
 use super::{EdgeOrigin, Plan, Vertex};
 use crate::op::Action;
 use crate::track::{CHAINS_KEPT, Hazards};
@@ -76,6 +76,27 @@ impl EdgePass {
                     .record(span, access, &place, follows);
             }
         }
+    }
+
+    /// Orders the last node by `uses` too, which were found only after it was planned. Returns whether that took
+    /// any edges. The order does not learn of them, which can only make later answers more cautious.
+    pub(super) fn add_late_uses(&mut self, plan: &mut Plan, uses: &[KeyedUse]) -> bool {
+        let index = self.order.nodes() - 1;
+        let (node, order) = (&mut plan.nodes[index], &self.order);
+        let (place, mut sources) = (order.place_of(index as u32), Vec::new());
+        let follows = |&earlier: &u32| order.reachability.precedes(earlier, place);
+        for &(key, span, access) in uses {
+            let hazards = &mut self.scopes[node.scope as usize].hazards;
+            let hazards = hazards.entry(key).or_default();
+            hazards.conflicts(span, access, |&earlier| sources.push(earlier));
+            hazards.record(span, access, &place, follows);
+        }
+        sources.sort_unstable();
+        sources.dedup();
+        sources.retain(|earlier| *earlier != place && !follows(earlier));
+        let vertices = sources.iter().map(|&source| order.vertex_at(source));
+        node.add_edges(EdgeOrigin::Inferred, vertices);
+        !sources.is_empty()
     }
 
     /// Whether an edge from `source` would put no node from place `first` on behind a further gate.

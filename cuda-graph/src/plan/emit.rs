@@ -160,6 +160,7 @@ impl NodeHandles {
         is_watched: bool,
         call: impl FnOnce(NodeParams<'_>) -> Result<T>,
     ) -> Result<T> {
+        let _awake = plan.keep_args_awake(op.args)?;
         let address = |region: &Region<'_>| plan.address(region, &self.conditions);
         if is_watched {
             let child = Action::Child(InputWatch::graph_around(plan.device, op, &address)?);
@@ -238,7 +239,7 @@ impl NodeHandles {
             };
             self.nodes[index] = self
                 .with_params(plan, op, is_watched, add)
-                .map_err(|error| plan.explain(error).at(plan.id_of(index)))?;
+                .map_err(|error| error.at(plan.id_of(index)))?;
             for (case, &scope) in plan.nodes[index].bodies().iter().enumerate() {
                 let body = *bodies.add(case);
                 for &member in &plan.scopes[scope as usize].members {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::ArenaShare;
 use super::emit::Fitting;
-use crate::device::Device;
+use crate::device::{Device, Resource};
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, GraphSummary};
 use crate::kernel::{CapturedLaunch, RawAttribute};
@@ -103,6 +103,8 @@ pub(crate) struct ScratchLayout {
     pub(super) ranges: Vec<Option<SegmentRange>>,
     pub(crate) names: HashMap<u32, Box<str>>,
     pub(crate) memory: ArenaShare,
+    /// The arena's range, if scratch lies in it. Unlike `memory`, this is known before planning has ended.
+    pub(super) leased_range: Option<Arc<Resource>>,
     /// Each time that the planner ran before the recording had ended.
     pub(crate) checkpoints: Vec<Checkpoint>,
     /// The requests whose buffers had been dropped by the last of those times, in order.
@@ -135,7 +137,7 @@ pub(crate) struct Plan {
     pub(crate) conditions: u32,
     pub(crate) layout: ScratchLayout,
     pub(crate) kept: Vec<KeptValue>,
-    /// The uses of an adopted graph, which no node of ours accounts for.
+    /// The uses that no node of ours accounts for: an adopted graph's, and those of other code's undeclared nodes.
     pub(crate) declared: Vec<Arg<'static>>,
     /// Whether a recording made it, and a manager can compare the next with it. Not so for a capture's, or
     /// after a patch by hand.

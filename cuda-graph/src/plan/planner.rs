@@ -5,9 +5,10 @@ use super::budget::Budget;
 use super::edges::EdgePass;
 use super::scratch::ScratchPass;
 use super::verify::debug_verify;
-use super::{Checkpoint, Plan, ScratchLayout};
+use super::{Checkpoint, MemoryKey, Plan, ScratchLayout};
 use crate::error::{ErrorKind, Result};
 use crate::memory::Arena;
+use crate::op::{Arg, regions};
 
 /// What the user has said about the edges that the library may add.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,6 +63,16 @@ impl<M: ScratchMemory> Planner<M> {
         Ok(())
     }
 
+    /// Gives the last node more arguments, which are real buffers. Returns whether it had been planned already,
+    /// and has gained edges.
+    pub(crate) fn add_late_args(&mut self, plan: &mut Plan, args: &[Arg<'static>]) -> bool {
+        let last = plan.nodes.last_mut().expect("there is a node to add to");
+        last.work.args.extend_from_slice(args);
+        let keyed = |(region, access)| (MemoryKey::of(region), region.span, access);
+        let uses: Vec<_> = regions(args).map(keyed).collect();
+        self.edges.order.nodes() == plan.nodes.len() && self.edges.add_late_uses(plan, &uses)
+    }
+
     /// Plans the rest of a finished recording. If there is no memory for its scratch, it can be called again.
     pub(crate) fn finish(&mut self, plan: &mut Plan) -> Result<()> {
         self.run_in_the_memory_there_is(plan, None)?;
@@ -95,6 +106,8 @@ impl<M: ScratchMemory> Planner<M> {
     fn run_passes(&mut self, plan: &mut Plan, end: Option<Checkpoint>) -> Result<()> {
         self.edges
             .run(plan, end.map_or(plan.nodes.len(), |end| end.nodes));
-        self.scratch.run(plan, &mut self.edges, end)
+        self.scratch.run(plan, &mut self.edges, end)?;
+        plan.layout.leased_range = self.scratch.addresses.leased_range();
+        Ok(())
     }
 }

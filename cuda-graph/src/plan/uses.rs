@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::{Node, NodeWork, Plan};
-use crate::device::{Event, Footprint, SharedUse};
-use crate::error::{Error, ErrorKind};
+use crate::device::{Event, Footprint, KeptAwake, RecordedUses, ResourceUse, SharedUse};
+use crate::error::Result;
 use crate::foreign::{Fact, OutsideAllocations};
 use crate::memory::{MemoryRef, Region, SharedRef};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, HostFn, regions};
+use crate::op::{Action, Arg, HostFn, UndeclaredBuffers, regions};
 use crate::track::{Access, Span, Usage};
 
 /// The identity of some memory, whether or not it has an address yet.
@@ -41,6 +41,16 @@ pub(crate) struct LaunchListeners {
 }
 
 impl NodeWork {
+    /// Whether it holds other code's nodes that point at any allocation.
+    pub(crate) fn has_foreign_pointers(&self) -> bool {
+        let is_pointer = |fact: &Fact| matches!(fact, Fact::PointsInto { .. });
+        match (&self.action, &self.child) {
+            (Action::Foreign(Some(foreign)), _) => foreign.facts.iter().any(is_pointer),
+            (_, Some(child)) => child.all_facts().iter().any(|(_, fact)| is_pointer(fact)),
+            _ => false,
+        }
+    }
+
     /// Its uses of real resources, a closure's token included.
     pub(crate) fn uses(&self) -> impl Iterator<Item = SharedUse<'_>> + Clone {
         let token = match &self.action {
@@ -48,6 +58,18 @@ impl NodeWork {
             _ => None,
         };
         self.args.iter().filter_map(Arg::as_shared_use).chain(token)
+    }
+}
+
+impl RecordedUses for Plan {
+    fn visit_uses(&self, index: usize, visit: &mut dyn FnMut(ResourceUse<'_>)) {
+        let args = self
+            .nodes
+            .get(index)
+            .map_or(&[][..], |node| &node.work.args);
+        for one in args.iter().filter_map(Arg::as_use) {
+            visit(one);
+        }
     }
 }
 
@@ -94,13 +116,33 @@ impl Plan {
         Footprint::of(own.chain(declared).chain(self.layout.memory.uses()))
     }
 
-    /// CUDA refuses a node that points at memory which is asleep, and does not say why. This does.
-    #[cold]
-    pub(crate) fn explain(&self, error: Error) -> Error {
-        match error.kind() {
-            ErrorKind::Cuda => self.footprint().check_awake().err().unwrap_or(error),
-            _ => error,
-        }
+    /// Keeps all that it uses awake, for a call that hands its graph to CUDA.
+    pub(crate) fn keep_awake(&self) -> Result<KeptAwake<'_>> {
+        let args = self.nodes.iter().flat_map(|node| &node.work.args);
+        let real = args.chain(&self.declared).filter_map(Arg::as_shared_use);
+        KeptAwake::all((real.chain(self.layout.memory.uses())).map(|one| &**one.resource))
+    }
+
+    /// Keeps the memory among one of its nodes' `args` awake.
+    #[inline]
+    pub(crate) fn keep_args_awake<'a>(&'a self, args: &'a [Arg<'_>]) -> Result<KeptAwake<'a>> {
+        KeptAwake::all(
+            regions(args).filter_map(|(region, _)| match &region.memory {
+                MemoryRef::Real(resource) => Some(&***resource),
+                MemoryRef::Scratch { .. } => self.layout.leased_range.as_deref(),
+                MemoryRef::Condition { .. } => None,
+            }),
+        )
+    }
+
+    /// Declares the library's buffers that `facts` point into, where its nodes have no arguments to say so.
+    pub(crate) fn declare_buffers_in(&mut self, facts: &[(NodeId, Fact)]) -> Result<()> {
+        let declared = self.declared.iter().filter_map(Arg::as_use);
+        let declared = declared.map(|one| (Span::new(one.address(), one.span.len()), one.access));
+        let found = UndeclaredBuffers::new(self.device, declared)
+            .in_facts(facts.iter().map(|(_, fact)| fact))?;
+        self.declared.extend(found);
+        Ok(())
     }
 
     /// Its footprint as the arguments of a child node, in an order that depends on nothing else.

@@ -111,7 +111,7 @@ fn check_node(plan: &Plan, node: &Node, index: u32) -> Result<(), Violation> {
     }
     if let Action::Foreign(Some(foreign)) = &node.work.action
         && !plan
-            .spans(&node.work.args)
+            .spans(&node.work.args[..node.work.args.len() - foreign.undeclared.len()])
             .eq(foreign.spans.iter().copied())
     {
         return Err(Violation::Moved { node: index });

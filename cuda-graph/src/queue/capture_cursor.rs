@@ -10,8 +10,9 @@ use std::mem;
 use cuda_graph_sys as sys;
 use smallvec::SmallVec;
 
-use super::StreamCapture;
+use super::capture_rules::DefaultStreamTrap;
 use super::stream_capture::CapturePosition;
+use super::{CaptureRules, StreamCapture};
 use crate::device::{Device, Priority};
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, NodeReader, RawNode, ReadNode, add_missing_edges};
@@ -34,6 +35,9 @@ pub(crate) struct CaptureCursor {
     outer_forks: usize,
     device: Device,
     pub(crate) reading: CaptureReading,
+    pub(super) rules: CaptureRules,
+    /// Set once other code can add work outside any foreign call.
+    trap: Option<DefaultStreamTrap>,
 }
 
 /// How far a capture has got with reading the nodes that other code made.
@@ -52,7 +56,12 @@ pub(super) struct CaptureBranch {
 }
 
 impl CaptureCursor {
-    pub(crate) fn new(device: Device, capture: StreamCapture, priority: i32) -> Self {
+    pub(crate) fn new(
+        device: Device,
+        capture: StreamCapture,
+        priority: i32,
+        rules: CaptureRules,
+    ) -> Self {
         Self {
             capture,
             handles: NodeHandles::default(),
@@ -62,7 +71,17 @@ impl CaptureCursor {
             outer_forks: 0,
             device,
             reading: CaptureReading::default(),
+            rules,
+            trap: None,
         }
+    }
+
+    /// Notes that other code has the stream, so that work which it leaves on stream 0 fails the capture.
+    pub(crate) fn expect_raw_calls(&mut self) -> Result<()> {
+        if self.trap.is_none() {
+            self.trap = DefaultStreamTrap::set(self.device, self.rules)?;
+        }
+        Ok(())
     }
 
     /// Makes a new node follow the stream's last ones, and run at the stream's priority.
@@ -84,6 +103,9 @@ impl CaptureCursor {
     /// Where the next node goes. Fails if the capture is broken, or safe code has added work to it.
     pub(crate) fn position(&mut self) -> Result<CapturePosition> {
         let position = self.capture.position()?;
+        if let Some(trap) = &self.trap {
+            trap.check()?;
+        }
         if let Some(private) = self.capture.private_stream() {
             let raw_calls = self.capture.last_nodes_on(private, &position)?;
             self.note_undeclared(&raw_calls)?;
@@ -174,6 +196,24 @@ impl CaptureCursor {
             self.handles.add(plan, graph.0, index, &deps, &data)
         })?;
         self.move_past(index)
+    }
+
+    /// Gives the nodes of the foreign work `index` the edges that its node has gained since they were captured.
+    pub(super) fn add_late_edges(
+        &self,
+        plan: &Plan,
+        index: usize,
+        nodes: &[RawNode],
+    ) -> Result<()> {
+        let graph = self.capture.position()?.graph;
+        let deps = plan.deps(&plan.nodes[index]).into_iter();
+        let earlier: Vec<_> = deps.map(|dep| self.handles.nodes[dep as usize]).collect();
+        for &node in nodes {
+            // SAFETY: as in `add`; the dependencies were made before the foreign work.
+            let order = || unsafe { add_missing_edges(graph.0, &earlier, node) };
+            self.device.run_relaxed(order)?;
+        }
+        Ok(())
     }
 
     /// Moves `position` past one step of `watch`, if there is one.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::emptied::{emptied, is_emptied};
 use super::{Recorder, RecorderMode};
-use crate::device::MemoryKind;
+use crate::device::{MemoryKind, RecordedUses, StepKind};
 use crate::error::Result;
 use crate::foreign::RawGraph;
 use crate::kernel::{KernelInfo, LaunchConfig};
@@ -64,6 +64,8 @@ impl Recorder {
             }
             _ => (next_id(), RecorderMode::RECORD),
         };
+        let earlier = (self.mode.previous().cloned()).map(|plan| plan as Arc<dyn RecordedUses>);
+        self.step.begin(StepKind::Run, self.log.id, earlier);
     }
 
     /// Empties it and lets go of all that it owns, but keeps its memory.
@@ -204,6 +206,9 @@ impl Recorder {
                 self.differences
                     .add(self.count, work.op(), None, OpDiff::Memory);
             }
+        }
+        if matches!(diff, OpDiff::Memory | OpDiff::Refused(_)) {
+            self.note_uses(self.count, op.args);
         }
         self.count_node(op.action.nodes());
         Ok(true)

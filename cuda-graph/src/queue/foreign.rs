@@ -5,18 +5,18 @@ use std::sync::Arc;
 use cuda_graph_sys as sys;
 use smallvec::SmallVec;
 
-use super::{CaptureCursor, Destination, Queue, Recorder, StreamCapture};
+use super::{CaptureCursor, Destination, Queue, Recorder, RecorderMode, StreamCapture};
 use crate::device::{Device, EnqueueKind, PerDevice, Resource, ResourceUse, Stream};
 use crate::error::{Result, bail};
-use crate::foreign::{Fact, NodeReader, RawGraph, ReadNode, report_likely_faults};
+use crate::foreign::{Fact, NodeReader, RawGraph, RawNode, ReadNode, refuse_unsafe_copies};
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{
-    Action, Arg, ForeignGraph, InputWatch, Op, Operands, Pointers, WatchStep, regions,
-    sealed::Shape,
+    Action, Arg, ForeignGraph, InputWatch, Op, Operands, Pointers, UndeclaredBuffers, WatchStep,
+    regions, sealed::Shape,
 };
 use crate::plan::{NodeWork, Plan, add_plain_node};
-use crate::track::Access;
+use crate::track::{Access, Span};
 
 /// An address and a length in bytes for each operand.
 type OperandSpans = SmallVec<[(usize, usize); 16]>;
@@ -30,9 +30,10 @@ pub(crate) type ForeignCall<'a> =
 #[must_use]
 pub struct ForeignOptions {
     key: Option<u64>,
-    unordered: bool,
+    pub(crate) unordered: bool,
     may_be_empty: bool,
     forbids_capture: bool,
+    pub(crate) allows_pageable: bool,
     /// Another stream that the closure issues work on, and that safe code can reach.
     pub(crate) shared_stream: Option<usize>,
 }
@@ -74,6 +75,15 @@ impl ForeignOptions {
         self
     }
 
+    /// Allows the work to copy from or to pageable host memory, such as a `Vec` or a local array.
+    /// That memory must then stay allocated for as long as the graph can be launched. By default
+    /// such a copy is a [`Check`](crate::ErrorKind::Check) error when it is captured, because every
+    /// launch uses the same address again.
+    pub fn allow_pageable(mut self, on: bool) -> Self {
+        self.allows_pageable = on;
+        self
+    }
+
     /// Allows the closure to issue no work while it is captured. By default that is a
     /// [`Capture`](crate::ErrorKind::Capture) error, because it usually means that the work went to
     /// another stream. It is never an error if every buffer that the closure writes is empty.
@@ -96,8 +106,16 @@ impl Queue<'_> {
     /// needs. [`Graph::audit`](crate::Graph::audit) shows what the captured work points at.
     ///
     /// # Errors
-    /// The closure's own error, or [`Capture`](crate::ErrorKind::Capture) if it
-    /// [captures nothing](ForeignOptions::may_be_empty). In either case the whole recording fails.
+    /// The closure's own error. If its work is being captured, also:
+    ///
+    /// - [`Capture`](crate::ErrorKind::Capture) if it
+    ///   [captures nothing](ForeignOptions::may_be_empty), leaves work on
+    ///   [stream 0](crate::GraphOptions::allow_default_stream), or makes a call that a capture
+    ///   [forbids](crate::GraphOptions::capture_mode), such as `cudaMalloc`;
+    /// - [`Check`](crate::ErrorKind::Check) if it copies
+    ///   [pageable memory](ForeignOptions::allow_pageable), or fills or copies into a `&` buffer.
+    ///
+    /// After any of these the whole recording fails.
     ///
     /// # Safety
     /// The closure issues work only on the stream that it is given, or on streams that it forks from
@@ -154,6 +172,9 @@ impl Queue<'_> {
                         InvalidArgument,
                         "a condition handle cannot be given to foreign work"
                     );
+                }
+                for one in args.iter().filter_map(Arg::as_shared_use) {
+                    one.resource.expose();
                 }
                 options.may_be_empty |= writes_only_empty_buffers(args);
                 let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
@@ -231,11 +252,32 @@ impl ForeignOptions {
     }
 }
 
-/// What was read from the nodes of the foreign call `id`, after any likely fault has been reported.
-fn facts_of_call(id: NodeId, nodes: Vec<ReadNode>) -> Result<Vec<(NodeId, Fact)>> {
-    let facts = nodes.into_iter().flat_map(|(_, facts)| facts);
-    let facts: Vec<_> = facts.map(|fact| (id, fact)).collect();
-    report_likely_faults(&facts).map(|()| facts)
+/// What was read from the nodes of one foreign call.
+struct ReadCall {
+    facts: Vec<(NodeId, Fact)>,
+    /// The library's buffers that the call uses without having declared them.
+    undeclared: Vec<Arg<'static>>,
+}
+
+impl ReadCall {
+    /// Fails if the nodes of the call at `index`, which declared `args` at `spans`, do what no replay could.
+    fn of(
+        plan: &Plan,
+        index: usize,
+        options: &ForeignOptions,
+        (args, spans): (&[Arg<'_>], &[(usize, usize)]),
+        nodes: Vec<ReadNode>,
+    ) -> Result<Self> {
+        let facts = nodes.into_iter().flat_map(|(_, facts)| facts);
+        let facts: Vec<_> = facts.map(|fact| (plan.id_of(index), fact)).collect();
+        refuse_unsafe_copies(&facts, options.allows_pageable)?;
+        let declared = regions(args).zip(spans);
+        let declared = declared.map(|((_, access), &(start, len))| (Span::new(start, len), access));
+        let undeclared = UndeclaredBuffers::new(plan.device, declared)
+            .in_facts(facts.iter().map(|(_, fact)| fact))
+            .map_err(|error| error.at(plan.id_of(index)))?;
+        Ok(Self { facts, undeclared })
+    }
 }
 
 impl Recorder {
@@ -258,9 +300,10 @@ impl Recorder {
             {
                 let spans: OperandSpans = previous.spans(args).collect();
                 let graph = this.as_child(index, options, op, &spans, call)?;
-                if this
-                    .take_as_expected(Op::new(&Action::Foreign(Some(graph.clone())), args), None)?
-                {
+                let all: SmallVec<[Arg<'_>; 17]> =
+                    args.iter().chain(&graph.undeclared).cloned().collect();
+                let action = Action::Foreign(Some(graph.clone()));
+                if this.take_as_expected(Op::new(&action, &all), None)? {
                     return Ok(());
                 }
                 captured = Some(graph);
@@ -274,9 +317,13 @@ impl Recorder {
             }
             let spans: OperandSpans = this.plan.spans(args).collect();
             if this.is_in_capture() {
-                return this.with_cursor(|cursor, plan| {
-                    cursor.capture_in_place(plan, index, options, |raw| call(raw, &spans))
-                });
+                let (nodes, undeclared) = this.with_cursor(|cursor, plan| {
+                    cursor.capture_in_place(plan, index, options, &spans, call)
+                })?;
+                if this.declare_late(&undeclared) {
+                    this.with_cursor(|cursor, plan| cursor.add_late_edges(plan, index, &nodes))?;
+                }
+                return Ok(());
             }
             let foreign =
                 captured.map_or_else(|| this.as_child(index, options, op, &spans, call), Ok)?;
@@ -284,11 +331,22 @@ impl Recorder {
                 *foreign.spans, *spans,
                 "cuda-graph moved scratch that foreign work has captured"
             );
+            this.declare_late(&foreign.undeclared);
             this.total_nodes += foreign.graph.summary.nodes;
             this.plan.nodes[index].work.action = Action::Foreign(Some(foreign));
             Ok(())
         })?;
         Ok(self.plan.id_of(index))
+    }
+
+    /// Adds the buffers that were found in its nodes to the last operation. Returns whether it had been planned
+    /// already, and has gained edges.
+    fn declare_late(&mut self, undeclared: &[Arg<'static>]) -> bool {
+        if undeclared.is_empty() {
+            return false;
+        }
+        self.note_uses(self.count - 1, undeclared);
+        self.with_planner(|planner, plan| planner.add_late_args(plan, undeclared))
     }
 
     /// Captures the work as a graph of its own, unless the last recording's will do.
@@ -314,7 +372,13 @@ impl Recorder {
             Some(side) => side,
             None => self.side_stream.insert(Stream::new(&device)?),
         };
-        let raw = StreamCapture::of_foreign(side, |stream| call(stream, spans))?;
+        // While comparing, scratch lies where the last recording's does.
+        let layout_plan = match &self.mode {
+            RecorderMode::Compare(previous) => previous,
+            _ => &self.plan,
+        };
+        let _awake = layout_plan.keep_args_awake(op.args)?;
+        let raw = StreamCapture::of_foreign(side, self.rules, |stream| call(stream, spans))?;
         // SAFETY: the graph is ours alone.
         let (nodes, graph) = device.run_relaxed(|| unsafe {
             let nodes = NodeReader::default().read(RawGraph::nodes_of(raw.raw())?)?;
@@ -325,25 +389,28 @@ impl Recorder {
             Ok((nodes, RawGraph::survey(raw)?))
         })?;
         self.check_child(&graph.summary)?;
-        let facts = facts_of_call(self.plan.id_of(index), nodes)?;
+        let read = ReadCall::of(&self.plan, index, options, (op.args, spans), nodes)?;
         Ok(Arc::new(ForeignGraph {
             graph,
             key,
             spans: spans.into(),
-            facts: facts.into_iter().map(|(_, fact)| fact).collect(),
+            facts: read.facts.into_iter().map(|(_, fact)| fact).collect(),
+            undeclared: read.undeclared,
         }))
     }
 }
 
 impl CaptureCursor {
-    /// Lets foreign work add its nodes straight to the capture, as the planned node `index`.
+    /// Lets foreign work add its nodes straight to the capture, as the planned node `index`. Returns those
+    /// nodes, and the buffers that they use without having declared them.
     fn capture_in_place(
         &mut self,
         plan: &mut Plan,
         index: usize,
         options: &ForeignOptions,
-        work: impl FnOnce(sys::cudaStream_t) -> Result<()>,
-    ) -> Result<()> {
+        spans: &[(usize, usize)],
+        call: ForeignCall<'_>,
+    ) -> Result<(Vec<RawNode>, Vec<Arg<'static>>)> {
         options.check_may_capture()?;
         let mut before = self.position_for(plan, index)?;
         self.note_undeclared(&before.deps)?;
@@ -357,14 +424,19 @@ impl CaptureCursor {
         })?;
         self.add_watch(watch.as_ref(), WatchStep::Before, &mut before)?;
         self.capture.move_to(&before.deps, &before.data)?;
-        self.capture.lend(plan.device, work)?;
+        let args = &plan.nodes[index].work.args;
+        let awake = plan.keep_args_awake(args)?;
+        (self.capture).lend(plan.device, self.rules, |raw| call(raw, spans))?;
         let mut after = self.capture.position()?;
         let added_nodes = after.deps.iter().any(|node| !before.deps.contains(node));
         options.check_not_empty(added_nodes)?;
         let nodes = self.read_back_from(&after.deps)?;
-        let added_nodes = !nodes.is_empty();
-        plan.facts.extend(facts_of_call(plan.id_of(index), nodes)?);
+        drop(awake);
+        let handles: Vec<_> = nodes.iter().map(|&(handle, _)| handle).collect();
+        let read = ReadCall::of(plan, index, options, (args, spans), nodes)?;
+        plan.facts.extend(read.facts);
         self.add_watch(watch.as_ref(), WatchStep::After, &mut after)?;
-        self.add_foreign(index, &after, added_nodes)
+        self.add_foreign(index, &after, !handles.is_empty())?;
+        Ok((handles, read.undeclared))
     }
 }

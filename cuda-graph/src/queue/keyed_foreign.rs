@@ -39,8 +39,10 @@ impl KeyedForeign {
         };
         let fitting = |at: usize| {
             foreign_at(at).filter(|foreign| {
+                let Op { action, args } = previous.nodes[at].work.op();
+                let declared = &args[..args.len() - foreign.undeclared.len()];
                 (foreign.key, &*foreign.spans) == (Some(key), spans)
-                    && OpDiff::of(previous.nodes[at].work.op(), op) == OpDiff::Values
+                    && OpDiff::of(Op::new(action, declared), op) == OpDiff::Values
             })
         };
         if self.remaining.is_none()

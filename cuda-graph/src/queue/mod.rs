@@ -20,6 +20,7 @@
 //! - Scratch is used only in the recording, and the body, that made it.
 
 mod capture_cursor;
+mod capture_rules;
 mod checks;
 mod compare;
 mod emptied;
@@ -33,6 +34,8 @@ mod stream_capture;
 mod transfer;
 
 pub(crate) use capture_cursor::{CaptureCursor, CaptureReading};
+pub use capture_rules::CaptureMode;
+pub(crate) use capture_rules::CaptureRules;
 pub(crate) use compare::Differences;
 pub(crate) use emptied::sink_for;
 pub use foreign::ForeignOptions;

@@ -5,13 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::keyed_foreign::KeyedForeign;
-use super::{CaptureCursor, Differences};
-use crate::device::{Device, Stream};
+use super::{CaptureCursor, CaptureRules, Differences};
+use crate::device::{Device, Step, StepKind, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::foreign::GraphSummary;
 use crate::memory::{Arena, MemoryRef, ScratchHandle, ScratchLog};
 use crate::node_id::NodeId;
-use crate::op::{InputWatch, Op};
+use crate::op::{Arg, InputWatch, Op};
 use crate::plan::{
     Checkpoint, Node, NodeWork, Plan, Planner, Scope, ScratchLayout, ScratchRequest, ShapeOptions,
 };
@@ -20,12 +20,15 @@ use crate::runtime::lock;
 pub(crate) struct Recorder {
     /// Declared first, so that an abandoned capture ends before what it points at is released.
     pub(crate) mode: RecorderMode,
+    /// Declared before the plan, which keeps the slots that this names from being reused.
+    pub(crate) step: Step,
     pub(crate) plan: Plan,
     pub(super) log: Arc<ScratchLog>,
     arena: Option<Arena>,
     shape: ShapeOptions,
+    pub(super) rules: CaptureRules,
     /// Whether it records for an eager queue, whose earlier operations its graph follows anyway.
-    pub(crate) runs_at_once: bool,
+    pub(super) runs_at_once: bool,
     /// Made when it is first needed, which while comparing is never.
     pub(super) planner: Option<Box<Planner>>,
     /// How many operations it has taken, and how many nodes those are with their children's.
@@ -124,18 +127,32 @@ impl Drop for Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn new(device: Device, arena: Option<Arena>, shape: ShapeOptions) -> Result<Self> {
+    pub(crate) fn new(
+        device: Device,
+        arena: Option<Arena>,
+        shape: ShapeOptions,
+        rules: CaptureRules,
+    ) -> Result<Self> {
         device.usable()?;
         InputWatch::prepare(device)?;
         if let Some(arena) = &arena {
             device.expect(arena.device(), "arena")?;
         }
+        let (step, log) = (Step::new(device), ScratchLog::new(device));
+        let kind = if rules.allows_eager_work {
+            StepKind::GraphBesideEagerWork
+        } else {
+            StepKind::Graph
+        };
+        step.begin(kind, log.id, None);
         Ok(Self {
             mode: RecorderMode::RECORD,
+            step,
             plan: Plan::new(device),
-            log: ScratchLog::new(device),
+            log,
             arena,
             shape,
+            rules,
             runs_at_once: false,
             planner: None,
             count: 0,
@@ -150,6 +167,12 @@ impl Recorder {
         })
     }
 
+    /// Says that it records for an eager queue, which launches the graph at once. It has no operations yet.
+    pub(crate) fn run_at_once(&mut self) {
+        self.runs_at_once = true;
+        self.step.begin(StepKind::Run, self.log.id, None);
+    }
+
     #[inline]
     pub(super) fn scope(&self) -> u32 {
         self.bodies.last().copied().unwrap_or(0)
@@ -158,6 +181,13 @@ impl Recorder {
     #[inline]
     pub(crate) fn usable(&self) -> Result<()> {
         self.plan.device.usable()?;
+        if self.step.gave_null_address() {
+            bail!(
+                InvalidArgument,
+                "as_raw was called on a graph's scratch, which has no address yet, and gave null. Pass the \
+                 buffer itself to the kernel or the foreign work, or put it in a StructArg"
+            );
+        }
         self.failed.clone().map_or(Ok(()), Err)
     }
 
@@ -209,9 +239,15 @@ impl Recorder {
         if let RecorderMode::Capture(cursor) = &self.mode {
             cursor.apply_stream_order(&mut node);
         }
+        self.note_uses(self.count, &node.work.args);
         self.count_node(node.work.action.nodes());
         self.plan.push(node);
         Ok(())
+    }
+
+    /// Tells the step about the memory of operation `index`, which is not that of an earlier recording.
+    pub(super) fn note_uses(&self, index: usize, args: &[Arg<'_>]) {
+        self.step.add(index, args.iter().filter_map(Arg::as_use));
     }
 
     /// Counts an operation that makes so many `nodes`, and returns its id.
@@ -219,6 +255,7 @@ impl Recorder {
     pub(super) fn count_node(&mut self, nodes: usize) -> NodeId {
         let id = self.plan.id_of(self.count);
         self.count += 1;
+        self.step.set_count(self.count);
         self.total_nodes += nodes;
         self.next.clear();
         id
@@ -254,10 +291,7 @@ impl Recorder {
         }
     }
 
-    pub(super) fn with_planner(
-        &mut self,
-        run: impl FnOnce(&mut Planner, &mut Plan) -> Result<()>,
-    ) -> Result<()> {
+    pub(super) fn with_planner<T>(&mut self, run: impl FnOnce(&mut Planner, &mut Plan) -> T) -> T {
         let planner = self.planner.get_or_insert_with(|| {
             let (previous, nothing) = (self.mode.previous(), ScratchLayout::default());
             let layout = previous.map_or(&nothing, |plan| &plan.layout);
@@ -355,6 +389,7 @@ impl Recorder {
 
     /// Plans what is left, and hands over the plan.
     pub(crate) fn finish(&mut self) -> Result<Plan> {
+        self.step.end();
         self.usable()?;
         self.stop_comparing()?;
         self.with_planner(Planner::finish)?;

@@ -7,12 +7,18 @@ use cuda_graph_sys::{
     self as sys, CUgraph_st, CUstream_st, cudaGraphEdgeData, cudaStreamCaptureStatus as Status,
 };
 
+use super::CaptureMode;
 use crate::device::Timeline;
 use crate::error::{Error, ErrorKind, Result};
 use crate::foreign::RawNode;
 use crate::runtime::{
     Owned, RawHandle, cuda, forked, new_stream, order_streams, pending_error, retry_once, unlinking,
 };
+
+/// The advice for a call that CUDA forbids during a capture.
+pub(super) const FORBIDDEN_CALL: &str = "a graph cannot hold a wait, a cudaMalloc or a cudaFree. Allocate \
+    beforehand or with cudaMallocAsync, and run code that allocates on its first call once before capturing it. \
+    If what it allocates outlives the graph, you can instead set GraphOptions::capture_mode to relaxed";
 
 pub(crate) struct StreamCapture {
     line: Arc<Timeline>,
@@ -58,11 +64,11 @@ impl CapturePosition {
 
 impl StreamCapture {
     /// The caller keeps the stream live, and to itself, until this is ended or dropped.
-    pub(crate) fn begin(line: &Arc<Timeline>, mode: sys::cudaStreamCaptureMode) -> Result<Self> {
+    pub(crate) fn begin(line: &Arc<Timeline>, mode: CaptureMode) -> Result<Self> {
         line.device().run(|| {
             line.fence()?;
             // SAFETY: the stream is live.
-            unsafe { cuda!(cudaStreamBeginCapture(line.raw(), mode)) }
+            unsafe { cuda!(cudaStreamBeginCapture(line.raw(), mode.raw())) }
                 .inspect_err(|_| line.reopen())
         })?;
         let mut this = Self {
@@ -209,6 +215,11 @@ impl StreamCapture {
         Ok(())
     }
 
+    /// Whether the capture can still succeed. Unlike [`check`](Self::check), this leaves the cause for later.
+    pub(super) fn is_intact(&self) -> bool {
+        (self.state_of(self.raw())).is_ok_and(|state| state.position.is_some())
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         self.position().map(drop)
     }
@@ -268,13 +279,20 @@ fn broken(status: Status) -> Error {
         return Error::new(ErrorKind::Capture, "other code ended the capture");
     }
     match pending_error() {
-        Some(cause) => cause
-            .with_kind(ErrorKind::Capture)
-            .context("the capture was broken"),
+        Some(cause) => {
+            let is_forbidden = cause.is(sys::cudaError_t::cudaErrorStreamCaptureUnsupported);
+            let error = (cause.with_kind(ErrorKind::Capture)).context("the capture was broken");
+            if is_forbidden {
+                error.advise(FORBIDDEN_CALL)
+            } else {
+                error
+            }
+        }
         None => Error::new(
             ErrorKind::Capture,
-            "the capture was broken by a call whose error was already taken, or that another thread made; \
-             cudaDeviceSynchronize breaks any capture, and in global mode so does cudaMalloc",
-        ),
+            "the capture was broken by a call whose error was already taken, or that another thread made, as \
+             cudaDeviceSynchronize can on any thread",
+        )
+        .advise(FORBIDDEN_CALL),
     }
 }

@@ -214,7 +214,8 @@ fn classify(code: Code) -> (ErrorKind, Option<&'static str>) {
         ),
         Code::cudaErrorStreamCaptureImplicit => (
             ErrorKind::Capture,
-            "stream 0, the default stream, was used during a capture; give that work the captured stream",
+            "stream 0, the default stream, was used during a capture; give that work the captured stream. If \
+             the capture is of another thread's work, give that graph GraphOptions::allow_default_stream",
         ),
         Code::cudaErrorStreamCaptureMerge => (
             ErrorKind::Capture,

@@ -8,6 +8,7 @@ mod import;
 mod kernels;
 mod manager;
 mod memory;
+mod mistakes;
 mod model;
 mod modes;
 mod regressions;

@@ -222,9 +222,9 @@ fn overlapping_copies_are_refused() {
     test(|rig| {
         let mut stream = rig.stream();
         let x = stream.upload(&[1u32, 2, 3])?;
-        // Safe code cannot borrow the same elements twice, so this takes a second wrapping.
-        // SAFETY: `x` outlives the wrapping, and all work is on one stream.
-        let mut alias = unsafe { DeviceBuffer::from_raw(&rig.device, x.as_raw(), 3, ()) }?;
+        // Safe code cannot borrow the same elements twice.
+        // SAFETY: no host function is handed the view.
+        let mut alias = unsafe { x.as_view().assume_mut() };
         for mode in Mode::ALL {
             let copy = |q: &mut Queue<'_>| q.copy(&x.view(..2)?, &mut alias.view_mut(1..)?);
             invalid(mode.run(&mut stream, copy), "overlap");

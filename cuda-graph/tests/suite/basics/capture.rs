@@ -263,7 +263,7 @@ fn no_library_call_breaks_a_capture_on_this_thread_or_another() {
         for options in capture_modes() {
             let mut x = stream.alloc(1)?;
             rig.slow_fill(&mut stream.queue(), &mut x, 7, SLOW)?;
-            let (graph, _) = stream.capture_with(options, |q| {
+            let (graph, _) = stream.capture_with(options.allow_eager_work(true), |q| {
                 rig.add(q, &mut x, 1)?;
                 use_the_library(rig.device, &x)?;
                 on_another_thread(|| use_the_library(rig.device, &x))?;

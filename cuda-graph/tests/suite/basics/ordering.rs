@@ -78,7 +78,8 @@ fn a_graph_is_issued_when_launched_and_not_when_captured() {
     test(|rig| {
         let (mut a, b) = (rig.stream(), rig.stream());
         let (mut x, mut y) = (a.upload(&[1])?, a.zeroed(1)?);
-        let mut session = a.begin_capture()?;
+        let options = cuda_graph::GraphOptions::new().allow_eager_work(true);
+        let mut session = a.begin_capture_with(options)?;
         session.queue().copy(&x, &mut y)?;
         rig.slow_fill(&mut b.queue(), &mut x, 2, SLOW)?;
         run_once(&session.end()?, &a)?;

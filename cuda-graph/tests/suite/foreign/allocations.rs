@@ -86,7 +86,8 @@ fn auto_free_relaunches_what_is_left_allocated_and_leaks_nothing() {
                 add_seven(rig, q, &mut x, true)?;
                 add_seven(rig, q, &mut x, false)
             })?;
-            let exec = graph.instantiate_with(ExecOptions::new().auto_free(true))?;
+            let exec =
+                graph.instantiate_with(ExecOptions::new().auto_free(true).caller_frees(false))?;
             (0..launches).try_for_each(|_| exec.launch(&stream))?;
             drop((graph, exec));
             assert_eq!(stream.download(&x)?, [14 * launches; N]);
@@ -176,7 +177,8 @@ fn what_a_dropped_exec_left_is_freed_before_the_next_allocates_it_again() {
         let mut x = stream.zeroed(N)?;
         let graph = stream.capture(|q| add_seven(rig, q, &mut x, false))?;
         for _ in 0..3 {
-            let exec = graph.instantiate_with(ExecOptions::new().auto_free(true))?;
+            let exec =
+                graph.instantiate_with(ExecOptions::new().auto_free(true).caller_frees(false))?;
             exec.launch(&stream)?;
             rig.device.collect()?;
         }
@@ -194,7 +196,7 @@ fn replacing_an_auto_free_exec_leaks_nothing() {
         let mut x = stream.zeroed(N)?;
         let exec = stream
             .capture(|q| add_seven(rig, q, &mut x, false))?
-            .instantiate_with(ExecOptions::new().auto_free(true))?;
+            .instantiate_with(ExecOptions::new().auto_free(true).caller_frees(false))?;
         for _ in 0..3 {
             exec.launch(&stream)?;
             exec.update_or_rebuild(&stream.capture(|q| add_seven(rig, q, &mut x, false))?)?;

@@ -90,7 +90,8 @@ fn a_finding_names_the_call_that_made_the_node() {
             other.slow_fill(q, &mut x, 1)?;
             // SAFETY: the graph is never launched.
             let download = unsafe {
-                q.foreign((&mut x,), |raw, (x,)| {
+                let options = cuda_graph::ForeignOptions::new().allow_pageable(true);
+                q.foreign_with(options, (&mut x,), |raw, (x,)| {
                     raw_copy(raw, on_host.as_mut_ptr(), x)?;
                     other.raw_mix(raw, x, x, 1)
                 })

@@ -2,7 +2,6 @@
 
 mod allocations;
 mod audit;
-mod check_mode;
 mod empty;
 mod failures;
 mod handles;

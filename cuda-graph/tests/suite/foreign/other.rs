@@ -220,13 +220,17 @@ pub unsafe fn hand_over(from: cudaStream_t, to: cudaStream_t) -> Result<()> {
     }
 }
 
-/// `N` elements that the other code allocated, and frees on drop.
+/// Memory, usually of `N` elements, that the other code allocated, and frees on drop.
 pub struct RawMemory(usize);
 
 impl RawMemory {
     pub fn new() -> Result<Arc<Self>> {
+        Self::of_bytes(BYTES)
+    }
+
+    pub fn of_bytes(bytes: usize) -> Result<Arc<Self>> {
         // SAFETY: the output is a valid place.
-        made(|raw| unsafe { call!(cudaMalloc(raw, BYTES)) }).map(|raw| Arc::new(Self(raw as usize)))
+        made(|raw| unsafe { call!(cudaMalloc(raw, bytes)) }).map(|raw| Arc::new(Self(raw as usize)))
     }
 
     /// New memory in which every element is `value`.
@@ -271,7 +275,6 @@ pub fn survives<T>(device: &Device, watch: &Weak<T>) -> Result<bool> {
 }
 
 /// Foreign work that adds `weights` to `x`, as a model does whose weights the library knows nothing of.
-/// The graph must not be launched unchecked once they are gone.
 pub fn add_weights(
     other: &Other,
     q: &mut Queue<'_>,
@@ -288,8 +291,9 @@ pub fn upload_pageable(
     x: &mut DeviceBuffer<u32>,
     values: &[u32; N],
 ) -> Result<NodeId> {
+    let options = ForeignOptions::new().allow_pageable(true);
     // SAFETY: the copy writes only `x`.
-    unsafe { q.foreign((x,), |raw, (x,)| raw_copy(raw, x, values.as_ptr())) }
+    unsafe { q.foreign_with(options, (x,), |raw, (x,)| raw_copy(raw, x, values.as_ptr())) }
 }
 
 /// Foreign work that allocates `bytes`, and frees them or not. Gives its node and their address.

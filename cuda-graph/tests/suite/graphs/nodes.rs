@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ErrorKind, NodeKind};
+use cuda_graph::{ErrorKind, ForeignOptions, NodeKind};
 
 use super::{assert_fails, build, cells, read, settled_use};
+use crate::foreign::other::{N, Other, RawMemory, raw_copy};
 use crate::rig::{release_all, test};
 
 #[test]
@@ -70,19 +71,31 @@ fn every_kind_of_node_runs_on_every_launch() {
 fn event_nodes_order_graphs_that_share_no_buffer() {
     test(|rig| {
         let (first, second, event) = (rig.stream(), rig.stream(), Event::new(&rig.device)?);
-        let [mut x, mut y] = cells(&first, [0; 2]);
-        // SAFETY: `x` outlives all work on the alias, which the event orders after the work on `x`.
-        let alias = unsafe { DeviceBuffer::from_raw(&rig.device, x.as_raw(), 1, ()) }?;
+        let (other, memory) = (Other::new(rig)?, RawMemory::filled(0)?);
+        let (mut y, alone) = (first.zeroed::<u32>(N)?, || {
+            ForeignOptions::new().unordered(true)
+        });
         let (writer, _) = build(rig, |q| {
-            rig.slow_fill(q, &mut x, 7, 20)
-                .and_then(|_| q.record_event(&event))
+            // SAFETY: the memory outlives both graphs, and the event orders their work on it.
+            unsafe {
+                q.foreign_with(alone(), (), |raw, ()| {
+                    other.raw_slow_fill(raw, memory.ptr(), 7)
+                })
+            }?;
+            q.record_event(&event)
         })?;
         let (reader, _) = build(rig, |q| {
-            q.wait_event(&event).and_then(|_| q.copy(&alias, &mut y))
+            q.wait_event(&event)?;
+            // SAFETY: as above.
+            unsafe {
+                q.foreign_with(alone(), (&mut y,), |raw, (y,)| {
+                    raw_copy(raw, y, memory.ptr())
+                })
+            }
         })?;
         writer.launch(&first)?;
         reader.launch(&second)?;
-        assert_eq!(read(&second, [&y]), [7]);
+        assert_eq!(second.download(&y)?, [7; N]);
         Ok(())
     });
 }

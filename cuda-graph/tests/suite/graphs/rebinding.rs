@@ -197,19 +197,15 @@ fn a_buffer_can_be_rebound_to_itself() {
 fn the_new_buffer_must_be_as_aligned_as_the_old_up_to_an_allocations_alignment() {
     test(|rig| {
         let stream = rig.stream();
-        let whole = std::sync::Arc::new(stream.zeroed::<u32>(256)?);
-        stream.synchronize()?;
+        let whole = crate::foreign::other::RawMemory::of_bytes(1024)?;
         // SAFETY: each is a different element of idle memory, which it keeps alive.
         let [mut odd, mut first, mut second, mut third, mut other_odd] =
             [1, 0, 64, 128, 2].map(|at| unsafe {
-                DeviceBuffer::from_raw(
-                    &rig.device,
-                    whole.as_raw().wrapping_add(at),
-                    1,
-                    whole.clone(),
-                )
-                .unwrap()
+                DeviceBuffer::from_raw(&rig.device, whole.ptr().wrapping_add(at), 1, whole.clone())
+                    .unwrap()
             });
+        stream.queue().fill(&mut odd, 0)?;
+        stream.queue().fill(&mut third, 0)?;
         let (exec, _) = build(rig, |q| rig.add(q, &mut odd, 1))?;
         exec.rebind(&odd, &mut first)?;
         exec.rebind(&first, &mut second)?;

@@ -44,15 +44,12 @@ fn a_cast_checks_the_size_and_the_real_address() {
             (2, bytes.as_raw().wrapping_add(8))
         );
         assert_eq!(tail.cast::<u64>()?.len(), 1);
-        // SAFETY: `bytes` outlives it, and no work uses either.
-        let shifted =
-            unsafe { DeviceBuffer::from_raw(&rig.device, bytes.as_raw().wrapping_add(2), 8, ()) }?;
+        let memory = crate::foreign::other::RawMemory::new()?;
+        let start = memory.ptr().cast::<u8>().wrapping_add(2);
+        // SAFETY: the owner holds these bytes, and no work uses them.
+        let shifted = unsafe { DeviceBuffer::from_raw(&rig.device, start, 8, memory) }?;
         invalid(shifted.as_view().cast::<u32>(), "not aligned");
         assert_eq!(shifted.view(2..6)?.cast::<u32>()?.len(), 1);
-        Graph::record(&rig.device, |q| {
-            assert!(q.scratch::<u32>(4)?.view(1..)?.as_raw().is_null());
-            Ok(())
-        })
-        .map(drop)
+        Ok(())
     });
 }

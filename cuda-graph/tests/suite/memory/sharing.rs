@@ -47,12 +47,33 @@ fn share(rig: &Rig, import: impl FnOnce(&MemoryPool, [Vec<u8>; 2]) -> Result<()>
         pool.upload(&stream, &[1u32; LEN])?,
     );
     rig.slow_fill(&mut stream.queue(), &mut from, 5, SLOW)?;
-    import(
-        &pool,
-        [pool.export_buffer(&from)?, pool.export_buffer(&to)?],
-    )?;
+    let tickets = [pool.export_buffer(&from)?, pool.export_buffer(&to)?];
+    // The export keeps the fives from the pool's next buffer.
+    drop(from);
+    let _next = pool.zeroed::<u32>(&stream, LEN)?;
+    import(&pool, tickets)?;
     assert!(stream.download(&to)? == [21; LEN]);
     Ok(())
+}
+
+#[test]
+fn an_exported_buffer_keeps_its_memory_until_each_export_has_ended() {
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), shareable(rig)?);
+        let buffer = pool.upload(&stream, &[1u32; LEN])?;
+        let tickets = [pool.export_buffer(&buffer)?, pool.export_buffer(&buffer)?];
+        let address = buffer.as_raw();
+        drop(buffer);
+        for ticket in &tickets {
+            assert_ne!(pool.alloc::<u32>(&stream, LEN)?.as_raw(), address);
+            assert_eq!(pool.stats()?.in_use, 4 * LEN);
+            pool.end_export(ticket)?;
+        }
+        assert_eq!(pool.stats()?.in_use, 0);
+        let again = pool.end_export(&tickets[0]);
+        fails(again, cuda_graph::ErrorKind::NotFound, "already ended");
+        Ok(())
+    });
 }
 
 #[test]
@@ -103,7 +124,7 @@ fn imports_are_ordered_and_released_after_their_work() {
                 );
                 let mut longer = tickets[0].clone();
                 longer[12] = 1;
-                invalid(imported.buffer::<u32>(&longer), "its allocation has fewer");
+                invalid(imported.buffer::<u32>(&longer), "its allocation has only");
             }
             add_in_every_mode(rig, &imported, &tickets)
         })

@@ -93,7 +93,7 @@ impl Buffers {
         Place(self.get(slot).id, start)
     }
 
-    pub fn effect(&self, leaf: Leaf, node: NodeId) -> Write {
+    pub fn effect(&self, leaf: Leaf, node: impl Into<Option<NodeId>>) -> Write {
         Write {
             kind: leaf.kind,
             to: self.place(leaf.to),
@@ -101,11 +101,12 @@ impl Buffers {
             len: leaf.len,
             value: leaf.value,
             enabled: true,
-            node: matches!(
-                leaf.kind,
-                Kind::Kernel | Kind::Copy | Kind::Fill | Kind::Upload
-            )
-            .then_some(node),
+            node: node.into().filter(|_| {
+                matches!(
+                    leaf.kind,
+                    Kind::Kernel | Kind::Copy | Kind::Fill | Kind::Upload
+                )
+            }),
         }
     }
 

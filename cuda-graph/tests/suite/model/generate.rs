@@ -6,6 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::program::*;
+use crate::foreign::other::GRAPHS;
 
 /// Often small, so that conditions go both ways.
 fn value() -> impl Strategy<Value = u32> {
@@ -152,6 +153,31 @@ pub fn manager_step() -> BoxedStrategy<Step> {
         1 => (key(), 0..SCRIPTS).prop_map(|(key, script)| Step::Overwrite(key, script)),
     ]
     .boxed()
+}
+
+/// Steps with a mistake. They are for one thread, since work on stream 0 fails other threads' captures too.
+pub fn mistaken_step() -> BoxedStrategy<Step> {
+    let slips = [
+        Slip::KernelByAddress,
+        Slip::FloatForInteger,
+        Slip::ScratchAddress,
+        Slip::ForeignByAddress,
+        Slip::CopyIntoInput,
+        Slip::LocalVec,
+        Slip::Stream0,
+        Slip::CudaMalloc,
+    ];
+    let mistake = prop_oneof![
+        1 => (FIRST_PINNED..FIRST_SCRATCH, value()).prop_map(|(slot, value)| Mistake::HostWrite(slot, value)),
+        1 => slot().prop_map(Mistake::Download),
+        1 => leaf().prop_map(Mistake::Eager),
+        1 => (0..EXECS).prop_map(Mistake::Launch),
+        1 => slot().prop_map(Mistake::Sleep),
+        4 => (select(slips.to_vec()), leaf()).prop_map(|(slip, leaf)| Mistake::Miswritten(slip, leaf)),
+    ];
+    (select(&GRAPHS[..]), uniform(vec(op(1), 0..5)), mistake)
+        .prop_map(|(mode, ops, mistake)| Step::Mistaken(mode, ops, mistake))
+        .boxed()
 }
 
 pub fn any_step() -> BoxedStrategy<Step> {

@@ -179,32 +179,46 @@ fn foreign_mix(
     from: View<'_, u32>,
     value: u32,
 ) -> Result<NodeId> {
-    let mut numbers = [FACTOR, value, to.len() as u32];
-    let size = |x| sys::dim3 { x, y: 1, z: 1 };
+    let len = to.len();
     // SAFETY: the kernel keeps to the two views, its module outlives every graph, and `value` is all
-    // that a key must cover. The arguments have the kernel's types.
+    // that a key must cover.
     unsafe {
-        q.foreign_with(options, (to, from), |stream, (mut to, mut from)| {
-            let [a, b, n] = numbers
-                .each_mut()
-                .map(|number| std::ptr::from_mut(number).cast());
-            let mut args: [*mut c_void; 5] =
-                [(&raw mut to).cast(), (&raw mut from).cast(), a, b, n];
-            match sys::cudaLaunchKernel(
-                kernel.as_raw(),
-                size(1),
-                size(32),
-                args.as_mut_ptr(),
-                0,
-                stream,
-            )
-            .0
-            {
-                0 => Ok(()),
-                code => Err(Error::from_cuda("cudaLaunchKernel", code)),
-            }
+        q.foreign_with(options, (to, from), |stream, (to, from)| {
+            raw_mix(stream, kernel, to, from, len, value)
         })
     }
+}
+
+/// Launches the kernel `mix` as C code would.
+///
+/// # Safety
+/// The stream is live, and both pointers are to `len` elements.
+pub unsafe fn raw_mix(
+    stream: sys::cudaStream_t,
+    mix: &Kernel,
+    mut to: *mut u32,
+    mut from: *const u32,
+    len: usize,
+    value: u32,
+) -> Result<()> {
+    let mut numbers = [FACTOR, value, len as u32];
+    let [a, b, n] = numbers
+        .each_mut()
+        .map(|number| std::ptr::from_mut(number).cast());
+    let mut args: [*mut c_void; 5] = [(&raw mut to).cast(), (&raw mut from).cast(), a, b, n];
+    let size = |x| sys::dim3 { x, y: 1, z: 1 };
+    // SAFETY: the caller's promise; the arguments have the kernel's types.
+    let status = unsafe {
+        sys::cudaLaunchKernel(
+            mix.as_raw(),
+            size(1),
+            size(32),
+            args.as_mut_ptr(),
+            0,
+            stream,
+        )
+    };
+    Error::check_cuda("cudaLaunchKernel", status.0)
 }
 
 /// What [`Rig::mix`](crate::rig::Rig::mix) does, with each pointer in a struct of its own.

@@ -8,6 +8,7 @@ mod changes;
 mod generate;
 mod issue;
 mod kinds;
+mod mistakes;
 mod program;
 mod sequential;
 mod wide;
@@ -24,7 +25,8 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::{RngAlgorithm, TestError, TestRng, TestRunner};
 
 use self::generate::{
-    any_step, launch_step, manager_step, memory_step, patch_step, program, stream_step,
+    any_step, launch_step, manager_step, memory_step, mistaken_step, patch_step, program,
+    stream_step,
 };
 use self::program::Program;
 use self::world::{Shared, Tally, World, ensure};
@@ -191,6 +193,26 @@ fn memory_of_every_kind_grows_sleeps_and_moves_in_program_order() {
     check::<1>(
         prop_oneof![2 => stream_step(), 2 => launch_step(), 1 => patch_step(), 1 => manager_step(), 3 => memory_step()],
         &["grow", "sleeping buffer", "sleeping arena", "prefetch"],
+    );
+}
+
+#[test]
+fn a_step_with_a_mistake_gives_the_sequential_result_or_an_error() {
+    check::<1>(
+        prop_oneof![1 => any_step(), 1 => mistaken_step()],
+        &[
+            "harmless host write",
+            "refused host write",
+            "harmless download",
+            "refused download",
+            "harmless eager work",
+            "refused eager work",
+            "harmless launch",
+            "refused launch",
+            "refused sleep",
+            "mended slip",
+            "refused slip",
+        ],
     );
 }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::rig::Mode;
+
 /// Elements in each buffer.
 pub const LEN: usize = 8;
 /// Slots below this hold device memory, and those after it memory that the host can see.
@@ -85,6 +87,33 @@ pub struct Recipe {
     pub frugal: bool,
 }
 
+/// What a step does wrong, between some operations and others.
+#[derive(Clone, Debug)]
+pub enum Mistake {
+    /// Writes a slot that the host can see, through a guard.
+    HostWrite(usize, u32),
+    Download(usize),
+    /// Issues an operation on a stream, and not on the step's queue.
+    Eager(Leaf),
+    Launch(usize),
+    /// Puts a slot's buffer to sleep, if it is one that can, until after the step.
+    Sleep(usize),
+    Miswritten(Slip, Leaf),
+}
+
+/// A wrong way to write one operation.
+#[derive(Clone, Copy, Debug)]
+pub enum Slip {
+    KernelByAddress,
+    FloatForInteger,
+    ScratchAddress,
+    ForeignByAddress,
+    CopyIntoInput,
+    LocalVec,
+    Stream0,
+    CudaMalloc,
+}
+
 /// A graph or an exec that a step needs is made if it is missing.
 #[derive(Clone, Debug)]
 pub enum Step {
@@ -123,6 +152,8 @@ pub enum Step {
     LaunchWhileAsleep(usize, usize),
     /// Moves a slot's pages, if they are managed, to the host or else to the device.
     Prefetch(usize, bool),
+    /// Makes a graph of the operations before a mistake and after it, and launches that once.
+    Mistaken(Mode, [Vec<Op>; 2], Mistake),
     ReplaceStream,
     /// Launches the exec that all threads share without a lock.
     Tick,

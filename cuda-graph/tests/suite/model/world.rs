@@ -58,7 +58,7 @@ pub fn ensure(holds: bool, complaint: impl FnOnce() -> String) -> Result<()> {
 }
 
 /// A parent that has already given out addresses cannot make room for a child in the same arena.
-fn is_arena_clash(error: &Error) -> bool {
+pub fn is_arena_clash(error: &Error) -> bool {
     error.kind() == ErrorKind::Unsupported && error.to_string().contains("an arena of its own")
 }
 
@@ -200,6 +200,9 @@ impl<'a> World<'a> {
                 let id = self.buffers.get(slot).id;
                 self.buffers.memory.0[id][1..].fill(value);
             }
+            Step::Mistaken(mode, ref ops, ref mistake) => {
+                self.mistaken_step(mode, ops, mistake, lane)?
+            }
             Step::Grow(slot) => self.grow(slot)?,
             Step::LaunchWhileAsleep(exec, slot) => self.launch_while_asleep(exec, slot, lane)?,
             Step::Prefetch(slot, to_host) => self.prefetch(slot, to_host, lane)?,
@@ -237,7 +240,7 @@ impl<'a> World<'a> {
         Ok(self.buffers.put(slot, real, contents))
     }
 
-    fn issue(&mut self, q: &mut Queue<'_>, ops: &[Op]) -> Result<Vec<Effect>> {
+    pub fn issue(&mut self, q: &mut Queue<'_>, ops: &[Op]) -> Result<Vec<Effect>> {
         Issuer {
             shared: self.shared,
             buffers: &mut self.buffers,
@@ -360,7 +363,7 @@ impl<'a> World<'a> {
         Ok(())
     }
 
-    fn check(&self, slot: usize, lane: Lane<'_>) -> Result<()> {
+    pub fn check(&self, slot: usize, lane: Lane<'_>) -> Result<()> {
         let buffer @ Buffer { id, .. } = self.buffers.get(slot);
         let found = match buffer.read() {
             Some(guard) => guard?.to_vec(),

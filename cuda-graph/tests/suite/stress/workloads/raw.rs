@@ -36,21 +36,45 @@ fn set(rig: &Rig, q: &mut Queue<'_>, x: &mut DeviceBuffer<u32>, byte: u8) -> Res
     rig.add(q, x, 1)
 }
 
+/// Makes a call of the test's own that another thread's capture would otherwise forbid.
+fn relaxed(
+    t: &Trial,
+    name: &'static str,
+    mut call: impl FnMut() -> sys::cudaError_t,
+) -> Result<()> {
+    let mut mode = sys::cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
+    let mut exchange = || {
+        // SAFETY: the mode is a valid place.
+        let status = unsafe { sys::cudaThreadExchangeStreamCaptureMode(&mut mode) };
+        checked("cudaThreadExchangeStreamCaptureMode", status)
+    };
+    t.step(&mut exchange)?;
+    let result = t.step(|| checked(name, call()));
+    result.and(t.step(exchange))
+}
+
 pub fn foreign(t: &Trial, rig: &Rig) -> Result<()> {
+    let mut memory = std::ptr::null_mut();
+    // SAFETY: the output is a valid place.
+    relaxed(t, "cudaMalloc", || unsafe {
+        sys::cudaMalloc(&mut memory, 4)
+    })?;
+    // SAFETY: the memory holds one element, and is freed only after all work on it has finished.
+    let x = t.step(|| unsafe { DeviceBuffer::from_raw(&rig.device, memory.cast(), 1, ()) })?;
+    foreign_work_on(t, rig, x)?;
+    // SAFETY: as above.
+    relaxed(t, "cudaFree", || unsafe { sys::cudaFree(memory) })
+}
+
+fn foreign_work_on(t: &Trial, rig: &Rig, mut x: DeviceBuffer<u32>) -> Result<()> {
     let mut stream = t.stream(&rig.device)?;
-    let owner = t.step(|| stream.alloc::<u32>(1))?;
-    t.step(|| stream.synchronize())?;
-    let (address, owner) = (owner.as_raw(), Arc::new(owner));
-    // SAFETY: `owner` holds one element, is idle, and is not used again.
-    let mut x =
-        t.step(|| unsafe { DeviceBuffer::from_raw(&rig.device, address, 1, owner.clone()) })?;
     t.step(|| set(rig, &mut stream.queue(), &mut x, 1))?;
     t.expect(&stream, &x, &[1])?;
 
     let mut capture = |byte| t.step(|| stream.capture(|q| set(rig, q, &mut x, byte)));
     let (first, second) = (capture(2)?, capture(3)?);
     assert_eq!(t.step(|| first.audit())?.findings, []);
-    let exec = t.step(|| first.instantiate_with(ExecOptions::new().check_allocations(true)))?;
+    let exec = t.step(|| first.instantiate())?;
     t.step(|| exec.launch(&stream))?;
     t.step(|| exec.update(&second))?;
     t.step(|| exec.launch(&stream))?;
@@ -90,7 +114,8 @@ pub fn allocations(t: &Trial, rig: &Rig) -> Result<()> {
     })?;
     assert!(graph.has_allocation_nodes());
     t.step(|| graph.validate())?;
-    let exec = t.step(|| graph.instantiate_with(ExecOptions::new().auto_free(true)))?;
+    let exec =
+        t.step(|| graph.instantiate_with(ExecOptions::new().auto_free(true).caller_frees(false)))?;
     t.step(|| exec.launch(&stream))?;
     t.expect(&stream, &x, &[1])?;
     drop((exec, graph));

@@ -1,0 +1,135 @@
+//! The buffers whose addresses the program knows, and which it can therefore use without naming them.
+//!
+//! A buffer is *exposed* once `as_raw` or foreign work has been given its address, or if it wraps other code's
+//! memory. This table leads from an address back to the buffer, so that work which is given only the address is
+//! ordered and keeps the buffer alive all the same. Other buffers cost nothing here.
+//!
+//! The table's lock may be taken in a host function, so no CUDA call is made and no other lock is taken under it.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::{Device, Resource};
+use crate::runtime::{forked, lock};
+use crate::track::Span;
+
+/// By their first addresses. No two overlap.
+static EXPOSED: Mutex<BTreeMap<usize, Exposure>> = Mutex::new(BTreeMap::new());
+
+/// No exposed address lies outside these two, which tells most numbers from addresses with no lock.
+static LOWEST: AtomicUsize = AtomicUsize::new(usize::MAX);
+static HIGHEST: AtomicUsize = AtomicUsize::new(0);
+
+/// Some addresses of one resource.
+#[derive(Clone)]
+pub(crate) struct Exposure {
+    pub(crate) addresses: Span,
+    /// Gone if the resource has been dropped, and its last work has yet to finish.
+    pub(crate) resource: Weak<Resource>,
+    pub(crate) device: Device,
+    /// The resource's slot, which lasts until that work has finished.
+    pub(crate) slot: u32,
+}
+
+fn overlapping(table: &BTreeMap<usize, Exposure>, addresses: Span) -> Vec<Exposure> {
+    let earlier = table.range(..addresses.end).rev().map(|(_, entry)| entry);
+    let overlaps = |entry: &&Exposure| entry.addresses.overlaps(addresses);
+    earlier.take_while(overlaps).cloned().collect()
+}
+
+/// Whether `word` could be an address in an exposed buffer.
+#[inline]
+pub(crate) fn may_be_exposed(word: usize) -> bool {
+    LOWEST.load(Relaxed) <= word && word < HIGHEST.load(Relaxed)
+}
+
+impl Exposure {
+    /// The entries that share any of `addresses`.
+    pub(crate) fn of(addresses: Span) -> Vec<Self> {
+        overlapping(&lock(&EXPOSED), addresses)
+    }
+}
+
+impl Resource {
+    /// The exposed resource in which `address` lies.
+    pub(crate) fn exposed_at(address: usize) -> Option<Arc<Self>> {
+        if !may_be_exposed(address) {
+            return None;
+        }
+        let table = lock(&EXPOSED);
+        let (_, entry) = table.range(..=address).next_back()?;
+        let resource = (address < entry.addresses.end).then(|| entry.resource.upgrade())??;
+        drop(table);
+        // Wrapped memory that has been freed may since have been given to something else.
+        resource.check_allocated().is_ok().then_some(resource)
+    }
+
+    /// Enters the resource in the table, in place of whatever had its addresses before.
+    #[inline]
+    pub(crate) fn expose(self: &Arc<Self>) {
+        if !self.exposed.load(Relaxed) && self.kind.is_memory() && self.bytes > 0 && !forked() {
+            self.enter_as_exposed();
+        }
+    }
+
+    #[cold]
+    fn enter_as_exposed(self: &Arc<Self>) {
+        let (own, mut table) = (self.addresses(), lock(&EXPOSED));
+        for old in overlapping(&table, own) {
+            let Span { start, end } = old.addresses;
+            table.remove(&start);
+            for (start, end) in [(start, own.start), (own.end, end)] {
+                if start < end {
+                    let addresses = Span { start, end };
+                    let rest = Exposure {
+                        addresses,
+                        ..old.clone()
+                    };
+                    table.insert(start, rest);
+                }
+            }
+        }
+        let entry = Exposure {
+            addresses: own,
+            resource: Arc::downgrade(self),
+            device: self.device,
+            slot: self.slot,
+        };
+        table.insert(own.start, entry);
+        LOWEST.fetch_min(own.start, Relaxed);
+        HIGHEST.fetch_max(own.end, Relaxed);
+        self.exposed.store(true, Relaxed);
+    }
+}
+
+/// Takes a dropped resource out of the table when this is dropped.
+pub(super) struct EndedExposure {
+    addresses: Span,
+    /// The address of the resource itself. The table's entry keeps it from being reused.
+    identity: usize,
+}
+
+impl EndedExposure {
+    pub(super) fn of(resource: &Resource) -> Option<Self> {
+        resource.exposed.load(Relaxed).then(|| Self {
+            addresses: resource.addresses(),
+            identity: std::ptr::from_ref(resource).addr(),
+        })
+    }
+}
+
+impl Drop for EndedExposure {
+    fn drop(&mut self) {
+        if forked() {
+            return;
+        }
+        let mut table = lock(&EXPOSED);
+        for entry in overlapping(&table, self.addresses) {
+            if entry.resource.as_ptr().addr() == self.identity && entry.resource.strong_count() == 0
+            {
+                table.remove(&entry.addresses.start);
+            }
+        }
+    }
+}
