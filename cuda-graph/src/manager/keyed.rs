@@ -82,7 +82,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     ///
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if there is no exec under `key`. It may have been
-    /// evicted, and an eager [run](Self::run) neither makes nor updates one. Otherwise as for
+    /// evicted, and an eager [run](Self::run) removes it. Otherwise as for
     /// [`GraphExec::launch`].
     pub fn launch<Q: Hash + Eq + ?Sized>(&self, key: &Q, stream: &Stream) -> Result<()>
     where

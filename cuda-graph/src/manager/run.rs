@@ -68,6 +68,9 @@ impl<K: Hash + Eq> GraphManager<K> {
         if unproven || self.is_eager() {
             store.totals.eager_runs += 1;
             drop(store);
+            // A launch by this key would otherwise go on with the values of an older run.
+            drop(exec);
+            self.remove(key);
             let mut queue = stream.queue();
             queue.scratch_pool = Some(self.arena.pool());
             return Ok((Outcome::Eager, work(&mut queue)?));

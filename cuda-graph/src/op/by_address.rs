@@ -7,7 +7,7 @@ use super::Arg;
 use crate::device::{Device, MemoryKind, Resource};
 use crate::error::{Result, bail};
 use crate::foreign::Fact;
-use crate::memory::{MemoryRef, Region, SharedRef};
+use crate::memory::Region;
 use crate::track::{Access, Span, Usage};
 
 /// Collects the undeclared buffers of one operation, or of one graph.
@@ -37,9 +37,12 @@ impl UndeclaredBuffers {
     }
 
     /// Looks at what was read from other code's nodes. Fails if they certainly write what was declared as read.
+    ///
+    /// `scratch_at` gives the start and the whole of the temporary that an address lies in, if it knows of one.
     pub(crate) fn in_facts<'a>(
         mut self,
         facts: impl Iterator<Item = &'a Fact> + Clone,
+        scratch_at: impl Fn(usize) -> Option<(usize, Region<'static>)>,
     ) -> Result<Vec<Arg<'static>>> {
         for fact in facts.clone() {
             if let &Fact::Writes(address) = fact
@@ -56,8 +59,12 @@ impl UndeclaredBuffers {
             }
         }
         for fact in facts {
-            if let &Fact::PointsInto { address, .. } = fact {
-                self.add(address);
+            if let &Fact::PointsInto { address, .. } = fact
+                && !self.is_known(address)
+                && let Some((start, whole)) =
+                    self.buffer_at(address).or_else(|| scratch_at(address))
+            {
+                self.add(start, whole);
             }
         }
         Ok(self.found)
@@ -67,23 +74,19 @@ impl UndeclaredBuffers {
         self.known.conflicts(Span::new(address, 1), Access::Write)
     }
 
-    fn add(&mut self, address: usize) {
-        if self.is_known(address) {
-            return;
-        }
-        let resource = Resource::exposed_at(address);
-        let Some(resource) = resource.filter(|resource| resource.device == self.device) else {
-            return;
-        };
-        let access = match resource.kind {
+    /// The start and the whole of the buffer that `address` lies in.
+    fn buffer_at(&self, address: usize) -> Option<(usize, Region<'static>)> {
+        let resource = Resource::exposed_at(address)?;
+        (resource.device == self.device)
+            .then(|| (resource.address, Region::whole(&resource).to_static()))
+    }
+
+    fn add(&mut self, start: usize, whole: Region<'static>) {
+        let access = match whole.kind() {
             MemoryKind::PinnedReadOnly => Access::Read,
             _ => Access::Write,
         };
-        self.known.add(resource.addresses(), access);
-        let region = Region {
-            span: Span::new(0, resource.bytes),
-            memory: MemoryRef::Real(SharedRef::Owned(resource)),
-        };
-        self.found.push(Arg::Indirect(region, access));
+        self.known.add(Span::new(start, whole.span.len()), access);
+        self.found.push(Arg::Indirect(whole, access));
     }
 }

@@ -87,19 +87,14 @@ impl Lifetimes {
         for index in nodes.clone() {
             let place = order.place_of(index as u32);
             for scratch in scratch_within(plan, index as u32) {
-                let lifetime = &mut self.all[scratch as usize];
-                if lifetime.released {
+                if self.all[scratch as usize].released {
                     bail!(
                         InvalidArgument,
                         "{} uses scratch that was dropped",
                         plan.id_of(index)
                     );
                 }
-                lifetime.last_use = index;
-                let is_at_home = plan.scratch[scratch as usize].scope == plan.nodes[index].scope;
-                if is_at_home && lifetime.users.last() != Some(&place) {
-                    lifetime.users.push(place);
-                }
+                self.add_user(plan, scratch, index, place);
             }
         }
         let dropped: Vec<u32> = match end {
@@ -114,6 +109,16 @@ impl Lifetimes {
         }
         nodes.for_each(|index| self.count_live_bytes(plan, index));
         Ok(dropped)
+    }
+
+    /// Notes that node `index`, which has this `place`, is the latest to use `scratch`.
+    pub(super) fn add_user(&mut self, plan: &Plan, scratch: u32, index: usize, place: u32) {
+        let lifetime = &mut self.all[scratch as usize];
+        lifetime.last_use = index;
+        let is_at_home = plan.scratch[scratch as usize].scope == plan.nodes[index].scope;
+        if is_at_home && lifetime.users.last() != Some(&place) {
+            lifetime.users.push(place);
+        }
     }
 
     fn count_live_bytes(&mut self, plan: &Plan, index: usize) {

@@ -63,14 +63,18 @@ impl<M: ScratchMemory> Planner<M> {
         Ok(())
     }
 
-    /// Gives the last node more arguments, which are real buffers. Returns whether it had been planned already,
+    /// Gives the last node more arguments: real buffers, or scratch that has its address. Returns whether it had been planned already,
     /// and has gained edges.
     pub(crate) fn add_late_args(&mut self, plan: &mut Plan, args: &[Arg<'static>]) -> bool {
         let last = plan.nodes.last_mut().expect("there is a node to add to");
         last.work.args.extend_from_slice(args);
         let keyed = |(region, access)| (MemoryKey::of(region), region.span, access);
         let uses: Vec<_> = regions(args).map(keyed).collect();
-        self.edges.order.nodes() == plan.nodes.len() && self.edges.add_late_uses(plan, &uses)
+        if self.edges.order.nodes() < plan.nodes.len() {
+            return false;
+        }
+        self.scratch.add_late_uses(plan, &self.edges.order, &uses);
+        self.edges.add_late_uses(plan, &uses)
     }
 
     /// Plans the rest of a finished recording. If there is no memory for its scratch, it can be called again.

@@ -13,6 +13,7 @@ use super::budget::{Budget, Candidate, Placement};
 use super::edges::EdgePass;
 use super::lifetimes::{Lifetimes, scratch_of};
 use super::order::{JOINED, NodeOrder};
+use super::uses::{KeyedUse, MemoryKey};
 use super::{Checkpoint, EdgeOrigin, Plan, Vertex};
 use crate::error::{Result, bail};
 use crate::track::{Access, FreeRanges, SegmentRange, Span};
@@ -104,6 +105,20 @@ impl<M: ScratchMemory> ScratchPass<M> {
             self.visit_next(plan, edges)?;
         }
         self.addresses.assign(plan)
+    }
+
+    /// Notes that the last node, which has been visited, also has `uses`. It will follow their earlier users, and so
+    /// needs no edges for the memory that they reused.
+    pub(super) fn add_late_uses(&mut self, plan: &Plan, order: &NodeOrder, uses: &[KeyedUse]) {
+        let index = self.done as u32 - 1;
+        for &(key, ..) in uses {
+            if let MemoryKey::Scratch(scratch) = key {
+                (self.lifetimes).add_user(plan, scratch, index as usize, order.place_of(index));
+            }
+        }
+        if !plan.scratch.is_empty() {
+            self.lifetimes.visit(plan, index);
+        }
     }
 
     fn visit_next(&mut self, plan: &mut Plan, edges: &mut EdgePass) -> Result<()> {

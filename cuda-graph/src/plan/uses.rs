@@ -140,7 +140,7 @@ impl Plan {
         let declared = self.declared.iter().filter_map(Arg::as_use);
         let declared = declared.map(|one| (Span::new(one.address(), one.span.len()), one.access));
         let found = UndeclaredBuffers::new(self.device, declared)
-            .in_facts(facts.iter().map(|(_, fact)| fact))?;
+            .in_facts(facts.iter().map(|(_, fact)| fact), |_| None)?;
         self.declared.extend(found);
         Ok(())
     }

@@ -21,17 +21,12 @@ impl Recorder {
                         "scratch or a condition handle is used outside the recording that made it"
                     )
                 }
-                MemoryRef::Scratch { index, .. } => {
-                    let home = self.plan.scratch[index as usize].scope;
-                    if home != 0 && !self.bodies.contains(&home) {
-                        bail!(
-                            InvalidArgument,
-                            "scratch made in a conditional's body is used outside that body"
-                        );
-                    }
-                }
+                ref scratch if !self.can_reach(scratch) => bail!(
+                    InvalidArgument,
+                    "scratch made in a conditional's body is used outside that body"
+                ),
                 MemoryRef::Real(ref resource) => resource.check_allowed(access)?,
-                MemoryRef::Condition { .. } => {}
+                MemoryRef::Scratch { .. } | MemoryRef::Condition { .. } => {}
             }
         }
         let nodes = match &self.mode {
@@ -55,6 +50,15 @@ impl Recorder {
             self.check_child(&child.summary)?;
         }
         GraphSummary::check_limits(self.total_nodes + 1, 0)
+    }
+
+    /// Whether the next operation may use `memory`. It may not if that is scratch of a body that has ended.
+    pub(super) fn can_reach(&self, memory: &MemoryRef<'_>) -> bool {
+        let MemoryRef::Scratch { index, .. } = *memory else {
+            return true;
+        };
+        let home = self.plan.scratch[index as usize].scope;
+        home == 0 || self.bodies.contains(&home)
     }
 
     pub(super) fn check_child(&self, child: &GraphSummary) -> Result<()> {

@@ -77,7 +77,7 @@ impl Recorder {
         self.conditions_taken.clear();
         self.next.clear();
         self.differences.clear();
-        self.keyed = Default::default();
+        (self.keyed, self.lent) = Default::default();
     }
 
     /// If the whole recording has matched the last but for changes that a patch can make: that plan, and those.

@@ -5,21 +5,16 @@ use std::sync::Arc;
 use cuda_graph_sys as sys;
 use smallvec::SmallVec;
 
-use super::{CaptureCursor, Destination, Queue, Recorder, RecorderMode, StreamCapture};
+use super::{Destination, Queue};
 use crate::device::{Device, EnqueueKind, PerDevice, Resource, ResourceUse, Stream};
 use crate::error::{Result, bail};
-use crate::foreign::{Fact, NodeReader, RawGraph, RawNode, ReadNode, refuse_unsafe_copies};
-use crate::memory::{MemoryRef, Region};
+use crate::memory::Region;
 use crate::node_id::NodeId;
-use crate::op::{
-    Action, Arg, ForeignGraph, InputWatch, Op, Operands, Pointers, UndeclaredBuffers, WatchStep,
-    regions, sealed::Shape,
-};
-use crate::plan::{NodeWork, Plan, add_plain_node};
-use crate::track::{Access, Span};
+use crate::op::{Action, Arg, InputWatch, Op, Operands, Pointers, regions, sealed::Shape};
+use crate::track::Access;
 
 /// An address and a length in bytes for each operand.
-type OperandSpans = SmallVec<[(usize, usize); 16]>;
+pub(super) type OperandSpans = SmallVec<[(usize, usize); 16]>;
 /// The caller's closure, which takes a stream and those spans.
 pub(crate) type ForeignCall<'a> =
     &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Result<()>;
@@ -29,7 +24,7 @@ pub(crate) type ForeignCall<'a> =
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ForeignOptions {
-    key: Option<u64>,
+    pub(super) key: Option<u64>,
     pub(crate) unordered: bool,
     may_be_empty: bool,
     forbids_capture: bool,
@@ -229,7 +224,7 @@ fn writes_only_empty_buffers(args: &[Arg<'_>]) -> bool {
 }
 
 impl ForeignOptions {
-    fn check_may_capture(&self) -> Result<()> {
+    pub(super) fn check_may_capture(&self) -> Result<()> {
         if self.forbids_capture {
             bail!(
                 Capture,
@@ -240,7 +235,7 @@ impl ForeignOptions {
         Ok(())
     }
 
-    fn check_not_empty(&self, added_nodes: bool) -> Result<()> {
+    pub(super) fn check_not_empty(&self, added_nodes: bool) -> Result<()> {
         if !added_nodes && !self.may_be_empty {
             bail!(
                 Capture,
@@ -249,194 +244,5 @@ impl ForeignOptions {
             );
         }
         Ok(())
-    }
-}
-
-/// What was read from the nodes of one foreign call.
-struct ReadCall {
-    facts: Vec<(NodeId, Fact)>,
-    /// The library's buffers that the call uses without having declared them.
-    undeclared: Vec<Arg<'static>>,
-}
-
-impl ReadCall {
-    /// Fails if the nodes of the call at `index`, which declared `args` at `spans`, do what no replay could.
-    fn of(
-        plan: &Plan,
-        index: usize,
-        options: &ForeignOptions,
-        (args, spans): (&[Arg<'_>], &[(usize, usize)]),
-        nodes: Vec<ReadNode>,
-    ) -> Result<Self> {
-        let facts = nodes.into_iter().flat_map(|(_, facts)| facts);
-        let facts: Vec<_> = facts.map(|fact| (plan.id_of(index), fact)).collect();
-        refuse_unsafe_copies(&facts, options.allows_pageable)?;
-        let declared = regions(args).zip(spans);
-        let declared = declared.map(|((_, access), &(start, len))| (Span::new(start, len), access));
-        let undeclared = UndeclaredBuffers::new(plan.device, declared)
-            .in_facts(facts.iter().map(|(_, fact)| fact))
-            .map_err(|error| error.at(plan.id_of(index)))?;
-        Ok(Self { facts, undeclared })
-    }
-}
-
-impl Recorder {
-    fn foreign(
-        &mut self,
-        options: &ForeignOptions,
-        args: &[Arg<'_>],
-        call: ForeignCall<'_>,
-    ) -> Result<NodeId> {
-        let (index, op) = (self.count, Op::new(&Action::Foreign(None), args));
-        self.check(op)?;
-        let has_scratch =
-            regions(args).any(|(region, _)| matches!(region.memory, MemoryRef::Scratch { .. }));
-        self.or_fail(|this| {
-            // While it matches the last recording, its scratch has the addresses that it had there.
-            let mut captured = None;
-            if let Some(previous) = this.mode.previous()
-                && this.could_be_a_patch(op)
-                && (!has_scratch || this.would_plan_alike(&previous.layout))
-            {
-                let spans: OperandSpans = previous.spans(args).collect();
-                let graph = this.as_child(index, options, op, &spans, call)?;
-                let all: SmallVec<[Arg<'_>; 17]> =
-                    args.iter().chain(&graph.undeclared).cloned().collect();
-                let action = Action::Foreign(Some(graph.clone()));
-                if this.take_as_expected(Op::new(&action, &all), None)? {
-                    return Ok(());
-                }
-                captured = Some(graph);
-            }
-            this.push(NodeWork::new(op, None))?;
-            if has_scratch && captured.is_some() {
-                let end = this.checkpoint();
-                this.with_planner(|planner, plan| planner.repeat(plan, &[end]))?;
-            } else if has_scratch || this.is_in_capture() {
-                this.plan_so_far()?;
-            }
-            let spans: OperandSpans = this.plan.spans(args).collect();
-            if this.is_in_capture() {
-                let (nodes, undeclared) = this.with_cursor(|cursor, plan| {
-                    cursor.capture_in_place(plan, index, options, &spans, call)
-                })?;
-                if this.declare_late(&undeclared) {
-                    this.with_cursor(|cursor, plan| cursor.add_late_edges(plan, index, &nodes))?;
-                }
-                return Ok(());
-            }
-            let foreign =
-                captured.map_or_else(|| this.as_child(index, options, op, &spans, call), Ok)?;
-            assert_eq!(
-                *foreign.spans, *spans,
-                "cuda-graph moved scratch that foreign work has captured"
-            );
-            this.declare_late(&foreign.undeclared);
-            this.total_nodes += foreign.graph.summary.nodes;
-            this.plan.nodes[index].work.action = Action::Foreign(Some(foreign));
-            Ok(())
-        })?;
-        Ok(self.plan.id_of(index))
-    }
-
-    /// Adds the buffers that were found in its nodes to the last operation. Returns whether it had been planned
-    /// already, and has gained edges.
-    fn declare_late(&mut self, undeclared: &[Arg<'static>]) -> bool {
-        if undeclared.is_empty() {
-            return false;
-        }
-        self.note_uses(self.count - 1, undeclared);
-        self.with_planner(|planner, plan| planner.add_late_args(plan, undeclared))
-    }
-
-    /// Captures the work as a graph of its own, unless the last recording's will do.
-    fn as_child(
-        &mut self,
-        index: usize,
-        options: &ForeignOptions,
-        op: Op<'_>,
-        spans: &[(usize, usize)],
-        call: ForeignCall<'_>,
-    ) -> Result<Arc<ForeignGraph>> {
-        let key = options.key;
-        let previous = self.mode.previous().zip(key);
-        if let Some(foreign) =
-            previous.and_then(|(previous, key)| self.keyed.take(previous, index, key, op, spans))
-        {
-            self.check_child(&foreign.graph.summary)?;
-            return Ok(foreign);
-        }
-        options.check_may_capture()?;
-        let device = self.plan.device;
-        let side = match &self.side_stream {
-            Some(side) => side,
-            None => self.side_stream.insert(Stream::new(&device)?),
-        };
-        // While comparing, scratch lies where the last recording's does.
-        let layout_plan = match &self.mode {
-            RecorderMode::Compare(previous) => previous,
-            _ => &self.plan,
-        };
-        let _awake = layout_plan.keep_args_awake(op.args)?;
-        let raw = StreamCapture::of_foreign(side, self.rules, |stream| call(stream, spans))?;
-        // SAFETY: the graph is ours alone.
-        let (nodes, graph) = device.run_relaxed(|| unsafe {
-            let nodes = NodeReader::default().read(RawGraph::nodes_of(raw.raw())?)?;
-            options.check_not_empty(!nodes.is_empty())?;
-            if nodes.is_empty() {
-                add_plain_node(raw.raw(), &Action::Empty, &[])?;
-            }
-            Ok((nodes, RawGraph::survey(raw)?))
-        })?;
-        self.check_child(&graph.summary)?;
-        let read = ReadCall::of(&self.plan, index, options, (op.args, spans), nodes)?;
-        Ok(Arc::new(ForeignGraph {
-            graph,
-            key,
-            spans: spans.into(),
-            facts: read.facts.into_iter().map(|(_, fact)| fact).collect(),
-            undeclared: read.undeclared,
-        }))
-    }
-}
-
-impl CaptureCursor {
-    /// Lets foreign work add its nodes straight to the capture, as the planned node `index`. Returns those
-    /// nodes, and the buffers that they use without having declared them.
-    fn capture_in_place(
-        &mut self,
-        plan: &mut Plan,
-        index: usize,
-        options: &ForeignOptions,
-        spans: &[(usize, usize)],
-        call: ForeignCall<'_>,
-    ) -> Result<(Vec<RawNode>, Vec<Arg<'static>>)> {
-        options.check_may_capture()?;
-        let mut before = self.position_for(plan, index)?;
-        self.note_undeclared(&before.deps)?;
-        let shared = options.shared_stream.map(|raw| raw as sys::cudaStream_t);
-        if let Some(shared) = shared.filter(|&shared| shared != self.capture.raw()) {
-            // An earlier call may have left it in the capture, and this one would join what it holds.
-            self.refuse_strays(shared, &before, "cudarc's stream")?;
-        }
-        let watch = InputWatch::of(plan.device, plan.nodes[index].work.op(), &|region| {
-            plan.address(region, &[])
-        })?;
-        self.add_watch(watch.as_ref(), WatchStep::Before, &mut before)?;
-        self.capture.move_to(&before.deps, &before.data)?;
-        let args = &plan.nodes[index].work.args;
-        let awake = plan.keep_args_awake(args)?;
-        (self.capture).lend(plan.device, self.rules, |raw| call(raw, spans))?;
-        let mut after = self.capture.position()?;
-        let added_nodes = after.deps.iter().any(|node| !before.deps.contains(node));
-        options.check_not_empty(added_nodes)?;
-        let nodes = self.read_back_from(&after.deps)?;
-        drop(awake);
-        let handles: Vec<_> = nodes.iter().map(|&(handle, _)| handle).collect();
-        let read = ReadCall::of(plan, index, options, (args, spans), nodes)?;
-        plan.facts.extend(read.facts);
-        self.add_watch(watch.as_ref(), WatchStep::After, &mut after)?;
-        self.add_foreign(index, &after, !handles.is_empty())?;
-        Ok((handles, read.undeclared))
     }
 }

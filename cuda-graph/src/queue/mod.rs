@@ -9,7 +9,7 @@
 //! | capture | also plans it at once, and adds its node to a stream's capture | `capture_cursor.rs` |
 //! | compare | compares it with the last recording, and keeps only the differences | `compare.rs` |
 //!
-//! Foreign work is captured in every mode (`foreign.rs`), as a child graph or straight into the capture.
+//! Foreign work is captured in every mode (`foreign_call.rs`), as a child graph or straight into the capture.
 //!
 //! # Invariants
 //!
@@ -25,8 +25,10 @@ mod checks;
 mod compare;
 mod emptied;
 mod foreign;
+mod foreign_call;
 mod keyed_foreign;
 mod lend;
+mod lent_scratch;
 mod memory_ops;
 mod queue;
 mod recorder;

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use super::keyed_foreign::KeyedForeign;
+use super::lent_scratch::LentScratch;
 use super::{CaptureCursor, CaptureRules, Differences};
 use crate::device::{Device, Step, StepKind, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
@@ -43,6 +44,7 @@ pub(crate) struct Recorder {
     pub(super) failed: Option<Error>,
     pub(super) differences: Differences,
     pub(super) keyed: KeyedForeign,
+    pub(super) lent: LentScratch,
     /// The stream on which foreign work is captured as a graph of its own.
     pub(super) side_stream: Option<Stream>,
 }
@@ -163,6 +165,7 @@ impl Recorder {
             failed: None,
             differences: Differences::default(),
             keyed: KeyedForeign::default(),
+            lent: LentScratch::default(),
             side_stream: None,
         })
     }

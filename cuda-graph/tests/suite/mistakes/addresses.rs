@@ -1,7 +1,7 @@
 //! Work that is given one of the library's buffers by its address, and does not declare it.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ForeignOptions, ImportOptions, Outcome};
+use cuda_graph::{ForeignOptions, GraphOptions, ImportOptions, ManagerOptions, Outcome};
 
 use crate::basics::support::{SLOW, run_once};
 use crate::foreign::other::{GRAPHS, N, Other, RawStream, add_weights, raw_copy};
@@ -123,6 +123,46 @@ fn a_manager_follows_the_undeclared_buffer_and_still_skips_keyed_work() {
             assert_eq!(stream.download(&x)?, [value; N]);
         }
         assert_eq!(other.take_mixes(), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn scratch_that_a_library_kept_from_an_earlier_call_is_not_reused_under_it() {
+    test(|rig| {
+        let (other, mut stream) = (Other::new(rig)?, rig.stream());
+        let frugal = ManagerOptions::new().graph(GraphOptions::new().scratch_budget(0));
+        let graphs = GraphManager::<u8>::with_options(&rig.device, frugal)?;
+        let (mut x, real) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
+        let step = |q: &mut Queue<'_>, x: &mut DeviceBuffer<u32>, value, has_scratch| {
+            let (mut workspace, mut kept) = (q.scratch::<u32>(N)?, std::ptr::null_mut());
+            let unused = q.scratch::<u32>(N)?;
+            // SAFETY: the work touches only `x` and the workspace, which the library finds.
+            unsafe {
+                q.foreign((&mut workspace,), |raw, (workspace,)| {
+                    kept = workspace;
+                    other.raw_slow_fill(raw, workspace, value)
+                })?;
+                // Scratch makes the library plan the node before it has seen the work.
+                let planned_early = if has_scratch { &unused } else { &real };
+                q.fork(|q| {
+                    let options = ForeignOptions::new().key(0);
+                    q.foreign_with(options, (x, planned_early), |raw, (x, _)| {
+                        other.raw_slow_fill(raw, x, 0)?;
+                        raw_copy(raw, x, kept)
+                    })
+                })?;
+            }
+            drop(workspace);
+            let mut next = q.scratch::<u32>(N)?;
+            q.fill(&mut next, 0)
+        };
+        for (value, has_scratch) in (1..).zip([false, false, true, true]) {
+            graphs.run(&0, &stream, |q| step(q, &mut x, value, has_scratch))?;
+            assert_eq!(stream.download(&x)?, [value; N]);
+            Mode::Captured.run(&mut stream, |q| step(q, &mut x, 10 * value, has_scratch))?;
+            assert_eq!(stream.download(&x)?, [10 * value; N]);
+        }
         Ok(())
     });
 }

@@ -187,3 +187,21 @@ fn a_builder_refuses_on_the_thread_that_used_it_last_unless_it_is_told_not_to() 
         Ok(())
     });
 }
+
+#[test]
+fn a_launch_by_key_never_replays_what_an_eager_run_has_outdated() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        let mut x = stream.zeroed::<u32>(1)?;
+        graphs.run(&0, &stream, |q| q.fill(&mut x, 1))?;
+        graphs.set_eager(true);
+        graphs.run(&0, &stream, |q| q.fill(&mut x, 2))?;
+        fails(
+            graphs.launch(&0, &stream),
+            ErrorKind::NotFound,
+            "eager mode",
+        );
+        assert_eq!(stream.download(&x)?, [2]);
+        Ok(())
+    });
+}
