@@ -202,7 +202,7 @@ gpu_tests! {
         ensure!(uploads.audit()?.find(FindingKind::PageableCopy).unwrap().bytes == 16);
 
         let graph = rig.ours.capture(|q| copy_slice(q, &rig.theirs, &slice, &mut target))?;
-        let exec = graph.instantiate_with(ExecOptions::new().check_allocations(true))?;
+        let exec = graph.instantiate()?;
         exec.launch(&rig.ours)?;
         ensure!(rig.ours.download(&target)? == VALUES);
         let address = slice.device_ptr(&rig.theirs).0;
@@ -300,9 +300,10 @@ gpu_tests! {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn check_mode_refuses_an_upload_the_default_stream_and_a_kept_stream() {
+fn an_upload_the_default_stream_and_a_kept_stream_are_refused() {
     type Work<'a> = &'a mut dyn FnMut(&Arc<CudaStream>, &mut CudaSlice<u32>) -> Result<()>;
-    Child::new().env("CUDA_GRAPH_CHECK", "1").run(|| {
+    // Refusing stream 0 would fail the other tests' work on it.
+    Child::new().run(|| {
         Rig::run(|rig| {
             let (mut target, mut kept) = (rig.ours.zeroed::<u32>(4)?, None);
             let mut refused = |cause, work: Work<'_>| {

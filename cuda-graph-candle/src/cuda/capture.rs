@@ -50,7 +50,11 @@ pub(super) fn capture(
         dropped_older = theirs.context().check_err().is_err();
         completed = results.map(|results| store(&outputs, &results?));
     };
-    let options = ForeignOptions::new().unordered(true).may_be_empty(true);
+    // A graph with pageable copies is never launched, but the audit below must see them.
+    let options = ForeignOptions::new()
+        .unordered(true)
+        .may_be_empty(true)
+        .allow_pageable(true);
     // SAFETY: the wrapper's contract covers the function's work. The runner keeps the fixed tensors, the
     // upload cache and candle's kernels for as long as the graph, and orders all calls itself.
     let graph = stream.capture(|q| unsafe {
@@ -96,8 +100,7 @@ pub(super) fn capture(
             }
             refusal => (graph, 0, refusal.map(|result| result.map(drop))),
         };
-    let exec = graph.instantiate_with(ExecOptions::new().check_allocations(true));
-    Ok(match exec {
+    Ok(match graph.instantiate() {
         Ok(exec) => {
             let replay = Replay {
                 exec,

@@ -6,6 +6,7 @@ use std::hash::Hash;
 use std::ops::Deref;
 
 use super::GraphManager;
+use super::kept::Origin;
 use crate::device::Stream;
 use crate::error::{Result, bail};
 use crate::exec::{GraphExec, Outcome};
@@ -82,13 +83,19 @@ impl<K: Hash + Eq> GraphManager<K> {
     ///
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if there is no exec under `key`. It may have been
-    /// evicted, and an eager [run](Self::run) removes it. Otherwise as for
+    /// evicted, and after an eager [run](Self::run) there is none that is up to date. Otherwise as for
     /// [`GraphExec::launch`].
     pub fn launch<Q: Hash + Eq + ?Sized>(&self, key: &Q, stream: &Stream) -> Result<()>
     where
         K: Borrow<Q>,
     {
-        let exec = self.existing(key)?;
+        let (exec, is_outdated) = self.existing(key)?;
+        if is_outdated {
+            bail!(
+                NotFound,
+                "the last run under this key was in eager mode, so its graph has an older run's values; call run"
+            );
+        }
         exec.launch(stream)
             .inspect(|()| self.count_if_departed(key, &exec))
     }
@@ -101,31 +108,31 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        let exec = self.existing(key)?;
+        let (exec, _) = self.existing(key)?;
         let outcome = exec.update_or_rebuild(graph)?;
-        self.peek(|store| store.graphs.keep_for_user(key));
-        self.count_if_departed(key, &exec);
+        self.note_updated(key, &exec, Origin::User);
         Ok(outcome)
     }
 
-    fn existing<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Result<GraphExec>
+    /// The exec under `key`, and whether an eager run has outdated it.
+    fn existing<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Result<(GraphExec, bool)>
     where
         K: Borrow<Q>,
     {
         let mut store = self.store()?;
+        let evictions = store.totals.evictions;
         match store.graphs.get(key) {
-            Some(exec) => Ok(exec),
+            Some(kept) => Ok((kept.exec.clone(), kept.is_outdated)),
             None if self.is_eager() => bail!(
                 NotFound,
                 "the manager has no graph under this key; it is in eager mode, where run makes none"
             ),
-            None if store.totals.evictions == 0 => {
+            None if evictions == 0 => {
                 bail!(NotFound, "the manager has no graph under this key")
             }
             None => bail!(
                 NotFound,
-                "the manager has no graph under this key; it has evicted {}, so it may need a larger capacity or more memory",
-                store.totals.evictions
+                "the manager has no graph under this key; it has evicted {evictions}, so it may need a larger capacity or more memory"
             ),
         }
     }

@@ -58,19 +58,20 @@ impl<K: Hash + Eq> GraphManager<K> {
     {
         self.device.expect(stream.device(), "stream")?;
         let mut store = self.store()?;
-        let exec = store.graphs.get(key);
+        let is_eager = self.is_eager();
+        let exec = store.graphs.get_mut(key).map(|kept| {
+            kept.is_outdated |= is_eager;
+            kept.exec.clone()
+        });
         let unproven = exec.is_none() && self.eager_runs > 0 && {
             let hash = store.hasher.hash_one(key);
             let runs = store.sightings.get_or_insert_mut(hash, || 0);
             *runs = runs.saturating_add(1);
             *runs <= self.eager_runs
         };
-        if unproven || self.is_eager() {
+        if unproven || is_eager {
             store.totals.eager_runs += 1;
             drop(store);
-            // A launch by this key would otherwise go on with the values of an older run.
-            drop(exec);
-            self.remove(key);
             let mut queue = stream.queue();
             queue.scratch_pool = Some(self.arena.pool());
             return Ok((Outcome::Eager, work(&mut queue)?));
@@ -117,7 +118,7 @@ impl<K: Hash + Eq> GraphManager<K> {
                 plan => exec.run(plan?.into(), stream)?,
             },
         };
-        self.count_if_departed(key, &exec);
+        self.note_updated(key, &exec, Origin::Run);
         Ok(outcome)
     }
 

@@ -76,7 +76,10 @@ impl<K: Hash + Eq> GraphManager<K> {
     {
         let store = self.store()?;
         let mut totals = store.totals;
-        let execs = store.graphs.all();
+        let execs = store.graphs.iter();
+        let execs: Vec<_> = execs
+            .map(|(key, kept)| (key.clone(), kept.exec.clone()))
+            .collect();
         drop(store);
         let (mut graphs, mut resources) = (Vec::new(), HashMap::new());
         for (key, exec) in execs {
@@ -124,7 +127,12 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        if !self.peek(|store| store.graphs.has(key, exec)) {
+        if !self.peek(|store| {
+            store
+                .graphs
+                .peek(key)
+                .is_some_and(|kept| kept.exec.is(exec))
+        }) {
             self.count_departure(exec);
         }
     }

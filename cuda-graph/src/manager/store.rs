@@ -6,19 +6,18 @@ use std::fmt;
 use std::hash::Hash;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use lru::LruCache;
 
 use super::ManagerOptions;
-use super::kept::{KeptExecs, Origin};
+use super::kept::{KeptExec, ManagerStore, Origin};
 use super::stats::ManagerTotals;
 use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::exec::{ExecOptions, GraphExec};
 use crate::graph::{Graph, GraphOptions};
 use crate::memory::{Arena, MemoryPool, PoolOptions};
-use crate::queue::Recorder;
 use crate::runtime::{forked, lock};
 
 /// How many keys that have no graph yet are remembered, for each graph that there is room for.
@@ -57,25 +56,10 @@ pub struct GraphManager<K = String> {
     pub(super) eager_runs: u32,
     capacity: usize,
     eager: AtomicBool,
-    store: Mutex<ManagerStore<K>>,
+    store: Arc<Mutex<ManagerStore<K>>>,
 }
 
-pub(super) struct ManagerStore<K> {
-    pub(super) graphs: KeptExecs<K>,
-    /// By hash, how often each recent key without a graph has run.
-    pub(super) sightings: LruCache<u64, u32>,
-    pub(super) hasher: std::hash::RandomState,
-    /// One for each thread that has been in `run` at once. They keep their memory.
-    #[expect(
-        clippy::vec_box,
-        reason = "a recorder is large, and moves in and out on every run"
-    )]
-    pub(super) recorders: Vec<Box<Recorder>>,
-    pub(super) totals: ManagerTotals,
-    pools: BTreeMap<String, MemoryPool>,
-}
-
-impl<K: Hash + Eq> GraphManager<K> {
+impl<K: Hash + Eq + Send + 'static> GraphManager<K> {
     /// Creates an empty manager with the default options.
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_options(device, ManagerOptions::default())
@@ -99,7 +83,7 @@ impl<K: Hash + Eq> GraphManager<K> {
             None => Arena::new(device.pool()?),
         };
         let mut store = ManagerStore {
-            graphs: KeptExecs::new(*device),
+            graphs: LruCache::unbounded(),
             sightings: LruCache::unbounded(),
             hasher: std::hash::RandomState::new(),
             recorders: Vec::new(),
@@ -107,6 +91,8 @@ impl<K: Hash + Eq> GraphManager<K> {
             pools: BTreeMap::new(),
         };
         store.sightings.resize(sightings);
+        let store = Arc::new(Mutex::new(store));
+        device.add_spare_holder(&store);
         Ok(Self {
             device: *device,
             graph_options: options.graph.arena(&arena),
@@ -117,10 +103,12 @@ impl<K: Hash + Eq> GraphManager<K> {
             eager: AtomicBool::new(
                 std::env::var_os("CUDA_GRAPH_EAGER").is_some_and(|value| value == "1"),
             ),
-            store: Mutex::new(store),
+            store,
         })
     }
+}
 
+impl<K: Hash + Eq> GraphManager<K> {
     /// The device that the manager's graphs run on.
     pub fn device(&self) -> Device {
         self.device
@@ -156,7 +144,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        self.peek(|store| store.graphs.get(key))
+        self.peek(|store| Some(store.graphs.get(key)?.exec.clone()))
     }
 
     /// Removes the exec under `key`, and returns it. Launches that were already issued still run.
@@ -164,14 +152,15 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        let (_, exec) = self.peek(|store| store.graphs.pop(key))?;
-        exec.inspect(|exec| self.count_departure(exec))
+        let (_, kept) = self.peek(|store| store.graphs.pop_entry(key))?;
+        self.count_departure(&kept.exec);
+        Some(kept.exec)
     }
 
     /// Removes every graph.
     pub fn clear(&self) {
-        while let Some((_, exec)) = self.peek(|store| store.graphs.pop_oldest()) {
-            exec.inspect(|exec| self.count_departure(exec));
+        while let Some((_, kept)) = self.peek(|store| store.graphs.pop_lru()) {
+            self.count_departure(&kept.exec);
         }
     }
 
@@ -180,8 +169,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Clone,
     {
-        let all = self.peek(|store| store.graphs.all());
-        all.into_iter().map(|(key, _)| key).collect()
+        self.peek(|store| store.graphs.iter().map(|(key, _)| key.clone()).collect())
     }
 
     /// The number of graphs.
@@ -234,39 +222,47 @@ impl<K: Hash + Eq> GraphManager<K> {
     pub(super) fn keep(&self, key: K, exec: GraphExec, origin: Origin) -> Result<()> {
         let mut store = self.store()?;
         store.totals.builds += 1;
-        let mut gone = store.graphs.push(key, exec, origin);
+        let kept = KeptExec {
+            exec,
+            origin,
+            is_outdated: false,
+        };
+        let mut gone = store.graphs.push(key, kept);
         if store.graphs.len() > self.capacity {
             store.totals.evictions += 1;
-            gone = store.graphs.pop_oldest();
+            gone = store.graphs.pop_lru();
         }
         drop(store);
-        if let Some((_, Some(exec))) = gone {
-            self.count_departure(&exec);
+        if let Some((_, kept)) = gone {
+            self.count_departure(&kept.exec);
         }
         Ok(())
     }
 
-    /// Nothing that the store owns may be dropped under this lock, since that can run users' destructors.
-    #[inline]
-    pub(super) fn store(&self) -> Result<MutexGuard<'_, ManagerStore<K>>> {
-        self.device.usable().map(|()| self.lock_store())
+    /// Notes that `exec`, which was found under `key`, has been brought up to date by a run or by the user.
+    pub(super) fn note_updated<Q: Hash + Eq + ?Sized>(&self, key: &Q, exec: &GraphExec, by: Origin)
+    where
+        K: Borrow<Q>,
+    {
+        let is_kept = self.peek(|store| {
+            let kept = store.graphs.peek_mut(key);
+            let Some(kept) = kept.filter(|kept| kept.exec.is(exec)) else {
+                return false;
+            };
+            kept.is_outdated = false;
+            if by == Origin::User {
+                kept.origin = by;
+            }
+            true
+        });
+        if !is_kept {
+            self.count_departure(exec);
+        }
     }
 
-    /// Takes the lock, having caught up with the evictions that a want of memory has made.
     #[inline]
-    fn lock_store(&self) -> MutexGuard<'_, ManagerStore<K>> {
-        loop {
-            let mut store = lock(&self.store);
-            let (_keys, figures) = store.graphs.take_evicted();
-            if figures.is_empty() {
-                return store;
-            }
-            store.totals.evictions += figures.len() as u64;
-            for stats in figures.iter().flatten() {
-                store.totals.add(stats.each_ref());
-            }
-            drop(store);
-        }
+    pub(super) fn store(&self) -> Result<MutexGuard<'_, ManagerStore<K>>> {
+        self.device.usable().map(|()| lock(&self.store))
     }
 
     /// For what works even on a lost device. A forked child sees an empty manager.
@@ -274,7 +270,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         if forked() {
             T::default()
         } else {
-            look(&mut self.lock_store())
+            look(&mut lock(&self.store))
         }
     }
 }
