@@ -13,6 +13,7 @@ pub struct Config {
     pub(crate) concurrent_managed_access: bool,
     pub(crate) driver: u32,
     pub(crate) peer_access: bool,
+    pub(crate) pageable_memory_access: bool,
 }
 
 impl Default for Config {
@@ -25,6 +26,7 @@ impl Default for Config {
             concurrent_managed_access: true,
             driver: CUDART_VERSION,
             peer_access: true,
+            pageable_memory_access: false,
         }
     }
 }
@@ -76,6 +78,15 @@ impl Config {
         }
     }
 
+    /// Makes the devices report that kernels can use plain `malloc` memory, as on a GH200. A twin
+    /// still cannot.
+    pub fn with_pageable_memory_access(self) -> Self {
+        Self {
+            pageable_memory_access: true,
+            ..self
+        }
+    }
+
     /// Sets the CUDA version that the driver supports, such as 11040 for 11.4. If its major version
     /// is older than the runtime's, calls fail with `cudaErrorInsufficientDriver`.
     pub fn driver_version(self, version: u32) -> Self {
@@ -93,14 +104,15 @@ impl Config {
     /// The form in which a child process is given its machine.
     pub(crate) fn encode(self) -> String {
         format!(
-            "{} {} {} {} {} {} {}",
+            "{} {} {} {} {} {} {} {}",
             self.devices,
             self.memory,
             self.pools,
             self.virtual_memory,
             self.concurrent_managed_access,
             self.driver,
-            self.peer_access
+            self.peer_access,
+            self.pageable_memory_access
         )
     }
 
@@ -114,6 +126,7 @@ impl Config {
             concurrent_managed_access: words.next()?.parse().ok()?,
             driver: words.next()?.parse().ok()?,
             peer_access: words.next()?.parse().ok()?,
+            pageable_memory_access: words.next()?.parse().ok()?,
         })
     }
 }

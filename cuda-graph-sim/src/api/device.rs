@@ -98,6 +98,7 @@ fn describe(sim: &Lock, device: i32) -> Result<cudaDeviceProp> {
         memoryPoolSupportedHandleTypes: sim.config.pools.into(),
         managedMemory: 1,
         concurrentManagedAccess: sim.config.concurrent_managed_access.into(),
+        pageableMemoryAccess: sim.config.pageable_memory_access.into(),
         hostRegisterSupported: 1,
         hostRegisterReadOnlySupported: 1,
         canUseHostPointerForRegisteredMem: 1,

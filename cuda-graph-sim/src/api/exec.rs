@@ -104,7 +104,7 @@ pub fn update(
     sim.forbidden_in_capture()?;
     let new = sim.plan(graph)?;
     ensure(
-        !new.fills_unmapped(&sim.memory) && !new.copies_unmapped(&sim.memory),
+        !new.fills_unmapped(&sim.memory),
         Code::cudaErrorGraphExecUpdateFailure,
     )?;
     let exec = sim.execs.get_mut(exec)?;

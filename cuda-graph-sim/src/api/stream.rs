@@ -65,12 +65,12 @@ pub fn query(sim: &mut Lock, stream: Handle) -> Result {
 }
 
 pub fn priority(sim: &mut Lock, stream: Handle, out: Out<i32>) -> Result {
-    let stream = sim.resolve(stream)?;
+    let stream = sim.resolve_unblocked(stream)?;
     out.set(sim.streams[stream].priority)
 }
 
 pub fn device(sim: &mut Lock, stream: Handle, out: Out<i32>) -> Result {
-    let stream = sim.resolve(stream)?;
+    let stream = sim.resolve_unblocked(stream)?;
     out.set(sim.streams[stream].device as i32)
 }
 

@@ -46,16 +46,6 @@ impl Plan {
             |kind| matches!(kind, Kind::Work(Work::Fill(fill)) if fill.to.lacks_memory(memory)),
         )
     }
-
-    /// Whether a copy was made on memory that has since been unmapped.
-    pub fn copies_unmapped(&self, memory: &Memory) -> bool {
-        self.kinds().any(|kind| match kind {
-            Kind::Work(Work::Copy(copy)) => {
-                copy.to.lacks_memory(memory) || copy.from.lacks_memory(memory)
-            }
-            _ => false,
-        })
-    }
 }
 
 pub struct Exec {

@@ -137,7 +137,7 @@ fn faults_a_blocking_streams_relaxed_capture_is_ruined_only_through_stream_0() {
         let (exec, memory) = (rig.exec(graph), Slot::<c_void>::new());
         let pool = make!(cudaDeviceGetDefaultMemPool(_, 0));
         let (add, arguments) = (kernel(c"add_scalar"), [rig.x as u64, 1, 1]);
-        let on_stream_0: [&dyn Fn() -> Code; 8] = [
+        let on_stream_0: &[&dyn Fn() -> Code] = &[
             &|| code!(cudaMemsetAsync(rig.x.cast(), 0, 4, zero)),
             &|| code!(cudaMemcpy(rig.pinned.cast(), rig.x.cast(), 4, ANY_WAY)),
             &|| try_launch(add, 1, 1, &arguments, zero),
@@ -146,8 +146,10 @@ fn faults_a_blocking_streams_relaxed_capture_is_ruined_only_through_stream_0() {
             &|| code!(cudaEventRecord(rig.event, zero)),
             &|| code!(cudaStreamWaitEvent(zero, rig.event, 0)),
             &|| code!(cudaStreamGetFlags(zero, &mut 0)),
+            &|| code!(cudaStreamGetPriority(zero, &mut 0)),
+            &|| code!(cudaStreamGetDevice(zero, &mut 0)),
         ];
-        let others: [&dyn Fn() -> Code; 8] = [
+        let others: &[&dyn Fn() -> Code] = &[
             &|| code!(cudaMalloc(memory.out(), 64)),
             &|| code!(cudaFree(memory.get())),
             &|| code!(cudaHostAlloc(memory.out(), 64, 0)),
@@ -168,7 +170,7 @@ fn faults_a_blocking_streams_relaxed_capture_is_ruined_only_through_stream_0() {
         let ruined = (Code::cudaErrorStreamCaptureImplicit, LOST.1);
         for (calls, expected) in [(on_stream_0, ruined), (others, (OK, OK))] {
             for elsewhere in [false, true] {
-                for (index, call) in calls.into_iter().enumerate() {
+                for (index, &call) in calls.iter().enumerate() {
                     ok!(cudaStreamBeginCapture(trap, RELAXED));
                     let code = if elsewhere {
                         on_another_thread(call)

@@ -167,12 +167,8 @@ fn faults_earlier_copies_and_any_kernel_work_once_their_memory_is_back() {
         map(pages[1]);
         let graph = graph_of(rig, Params::copy(rig.x, pages[1], 1));
         let other = rig.exec(graph_of(rig, Params::copy(rig.x, pages[0], 1)));
-        assert_eq!(try_update(other, graph), OK);
         unmap(pages[1]);
-        assert_eq!(
-            try_update(other, graph),
-            Code::cudaErrorGraphExecUpdateFailure
-        );
+        assert_eq!(try_update(other, graph), OK);
         let clone = rig.keep(make!(cudaGraphClone(_, graph)));
         let copies = [graph, clone, graph_of(rig, Params::child(graph))].map(|one| rig.exec(one));
         let kernel = rig.exec(graph_of(rig, Params::add(pages[1], 1)));
@@ -180,7 +176,7 @@ fn faults_earlier_copies_and_any_kernel_work_once_their_memory_is_back() {
         ok!(cudaStreamSynchronize(rig.s));
         map(pages[1]);
         upload(pages[1], &[0], rig.s);
-        for (exec, count) in copies.into_iter().zip(1..) {
+        for (exec, count) in copies.into_iter().chain([other]).zip(1..) {
             ok!(cudaGraphLaunch(kernel, rig.s));
             assert_eq!(rig.run(exec), [count]);
         }
