@@ -60,7 +60,7 @@ impl Options {
     /// at the same time. The results stay the same bit for bit, and the graphs for all shapes keep
     /// their temporaries in one block of memory.
     ///
-    /// Making a graph then calls the function three times rather than once, though its GPU work
+    /// Making a graph then calls the function three or more times, though its GPU work
     /// still runs once. This option adds a requirement to the
     /// [safety contract](crate::Graphed::with_options). A function that cannot be imported gets a
     /// plain graph, and [`Stats::last_import_refusal`] says why.

@@ -16,12 +16,12 @@ use crate::options::{Choices, cgr_options};
 use crate::status::{Failure, boundary, cgr_status};
 
 /// Turns unchanged code, such as `<<<>>>` launches, cuBLAS and `cudaMallocAsync`, into an ordinary graph. Its
-/// allocations become scratch, and two operations wait for each other only if they point into the same memory.
+/// allocations become scratch, and its operations keep their order unless `CGR_OPTION_OVERLAP` is set.
 /// `buffers` and `accesses` declare `count` buffers, which an exec can then rebind. Nothing runs.
 ///
-/// `work` is called twice, with other addresses the second time. It must issue the same work both times, reach the
-/// buffers only by the addresses that it is given, and free all that it allocates. Each kernel's arguments must
-/// point into all the memory that it uses. What cannot be proven gives `CGR_UNSUPPORTED`, with the reason.
+/// `work` is called at least twice, with other addresses each time. It must free all that it allocates, and pass
+/// the addresses that it gets only to its kernels, copies and fills. Work that differs between the calls gives
+/// `CGR_VARIES`, and anything else that cannot be imported `CGR_UNSUPPORTED`, with the reason.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_graph_import(

@@ -56,6 +56,8 @@ pub const CGR_INTERNAL: cgr_status = 16;
 pub const CGR_CHECK_FAILED: cgr_status = 17;
 /// The work uses a buffer or an arena that is asleep.
 pub const CGR_ASLEEP: cgr_status = 18;
+/// The work to import differs from one call to the next. Any graph of it would repeat one call, so use a manager.
+pub const CGR_VARIES: cgr_status = 19;
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
@@ -139,6 +141,7 @@ impl From<Error> for Failure {
             ErrorKind::Cuda => CGR_CUDA_FAILED,
             ErrorKind::Check => CGR_CHECK_FAILED,
             ErrorKind::Asleep => CGR_ASLEEP,
+            ErrorKind::Varies => CGR_VARIES,
             ErrorKind::HostPanic => CGR_CALLBACK_FAILED,
             _ => CGR_INTERNAL,
         };

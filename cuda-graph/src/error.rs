@@ -89,6 +89,10 @@ pub enum ErrorKind {
     /// The work uses an [`Arena`](crate::Arena) or a [`GrowingBuffer`](crate::GrowingBuffer) that
     /// is asleep, which means that it has given its memory back to the device. Nothing was issued.
     Asleep,
+    /// Work that was to be [imported](crate::Graph::import) differs from one call to the next, as a
+    /// random generator's does. Any graph of it would repeat one call, so run it through a
+    /// [`GraphManager`](crate::GraphManager).
+    Varies,
 }
 
 /// Why an [exec](crate#terms) cannot be changed in place.

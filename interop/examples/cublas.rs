@@ -1,4 +1,4 @@
-//! A cuBLAS matrix product between two kernels of our own, in every mode, and a chain of products imported.
+//! A cuBLAS matrix product between two kernels of our own, in every mode, and plain and batched products imported.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -197,6 +197,7 @@ fn main() -> anyhow::Result<()> {
     println!("ok: graph memory was trimmed from {held} to {left} bytes");
     a_loop_with_its_scalars_on_the_device(&stream)?;
     import_a_chain(&stream)?;
+    import_batches(&stream)?;
     match std::env::var_os("CUDA_GRAPH_CHECK").is_some_and(|value| value == "1") {
         true => a_wrong_declaration_is_caught(&stream, &model),
         false => Ok(()),
@@ -302,7 +303,7 @@ fn import_a_chain(stream: &Stream) -> anyhow::Result<()> {
         let expected = stream.download(&output)?;
         let (graph, report) = Graph::import(
             &stream.device(),
-            ImportOptions::new(),
+            ImportOptions::new().overlap(true),
             (&a, &b, &mut output),
             chain,
         )?;
@@ -330,4 +331,74 @@ fn import_a_chain(stream: &Stream) -> anyhow::Result<()> {
         output = next;
     }
     Ok(())
+}
+
+/// Imports a chain of batched products. Those reach their matrices through arrays of pointers, so no argument shows
+/// that each needs the one before, and they must not be imported with overlap.
+fn import_batches(stream: &Stream) -> anyhow::Result<()> {
+    const STEPS: usize = 10;
+    const MATRIX: usize = SIDE * SIDE;
+    let cublas = Cublas::new()?;
+    // The first matrix doubles whatever it multiplies. Each step makes the next matrix from the one before.
+    let mut start = vec![0.0f32; (STEPS + 2) * MATRIX];
+    for row in 0..SIDE {
+        start[row * (SIDE + 1)] = 2.0;
+    }
+    start[MATRIX..2 * MATRIX].fill(1.0);
+    let mut matrices = stream.upload(&start)?;
+    let addresses: Vec<_> = (0..STEPS + 2)
+        .map(|index| matrices.as_raw().wrapping_add(index * MATRIX) as u64)
+        .collect();
+    let table = stream.upload(&addresses)?;
+    let batches = |stream, (table, _): (*const u64, *mut f32)| {
+        let side = SIDE as c_int;
+        // SAFETY: each array has one pointer, to a matrix of this size. The arguments have the types of cublas_api.h.
+        unsafe {
+            cublas.set_stream(stream)?;
+            for step in 1..=STEPS {
+                let (alpha, beta) = (ptr::from_ref(&1f32), ptr::from_ref(&0f32));
+                let (from, to) = (table.wrapping_add(step), table.wrapping_add(step + 1));
+                call!(
+                    cublas.library,
+                    cublasSgemmBatched(
+                        cublas.handle,
+                        0,
+                        0,
+                        side,
+                        side,
+                        side,
+                        alpha,
+                        table,
+                        side,
+                        from,
+                        side,
+                        beta,
+                        to,
+                        side,
+                        1
+                    )
+                )?;
+            }
+        }
+        Ok(())
+    };
+    // SAFETY: the work uses only the two buffers, and the matrices are not rebound.
+    let (graph, report) = unsafe {
+        stream.queue().foreign((&table, &mut matrices), batches)?;
+        Graph::import(
+            &stream.device(),
+            ImportOptions::new(),
+            (&table, &mut matrices),
+            batches,
+        )?
+    };
+    stream
+        .queue()
+        .fill(&mut matrices.view_mut(2 * MATRIX..)?, 0.0)?;
+    graph.instantiate()?.launch(stream)?;
+    check(
+        &format!("batches, imported ({report})"),
+        &stream.download(&matrices)?[MATRIX..],
+        (0..(STEPS + 1) * MATRIX).map(|at| (1 << (at / MATRIX)) as f32),
+    )
 }

@@ -16,7 +16,9 @@ fn import(
     arena: &Arena,
     work: impl Fn() -> candle_core::Result<()>,
 ) -> Result<(Graph, ImportReport)> {
-    let options = ImportOptions::new().graph(GraphOptions::new().arena(arena));
+    let options = ImportOptions::new()
+        .graph(GraphOptions::new().arena(arena))
+        .overlap(true);
     let stream = device.as_cuda_device()?.cuda_stream();
     // SAFETY: the graph is never launched.
     Ok(unsafe { Graph::import_cudarc(options, &stream, (), |_, ()| Ok(work()?)) }?)

@@ -121,6 +121,7 @@ fn import(
 ) -> cuda_graph::Result<(Graph, ImportReport)> {
     let options = ImportOptions::new()
         .graph(GraphOptions::new().arena(arena))
+        .overlap(true)
         .unordered(true);
     let inputs: Vec<_> = inputs.iter().collect();
     // SAFETY: as for the plain capture. The wrapper's contract also covers what an import asks of the kernels.

@@ -52,7 +52,8 @@ class Graph : public detail::Handle<cgr_graph, cgr_graph_destroy> {
     }
 
     // Turns `work(cudaStream_t, pointers...)`, which is unchanged CUDA code, into an ordinary graph. It is called
-    // twice, with a pointer for each buffer; cgr_graph_import says what that asks of it.
+    // at least twice, with a pointer for each buffer; cgr_graph_import says what that asks of it. The work keeps its
+    // order, unless import_with is given CGR_OPTION_OVERLAP.
     template <class Work, class... B> static Graph import(int device, Work &&work, B &&...buffers) {
         return import_with(device, {}, work, buffers...);
     }

@@ -1,20 +1,28 @@
 //! The part of a capture's order that inferring edges from writes would get wrong.
 //!
-//! Most memory is used by one node after another. Calling each kernel's use a write then gives the right edges.
-//! What is left is memory that branches use at once, state that no argument shows, and programmatic edges.
+//! Without overlap that is all of it, since kernels may share memory in ways that no argument shows.
+//!
+//! With overlap, most memory is used by one node after another. Calling each kernel's use a write then gives
+//! the right edges. What is left is memory that branches use at once, state that no argument shows, and programmatic
+//! edges.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::mem;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::capture::Captures;
-use super::node::CapturedNode;
+use super::host_memory::is_on_host;
+use super::node::{CapturedNode, CapturedWork};
 use super::order::CaptureOrder;
-use super::pointers::{CapturedMemory, Memory, is_on_host};
+use super::pointers::{CapturedMemory, Memory};
 use crate::error::Result;
 use crate::track::Access;
 
 pub(super) struct Dependencies {
+    /// Whether the caller vouches that each kernel's arguments show all the memory that it shares.
+    pub(super) overlap: bool,
     /// Memory that two branches may use at the same time. Kernels count as reading it, so that the branches stay
     /// apart, and its users are ordered by named edges.
     pub(super) concurrent: FxHashSet<Memory>,
@@ -28,28 +36,70 @@ pub(super) struct NodeDependencies {
     /// Those of them whose edge is programmatic.
     pub(super) starts_early_after: Vec<usize>,
     pub(super) lets_others_start_early: bool,
-    /// Temporaries of the kernels that may still run beside it, whose memory must not yet be used again.
+    /// Temporaries whose memory must not yet be used again, though it may not point at them. They are freed next,
+    /// or belong to kernels that may still run beside it.
     pub(super) holds: Vec<usize>,
     /// Whether it works on something that others' arguments do not show, and so keeps its place among all of them.
     pub(super) is_barrier: bool,
 }
 
 impl Dependencies {
-    pub(super) fn of(captures: &Captures, memory: &CapturedMemory) -> Result<Self> {
+    pub(super) fn of(captures: &Captures, memory: &CapturedMemory, overlap: bool) -> Result<Self> {
         let mut this = Self {
+            overlap,
             concurrent: FxHashSet::default(),
             nodes: vec![NodeDependencies::default(); captures.first.len()],
         };
         if !captures.order.is_one_chain() {
             this.order_concurrent_users(captures, memory);
         }
-        this.find_barriers(&captures.first, memory)?;
+        for source in captures.first.iter().flat_map(CapturedNode::early_sources) {
+            this.nodes[source].lets_others_start_early = true;
+        }
+        if overlap {
+            this.find_barriers(&captures.first, memory)?;
+        } else {
+            this.keep_all_edges(captures, memory);
+        }
         this.keep_programmatic_edges(captures, memory);
         for node in &mut this.nodes {
             node.named.sort_unstable();
             node.named.dedup();
         }
         Ok(this)
+    }
+
+    /// Gives each node the capture's own edges, and keeps each temporary until the work before its free is done.
+    /// Any of that work may use it, once a kernel has stored its address.
+    fn keep_all_edges(&mut self, captures: &Captures, memory: &CapturedMemory) {
+        let (nodes, order) = (&captures.first, &captures.order);
+        for node in nodes {
+            // Allocations, frees and empty nodes are not recorded, so each passes on the nodes that it follows.
+            let mut named = Vec::new();
+            for source in node.sources.iter().map(|edge| edge.from) {
+                match nodes[source].work {
+                    CapturedWork::Allocate { .. } | CapturedWork::Free | CapturedWork::Empty => {
+                        named.extend(&self.nodes[source].named)
+                    }
+                    _ => named.push(source),
+                }
+            }
+            // The last of them on a chain implies the others there, except one that lets the next start early.
+            named.sort_unstable_by_key(|&source| (order.chain_of(source), Reverse(source)));
+            named.dedup_by(|&mut earlier, &mut later| {
+                let is_implied = order.chain_of(earlier) == order.chain_of(later)
+                    && !self.nodes[earlier].lets_others_start_early;
+                is_implied || earlier == later
+            });
+            self.nodes[node.index].named = named;
+        }
+        for (index, temporary) in memory.temporaries.iter().enumerate() {
+            for last in self.nodes[temporary.freed_by].named.clone() {
+                if order.leads_to(temporary.allocated_by, last) {
+                    self.nodes[last].holds.push(index);
+                }
+            }
+        }
     }
 
     fn order_concurrent_users(&mut self, captures: &Captures, memory: &CapturedMemory) {
@@ -59,13 +109,16 @@ impl Dependencies {
                 all_users.entry(pointer.memory).or_default().push(node);
             }
         }
-        let order = &captures.order;
+        let (order, buffers) = (&captures.order, &captures.last().buffers);
         for (memory, mut users) in all_users {
-            let is_only_read = matches!(memory, Memory::Buffer(buffer) if captures.buffers[buffer].access == Access::Read);
+            let is_only_read =
+                matches!(memory, Memory::Buffer(buffer) if buffers[buffer].access == Access::Read);
             if !is_only_read && !users.is_sorted_by(|&a, &b| order.leads_to(a, b)) {
                 self.concurrent.insert(memory);
                 users.dedup();
-                self.name_earlier_users(&users, order);
+                if self.overlap {
+                    self.name_earlier_users(&users, order);
+                }
             }
         }
     }
@@ -82,13 +135,13 @@ impl Dependencies {
         }
     }
 
-    /// A kernel that points at nothing can only work on a module's variables. So may a copy or a fill of device
+    /// A kernel that points at no allocation may work on a module's variables. So may a copy or a fill of device
     /// memory that the closure holds, as `cudaMemcpyToSymbolAsync` does.
     fn find_barriers(&mut self, nodes: &[CapturedNode], memory: &CapturedMemory) -> Result<()> {
         for (node, pointers) in nodes.iter().zip(&memory.pointers) {
             let is_barrier = &mut self.nodes[node.index].is_barrier;
             if node.kernel().is_some() {
-                *is_barrier = pointers.is_empty();
+                *is_barrier = pointers.iter().all(|one| one.memory == Memory::Pageable);
                 continue;
             }
             for pointer in pointers {
@@ -103,9 +156,6 @@ impl Dependencies {
     /// conclude from one is stated outright.
     fn keep_programmatic_edges(&mut self, captures: &Captures, memory: &CapturedMemory) {
         let (nodes, order) = (&captures.first, &captures.order);
-        for source in nodes.iter().flat_map(CapturedNode::early_sources) {
-            self.nodes[source].lets_others_start_early = true;
-        }
         // A *run* is the kernels that programmatic edges join. Each is kept as its kernels so far, by chain.
         let (mut runs, mut run_of) = (
             Vec::<BTreeMap<usize, Vec<usize>>>::new(),
@@ -116,7 +166,7 @@ impl Dependencies {
             let named: Vec<usize> = sources
                 .filter(|&from| self.nodes[from].lets_others_start_early)
                 .collect();
-            let own = &mut self.nodes[node.index];
+            let mut own = mem::take(&mut self.nodes[node.index]);
             own.named.extend(named);
             let mut own_runs: Vec<usize> = node
                 .early_sources()
@@ -140,8 +190,10 @@ impl Dependencies {
                     let before = running
                         .iter()
                         .filter(|&&kernel| order.leads_to(kernel, node.index));
-                    own.holds
-                        .extend(before.flat_map(|&kernel| memory.temporaries_of(kernel)));
+                    for &kernel in before {
+                        own.holds.extend(memory.temporaries_of(kernel));
+                        own.holds.extend(&self.nodes[kernel].holds);
+                    }
                 }
             }
             own.holds.sort_unstable();
@@ -158,6 +210,7 @@ impl Dependencies {
                     .push(node.index);
                 run_of.insert(node.index, own_runs);
             }
+            self.nodes[node.index] = own;
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cuda_graph_sys as sys;
 
 use super::ImportReport;
-use super::capture::capture_twice;
+use super::capture::capture;
 use super::dependencies::Dependencies;
 use super::pointers::CapturedMemory;
 use super::translate::translate;
@@ -20,12 +20,13 @@ use crate::queue::{ForeignCall, Recorder, foreign_order};
 #[must_use]
 pub struct ImportOptions {
     graph: GraphOptions,
+    overlap: bool,
     unordered: bool,
 }
 
 impl ImportOptions {
-    /// Returns the defaults: the graph has an arena of its own, and its launches are ordered with
-    /// all other foreign work.
+    /// Returns the defaults: the graph keeps the order of the work and has an arena of its own, and
+    /// its launches are ordered with all other foreign work.
     pub fn new() -> Self {
         Self::default()
     }
@@ -33,6 +34,22 @@ impl ImportOptions {
     /// Sets the arena, the scratch budget and the shape, as for a recording.
     pub fn graph(mut self, options: GraphOptions) -> Self {
         self.graph = options;
+        self
+    }
+
+    /// Lets two operations run side by side unless their arguments point into the same memory. That
+    /// is faster if the work has independent parts.
+    ///
+    /// The caller of [`Graph::import`] then vouches that the arguments show all that kernels share:
+    ///
+    /// - Each kernel's arguments point into every temporary and declared buffer that it uses, or just
+    ///   past its end.
+    /// - They also point inside any other allocation that it uses, if any of the work writes that
+    ///   one. A texture object, a pointer that is stored in memory, and a pointer that is not aligned
+    ///   to 8 bytes do not count. So batched cuBLAS calls that take arrays of pointers do not qualify.
+    /// - Two kernels that have pointer arguments pass no data through a module's variable.
+    pub fn overlap(mut self, on: bool) -> Self {
+        self.overlap = on;
         self
     }
 
@@ -46,28 +63,31 @@ impl ImportOptions {
 }
 
 impl Graph {
-    /// Turns the work of other CUDA code into an ordinary graph, which is faster than a plain
-    /// capture of that work and has fewer restrictions.
+    /// Turns the work of other CUDA code into an ordinary graph, which has fewer restrictions than a
+    /// plain capture of that work, and can be faster.
     ///
     /// The closure is given a raw stream and the addresses of `buffers`, as by
     /// [`Queue::foreign`](crate::Queue::foreign). It may launch kernels, copy, fill, call libraries such as cuBLAS,
-    /// and use `cudaMallocAsync` and `cudaFreeAsync`. Nothing runs. Its allocations become scratch, and two of its
-    /// operations wait for each other only if they point into the same memory. The result can have several execs,
-    /// be a child or a loop's body, be profiled, and have its device buffers [rebound](crate::GraphExec::rebind).
+    /// and use `cudaMallocAsync` and `cudaFreeAsync`. Nothing runs. Its allocations become scratch, and its
+    /// operations keep their order unless you ask for [overlap](ImportOptions::overlap). The result can have several
+    /// execs, be a child or a loop's body, be profiled, and have its device buffers
+    /// [rebound](crate::GraphExec::rebind).
     ///
-    /// # The closure is captured twice
+    /// # The closure is captured at least twice
     ///
-    /// The second time, its allocations and its device buffers have other addresses, with no memory behind them.
-    /// Comparing the two captures shows which bytes of each kernel's arguments are pointers. So the closure must
-    /// issue the same work both times, free all that it allocates, and keep none of the addresses. If its first
-    /// call ever loads or caches something, run it once before the import.
+    /// After the first time, its allocations and its device buffers have other addresses, with no memory behind them.
+    /// Comparing the captures shows which bytes of each kernel's arguments are pointers. So the closure must
+    /// issue the same work each time, and free all that it allocates. If its first call ever loads or caches
+    /// something, run it once before the import.
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the import cannot keep a node or cannot
-    /// prove what it uses. The error gives the node and the reason. Examples are a host function, a
-    /// copy of pageable memory, an NCCL call, and an argument that differs between the captures for
-    /// no known reason. The same closure can then still be captured plainly.
+    /// [`Varies`](crate::ErrorKind::Varies) if the captures differ in anything but those addresses, as
+    /// when a generator's offset is an argument. No single graph can stand for such work, so issue it
+    /// on every call through [`GraphManager::run`](crate::GraphManager::run).
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the import cannot keep a node. The error gives
+    /// the node and the reason. Examples are a host function, a copy of pageable memory, and an NCCL call.
     ///
     /// [`Capture`](crate::ErrorKind::Capture) if the closure issued nothing on the stream that it
     /// was given, and [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if the capture has
@@ -76,12 +96,12 @@ impl Graph {
     /// # Safety
     /// As for [`Queue::foreign`](crate::Queue::foreign), and the options are true. Also:
     ///
-    /// - Each kernel's arguments point into every temporary and declared buffer that it uses, or just past its end.
-    ///   It reaches none of them through a pointer that is stored in memory.
-    /// - They also point inside any other allocation that it uses, if any of the work's kernels writes that one.
-    /// - Those pointers are aligned to 8 bytes, as they are in any struct that is not packed. No other argument
-    ///   is computed from a temporary's or a declared buffer's address; the import notices most that are, not all.
-    /// - Two kernels that have pointer arguments pass no data through a module's variable.
+    /// - The closure passes the addresses that it is given or allocates only to its kernels, copies and fills, and
+    ///   keeps none. A kernel may store one for later kernels of the same launch.
+    /// - No argument is a number that is computed from those addresses, such as the distance between two
+    ///   temporaries. The import refuses one unless it is the same in every capture.
+    /// - A buffer is not rebound if the work also reaches it through an address from before the import, as in a
+    ///   texture object.
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, sys, Error, ImportOptions};
@@ -132,10 +152,11 @@ fn import(
     Op::check_real(buffers)?;
     recorder.check(Op::new(&Action::Foreign(None), buffers))?;
     let uses: Vec<_> = buffers.iter().filter_map(Arg::as_use).collect();
-    let captures = capture_twice(device, &uses, call)?;
+    let captures = capture(device, &uses, call)?;
     let (memory, dependencies) = device.run_relaxed(|| {
-        let memory = CapturedMemory::of(&captures)?;
-        Dependencies::of(&captures, &memory).map(|dependencies| (memory, dependencies))
+        let memory = CapturedMemory::of(device, &captures, options.overlap)?;
+        Dependencies::of(&captures, &memory, options.overlap)
+            .map(|dependencies| (memory, dependencies))
     })?;
     let mut plan = translate(recorder, buffers, &captures.first, &memory, &dependencies)?;
     plan.kept.push(Arc::new(captures.graph));

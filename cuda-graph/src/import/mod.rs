@@ -4,23 +4,27 @@
 //! uses, and issues the nodes again to a `Recorder`, which infers their edges and places their temporaries as it
 //! does for any recording. The steps, one to a file:
 //!
-//! 1. `capture` runs the closure twice. The second time, every temporary and buffer has another address.
+//! 1. `capture` runs the closure at least twice. After the first time, every temporary and buffer has another address.
 //! 2. `read` copies each node out of CUDA as a `CapturedNode`.
-//! 3. `pointers` compares the two. A word that moved with some memory is a pointer into it. A word that stayed is
-//!    a number, or points at memory that the closure holds itself, such as a model's weights.
-//! 4. `order` says which nodes the capture kept in order, and `dependencies` which of those orders matter.
+//! 3. `pointers` compares the captures. A word that moved with some memory is a pointer into it. A word that stayed is
+//!    a number, or points at memory that the closure holds itself, such as a model's weights. `host_memory` looks at
+//!    what such words point at on the host.
+//! 4. `order` says which nodes the capture kept in order, and `dependencies` which of those orders must stay.
 //! 5. `translate` records the nodes.
 //!
 //! # Invariants
 //!
 //! - Nothing says how a kernel uses its memory, so any use may be a write, except that of a buffer passed as `&`.
-//! - Two nodes that use the same memory, and that the capture kept in order, stay in that order.
-//! - A word is changed only if it moved with its memory. One that moved in any other way refuses the import,
-//!   unless it is a stale pointer that no kernel can use.
+//! - Two nodes that the capture kept in order stay in that order. With overlap, that holds only if they point into
+//!   the same memory.
+//! - Without overlap, any node may use a temporary until its free, through an address that a kernel has stored.
+//! - A word is changed only if it moved with its memory, down to its low 16 bits. One that moved in any other
+//!   way refuses the import, unless it is a stale pointer that no kernel can use.
 //! - No programmatic edge is added, since a kernel that does not expect one would read its input too soon.
 
 mod capture;
 mod dependencies;
+mod host_memory;
 mod import;
 mod node;
 mod order;

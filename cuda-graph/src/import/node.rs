@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use cuda_graph_sys::cudaLaunchAttributeID;
 use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind};
@@ -26,7 +27,7 @@ pub(super) struct CapturedNode {
     pub(super) sources: SmallVec<[CapturedEdge; 2]>,
 }
 
-/// What a node does, without its addresses. It is the same in both captures.
+/// What a node does, without its addresses. It is the same in every capture.
 #[derive(PartialEq)]
 pub(super) enum CapturedWork {
     Kernel(CapturedKernel),
@@ -59,6 +60,18 @@ pub(super) struct FillRows {
 pub(super) struct CapturedEdge {
     pub(super) from: usize,
     pub(super) is_programmatic: bool,
+}
+
+impl CapturedKernel {
+    pub(super) fn differs_only_in_its_l2_window(&self, other: &Self) -> bool {
+        let is_other = |(id, _): &&RawAttribute| {
+            *id != cudaLaunchAttributeID::cudaLaunchAttributeAccessPolicyWindow
+        };
+        self.function.same(&other.function)
+            && self.config == other.config
+            && (self.attributes.iter().filter(is_other))
+                .eq(other.attributes.iter().filter(is_other))
+    }
 }
 
 impl PartialEq for CapturedKernel {
@@ -106,12 +119,25 @@ impl CapturedNode {
     pub(super) fn refusal(&self, reason: impl fmt::Display) -> Error {
         refusal(self.index, &self.work, reason)
     }
+
+    /// Says that the node shows the work to differ from call to call, in this way.
+    pub(super) fn varies(&self, how: impl fmt::Display) -> Error {
+        let message = format!(
+            "cannot import node {} of the capture ({}): {how}. The work differs from call to call, and any one \
+             graph would repeat a single call. Issue it on every call through a manager: with GraphManager::run, \
+             or with GraphManager::capture if it allocates. If only its first call differs, because that loads or \
+             caches something, run it once before the import",
+            self.index, self.work
+        );
+        Error::new(ErrorKind::Varies, message)
+    }
 }
 
 /// Says why node `index`, which is `what`, cannot be imported.
 pub(super) fn refusal(index: usize, what: impl fmt::Display, reason: impl fmt::Display) -> Error {
     let message = format!(
-        "cannot import node {index} of the capture ({what}): {reason}. A plain capture can still hold this work"
+        "cannot import node {index} of the capture ({what}): {reason}. A plain capture can still hold this work, if \
+         it is the same on every call"
     );
     Error::new(ErrorKind::Unsupported, message)
 }

@@ -1,18 +1,21 @@
-//! Finding the pointers in a capture's nodes, by comparing the two captures.
+//! Finding the pointers in a capture's nodes, by comparing it with a second capture.
 
 use std::collections::BTreeMap;
+use std::mem;
 
-use cuda_graph_sys::{self as sys, cudaMemoryType};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::capture::{Captures, LentBuffer};
+use super::capture::{Captures, LentBuffer, Repeat, low_bits_differ};
+use super::host_memory::{PageableMemory, check_for_stored_addresses, was_on_the_stack};
 use super::node::{CapturedNode, CapturedWork, GRANULE, WORD};
-use crate::device::Allocation;
+use crate::device::{Allocation, Device};
 use crate::error::Result;
-use crate::foreign::LOWEST_ADDRESS;
-use crate::runtime::{cuda, out};
-use crate::track::{Access, Span, Usage};
+use crate::foreign::{Fact, LOWEST_ADDRESS};
+use crate::track::{Access, Span};
+
+/// The size of the smallest mapping that a reserved range can have.
+const PAGE: usize = 2 << 20;
 
 /// Something that a node can point into.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,8 +24,10 @@ pub(super) enum Memory {
     Temporary(usize),
     /// One of the declared buffers.
     Buffer(usize),
-    /// An allocation that the closure holds itself.
-    Outside(Allocation),
+    /// The addresses of an allocation that the closure holds itself, or of a whole reserved range.
+    Outside(Span),
+    /// All plain host memory, in which nothing tells where one array ends.
+    Pageable,
 }
 
 /// A word of a node's arguments that points into some memory.
@@ -38,13 +43,23 @@ pub(super) struct Pointer {
 }
 
 /// All the memory that a capture uses.
+#[derive(Default)]
 pub(super) struct CapturedMemory {
     /// By node, in the order of its arguments. A copy has two, and a fill one.
     pub(super) pointers: Vec<SmallVec<[Pointer; 4]>>,
-    /// The size of each temporary.
-    pub(super) temporaries: Vec<usize>,
+    /// By node, the outside allocations and mappings that it points at.
+    pub(super) facts: Vec<Vec<Fact>>,
+    pub(super) temporaries: Vec<Temporary>,
     /// The most bytes that the temporaries took at once.
     pub(super) peak_bytes: usize,
+}
+
+/// One of the capture's allocations.
+pub(super) struct Temporary {
+    pub(super) bytes: usize,
+    /// The nodes that allocate it and free it.
+    pub(super) allocated_by: usize,
+    pub(super) freed_by: usize,
 }
 
 /// A temporary or a buffer, with its addresses in the first capture.
@@ -67,6 +82,8 @@ impl MovedMemory {
 /// What is known at one point of a walk through the nodes.
 struct PointerFinder<'a> {
     buffers: &'a [LentBuffer],
+    repeats: &'a [Repeat],
+    pageable: &'a PageableMemory,
     /// The temporaries that are allocated, by their start, each with the node that allocated it.
     live: BTreeMap<usize, (MovedMemory, &'a CapturedNode)>,
     live_bytes: usize,
@@ -74,24 +91,41 @@ struct PointerFinder<'a> {
     freed: BTreeMap<(usize, usize), MovedMemory>,
     /// The driver's answer for each address that it has been asked about.
     outside: FxHashMap<usize, Option<Allocation>>,
+    /// What is known so far of the node at hand.
+    facts: Vec<Fact>,
     found: CapturedMemory,
 }
 
 impl CapturedMemory {
-    pub(super) fn of(captures: &Captures) -> Result<Self> {
+    /// Without `overlap`, nothing depends on which kernels use pageable memory, so that is not looked for.
+    pub(super) fn of(device: Device, captures: &Captures, overlap: bool) -> Result<Self> {
+        let pageable = if overlap {
+            PageableMemory::open_to(device, captures.stack_top)
+        } else {
+            PageableMemory::default()
+        };
+        // A value may come round again, so the first capture is compared with each of the others.
+        let mut found = Self::default();
+        for repeat in &captures.repeats {
+            found = Self::compare(captures, repeat, &pageable)?;
+        }
+        check_for_stored_addresses(device, captures, &found)?;
+        Ok(found)
+    }
+
+    fn compare(captures: &Captures, repeat: &Repeat, pageable: &PageableMemory) -> Result<Self> {
         let mut finder = PointerFinder {
-            buffers: &captures.buffers,
+            buffers: &repeat.buffers,
+            repeats: &captures.repeats,
+            pageable,
             live: BTreeMap::new(),
             live_bytes: 0,
             freed: BTreeMap::new(),
             outside: FxHashMap::default(),
-            found: Self {
-                pointers: Vec::with_capacity(captures.first.len()),
-                temporaries: Vec::new(),
-                peak_bytes: 0,
-            },
+            facts: Vec::new(),
+            found: Self::default(),
         };
-        for (first, second) in captures.first.iter().zip(&captures.second) {
+        for (first, second) in captures.first.iter().zip(&repeat.nodes) {
             let mut pointers = SmallVec::new();
             match first.work {
                 CapturedWork::Allocate { bytes } => finder.allocate(first, second, bytes)?,
@@ -103,13 +137,13 @@ impl CapturedMemory {
                 CapturedWork::Empty => {}
             }
             finder.found.pointers.push(pointers);
+            finder.found.facts.push(mem::take(&mut finder.facts));
         }
         if let Some((_, node)) = finder.live.values().min_by_key(|(_, node)| node.index) {
             return Err(node.refusal(
                 "the closure does not free it. Copy what must last into a declared buffer",
             ));
         }
-        finder.found.check_uploads(captures)?;
         Ok(finder.found)
     }
 
@@ -121,48 +155,6 @@ impl CapturedMemory {
                 _ => None,
             })
     }
-
-    /// Refuses an upload of addresses that are about to change, as batched cuBLAS calls need.
-    fn check_uploads(&self, captures: &Captures) -> Result<()> {
-        // The closure ran last for the second capture, so host memory holds the addresses of that one.
-        let temporaries = captures.second.iter().filter_map(|node| match node.work {
-            CapturedWork::Allocate { bytes } => Some(Span::new(node.word(0), bytes)),
-            _ => None,
-        });
-        let buffers = (captures.buffers.iter())
-            .filter(|buffer| buffer.second_start != buffer.span.start)
-            .map(|buffer| Span::new(buffer.second_start, buffer.span.len()));
-        let moved = Usage::of(temporaries.chain(buffers).map(|span| (span, Access::Write)));
-        let has_moved =
-            |word: usize| moved.conflicts(Span::new(word.min(usize::MAX - 1), 1), Access::Read);
-        for (node, pointers) in captures.first.iter().zip(&self.pointers) {
-            if let (CapturedWork::Copy(_), [source, _]) = (&node.work, &pointers[..])
-                && !source.moved
-                && is_on_host(node.word(0))?
-            {
-                let (start, words) = (node.word(0) as *const [u8; WORD], node.extents()[0] / WORD);
-                // SAFETY: the bytes lie in a live pinned allocation. The read is volatile, since earlier work
-                // on the GPU may still be writing them.
-                let word = |at| usize::from_ne_bytes(unsafe { start.add(at).read_volatile() });
-                if (0..words).map(word).any(has_moved) {
-                    return Err(node.refusal(
-                        "it uploads the address of a temporary or of a declared buffer, and only addresses \
-                         in a node's arguments can be followed",
-                    ));
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Whether it is pinned host memory.
-pub(super) fn is_on_host(address: usize) -> Result<bool> {
-    let start = address as *const _;
-    // SAFETY: the call accepts any address, and the output is a valid place.
-    let attributes: sys::cudaPointerAttributes =
-        out(|attributes| unsafe { cuda!(cudaPointerGetAttributes(attributes, start)) })?;
-    Ok(attributes.type_ == cudaMemoryType::cudaMemoryTypeHost)
 }
 
 impl<'a> PointerFinder<'a> {
@@ -184,7 +176,11 @@ impl<'a> PointerFinder<'a> {
         }
         self.live.insert(temporary.span.start, (temporary, first));
         self.live_bytes += bytes.next_multiple_of(GRANULE);
-        self.found.temporaries.push(bytes);
+        self.found.temporaries.push(Temporary {
+            bytes,
+            allocated_by: first.index,
+            freed_by: first.index,
+        });
         self.found.peak_bytes = self.found.peak_bytes.max(self.live_bytes);
         Ok(())
     }
@@ -193,6 +189,9 @@ impl<'a> PointerFinder<'a> {
         let Some((temporary, _)) = self.live.remove(&node.word(0)) else {
             return Err(node.refusal("it frees memory that the closure did not allocate"));
         };
+        if let Memory::Temporary(index) = temporary.memory {
+            self.found.temporaries[index].freed_by = node.index;
+        }
         self.live_bytes -= temporary.span.len().next_multiple_of(GRANULE);
         let longest = self
             .freed
@@ -213,8 +212,8 @@ impl<'a> PointerFinder<'a> {
         let (mut pointers, mut start) = (SmallVec::new(), 0);
         for (argument, &size) in sizes.iter().enumerate() {
             let changed = |at: usize| {
-                first.refusal(format_args!(
-                    "the bytes from {} of argument {argument} differ between the two captures, and are no pointer \
+                first.varies(format_args!(
+                    "the bytes from {} of argument {argument} differ between two captures, and are no pointer \
                      into a temporary or a declared buffer. They may be a counter, a random seed, uninitialised \
                      padding, or a number computed from an address",
                     at - start
@@ -227,13 +226,17 @@ impl<'a> PointerFinder<'a> {
                     self.unmoved(at, old, &mut pointers)?;
                     continue;
                 }
+                let moved_low_bits =
+                    |repeat: &Repeat| low_bits_differ(old, repeat.nodes[first.index].word(at));
                 match self.moved(old, new)[..] {
-                    [one] => pointers.push(moved_pointer(at, old, one)),
+                    [one] if self.repeats.iter().any(moved_low_bits) => {
+                        pointers.push(moved_pointer(at, old, one))
+                    }
                     // Libraries leave old pointers in the unused fields of their structs.
                     [] if self.was_freed(old, new) => {}
                     // cuBLAS passes the host addresses of its scalars, which no kernel can read, beside their values.
                     [] if was_on_the_stack(old) && was_on_the_stack(new) => {}
-                    [] => return Err(changed(at)),
+                    [] | [_] => return Err(changed(at)),
                     _ => {
                         return Err(first.refusal(format_args!(
                             "argument {argument} points at the end of one allocation and at the start of another"
@@ -266,9 +269,12 @@ impl<'a> PointerFinder<'a> {
                     .map(|one| (one.memory, one.span)),
             };
             let Some((memory, span)) = found else {
+                if old != new && (self.is_in_a_temporary(old) || self.holder_of(old)?.is_some()) {
+                    return Err(first.varies("in a later capture it used other memory"));
+                }
                 return Err(first.refusal(
-                    "it uses pageable host memory, memory that has been freed, or memory that was another in \
-                     the second capture. Copy before the import, or through a declared PinnedBuffer",
+                    "it uses pageable host memory, or memory that has been freed. Copy before the import, or \
+                     through a declared PinnedBuffer",
                 ));
             };
             if old + bytes > span.end {
@@ -281,6 +287,9 @@ impl<'a> PointerFinder<'a> {
                 return Err(first.refusal(format_args!(
                     "it writes buffer {buffer}, which was passed as `&`"
                 )));
+            }
+            if let Memory::Outside(_) = memory {
+                self.note_mappings(Span::new(old, bytes))?;
             }
             pointers.push(Pointer {
                 at,
@@ -316,6 +325,11 @@ impl<'a> PointerFinder<'a> {
             .collect()
     }
 
+    fn is_in_a_temporary(&self, address: usize) -> bool {
+        let nearest = self.live.range(..=address).next_back();
+        nearest.is_some_and(|(_, (one, _))| address < one.span.end)
+    }
+
     fn was_freed(&self, old: usize, new: usize) -> bool {
         let nearest = self
             .freed
@@ -335,10 +349,13 @@ impl<'a> PointerFinder<'a> {
         if word < LOWEST_ADDRESS {
             return Ok(());
         }
-        let holder = match self.holder_of(word)? {
+        let mut holder = match self.holder_of(word)? {
             None => self.holder_of(word - 1)?,
             holder => holder,
         };
+        if holder.is_none() && self.pageable.contains(word) {
+            holder = Some((Memory::Pageable, Span::new(word, 0)));
+        }
         // The end of a buffer that kept its address lies in whatever comes next, often the rest of its allocation.
         let ended = (self.buffers.iter().enumerate())
             .filter(|(_, buffer)| {
@@ -359,13 +376,30 @@ impl<'a> PointerFinder<'a> {
         Ok(())
     }
 
-    /// The declared buffer or the outside allocation in which this real address lies.
+    /// The declared buffer or the outside allocation in which this real address lies. The node at hand is noted to
+    /// point at such an allocation.
     fn holder_of(&mut self, address: usize) -> Result<Option<(Memory, Span)>> {
         let buffers = self.buffers.iter().map(|buffer| buffer.span).enumerate();
         let holders = buffers.filter(|(_, span)| (span.start..span.end).contains(&address));
         if let Some((index, span)) = holders.max_by_key(|(_, span)| span.end) {
             return Ok(Some((Memory::Buffer(index), span)));
         }
+        let span = self.note_allocation(address)?.map(Allocation::span);
+        Ok(span.map(|span| (Memory::Outside(span), span)))
+    }
+
+    /// Notes each mapping under bytes that the node at hand copies or fills, since each can be freed by itself.
+    fn note_mappings(&mut self, bytes: Span) -> Result<()> {
+        let last = self.note_allocation(bytes.end - 1)?.map(|one| one.id);
+        for address in (bytes.start..bytes.end).step_by(PAGE) {
+            if self.note_allocation(address)?.map(|one| one.id) == last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn note_allocation(&mut self, address: usize) -> Result<Option<Allocation>> {
         let allocation = match self.outside.get(&address) {
             Some(&known) => known,
             None => *self
@@ -373,16 +407,13 @@ impl<'a> PointerFinder<'a> {
                 .entry(address)
                 .or_insert(Allocation::at(address)?),
         };
-        Ok(allocation.map(|allocation| (Memory::Outside(allocation), allocation.span())))
+        self.facts
+            .extend(allocation.map(|allocation| Fact::PointsInto {
+                address,
+                allocation,
+            }));
+        Ok(allocation)
     }
-}
-
-/// Whether it may be the address of a local variable of a call that this thread has since returned from.
-fn was_on_the_stack(word: usize) -> bool {
-    /// Less than a thread's stack, so that no device memory lies this close.
-    const REACH: usize = 1 << 19;
-    let local = 0u8;
-    std::ptr::from_ref(&local).addr().abs_diff(word) < REACH
 }
 
 fn moved_pointer(at: usize, word: usize, into: MovedMemory) -> Pointer {

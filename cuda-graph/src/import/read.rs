@@ -22,7 +22,7 @@ use crate::runtime::{cuda, out};
 /// CUDA cannot list a node's attributes, so every number below this is tried. CUDA 13.0 uses half of them.
 const ATTRIBUTE_IDS: u32 = 32;
 
-/// Reads the two captures of one import.
+/// Reads the captures of one import.
 pub(super) struct CaptureReader {
     device: Device,
     /// By its handle, each kernel and where its parameters lie in a packed block.
@@ -141,7 +141,7 @@ impl CaptureReader {
         let handle = launch.function();
         if !self.functions.contains_key(&handle.0.addr()) {
             let (name, places) = (launch.name()?, launch.parameters()?);
-            if name.starts_with("nccl") || name.contains("ncclDevKernel") {
+            if is_of_nccl(&name) {
                 let reason = "NCCL's kernels share state that their arguments do not show";
                 return Err(refusal(index, format_args!("kernel {name:?}"), reason));
             }
@@ -196,6 +196,13 @@ impl CaptureReader {
         }
         Ok(attributes)
     }
+}
+
+/// NCCL's kernels are global functions whose names start with `nccl`. Mangling puts `_Z` and a length before that.
+fn is_of_nccl(name: &str) -> bool {
+    let name = name.strip_prefix("_Z").unwrap_or(name);
+    name.trim_start_matches(|digit: char| digit.is_ascii_digit())
+        .starts_with("nccl")
 }
 
 /// What an H100 gives for an attribute that was not set. On a device with other defaults, those are set again.

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::dependencies::{Dependencies, NodeDependencies};
 use super::node::{CapturedKernel, CapturedNode, CapturedWork, FillRows, GRANULE, WORD};
-use super::pointers::{CapturedMemory, Memory, Pointer};
+use super::pointers::{CapturedMemory, Memory, Pointer, Temporary};
 use crate::device::{MemoryKind, Resource};
 use crate::error::{ErrorKind, Result, bail};
 use crate::foreign::Fact;
@@ -76,13 +76,9 @@ pub(super) fn translate(
         })?;
         ids[node.index] = Some(id);
         facts.extend(node.kernel().map(|_| (id, Fact::RunsCode)));
-        facts.extend(
-            pointers
-                .iter()
-                .filter_map(|pointer| Some((id, outside_fact(pointer)?))),
-        );
+        facts.extend(memory.facts[node.index].iter().map(|&fact| (id, fact)));
     }
-    let declared = regions.settle_buffers(&mut recorder, memory)?;
+    let declared = regions.settle_buffers(&mut recorder, nodes, memory, dependencies.overlap)?;
     let mut plan = recorder.finish()?;
     (plan.facts, plan.declared, plan.is_imported) = (facts, declared, true);
     Ok(plan)
@@ -96,7 +92,7 @@ impl<'a> Regions<'a> {
         dependencies: &'a Dependencies,
     ) -> Result<Self> {
         let device = recorder.plan.device;
-        let scratch = |&bytes: &usize| {
+        let scratch = |&Temporary { bytes, .. }: &Temporary| {
             // Sizes that are multiples of the granule keep every address as aligned as it was in the capture.
             let handle = recorder.scratch(bytes.next_multiple_of(GRANULE))?;
             let (log, index) = (handle.log.id, handle.index);
@@ -130,10 +126,12 @@ impl<'a> Regions<'a> {
         match memory {
             Memory::Temporary(index) => self.temporaries[index].clone(),
             Memory::Buffer(index) => self.buffers[index].0.clone(),
-            Memory::Outside(allocation) => Region {
-                span: allocation.span(),
+            Memory::Outside(span) => Region {
+                span,
                 ..Region::whole(&self.outside)
             },
+            // No allocation lies at address 0, so that byte can stand for all pageable memory.
+            Memory::Pageable => self.whole(Memory::Outside(Span::new(0, 1))),
         }
     }
 
@@ -149,7 +147,7 @@ impl<'a> Regions<'a> {
         match memory {
             _ if self.concurrent.contains(&memory) => Access::Read,
             Memory::Buffer(index) => self.buffers[index].1,
-            Memory::Temporary(_) | Memory::Outside(_) => Access::Write,
+            Memory::Temporary(_) | Memory::Outside(_) | Memory::Pageable => Access::Write,
         }
     }
 
@@ -215,31 +213,48 @@ impl<'a> Regions<'a> {
     fn settle_buffers(
         &self,
         recorder: &mut Recorder,
+        nodes: &[CapturedNode],
         memory: &CapturedMemory,
+        overlap: bool,
     ) -> Result<Vec<Arg<'static>>> {
+        let (mut used, mut used_in_full) = (FxHashSet::default(), FxHashSet::default());
+        for (node, pointers) in nodes.iter().zip(&memory.pointers) {
+            let extents = node.extents();
+            for (side, pointer) in pointers.iter().enumerate() {
+                let Memory::Buffer(index) = pointer.memory else {
+                    continue;
+                };
+                let (region, access) = self.buffers[index];
+                let is_as_declared = access == Access::Read || side + 1 == extents.len();
+                used.insert(index);
+                if node.kernel().is_some() || (is_as_declared && extents[side] == region.span.len())
+                {
+                    used_in_full.insert(index);
+                }
+            }
+        }
+        let has_unseen_uses = !overlap && nodes.iter().any(|node| node.kernel().is_some());
         let mut declared = Vec::new();
-        let used: FxHashSet<Memory> = memory
-            .pointers
-            .iter()
-            .flatten()
-            .map(|pointer| pointer.memory)
-            .collect();
         for (index, &(region, access)) in self.buffers.iter().enumerate() {
-            let buffer = Memory::Buffer(index);
-            let is_used = used.contains(&buffer) || region.span.is_empty();
-            if self.concurrent.contains(&buffer) {
+            if region.span.is_empty() {
+                continue;
+            }
+            if !used.contains(&index) {
+                if access == Access::Write && overlap {
+                    bail!(
+                        Unsupported,
+                        "cannot import the capture with overlap: no node points at buffer {index}, which was passed \
+                         as `&mut`, so nothing shows which nodes write it. Import it without overlap"
+                    );
+                }
+                declared.push(Arg::Indirect(region.to_static(), access));
+            } else if self.concurrent.contains(&Memory::Buffer(index))
+                || (has_unseen_uses && !used_in_full.contains(&index))
+            {
                 recorder.submit(
                     Op::new(&Action::Empty, &[Arg::Direct(region.clone(), access)]),
                     None,
                 )?;
-            } else if !is_used && access == Access::Write {
-                bail!(
-                    Unsupported,
-                    "cannot import the capture: no node points at buffer {index}, which was passed as `&mut`, so \
-                     nothing shows which nodes write it. A plain capture can still hold this work"
-                );
-            } else if !is_used {
-                declared.push(Arg::Indirect(region.to_static(), access));
             }
         }
         Ok(declared)
@@ -314,15 +329,4 @@ fn fill(
         Arg::value(&rows.element),
     ];
     submit(&Builtin::FillRows.on(device)?.action(config), args)
-}
-
-/// What an audit, and a check before each launch, must know of a pointer.
-fn outside_fact(pointer: &Pointer) -> Option<Fact> {
-    let Memory::Outside(allocation) = pointer.memory else {
-        return None;
-    };
-    Some(Fact::PointsInto {
-        address: allocation.span().start + pointer.offset.min(allocation.span().len() - 1),
-        allocation,
-    })
 }

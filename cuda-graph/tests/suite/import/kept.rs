@@ -5,7 +5,7 @@ use cuda_graph::sys::{self, cudaLaunchAttributeID as Id};
 use cuda_graph::{GraphOptions, ImportOptions, Result};
 use cuda_graph_sim::kernels::SM90;
 
-use super::library::{LEN, Library, arg, attribute, import, import_with};
+use super::library::{LEN, Library, arg, attribute, import, import_with, overlapped};
 use crate::foreign::other::{N, RawMemory, RawStream, call, hand_over};
 use crate::graphs::{edges_of, load, raw_edges, raw_nodes};
 use crate::rig::{Rig, test};
@@ -132,7 +132,7 @@ fn sm90_programmatic_edges_stay_and_none_is_added() {
             )
         };
         let (mut a, mut b) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
-        let (graph, _) = import(rig, (&mut a, &mut b), |library, (a, b)| {
+        let (graph, _) = overlapped(rig, (&mut a, &mut b), |library, (a, b)| {
             add(library, a, &[])?;
             add(library, b, &[])?;
             add(library, a, &early)?;
@@ -157,7 +157,9 @@ fn sm90_programmatic_edges_stay_and_none_is_added() {
 fn sm90_a_kernel_that_starts_early_does_not_get_the_memory_of_the_one_before() {
     test(|rig| {
         let kernel = load(rig, SM90, "programmatic_add")?;
-        let options = ImportOptions::new().graph(GraphOptions::new().scratch_budget(0));
+        let options = ImportOptions::new()
+            .overlap(true)
+            .graph(GraphOptions::new().scratch_budget(0));
         for (allowed, granules) in [(0, 1), (1, 2)] {
             let early = [attribute(
                 Id::cudaLaunchAttributeProgrammaticStreamSerialization,
@@ -186,7 +188,7 @@ fn branches_that_read_one_temporary_stay_apart() {
     test(|rig| {
         let (stream, side) = (rig.stream(), RawStream::new()?);
         let mut out = stream.zeroed::<u32>(2 * LEN)?;
-        let (graph, _) = import(rig, (&mut out,), |library, (out,)| {
+        let (graph, _) = overlapped(rig, (&mut out,), |library, (out,)| {
             let shared = library.alloc(LEN)?;
             library.set(shared, 1, LEN)?;
             // SAFETY: both streams are live.
@@ -312,13 +314,35 @@ fn temporaries_are_as_aligned_as_they_were() {
 }
 
 #[test]
+fn large_round_temporaries_get_other_low_bits_and_so_are_followed() {
+    test(|rig| {
+        let x = rig.stream().alloc::<u32>(1 << 23)?;
+        for len in [1 << 14, 1 << 19, 1 << 22, 1 << 23, 3 << 22, 1 << 25] {
+            let (_, report) = import(rig, (&x,), |library, (x,)| {
+                let small = library.alloc(LEN)?;
+                library.mix(small, x, 1, LEN)?;
+                let [a, b, c] = [len, len, 2 * len].map(|len| library.alloc(len).unwrap());
+                library.mix(a, b, 1, len)?;
+                library.free(b).and(library.free(small))?;
+                let d = library.alloc(len / 2)?;
+                library.mix(d, a, 1, len / 2).and(library.free(d))?;
+                library.mix(c, a, 1, len)?;
+                library.free(a).and(library.free(c))
+            })?;
+            assert_eq!(report.pointers_moved, 8);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn work_on_what_may_be_a_modules_variable_keeps_its_place() {
     test(|rig| {
         let (stream, symbol) = (rig.stream(), RawMemory::new()?);
         let (mut a, mut b) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
         let no_arguments = rig.module.kernel("trap_now")?;
         for is_kernel in [false, true] {
-            let (graph, _) = import(rig, (&mut a, &mut b), |library, (a, b)| {
+            let (graph, _) = overlapped(rig, (&mut a, &mut b), |library, (a, b)| {
                 library.mix(a, a, 1, N)?;
                 match is_kernel {
                     true => library.launch(&no_arguments, 1, &[], &[])?,
@@ -346,7 +370,7 @@ fn stale_pointers_that_no_kernel_uses_are_left_alone() {
                 out,
                 1,
                 N,
-                &raw const locals[calls.next().unwrap()] as u64,
+                &raw const locals[calls.next().unwrap() % 2] as u64,
             )
         })?;
         assert_eq!(report.pointers_moved, 4);
@@ -361,7 +385,7 @@ fn a_pointer_to_the_end_of_a_pinned_buffer_is_a_use_of_it() {
         let (x, mut out) = (stream.upload(&[3u32; 100])?, stream.zeroed::<u32>(100)?);
         let [mut pinned, mut other] =
             [(); 2].map(|()| PinnedBuffer::<u32>::new(&rig.device, 100).unwrap());
-        let (graph, _) = import(
+        let (graph, _) = overlapped(
             rig,
             (&mut pinned, &x, &mut out),
             |library, (pinned, x, out)| {
@@ -391,7 +415,7 @@ fn sm90_a_kernel_that_starts_early_still_waits_for_what_another_path_has_finishe
             |value| value.programmaticStreamSerializationAllowed = 1,
         )];
         let (mut a, mut b) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
-        let (graph, _) = import(rig, (&mut a, &mut b), |library, (a, b)| {
+        let (graph, _) = overlapped(rig, (&mut a, &mut b), |library, (a, b)| {
             let add = |attributes: &[_]| {
                 library.launch(
                     &kernel,

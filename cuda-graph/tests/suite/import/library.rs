@@ -6,7 +6,7 @@ use std::ptr;
 use cuda_graph::prelude::*;
 use cuda_graph::sys::{self, cudaStream_t};
 use cuda_graph::{ImportOptions, ImportReport, Operands, Pointers, Result};
-use cuda_graph_sim::kernels::Blend;
+use cuda_graph_sim::kernels::{Affine, Blend};
 
 use crate::foreign::other::{call, made};
 use crate::rig::Rig;
@@ -29,6 +29,15 @@ pub fn import<B: Operands>(
     work: impl FnMut(Library<'_>, Pointers<B>) -> Result<()>,
 ) -> Result<(Graph, ImportReport)> {
     import_with(rig, ImportOptions::new(), buffers, work)
+}
+
+/// Imports `work` with overlap, under which the graph's edges show which memory the import has found.
+pub fn overlapped<B: Operands>(
+    rig: &Rig,
+    buffers: B,
+    work: impl FnMut(Library<'_>, Pointers<B>) -> Result<()>,
+) -> Result<(Graph, ImportReport)> {
+    import_with(rig, ImportOptions::new().overlap(true), buffers, work)
 }
 
 pub fn import_with<B: Operands>(
@@ -121,6 +130,28 @@ impl Library<'_> {
             src: src as u64,
         };
         self.launch(&self.rig.module.kernel("blend")?, 2, &[arg(&blend)], &[])
+    }
+
+    /// Has a kernel store `address` in `table`, which has room for one.
+    pub fn store(self, table: *mut u32, address: *const u32) -> Result<()> {
+        let by = Affine {
+            offset: address as u64,
+            scale: 0,
+            n: 1,
+        };
+        self.launch(
+            &self.rig.module.kernel("affine")?,
+            1,
+            &[arg(&table), arg(&by)],
+            &[],
+        )
+    }
+
+    /// Has a kernel copy `len` elements from the address that is stored in `table`.
+    pub fn follow(self, dst: *mut u32, table: *const u32, len: usize) -> Result<()> {
+        let len = len as u32;
+        let args = [arg(&dst), arg(&table), arg(&1u32), arg(&len)];
+        self.launch(&self.rig.module.kernel("sum_indirect")?, 1, &args, &[])
     }
 
     pub fn launch(

@@ -2,6 +2,8 @@
 
 mod kept;
 mod library;
+mod outside;
 mod random;
 mod refusals;
+mod unseen;
 mod uses;

@@ -1,5 +1,6 @@
 //! What cannot be kept or proven is refused, with the node and the reason.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -7,10 +8,31 @@ use cuda_graph::limits::MAX_IMPORTED_BRANCHES;
 use cuda_graph::prelude::*;
 use cuda_graph::{Error, ErrorKind, Result};
 
-use super::library::{LEN, Library, arg, import};
+use super::library::{LEN, Library, import, overlapped};
 use crate::foreign::other::{RawStream, call, hand_over, made};
 use crate::graphs::{assert_fails, load};
 use crate::rig::{Rig, test};
+
+/// Asserts that `work`, which is given how often it has been called, is found to vary.
+#[track_caller]
+fn assert_varies(
+    rig: &Rig,
+    [node, reason]: [&str; 2],
+    work: impl Fn(Library<'_>, *mut u32, *const u32, u32) -> Result<()>,
+) -> Result<()> {
+    let (stream, mut calls) = (rig.stream(), 0..);
+    let (mut out, x) = (stream.zeroed::<u32>(LEN)?, stream.zeroed::<u32>(LEN)?);
+    let imported = import(rig, (&mut out, &x), |library, (out, x)| {
+        work(library, out, x, calls.next().unwrap())
+    });
+    let error = assert_fails(imported, ErrorKind::Varies, reason).to_string();
+    assert!(
+        error.contains(node) && error.contains("GraphManager::run"),
+        "{error}"
+    );
+    assert!(!error.contains("plain capture"), "{error}");
+    Ok(())
+}
 
 /// Asserts that `work`, which is given how often it has been called, is refused, and that a plain capture holds it.
 #[track_caller]
@@ -40,12 +62,12 @@ fn assert_refused(
 fn work_that_differs_between_the_captures() {
     test(|rig| {
         let in_first = "node 0 of the capture (kernel \"mix\")";
-        assert_refused(
+        assert_varies(
             rig,
             [in_first, "of argument 2 differ"],
             |library, out, x, call| library.mix(out, x, call, LEN),
         )?;
-        assert_refused(
+        assert_varies(
             rig,
             [in_first, "it was a fill instead"],
             |library, out, x, call| match call {
@@ -53,14 +75,17 @@ fn work_that_differs_between_the_captures() {
                 _ => library.set(out, 0, LEN),
             },
         )?;
-        assert_refused(
+        assert_varies(
             rig,
             ["node 0", "its shape or its value changed"],
             |library, out, _, call| library.set(out, call as u8, LEN),
         )?;
-        assert_refused(
+        assert_varies(rig, ["node 0", "other memory"], |library, out, x, call| {
+            library.copy(out.wrapping_add(call as usize), x, 1)
+        })?;
+        assert_varies(
             rig,
-            ["node 1", "only one of the two captures"],
+            ["node 1", "only one of two captures"],
             |library, out, _, call| (0..=call).try_for_each(|_| library.set(out, 0, LEN)),
         )
     });
@@ -76,7 +101,7 @@ fn a_number_that_is_computed_from_an_address() {
             |temporary, _| temporary + 4 * LEN as u64 + 4,
         ];
         computations.into_iter().try_for_each(|compute| {
-            assert_refused(
+            assert_varies(
                 rig,
                 [
                     "node 1 of the capture (kernel \"blend\")",
@@ -126,35 +151,106 @@ fn copies_that_cannot_be_followed() {
 
         // SAFETY: the output is a valid place.
         let table = made(|table| unsafe { call!(cudaHostAlloc(table, 8, 0)) })?;
-        assert_refused(
-            rig,
-            ["node 1", "uploads the address"],
-            |library, out, x, _| {
-                let on_device = library.alloc(2)?;
-                // SAFETY: the table has room for one address.
-                unsafe { table.cast::<*const u32>().write(x) };
-                library.copy(on_device, table.cast(), 2)?;
-                let args = [arg(&out), arg(&on_device), arg(&1u32), arg(&(LEN as u32))];
-                library.launch(&rig.module.kernel("sum_indirect")?, 1, &args, &[])?;
-                library.free(on_device)
-            },
-        )?;
+        assert_refused(rig, ["node 1", "from host memory"], |library, out, x, _| {
+            let on_device = library.alloc(2)?;
+            // SAFETY: the table has room for one address.
+            unsafe { table.cast::<*const u32>().write(x) };
+            library.copy(on_device, table.cast(), 2)?;
+            library.follow(out, on_device, LEN)?;
+            library.free(on_device)
+        })?;
+        assert_refused(rig, ["node 0", "from host memory"], |library, out, x, _| {
+            // SAFETY: the table has room for one address.
+            unsafe { table.cast::<*const u32>().write(x) };
+            library.follow(out, table.cast(), LEN)
+        })?;
         // SAFETY: no graph that points at it is left.
         unsafe { call!(cudaFreeHost(table)) }
     });
 }
 
 #[test]
-fn a_written_buffer_that_no_node_points_at() {
+fn with_overlap_a_written_buffer_that_no_node_points_at() {
     test(|rig| {
-        assert_refused(
-            rig,
-            ["buffer 0", "nothing shows which nodes write it"],
-            |library, _, x, _| {
-                let temporary = library.alloc(LEN)?;
-                library.copy(temporary, x, LEN).and(library.free(temporary))
-            },
-        )
+        let stream = rig.stream();
+        let (mut unseen, mut out) = (stream.zeroed::<u32>(LEN)?, stream.zeroed::<u32>(LEN)?);
+        let imported = overlapped(rig, (&mut unseen, &mut out), |library, (_, out)| {
+            library.set(out, 0, LEN)
+        });
+        assert_fails(
+            imported,
+            ErrorKind::Unsupported,
+            "no node points at buffer 0",
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_generator_that_is_refused_gives_new_numbers_under_a_manager() {
+    test(|rig| {
+        let (mut stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        let (mut out, offset) = (stream.zeroed::<u32>(LEN)?, Cell::new(0));
+        let generate = |library: Library<'_>, (out,)| {
+            offset.set(offset.get() + 1);
+            let zeros = library.alloc(LEN)?;
+            library.set(zeros, 0, LEN)?;
+            library.blend(out, zeros, 0, LEN, offset.get())?;
+            library.free(zeros)
+        };
+        assert_fails(
+            import(rig, (&mut out,), generate),
+            ErrorKind::Varies,
+            "GraphManager::capture",
+        );
+        for _ in 0..3 {
+            // SAFETY: the work uses only the buffer and its own temporary.
+            let exec = graphs.capture(&0, &mut stream, |q| unsafe {
+                q.foreign((&mut out,), |stream, out| {
+                    generate(Library { rig, stream }, out)
+                })
+            })?;
+            exec.launch(&stream)?;
+            assert_eq!(stream.download(&out)?, [offset.get() as u32; LEN]);
+        }
+        Ok(())
+    });
+}
+
+/// The word is a `u16` and six bytes of padding, which hold the rest of an address. Whether it moves by as much as
+/// that address depends on the layout, so every distance between the captures is tried.
+#[test]
+fn a_small_field_beside_most_of_an_address_is_never_changed() {
+    const FIELD: usize = 0x200;
+    const WIDE: usize = 1 << 15;
+    test(|rig| {
+        let stream = rig.stream();
+        let (mut out, mut wide) = (stream.zeroed::<u64>(1)?, stream.zeroed::<u32>(2 * WIDE)?);
+        let mut most_calls = 0;
+        for (granules, in_buffer) in (0..256).flat_map(|count| [(count, false), (count, true)]) {
+            let mut import_with_mask = |mask: usize| {
+                let (buffers, mut calls) = ((&mut out, wide.view_mut(..WIDE + granules * LEN)?), 0);
+                let imported = import(rig, buffers, |library, (out, wide)| {
+                    calls += 1;
+                    let temporary = library.alloc(WIDE)?;
+                    let old = if in_buffer { wide } else { temporary }.wrapping_add(WIDE / 2);
+                    library.store(out.cast(), old.map_addr(|at| (at & !mask) | (FIELD & mask)))?;
+                    library.free(temporary)
+                });
+                most_calls = most_calls.max(calls);
+                imported.map(|(_, report)| report.pointers_moved)
+            };
+            assert_eq!(import_with_mask(0)?, 2);
+            match import_with_mask(0xffff) {
+                Ok(moved) => assert_eq!(moved, 1),
+                Err(error) => assert_eq!(error.kind(), ErrorKind::Varies, "{error}"),
+            }
+        }
+        assert!(
+            most_calls > 2,
+            "no layout left an address's low bits as they were"
+        );
+        Ok(())
     });
 }
 
@@ -183,18 +279,21 @@ fn a_host_function() {
 #[test]
 fn a_kernel_of_nccl() {
     test(|rig| {
-        let name = "ncclDevKernel_AllReduce";
-        cuda_graph_sim::register(name, |_| {});
-        let kernel = load(
-            rig,
-            &cuda_graph_sim::kernels::BASIC.replace("trap_now", name),
-            name,
-        )?;
-        assert_refused(
-            rig,
-            [name, "NCCL's kernels share state"],
-            |library, _, _, _| library.launch(&kernel, 1, &[], &[]),
-        )
+        for name in [
+            "ncclDevKernel_AllReduce",
+            "_Z40ncclDevKernel_AllReduce_Sum_bf16_RING_LL24ncclDevKernelArgsStorageILm4096EE",
+            "_Z30ncclSymkDevKernel_AllGather_LL21ncclSymkDevWorkArgs4K",
+        ] {
+            cuda_graph_sim::register(name, |_| {});
+            let ptx = cuda_graph_sim::kernels::BASIC.replace("trap_now", name);
+            let kernel = load(rig, &ptx, name)?;
+            assert_refused(
+                rig,
+                [name, "NCCL's kernels share state"],
+                |library, _, _, _| library.launch(&kernel, 1, &[], &[]),
+            )?;
+        }
+        Ok(())
     });
 }
 

@@ -6,7 +6,7 @@ use cuda_graph::{
     ImportReport, Outcome, Result,
 };
 
-use super::library::{LEN, import, import_with};
+use super::library::{LEN, import, import_with, overlapped};
 use crate::foreign::other::{N, RawMemory};
 use crate::graphs::{assert_fails, count_down, edges_of};
 use crate::rig::{Rig, test};
@@ -21,7 +21,7 @@ struct Step {
 
 fn step(rig: &Rig, stream: &Stream, x: u32) -> Result<Step> {
     let (x, mut out) = (stream.upload(&[x; LEN])?, stream.zeroed(LEN)?);
-    let (graph, report) = import(rig, (&mut out, &x), |library, (out, x)| {
+    let (graph, report) = overlapped(rig, (&mut out, &x), |library, (out, x)| {
         library.two_branches(out, x)
     })?;
     Ok(Step {
@@ -189,8 +189,9 @@ fn many_layers_at_many_sizes_share_one_arena() {
     const LAYERS: usize = 100;
     test(|rig| {
         let (stream, arena) = (rig.stream(), Arena::new(rig.device.pool()?));
-        let options =
-            ImportOptions::new().graph(GraphOptions::new().arena(&arena).scratch_budget(0));
+        let options = ImportOptions::new()
+            .overlap(true)
+            .graph(GraphOptions::new().arena(&arena).scratch_budget(0));
         let mut imported = Vec::new();
         for len in [1000, 10_000, 30_000] {
             let mut out = stream.zeroed::<u32>(len)?;
@@ -229,7 +230,7 @@ fn memory_that_the_closure_holds_is_ordered_audited_and_checked() {
     test(|rig| {
         let (stream, state) = (rig.stream(), RawMemory::filled(1)?);
         let (mut a, mut b) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
-        let (graph, _) = import(rig, (&mut a, &mut b), |library, (a, b)| {
+        let (graph, _) = overlapped(rig, (&mut a, &mut b), |library, (a, b)| {
             library.mix(a, state.ptr(), 0, N)?;
             library.blend(state.ptr(), state.ptr(), 4, N, 0)?;
             library.mix(b, state.ptr(), 0, N)

@@ -4,6 +4,8 @@
 
 mod program;
 
+use std::collections::BTreeSet;
+
 use cuda_graph::prelude::*;
 use cuda_graph::{GraphOptions, ImportOptions, Result};
 
@@ -119,7 +121,7 @@ fn check_order(program: &Program, edges: &[(usize, usize)]) -> Result<(), String
 type Edges = Vec<(usize, usize)>;
 
 /// Imports a program and launches it twice. Returns its edges, and whether it computed what the model does.
-fn run(rig: &Rig, seed: u64, numbers: Numbers) -> Result<(Program, Edges, bool)> {
+fn run(rig: &Rig, seed: u64, numbers: Numbers, overlap: bool) -> Result<(Program, Edges, bool)> {
     cuda_graph_sim::reseed(seed);
     let (program, stream) = (Program::random(seed), rig.stream());
     let mut model: Vec<Vec<u32>> = (0..FIRST_TEMPORARY)
@@ -141,7 +143,7 @@ fn run(rig: &Rig, seed: u64, numbers: Numbers) -> Result<(Program, Edges, bool)>
     };
     let (graph, _) = import_with(
         rig,
-        ImportOptions::new().graph(graph),
+        ImportOptions::new().graph(graph).overlap(overlap),
         (&x, &mut out),
         |library, (x, out)| {
             let streams = [library, library.on(sides[0].0), library.on(sides[1].0)];
@@ -202,7 +204,7 @@ fn seeds(count: u32) -> impl Iterator<Item = u64> {
 fn random_programs_keep_their_order_and_their_results() {
     test(|rig| {
         for seed in seeds(3 * cases()) {
-            let (program, edges, is_right) = run(rig, seed, Numbers::Fixed)
+            let (program, edges, is_right) = run(rig, seed, Numbers::Fixed, true)
                 .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
             assert_eq!(
                 (check_order(&program, &edges), is_right),
@@ -214,12 +216,46 @@ fn random_programs_keep_their_order_and_their_results() {
     });
 }
 
+/// For each of the program's nodes, those that its streams make it wait for.
+fn stream_order(program: &Program) -> Vec<BTreeSet<usize>> {
+    let (mut before, mut follows) = ([const { BTreeSet::new() }; STREAMS], Vec::new());
+    for &(stream, step) in &program.steps {
+        match step {
+            Step::Wait(other) => {
+                let theirs = before[other].clone();
+                before[stream].extend(theirs);
+            }
+            Step::Write(..) => {
+                follows.push(before[stream].clone());
+                before[stream].insert(follows.len() - 1);
+            }
+            Step::Allocate(_) | Step::Free(_) => {}
+        }
+    }
+    follows
+}
+
+#[test]
+fn by_default_random_programs_keep_all_the_order_of_their_streams() {
+    test(|rig| {
+        for seed in seeds(cases()) {
+            let (program, edges, is_right) = run(rig, seed, Numbers::Fixed, false)?;
+            let wanted = stream_order(&program);
+            let actual = paths(wanted.len(), |a, b| edges.binary_search(&(a, b)).is_ok());
+            let is_kept = (wanted.iter().zip(&actual))
+                .all(|(wanted, actual)| wanted.iter().all(|&earlier| actual[earlier]));
+            assert!(is_kept && is_right, "seed {seed}: {program:?}");
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn the_check_of_order_fails_when_a_needed_edge_is_dropped() {
     test(|rig| {
         let mut dropped = 0;
         for seed in seeds(10) {
-            let (program, edges, _) = run(rig, seed, Numbers::Fixed)?;
+            let (program, edges, _) = run(rig, seed, Numbers::Fixed, true)?;
             let writes: Vec<_> = program.writes().collect();
             for (at, &(from, to)) in edges
                 .iter()
@@ -247,7 +283,7 @@ fn the_check_of_order_fails_when_a_needed_edge_is_dropped() {
 #[test]
 fn the_check_of_results_fails_when_a_number_is_moved() {
     test(|rig| {
-        let wrong = seeds(20).filter(|&seed| !run(rig, seed, Numbers::Moving).unwrap().2);
+        let wrong = seeds(20).filter(|&seed| !run(rig, seed, Numbers::Moving, true).unwrap().2);
         assert!(wrong.count() >= 5);
         Ok(())
     });
