@@ -35,7 +35,8 @@ int main() try {
     auto sum = pool.alloc<float>(stream, N);
 
     // This is all that the import takes. `const` in the function's parameters says that `signal` is only read.
-    const auto graph = cgr::Graph::import(0, filter_bank, sum, signal);
+    // The filters may overlap, since each kernel gets all of its memory as arguments.
+    const auto graph = cgr::Graph::import_with(0, cgr::Options().set(CGR_OPTION_OVERLAP), filter_bank, sum, signal);
     auto imported = graph.instantiate();
 
     // What the program would otherwise do.

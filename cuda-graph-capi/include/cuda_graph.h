@@ -196,6 +196,9 @@ typedef int32_t cgr_manager_figure;
 // The work uses a buffer or an arena that is asleep.
 #define CGR_ASLEEP 18
 
+// The work to import differs from one call to the next. Any graph of it would repeat one call, so use a manager.
+#define CGR_VARIES 19
+
 // Bytes asked for by live buffers, and by those that graphs keep alive.
 #define CGR_POOL_IN_USE 1
 
@@ -237,6 +240,10 @@ typedef int32_t cgr_manager_figure;
 
 // For execs and managers, a switch: before each launch, check that no memory that foreign work uses was freed.
 #define CGR_OPTION_CHECK_ALLOCATIONS 6
+
+// For imports, a switch: two operations wait for each other only if their arguments point into the same memory.
+// The caller vouches that no kernels share data in another way, such as a texture or a table of pointers.
+#define CGR_OPTION_OVERLAP 7
 
 // The number of nodes.
 #define CGR_GRAPH_NODES 1
@@ -737,12 +744,12 @@ cgr_status cgr_graph_audit(const struct cgr_graph *graph, char **out);
 cgr_status cgr_graph_destroy(struct cgr_graph *graph);
 
 // Turns unchanged code, such as `<<<>>>` launches, cuBLAS and `cudaMallocAsync`, into an ordinary graph. Its
-// allocations become scratch, and two operations wait for each other only if they point into the same memory.
+// allocations become scratch, and its operations keep their order unless `CGR_OPTION_OVERLAP` is set.
 // `buffers` and `accesses` declare `count` buffers, which an exec can then rebind. Nothing runs.
 //
-// `work` is called twice, with other addresses the second time. It must issue the same work both times, reach the
-// buffers only by the addresses that it is given, and free all that it allocates. Each kernel's arguments must
-// point into all the memory that it uses. What cannot be proven gives `CGR_UNSUPPORTED`, with the reason.
+// `work` is called at least twice, with other addresses each time. It must free all that it allocates, and pass
+// the addresses that it gets only to its kernels, copies and fills. Work that differs between the calls gives
+// `CGR_VARIES`, and anything else that cannot be imported `CGR_UNSUPPORTED`, with the reason.
 cgr_status cgr_graph_import(int32_t device,
                             const struct cgr_options *options,
                             const struct cgr_buffer *const *buffers,

@@ -26,6 +26,9 @@ pub const CGR_OPTION_TIMED: cgr_option = 4;
 pub const CGR_OPTION_AUTO_FREE: cgr_option = 5;
 /// For execs and managers, a switch: before each launch, check that no memory that foreign work uses was freed.
 pub const CGR_OPTION_CHECK_ALLOCATIONS: cgr_option = 6;
+/// For imports, a switch: two operations wait for each other only if their arguments point into the same memory.
+/// The caller vouches that no kernels share data in another way, such as a texture or a table of pointers.
+pub const CGR_OPTION_OVERLAP: cgr_option = 7;
 
 #[derive(Clone, Default)]
 pub(crate) struct Choices {
@@ -88,6 +91,7 @@ pub unsafe extern "C" fn cgr_options_set(
                 choices.manager = manager.scratch_budget(value);
             }
             CGR_OPTION_UNORDERED => choices.import = import.unordered(on),
+            CGR_OPTION_OVERLAP => choices.import = import.overlap(on),
             CGR_OPTION_TIMED => choices.exec = exec.timed(on),
             CGR_OPTION_AUTO_FREE => choices.exec = exec.auto_free(on),
             CGR_OPTION_CHECK_ALLOCATIONS => choices.exec = exec.check_allocations(on),

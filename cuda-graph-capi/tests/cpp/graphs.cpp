@@ -82,7 +82,7 @@ TEST(an_import_has_no_allocations_and_takes_new_inputs) {
     CHECK(rig.read(output) == 2);
     int calls = 0;
     auto fickle = [&](CUstream_st *stream, uint32_t *target) { return set_bytes(stream, target, ++calls); };
-    FAILS(CGR_UNSUPPORTED, "", Graph::import_with(0, Options().set(CGR_OPTION_UNORDERED), fickle, output));
+    FAILS(CGR_VARIES, "manager", Graph::import_with(0, Options().set(CGR_OPTION_OVERLAP), fickle, output));
 }
 
 TEST(an_audit_finds_memory_that_was_not_declared) {
