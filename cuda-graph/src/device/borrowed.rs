@@ -1,5 +1,6 @@
 //! Streams that other code owns.
 
+use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::thread;
@@ -9,6 +10,52 @@ use cuda_graph_sys as sys;
 use super::stream::describe;
 use super::{Device, Stream, Timeline};
 use crate::error::Result;
+use crate::runtime::cuda;
+
+thread_local! {
+    static OWN_STREAMS: OwnStreams = const { OwnStreams(RefCell::new(Vec::new())) };
+}
+
+/// The devices on which this thread has borrowed its default stream. The thread waits for those streams as it ends.
+///
+/// On driver 580 a thread never finishes its exit if that stream is still busy, and the thread has ever allocated
+/// in the order of any stream. Rust's thread-local destructors run before the driver's.
+struct OwnStreams(RefCell<Vec<Device>>);
+
+impl OwnStreams {
+    fn add(&self, device: Device) {
+        let mut devices = self.0.borrow_mut();
+        if !devices.contains(&device) {
+            devices.push(device);
+        }
+    }
+}
+
+impl Drop for OwnStreams {
+    fn drop(&mut self) {
+        if !must_wait_at_exit() {
+            return;
+        }
+        for device in self.0.take() {
+            // SAFETY: the stream lives as long as the thread. A fault is noted, and later calls report it.
+            let _ = device
+                .run_relaxed(|| unsafe { cuda!(cudaStreamSynchronize(sys::cudaStreamPerThread)) });
+        }
+    }
+}
+
+/// The main thread ends with the process, which must not wait for the GPU.
+#[cfg(target_os = "linux")]
+fn must_wait_at_exit() -> bool {
+    // SAFETY: the call takes no arguments.
+    unsafe { libc::syscall(libc::SYS_gettid) != libc::c_long::from(std::process::id()) }
+}
+
+/// Windows runs thread-local destructors under the loader's lock, where waiting could itself hang.
+#[cfg(not(target_os = "linux"))]
+fn must_wait_at_exit() -> bool {
+    false
+}
 
 /// A stream that other code owns, usable wherever a [`&Stream`](Stream) is. To capture it, use the
 /// trait [`CaptureStream`](crate::CaptureStream), which is in the prelude.
@@ -36,6 +83,10 @@ impl Stream {
         // SAFETY: the caller's promise.
         let (device, priority) = unsafe { describe(raw) }?;
         let thread = (raw == sys::cudaStreamPerThread).then(|| thread::current().id());
+        if thread.is_some() {
+            // This fails only on a thread that is already ending.
+            let _ = OWN_STREAMS.try_with(|streams| streams.add(device));
+        }
         Ok(BorrowedStream(
             Self::on(Timeline::new(device, raw, None), priority, thread),
             PhantomData,
@@ -43,7 +94,8 @@ impl Stream {
     }
 
     /// Borrows this thread's default stream on `device`. Using the result from another thread is a
-    /// [`WrongContext`](crate::ErrorKind::WrongContext) error.
+    /// [`WrongContext`](crate::ErrorKind::WrongContext) error. On Linux, a thread other than the main one waits
+    /// for this stream as it ends, since the driver could otherwise hang there.
     ///
     /// Any crate can put work on this stream with no `unsafe`, as candle does. So a capture of it fails
     /// if other code adds work outside [`Queue::foreign`](crate::Queue::foreign), except on the stream

@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ErrorKind, Priority, sys};
+use cuda_graph::{ErrorKind, PoolOptions, Priority, sys};
 
 use super::support::*;
 use crate::rig::test;
@@ -187,6 +187,52 @@ fn a_manager_captures_on_a_borrowed_stream() {
         session.end()?;
         (0..2).try_for_each(|key| graphs.launch(&key, &borrowed))?;
         assert_eq!(borrowed.download(&x)?, [11]);
+        Ok(())
+    });
+}
+
+#[test]
+fn threads_that_allocate_on_their_own_stream_end() {
+    // A hang at a thread's exit would stop every later test, so this has a process of its own.
+    in_child(cuda_graph_sim::Child::new(), |rig| {
+        let main = Stream::per_thread(&rig.device)?;
+        for turn in 0..30 {
+            // Without a free list, every buffer comes from the driver and goes back to it.
+            let pool =
+                MemoryPool::with_options(&rig.device, PoolOptions::new().free_list(turn % 2 == 0))?;
+            let mut held = pool.alloc(&main, 512)?;
+            rig.slow_fill(&mut main.queue(), &mut held, 1, 1)?;
+            let x = on_another_thread(|| {
+                let stream = Stream::per_thread(&rig.device)?;
+                let mut x = pool.alloc(&stream, 8)?;
+                let graph = Graph::record(&rig.device, |q| rig.slow_fill(q, &mut x, turn, SLOW))?;
+                drop(pool.zeroed::<u32>(&stream, 8)?);
+                drop(pool.zeroed::<u32>(&stream, 8)?);
+                run_once(&graph, &stream).map(|()| x)
+            })?;
+            assert_eq!(main.download(&x)?, [turn; 8]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_thread_waits_for_its_own_stream_as_it_ends() {
+    test(|rig| {
+        let mut x = rig.stream().zeroed::<u32>(1)?;
+        let log = calls(|| {
+            on_another_thread(|| {
+                Stream::per_thread(&rig.device)?;
+                rig.slow_fill(
+                    &mut Stream::per_thread(&rig.device)?.queue(),
+                    &mut x,
+                    1,
+                    SLOW,
+                )
+            })
+        });
+        assert_eq!(count(&log, "cudaStreamSynchronize"), 1);
         Ok(())
     });
 }
