@@ -7,6 +7,7 @@ typedef unsigned long long u64;
 
 struct Watched {
   const u8* start;
+  // With the top bit set, the rest is the address of the length, which the host may raise at any time.
   u64 bytes;
   // Set to 1 if the memory changed.
   u32* flag;
@@ -36,11 +37,15 @@ __device__ u64 hash_share(const Word* words, u64 count) {
 
 // Row y of the grid takes entry y of the list.
 extern "C" __global__ void cuda_graph_watch(WatchList list, u32 is_after) {
-  __shared__ u64 sum;
+  __shared__ u64 sum, bytes;
   Watched one = list.all[blockIdx.y];
-  if (one.bytes == 0) return;
-  if (threadIdx.x == 0) sum = 0;
+  if (threadIdx.x == 0) {
+    sum = 0;
+    bytes = one.bytes >> 63 ? *(const volatile u64*)(one.bytes << 1 >> 1) : one.bytes;
+  }
   __syncthreads();
+  one.bytes = bytes;
+  if (one.bytes == 0) return;
   bool is_aligned = ((u64)one.start | one.bytes) % 4 == 0;
   atomicAdd(&sum, is_aligned ? hash_share((const u32*)one.start, one.bytes / 4) : hash_share(one.start, one.bytes));
   __syncthreads();

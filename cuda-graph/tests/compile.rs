@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::fs;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{CompileOptions, ErrorKind, OccupancyLimit, Result, StructArg, indirect};
+use cuda_graph::{CompileOptions, ErrorKind, OccupancyLimit, Result, StructArg};
 use cuda_graph_sim::{Child, exclusive, register};
 
 /// Sets `*x` to `VALUE`, which the twin takes to be 7.
@@ -74,11 +74,11 @@ fn templates_and_variables_are_found_by_their_cpp_names() {
         unsafe {
             stream
                 .queue()
-                .launch(&kernel, LaunchConfig::new(1, 1), (&mut x, indirect(&base)))
+                .launch(&kernel, LaunchConfig::new(1, 1), (&mut x,))
         }?;
         assert_eq!(
-            (stream.download(&x)?, kernel.name()),
-            (vec![34], "ops::add<unsigned, 4>")
+            (stream.download(&base)?, stream.download(&x)?, kernel.name()),
+            (vec![30], vec![34], "ops::add<unsigned, 4>")
         );
         assert_fails(
             module.kernel("ops::add<float, 4>"),
@@ -178,6 +178,44 @@ fn files_compile_as_people_save_them_or_say_why_not() {
 }
 
 #[test]
+fn a_very_long_expression_compiles_on_a_small_stack() {
+    // An overflow ends the process, so this has one of its own.
+    Child::new().run(|| {
+        let sum = vec!["x[0]"; 20_000].join(" + ");
+        let source = format!("extern \"C\" __global__ void sum(float* x) {{ x[1] = {sum}; }}");
+        let compile = move || Module::compile(&Device::new(0)?, &source)?.kernel("sum");
+        let thread = std::thread::Builder::new().stack_size(2 << 20);
+        thread.spawn(compile).unwrap().join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn what_the_compiler_makes_of_variables_orders_only_the_kernels_that_must_be() {
+    test(|device, stream| {
+        let source = r#"
+            __device__ float table[64];
+            __device__ __noinline__ void bump(int i) { static unsigned calls; calls += i; }
+            extern "C" __global__ void reads(float* x, int i) { *x = sinf(table[i]); printf("%d", i); }
+            extern "C" __global__ void writes(float* x, int i) { table[i] = *x; }
+            extern "C" __global__ void calls(float* x, int i) { bump(i); }"#;
+        let module = Module::compile(device, source)?;
+        let graph = Graph::record(device, |q| {
+            for name in ["reads", "reads", "calls", "writes", "calls"] {
+                let (kernel, mut x) = (module.kernel(name)?, stream.alloc::<f32>(1)?);
+                // SAFETY: the graph is never launched.
+                unsafe { q.launch(&kernel, LaunchConfig::new(1, 1), (&mut x, 0)) }?;
+            }
+            Ok(())
+        })?;
+        let edges = graph.inspect()?.edges().into_iter();
+        let mut edges: Vec<_> = edges.map(|(from, to)| (from.index(), to.index())).collect();
+        edges.sort_unstable();
+        assert_eq!(edges, [(0, 3), (1, 3), (2, 4)]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_missing_nvrtc_is_a_clear_error() {
     Child::new()
         .env("CUDA_GRAPH_NVRTC", "/nowhere/libnvrtc.so")
@@ -251,7 +289,11 @@ fn machine_code_reports_its_registers_and_is_checked_like_ptx() {
             assert_eq!(kernel.occupancy(LaunchConfig::new(1, 256))?.limited_by, OccupancyLimit::Registers);
             let x = stream.zeroed::<f32>(96)?;
             // SAFETY: it breaks the contract on purpose, with no other work on the buffer meanwhile.
-            unsafe { stream.queue().launch(&kernel, LaunchConfig::new(1, 1), (&x, 0)) }?;
+            unsafe {
+                let refused = stream.queue().launch(&kernel, LaunchConfig::new(1, 1), (&x, 0));
+                assert_fails(refused, ErrorKind::InvalidArgument, &["code writes to it"]);
+                stream.queue().launch(&kernel, LaunchConfig::new(1, 1), (&*StructArg::new().push(&x), 0))?;
+            }
             assert_fails(stream.synchronize(), ErrorKind::Check, &["argument 0 of kernel \"heavy\""]);
             Ok(())
         })

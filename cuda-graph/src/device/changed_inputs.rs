@@ -2,17 +2,19 @@
 
 use std::ffi::c_void;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use cuda_graph_sys as sys;
 use rustc_hash::FxHashMap;
 
-use super::Device;
-use crate::error::{Result, bail};
+use super::{Device, Resource};
+use crate::error::{Error, Result, bail};
 use crate::runtime::{cuda, lock, out};
 
 /// So many arguments have a flag of their own. Any more share the last.
 const FLAGS: usize = 1 << 16;
+/// So many growing buffers are watched as they grow. Any more keep the length that they had.
+const LENGTHS: usize = 1 << 16;
 
 /// A device has one only with `CUDA_GRAPH_CHECK=1`.
 pub(super) struct ChangedInputs {
@@ -20,15 +22,18 @@ pub(super) struct ChangedInputs {
     flags: &'static [AtomicU32],
     /// What each flag stands for, such as an argument of a kernel, and its index.
     suspects: Mutex<FxHashMap<String, usize>>,
+    /// The lengths of growing buffers, in the same memory. The host writes them, and the kernel reads them.
+    lengths: &'static [AtomicUsize],
+    /// The index of each growing buffer's length, by the buffer's address.
+    growing: Mutex<FxHashMap<usize, usize>>,
+    /// Why some work could not be checked, until a wait has reported it.
+    unchecked: Mutex<Option<Error>>,
 }
 
 impl Device {
     /// The address of the flag that stands for `suspect`.
     pub(crate) fn flag_for(&self, suspect: String) -> Result<usize> {
-        let log = self
-            .0
-            .changed_inputs
-            .get_or_try_init(|| ChangedInputs::new(*self))?;
+        let log = self.changed_inputs()?;
         let mut suspects = lock(&log.suspects);
         let next = suspects.len();
         let index = match suspects.get(&suspect) {
@@ -39,6 +44,40 @@ impl Device {
                 .or_insert(next),
         };
         Ok(log.flags[index].as_ptr().addr())
+    }
+
+    /// The address of a word that always holds the length of the growing `buffer`, unless there is no room for one.
+    pub(crate) fn length_of(&self, buffer: &Resource) -> Result<Option<usize>> {
+        let log = self.changed_inputs()?;
+        let mut growing = lock(&log.growing);
+        let next = growing.len();
+        if next == LENGTHS && !growing.contains_key(&buffer.address) {
+            return Ok(None);
+        }
+        let length = &log.lengths[*growing.entry(buffer.address).or_insert(next)];
+        length.store(buffer.usable_and_held().0, Ordering::Release);
+        Ok(Some(length.as_ptr().addr()))
+    }
+
+    /// Notes that the first `bytes` of the range at `address` have memory. The caller must not hold the range's lock.
+    pub(crate) fn note_grown(&self, address: usize, bytes: usize) {
+        if let Some(log) = self.0.changed_inputs.get()
+            && self.context().is_ok()
+            && let Some(&index) = lock(&log.growing).get(&address)
+        {
+            log.lengths[index].store(bytes, Ordering::Release);
+        }
+    }
+
+    /// Makes the next wait fail, since `error` kept some work from being checked.
+    pub(crate) fn note_unchecked(&self, error: Error) {
+        if let Some(log) = self.0.changed_inputs.get() {
+            lock(&log.unchecked).get_or_insert(error);
+        }
+    }
+
+    fn changed_inputs(&self) -> Result<&ChangedInputs> {
+        (self.0.changed_inputs).get_or_try_init(|| ChangedInputs::new(*self))
     }
 
     /// Fails if any work has been seen to change such a buffer since this was last asked.
@@ -56,21 +95,31 @@ impl Device {
 impl ChangedInputs {
     fn new(device: Device) -> Result<Self> {
         // SAFETY: the output is a valid place. The memory is zeroed before it is lent, and is never freed.
-        let flags = device.run_relaxed(|| unsafe {
-            let bytes = FLAGS * size_of::<u32>();
+        let (flags, lengths) = device.run_relaxed(|| unsafe {
+            let flag_bytes = FLAGS * size_of::<u32>();
+            let bytes = flag_bytes + LENGTHS * size_of::<usize>();
             let start: *mut c_void =
                 out(|start| cuda!(cudaHostAlloc(start, bytes, sys::cudaHostAllocPortable)))?;
             start.write_bytes(0, bytes);
-            Ok(std::slice::from_raw_parts(start.cast(), FLAGS))
+            Ok((
+                std::slice::from_raw_parts(start.cast(), FLAGS),
+                std::slice::from_raw_parts(start.byte_add(flag_bytes).cast(), LENGTHS),
+            ))
         })?;
         Ok(Self {
             flags,
             suspects: Mutex::default(),
+            lengths,
+            growing: Mutex::default(),
+            unchecked: Mutex::default(),
         })
     }
 
     #[cold]
     fn report(&self) -> Result<()> {
+        if let Some(error) = lock(&self.unchecked).take() {
+            return Err(error.context("an operation's `&` buffers could not be checked"));
+        }
         let suspects = lock(&self.suspects);
         let is_raised = |flag: &AtomicU32| {
             flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0

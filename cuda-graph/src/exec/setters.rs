@@ -9,7 +9,7 @@ use super::exec::ExecState;
 use crate::device::SharedUse;
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
-use crate::kernel::LaunchConfig;
+use crate::kernel::{ArgKind, KernelInfo, LaunchConfig};
 use crate::memory::Region;
 use crate::memory::{Source, Target};
 use crate::node_id::NodeId;
@@ -49,10 +49,15 @@ impl GraphExec {
         alias = "cudaGraphExecNodeSetParams"
     )]
     pub unsafe fn set_args(&self, node: NodeId, args: impl KernelArgs) -> Result<()> {
-        args.with_kernel_args(|args| {
-            Op::check_real(args)?;
+        args.with_kernel_args(|given| {
+            Op::check_real(given)?;
             self.set(node, |old| {
-                Ok(NodeWork::new(Op::new(&kernel(old)?.action, args), None))
+                let kernel = kernel(old)?;
+                if !args.kinds_fit(kernel) {
+                    args.check(kernel)?;
+                }
+                let work = |args: &[Arg<'_>]| NodeWork::new(Op::new(&old.action, args), None);
+                Ok(kernel.with_variables(given, work))
             })
         })
     }
@@ -67,7 +72,7 @@ impl GraphExec {
     /// # Safety
     /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
     pub unsafe fn set_arg(&self, node: NodeId, index: usize, arg: impl KernelArg) -> Result<()> {
-        self.change(|state| state.set_arg(node, index, &arg.kernel_arg(), arg.fields()))
+        self.change(|state| state.set_arg(node, index, &arg.kernel_arg(), arg.kind(), arg.fields()))
     }
 
     /// Replaces the grid, block and shared memory of the kernel at `node`, for later launches.
@@ -92,7 +97,8 @@ impl GraphExec {
         mut change: impl FnMut(&mut LaunchConfig),
     ) -> Result<()> {
         self.set(node, |old| {
-            let mut work = kernel(old)?.clone();
+            kernel(old)?;
+            let mut work = old.clone();
             if let Action::Kernel(_, current) = &mut work.action {
                 change(current);
             }
@@ -167,14 +173,20 @@ impl GraphExec {
     }
 }
 
-fn kernel(work: &NodeWork) -> Result<&NodeWork> {
-    match work.action {
-        Action::Kernel(..) => Ok(work),
+fn kernel(work: &NodeWork) -> Result<&KernelInfo> {
+    match &work.action {
+        Action::Kernel(kernel, _) => Ok(kernel),
         _ => Err(Error::refused(
             Refusal::NodeKind,
             "it is not one of the library's kernel nodes",
         )),
     }
+}
+
+/// Checks the kind of the argument that follows those `before` it, of which not all fill a parameter.
+#[inline]
+fn check_kind(kernel: &KernelInfo, before: &[Arg<'_>], kind: Option<ArgKind>) -> Result<()> {
+    kernel.check_kind(before.iter().filter_map(Arg::size).count(), kind)
 }
 
 impl ExecState {
@@ -198,21 +210,23 @@ impl ExecState {
         id: NodeId,
         at: usize,
         arg: &Arg<'_>,
+        kind: Option<ArgKind>,
         fields: &[Arg<'static>],
     ) -> Result<()> {
         let node = self.locate(id)?;
         let NodeWork { action, args, .. } = &self.plan().nodes[node].work;
         match (action, args.get(at), arg) {
-            (Action::Kernel(..), Some(Arg::Value(old)), Arg::Value(new))
+            (Action::Kernel(kernel, _), Some(Arg::Value(old)), Arg::Value(new))
                 if old.len() == new.len()
                     && fields.is_empty()
                     && places_of(args, at) == Some(at..at + 1) =>
             {
+                check_kind(kernel, &args[..at], kind).map_err(|error| error.at(id))?;
                 let value = Arg::Value(ValueBytes::copy_of(new));
                 self.apply(Edit::Value { node, at, value }, Via::SetNodes)
                     .map(drop)
             }
-            _ => self.replace_arg(id, at, arg, fields),
+            _ => self.replace_arg(id, at, arg, kind, fields),
         }
     }
 
@@ -222,20 +236,24 @@ impl ExecState {
         node: NodeId,
         at: usize,
         arg: &Arg<'_>,
+        kind: Option<ArgKind>,
         fields: &[Arg<'static>],
     ) -> Result<()> {
         let new = [&[arg.to_static()], fields].concat();
         Op::check_real(&new)?;
         self.set(node, |old| {
-            let mut work = kernel(old)?.clone();
-            match places_of(&work.args, at) {
-                Some(places) => drop(work.args.splice(places, new.iter().cloned())),
-                None => bail!(
+            let kernel = kernel(old)?;
+            let given = kernel.given(&old.args);
+            let Some(places) = places_of(given, at) else {
+                bail!(
                     InvalidArgument,
                     "there is no argument {at}: the kernel was given {}",
-                    (old.args.iter().filter(|arg| !matches!(arg, Arg::Field(..)))).count()
-                ),
-            }
+                    (given.iter().filter(|arg| !matches!(arg, Arg::Field(..)))).count()
+                );
+            };
+            check_kind(kernel, &given[..places.start], kind)?;
+            let mut work = old.clone();
+            work.args.splice(places, new.iter().cloned());
             Ok(work)
         })
     }

@@ -1,10 +1,17 @@
 //! The library's own kernels, from the `kernels` folder.
 
+use std::cell::Cell;
+
 use once_cell::sync::OnceCell;
 
 use super::{Kernel, Module};
 use crate::device::{Device, PerDevice};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
+use crate::runtime::{ThreadFlag, check_mode};
+
+thread_local! {
+    static LOADING_ALL: Cell<bool> = const { Cell::new(false) };
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Builtin {
@@ -47,5 +54,40 @@ impl Builtin {
         // SAFETY: the image is our own PTX.
         let kernel = unsafe { Module::load(&device, ptx) }?.kernel(self.name())?;
         Ok(cell.get_or_init(|| kernel))
+    }
+}
+
+impl Device {
+    /// Loads the library's own kernels, if this is the first call for the device.
+    ///
+    /// CUDA waits for all running kernels before it loads code. So this is done when the device gets its first
+    /// stream or module, before the library can have issued any work. A kernel that cannot be loaded, as where the
+    /// driver may not compile PTX, is tried again by the operation that needs it, which reports the error.
+    pub(crate) fn load_builtins(self) {
+        static DONE: PerDevice<OnceCell<()>> = PerDevice::new();
+        // Each of these loads calls this function again.
+        if LOADING_ALL.get() {
+            return;
+        }
+        let _ = DONE.get(self, |_| OnceCell::new()).get_or_try_init(|| {
+            let _loading = ThreadFlag::raise(&LOADING_ALL);
+            for (builtin, may_be_needed) in [
+                (Builtin::Fill, true),
+                (Builtin::FillRows, true),
+                (Builtin::SetCondition, true),
+                (Builtin::Idle, true),
+                (Builtin::Relay, self.compute_capability() >= (9, 0)),
+                (Builtin::Watch, check_mode()),
+            ] {
+                // A lack of memory may pass, so the next stream or module tries again.
+                if may_be_needed
+                    && let Err(error) = builtin.on(self)
+                    && error.kind() == ErrorKind::OutOfMemory
+                {
+                    return Err(error);
+                }
+            }
+            Ok(())
+        });
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use cuda_graph_sys as sys;
 
-use super::{Dim3, KernelInfo, LaunchConfig, Number};
+use super::{ArgKind, Dim3, KernelInfo, LaunchConfig};
 use crate::error::{Error, Result, bail};
 use crate::limits::MAX_ARGUMENT_BYTES;
 use crate::runtime::cuda;
@@ -36,18 +36,16 @@ impl KernelInfo {
         error.context(format_args!("kernel {:?}", self.name))
     }
 
-    /// Refuses an integer for a float, and a float for an integer, where the parameter's kind is known.
-    pub(crate) fn check_numbers(&self, given: &[Option<Number>]) -> Result<()> {
-        for (index, pair) in given.iter().zip(&self.numbers).enumerate() {
-            if let (Some(given), Some(wanted)) = pair
-                && given != wanted
-            {
-                let (name, given, wanted) = (&self.name, given.describe(), wanted.describe());
-                bail!(
-                    InvalidArgument,
-                    "kernel {name:?}: argument {index} is {given}, but the parameter is {wanted}"
-                );
-            }
+    /// Refuses an argument of a kind that the parameter is known not to take.
+    #[inline]
+    pub(crate) fn check_kind(&self, parameter: usize, given: Option<ArgKind>) -> Result<()> {
+        let pair = self.kinds.get(parameter).zip(given);
+        if let Some(objection) = pair.and_then(|(wanted, given)| wanted.objection(given)) {
+            bail!(
+                InvalidArgument,
+                "kernel {:?}: argument {parameter} {objection}",
+                self.name
+            );
         }
         Ok(())
     }
@@ -79,7 +77,7 @@ impl KernelInfo {
     }
 
     #[inline]
-    fn check_args(&self, sizes: impl Iterator<Item = usize> + Clone) -> Result<()> {
+    pub(crate) fn check_args(&self, sizes: impl Iterator<Item = usize> + Clone) -> Result<()> {
         if sizes.clone().eq(self.parameters.iter().copied()) {
             return Ok(());
         }
@@ -117,6 +115,13 @@ impl KernelInfo {
             bail!(
                 Unsupported,
                 "programmatic launch needs compute capability 9.0"
+            );
+        }
+        if config.attributes.programmatic && self.never_waits {
+            bail!(
+                InvalidArgument,
+                "the launch is programmatic, but the kernel never calls cudaGridDependencySynchronize, so it \
+                 would race with the kernel before it; add that call, or launch it plainly"
             );
         }
         if config.attributes.cooperative && !self.is_driver_function {

@@ -7,7 +7,8 @@ use std::path::Path;
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::limits::MAX_MODULE_BYTES;
 
-const FATBIN_MAGIC: [u8; 4] = 0xBA55_ED50_u32.to_le_bytes();
+pub(super) const ELF_MAGIC: &[u8] = b"\x7fELF";
+pub(super) const FATBIN_MAGIC: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
 
 pub(super) fn check_size(bytes: u64) -> Result<()> {
     if bytes > MAX_MODULE_BYTES as u64 {
@@ -41,9 +42,9 @@ pub(super) fn text<'a>(saved: &'a [u8], what: &str) -> Result<&'a [u8]> {
 /// A copy of the image as CUDA wants it: aligned, and ending in a NUL.
 pub(super) fn prepare(image: &[u8]) -> Result<Vec<u64>> {
     check_size(image.len() as u64)?;
-    let body = if image.starts_with(b"\x7fELF") {
+    let body = if image.starts_with(ELF_MAGIC) {
         whole(image, "cubin", elf_extent(image))?
-    } else if image.starts_with(&FATBIN_MAGIC) {
+    } else if image.starts_with(FATBIN_MAGIC) {
         whole(image, "fatbin", fatbin_extent(image))?
     } else {
         ptx(image)?
@@ -89,7 +90,7 @@ fn ptx(image: &[u8]) -> Result<&[u8]> {
 }
 
 /// A little-endian number of `len` bytes.
-fn field(image: &[u8], at: u64, len: usize) -> Option<u64> {
+pub(super) fn field(image: &[u8], at: u64, len: usize) -> Option<u64> {
     let bytes = image.get(usize::try_from(at).ok()?..)?.get(..len)?;
     let push_byte = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
     Some(bytes.iter().rev().fold(0, push_byte))
@@ -165,7 +166,7 @@ mod tests {
         (elf[0x28], elf[0x3a], elf[0x3c]) = (64, 64, 1);
         (elf[64 + 4], elf[64 + 0x18], elf[64 + 0x20]) = (1, 128, 32);
         let mut fatbin = vec![0; 48];
-        fatbin[..4].copy_from_slice(&FATBIN_MAGIC);
+        fatbin[..4].copy_from_slice(FATBIN_MAGIC);
         (fatbin[6], fatbin[8]) = (16, 32);
         for image in [elf, fatbin] {
             assert!(prepare(&image).is_ok());

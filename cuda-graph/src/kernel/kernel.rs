@@ -7,10 +7,13 @@ use std::sync::atomic::AtomicU32;
 
 use cuda_graph_sys::{self as sys, cudaError_t};
 
-use super::{Attributes, CapturedLaunch, Dim3, KernelResources, LaunchConfig, Module, Number};
-use crate::device::Device;
+use super::contents::KernelFacts;
+use super::parameter::Parameter;
+use super::{Attributes, CapturedLaunch, Dim3, KernelResources, KindSet, LaunchConfig, Module};
+use crate::device::{Device, Resource};
 use crate::error::{Result, bail};
 use crate::runtime::{RawHandle, check_mode, cuda, out};
+use crate::track::Access;
 
 /// A `__global__` function, with the sizes of its parameters. Get one from
 /// [`Module::kernel`](crate::Module::kernel), and run it with
@@ -32,15 +35,32 @@ pub(crate) struct KernelInfo {
     pub(super) resources: KernelResources,
     /// The largest block that the quick check accepts. It is 0 if every launch needs the full one.
     pub(super) quick_threads: u32,
-    /// The kind of each parameter, where checking is on and the PTX tells.
-    pub(super) numbers: Box<[Option<Number>]>,
+    /// The kind of each parameter, where the PTX tells.
+    pub(super) kinds: Box<[Parameter]>,
+    /// The same, in the form that a tuple of arguments is checked against.
+    pub(crate) refused_kinds: KindSet,
+    /// The variables of its module that it may use. They follow the arguments of each launch.
+    pub(crate) variables: Box<[(Arc<Resource>, Access)]>,
+    /// Whether it is known not to wait for earlier kernels, so that it must not start early.
+    pub(super) never_waits: bool,
     /// The dynamic shared memory that it may use without opting in again.
     pub(super) shared_allowed: AtomicU32,
     _module: Option<Module>,
 }
 
+/// What a kernel's module says of it. A kernel that other code loaded has none of this.
+#[derive(Default)]
+pub(super) struct KernelOrigin {
+    pub(super) module: Option<Module>,
+    pub(super) facts: KernelFacts,
+    pub(super) variables: Vec<(Arc<Resource>, Access)>,
+}
+
 impl Kernel {
     /// Wraps a kernel that is linked into the program, or a `cudaKernel_t` that other code loaded.
+    ///
+    /// The library cannot read such a kernel's code. So declare the variables that it uses with
+    /// [`indirect`](crate::indirect).
     ///
     /// # Safety
     /// `symbol` is the address of a `__global__` function registered with the same copy of the CUDA
@@ -58,17 +78,22 @@ impl Kernel {
                     )
                 })?;
             let name = CStr::from_ptr(name).to_string_lossy();
-            Self::describe(*device, symbol.cast_mut(), name.into(), None)
+            Self::describe(
+                *device,
+                symbol.cast_mut(),
+                name.into(),
+                KernelOrigin::default(),
+            )
         })
     }
 
     /// # Safety
-    /// `raw` is a kernel that stays loaded, by `module` if there is one.
+    /// `raw` is a kernel that stays loaded, by the module of `origin` if there is one.
     pub(super) unsafe fn describe(
         device: Device,
         raw: *mut c_void,
         name: Box<str>,
-        module: Option<Module>,
+        origin: KernelOrigin,
     ) -> Result<Self> {
         // This also loads the code, which a first launch would otherwise stop to do.
         // SAFETY: the caller's promise; the output is a valid place.
@@ -107,16 +132,17 @@ impl Kernel {
             local_bytes: attributes.localSizeBytes as u32,
             threads_per_block: attributes.maxThreadsPerBlock as u32,
         };
-        let needs_full_check = required_cluster.is_some() || check_mode();
+        let needs_full_check =
+            required_cluster.is_some() || !origin.variables.is_empty() || check_mode();
         Ok(Self(Arc::new(KernelInfo {
             raw: RawHandle(raw),
             is_driver_function: false,
             captured: None,
             device,
-            numbers: module
-                .as_ref()
-                .map(|module| module.numbers_of(&name))
-                .unwrap_or_default(),
+            refused_kinds: KindSet::refused_by(&origin.facts.parameters),
+            kinds: origin.facts.parameters,
+            variables: origin.variables.into(),
+            never_waits: origin.facts.never_waits,
             name,
             parameters: parameters.into(),
             required_cluster,
@@ -127,7 +153,7 @@ impl Kernel {
                 resources.threads_per_block
             },
             shared_allowed: AtomicU32::new(attributes.maxDynamicSharedSizeBytes as u32),
-            _module: module,
+            _module: origin.module,
         })))
     }
 
@@ -178,7 +204,10 @@ impl KernelInfo {
                 ..KernelResources::default()
             },
             quick_threads: threads_per_block,
-            numbers: Box::default(),
+            kinds: Box::default(),
+            refused_kinds: KindSet::default(),
+            variables: Box::default(),
+            never_waits: false,
             shared_allowed: AtomicU32::new(u32::MAX),
             _module: None,
         }

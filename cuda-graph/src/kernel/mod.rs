@@ -1,7 +1,8 @@
 //! Modules, kernels and launch shapes.
 //!
 //! A [`Kernel`] learns the sizes of its parameters and its limits when it is loaded, so a launch is checked
-//! with no CUDA call. The library's own small kernels are in `builtin.rs`.
+//! with no CUDA call. From its module's image (`contents.rs`) it also learns which parameters are floats or outputs, and which
+//! variables it uses. Each launch has those variables as its last arguments. The library's own small kernels are in `builtin.rs`.
 //!
 //! # Invariants
 //!
@@ -14,12 +15,14 @@ mod check;
 #[cfg(feature = "nvrtc")]
 mod compile;
 mod config;
+mod contents;
 mod global;
 mod image;
 mod kernel;
 mod module;
-mod number;
 mod occupancy;
+mod parameter;
+mod ptx;
 
 pub(crate) use builtin::Builtin;
 pub(crate) use captured::{CapturedLaunch, RawAttribute, as_attribute, l2_window_attribute};
@@ -30,5 +33,5 @@ pub use config::{Dim3, LaunchConfig};
 pub use kernel::Kernel;
 pub(crate) use kernel::KernelInfo;
 pub use module::Module;
-pub(crate) use number::Number;
 pub use occupancy::{KernelResources, Occupancy, OccupancyLimit};
+pub(crate) use parameter::{ArgKind, KindSet};

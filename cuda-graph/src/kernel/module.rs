@@ -9,10 +9,13 @@ use cuda_graph_sys::{self as sys, CUlib_st, cudaError_t, cudaJitOption};
 
 use rustc_hash::FxHashMap;
 
-use super::{Kernel, Number, image};
+use super::contents::{KernelFacts, ModuleContents};
+use super::global::Variables;
+use super::kernel::KernelOrigin;
+use super::{Kernel, image};
 use crate::device::{Device, ReleaseAfter};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::{Owned, check_mode, cuda, lock, out};
+use crate::runtime::{Owned, cuda, lock, out};
 
 const LOG_BYTES: usize = 16 << 10;
 
@@ -38,8 +41,8 @@ pub struct Module(pub(super) Arc<ModuleInner>);
 pub(super) struct ModuleInner {
     /// Its variables share this and not the module, which keeps them.
     pub(super) code: Arc<ModuleCode>,
-    /// The variables that have been asked for, by address.
-    pub(super) globals: Mutex<FxHashMap<usize, super::global::Variable>>,
+    pub(super) contents: ModuleContents,
+    pub(super) variables: Mutex<Variables>,
     /// The mangled form of each C++ name that it was compiled with.
     symbols: FxHashMap<String, CString>,
 }
@@ -91,18 +94,23 @@ impl Module {
     )]
     pub unsafe fn load(device: &Device, image: impl AsRef<[u8]>) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::load_with_names(device, image.as_ref(), FxHashMap::default()) }
+        unsafe { Self::load_with_names(device, image.as_ref(), None, FxHashMap::default()) }
     }
 
+    /// `ptx` is what the image was made from, if that is known.
+    ///
     /// # Safety
     /// As for [`load`](Self::load).
     pub(super) unsafe fn load_with_names(
         device: &Device,
         image: &[u8],
+        ptx: Option<&[u8]>,
         symbols: FxHashMap<String, CString>,
     ) -> Result<Self> {
         device.usable()?;
+        let source = ptx.unwrap_or(image);
         let image = image::prepare(image)?;
+        device.load_builtins();
         device.collect_if_due()?;
         let names = [
             cudaJitOption::cudaJitErrorLogBuffer,
@@ -145,7 +153,8 @@ impl Module {
                 device: *device,
                 library: Some(library),
             }),
-            globals: Mutex::default(),
+            contents: ModuleContents::of(source),
+            variables: Mutex::default(),
             symbols,
         }));
         // A lazy driver reports bad code only when asked for a kernel, even one that is not there.
@@ -177,12 +186,7 @@ impl Module {
     #[doc(alias = "cudaLibraryGetKernel")]
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let symbol = self.symbol(name)?;
-        let find = || {
-            let raw = self.find(&symbol)?;
-            // SAFETY: the kernel is this module's, and keeps it loaded.
-            unsafe { Kernel::describe(self.device(), raw.cast(), name.into(), Some(self.clone())) }
-        };
-        self.compiling(find).map_err(|error| match error {
+        let raw = self.compiling(|| self.find(&symbol)).map_err(|error| match error {
             error if error.is(cudaError_t::cudaErrorSymbolNotFound) => error
                 .with_kind(ErrorKind::NotFound)
                 .context(format_args!("the module has no kernel {name:?}"))
@@ -191,7 +195,19 @@ impl Module {
                     self.list_kernels()
                 )),
             error => error,
-        })
+        })?;
+        let facts = self.facts_of(&symbol);
+        let variables = self.resources_of(&facts.variables)?;
+        let describe = || {
+            let origin = KernelOrigin {
+                module: Some(self.clone()),
+                facts: facts.clone(),
+                variables: variables.clone(),
+            };
+            // SAFETY: the kernel is this module's, and keeps it loaded.
+            unsafe { Kernel::describe(self.device(), raw.cast(), name.into(), origin) }
+        };
+        self.compiling(describe)
     }
 
     /// Lists the module's kernels in alphabetical order, by the names that [`kernel`](Self::kernel)
@@ -253,15 +269,18 @@ impl Module {
         }
     }
 
-    /// The kinds of a kernel's parameters, if checking is on and the image is PTX.
-    pub(super) fn numbers_of(&self, kernel: &str) -> Box<[Option<Number>]> {
-        let (true, Ok(symbol)) = (check_mode(), self.symbol(kernel)) else {
-            return Box::default();
-        };
-        // A binary image has a NUL within its first bytes.
-        let text = CStr::from_bytes_until_nul(bytemuck::cast_slice(&self.library().image))
-            .unwrap_or_default();
-        Number::of_parameters(&text.to_string_lossy(), &symbol.to_string_lossy())
+    fn facts_of(&self, kernel: &CStr) -> KernelFacts {
+        match &self.0.contents {
+            ModuleContents::Ptx(kernels) => {
+                let facts = kernels.get(&*kernel.to_string_lossy());
+                facts.cloned().unwrap_or_default()
+            }
+            ModuleContents::MachineCode(facts) => facts.clone(),
+            ModuleContents::Unreadable => KernelFacts {
+                variables: lock(&self.0.variables).close(),
+                ..KernelFacts::default()
+            },
+        }
     }
 
     /// The device that the module is loaded on.

@@ -192,10 +192,11 @@ impl<'a> Op<'a> {
 
     /// The argument that its L2 window lies on, if it is a launch that has one.
     pub(crate) fn l2_argument(&self) -> Option<&'a Arg<'a>> {
-        let Action::Kernel(_, config) = self.action else {
+        let Action::Kernel(function, config) = self.action else {
             return None;
         };
-        Some(&self.args[places_of(self.args, config.attributes.l2_window?.argument.into())?.start])
+        let index = config.attributes.l2_window?.argument.into();
+        Some(&self.args[places_of(function.given(self.args), index)?.start])
     }
 
     /// The addresses of that argument, or none.

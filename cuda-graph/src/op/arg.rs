@@ -6,7 +6,10 @@
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use crate::device::{Resource, ResourceUse, SharedUse, UseOf};
+use crate::kernel::KernelInfo;
 use crate::memory::Region;
 use crate::track::Access;
 
@@ -178,6 +181,38 @@ impl Arg<'static> {
             }
             _ => *self = other.to_static(),
         }
+    }
+}
+
+impl KernelInfo {
+    /// Lends `call` the arguments of a launch: those that were `given`, and then the variables that the kernel uses.
+    #[inline]
+    pub(crate) fn with_variables<T>(
+        &self,
+        given: &[Arg<'_>],
+        call: impl FnOnce(&[Arg<'_>]) -> T,
+    ) -> T {
+        if self.variables.is_empty() {
+            return call(given);
+        }
+        let mut args = SmallVec::<[Arg<'_>; 32]>::new();
+        for arg in given {
+            args.push(match arg {
+                // A clone of a large value would allocate.
+                Arg::Value(bytes) => Arg::Value(ValueBytes::Borrowed(bytes)),
+                memory => memory.clone(),
+            });
+        }
+        for (variable, access) in &self.variables {
+            args.push(Arg::Indirect(Region::whole(variable), *access));
+        }
+        call(&args)
+    }
+
+    /// Those of a launch's arguments that it was given, without the kernel's variables.
+    #[inline]
+    pub(crate) fn given<'s, 'a>(&self, args: &'s [Arg<'a>]) -> &'s [Arg<'a>] {
+        &args[..args.len() - self.variables.len()]
     }
 }
 

@@ -5,11 +5,13 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
 use bytemuck::{NoUninit, Pod};
+use smallvec::SmallVec;
 
 use super::{Arg, Operand, Operands, ValueBytes, for_tuples, sealed};
-use crate::kernel::Number;
+use crate::error::Result;
+use crate::kernel::{ArgKind, KernelInfo, KindSet};
 use crate::memory::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, View, ViewMut};
-use crate::runtime::check_mode;
+use crate::track::Access;
 
 /// One argument of a kernel.
 ///
@@ -42,23 +44,30 @@ impl<T: NoUninit> sealed::KernelArg for T {
         align_of::<T>()
     }
 
-    fn number(&self) -> Option<Number> {
-        Number::of::<T>()
+    #[inline(always)]
+    fn kind(&self) -> Option<ArgKind> {
+        ArgKind::of_value::<T>()
     }
 }
 
 macro_rules! buffers {
-    ($($operand:ty),*) => {$(
+    ($kind:expr; $($operand:ty),*) => {$(
         impl<T: Pod> sealed::KernelArg for $operand {
             #[inline]
             fn kernel_arg(&self) -> Arg<'_> {
                 sealed::Operand::arg(self)
+            }
+
+            #[inline(always)]
+            fn kind(&self) -> Option<ArgKind> {
+                $kind
             }
         }
     )*};
 }
 
 buffers!(
+    Some(ArgKind::Input);
     &DeviceBuffer<T>,
     &GrowingBuffer<T>,
     &ManagedBuffer<T>,
@@ -68,6 +77,7 @@ buffers!(
     View<'_, T>
 );
 buffers!(
+    None;
     &mut DeviceBuffer<T>,
     &mut GrowingBuffer<T>,
     &mut ManagedBuffer<T>,
@@ -80,8 +90,9 @@ buffers!(
 #[derive(Debug)]
 pub struct Indirect<B>(B);
 
-/// Declares a buffer that a kernel is not passed: a module's [variable](crate::Module::global), or one whose address
-/// is stored in device memory. For an address inside an argument, use a [`StructArg`](crate::StructArg).
+/// Declares a buffer that a kernel is not passed, such as one whose address is stored in device memory. For an
+/// address inside an argument, use a [`StructArg`](crate::StructArg). The [variables](crate::Module::global) of a
+/// kernel's own module need no declaring.
 ///
 /// The result fills none of the kernel's parameters, but the buffer is kept alive and ordered like
 /// any other.
@@ -111,6 +122,11 @@ impl<B: Operand> sealed::KernelArg for Optional<B> {
     #[inline]
     fn kernel_arg(&self) -> Arg<'_> {
         self.0.as_ref().map_or(Arg::value(&0usize), B::arg)
+    }
+
+    #[inline]
+    fn kind(&self) -> Option<ArgKind> {
+        matches!(self.kernel_arg(), Arg::Direct(_, Access::Read)).then_some(ArgKind::Input)
     }
 }
 
@@ -143,16 +159,36 @@ macro_rules! tuple {
             }
 
             #[allow(non_snake_case)]
-            fn numbers(&self) -> Vec<Option<Number>> {
+            fn check_kinds(&self, kernel: &KernelInfo) -> Result<()> {
                 let ($($name,)*) = self;
-                let all: &[Option<_>] = &[$($name::FILLS_PARAMETER.then(|| $name.number())),*];
-                all.iter().flatten().copied().collect()
+                let all: &[Option<_>] = &[$($name::FILLS_PARAMETER.then(|| $name.kind())),*];
+                check_kinds(kernel, all.iter().flatten())
+            }
+
+            #[inline(always)]
+            #[allow(non_snake_case, unused_assignments, unused_mut, unused_variables)]
+            fn kinds_fit(&self, kernel: &KernelInfo) -> bool {
+                let ($($name,)*) = self;
+                let (mut given, mut parameter) = (KindSet::default(), 0usize);
+                $(
+                    given.add(parameter, $name.kind());
+                    parameter += usize::from($name::FILLS_PARAMETER);
+                )*
+                given.is_disjoint(kernel.refused_kinds)
             }
         }
     };
 }
 
 for_tuples!(tuple);
+
+#[inline]
+fn check_kinds<'a>(
+    kernel: &KernelInfo,
+    given: impl Iterator<Item = &'a Option<ArgKind>>,
+) -> Result<()> {
+    (given.enumerate()).try_for_each(|(parameter, &kind)| kernel.check_kind(parameter, kind))
+}
 
 /// Kernel arguments whose number or types are known only at run time.
 ///
@@ -170,8 +206,8 @@ pub struct ArgList<'a> {
     /// Those past `len` own nothing but memory for later values.
     args: Vec<Arg<'static>>,
     len: usize,
-    /// Empty unless checking is on.
-    numbers: Vec<Option<Number>>,
+    /// The kind of what is passed for each parameter.
+    kinds: SmallVec<[Option<ArgKind>; 16]>,
     borrows: PhantomData<&'a mut ()>,
 }
 
@@ -184,28 +220,27 @@ impl<'a> ArgList<'a> {
     /// Adds an argument. A buffer stays borrowed for as long as the list.
     pub fn push(&mut self, arg: impl KernelArg + 'a) -> &mut Self {
         let own = arg.kernel_arg();
-        if check_mode() && own.size().is_some() {
-            self.numbers.push(arg.number());
+        if own.size().is_some() {
+            self.kinds.push(arg.kind());
         }
         self.push_arg(&own);
         arg.fields().iter().fold(self, Self::push_arg)
     }
 
-    /// Adds a by-value argument as its bytes.
+    /// Adds a by-value argument as its bytes. Only their number is checked against the parameter.
     pub fn push_bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        if check_mode() {
-            self.numbers.push(None);
-        }
+        self.kinds.push(None);
         self.push_arg(&Arg::Value(ValueBytes::Borrowed(bytes)))
     }
 
     /// Empties the list and ends its borrows, but keeps its memory for the next launch.
     pub fn recycle<'b>(mut self) -> ArgList<'b> {
         self.args.iter_mut().for_each(Arg::let_go);
+        self.kinds.clear();
         ArgList {
             args: self.args,
             len: 0,
-            numbers: Vec::new(),
+            kinds: self.kinds,
             borrows: PhantomData,
         }
     }
@@ -229,8 +264,9 @@ impl sealed::KernelArgs for &ArgList<'_> {
         (0..self.len).all(test)
     }
 
-    fn numbers(&self) -> Vec<Option<Number>> {
-        self.numbers.clone()
+    #[inline]
+    fn check_kinds(&self, kernel: &KernelInfo) -> Result<()> {
+        check_kinds(kernel, self.kinds.iter())
     }
 }
 

@@ -1,7 +1,8 @@
 //! The private halves of the public traits for arguments, which keep users from implementing them.
 
 use super::Arg;
-use crate::kernel::Number;
+use crate::error::Result;
+use crate::kernel::{ArgKind, KernelInfo};
 
 pub(crate) trait KernelArg {
     const FILLS_PARAMETER: bool = true;
@@ -21,7 +22,8 @@ pub(crate) trait KernelArg {
         align_of::<usize>()
     }
 
-    fn number(&self) -> Option<Number> {
+    #[inline(always)]
+    fn kind(&self) -> Option<ArgKind> {
         None
     }
 
@@ -39,8 +41,23 @@ pub(crate) trait KernelArgs {
     /// that each test is compiled for the one kind of argument that it meets.
     fn all_positions(&self, test: impl FnMut(usize) -> bool) -> bool;
 
-    /// The kind of what is passed for each parameter. Only asked when checking is on.
-    fn numbers(&self) -> Vec<Option<Number>>;
+    /// Refuses an argument of a kind that its parameter does not take.
+    fn check_kinds(&self, kernel: &KernelInfo) -> Result<()>;
+
+    /// Refuses arguments that do not fit the kernel's parameters. One that is missing shifts the rest, so their
+    /// number and sizes are checked first.
+    #[cold]
+    fn check(&self, kernel: &KernelInfo) -> Result<()> {
+        self.with_kernel_args(|args| kernel.check_args(args.iter().filter_map(Arg::size)))
+            .map_err(|error| kernel.name_in(error))?;
+        self.check_kinds(kernel)
+    }
+
+    /// Whether [`check_kinds`](Self::check_kinds) would succeed. A tuple answers with one test.
+    #[inline]
+    fn kinds_fit(&self, kernel: &KernelInfo) -> bool {
+        self.check_kinds(kernel).is_ok()
+    }
 }
 
 pub(crate) trait Operand {

@@ -21,6 +21,8 @@ use crate::track::{Access, Span};
 
 /// As many as the kernel's list has room for. An operation's later buffers are not checked.
 const MOST_WATCHED: usize = 160;
+/// Marks a length in that list as the address from which the kernel reads the length.
+const LENGTH_IS_AT: usize = 1 << 63;
 const BLOCKS_PER_BUFFER: u32 = 64;
 
 /// The `&` buffers of one operation.
@@ -53,7 +55,8 @@ impl InputWatch {
                 // An import only guesses which memory is read. A kernel that sets a condition stays in its own graph.
                 Action::Kernel(function, _) => {
                     !function.is_driver_function
-                        && regions(op.args).all(|(region, _)| region.kind().is_memory())
+                        && regions(function.given(op.args))
+                            .all(|(region, _)| region.kind().is_memory())
                 }
                 action => matches!(action, Action::Foreign(_)),
             }
@@ -76,7 +79,11 @@ impl InputWatch {
         let memory = || regions(op.args).filter(|(region, _)| region.kind().is_memory());
         let span = |region: &Region<'_>| Span::new(address(region), region.usable_len());
         let mut list = Vec::new();
-        let arguments = op.args.chunk_by(|_, next| matches!(next, Arg::Field(..)));
+        let given = match op.action {
+            Action::Kernel(function, _) => function.given(op.args),
+            _ => op.args,
+        };
+        let arguments = given.chunk_by(|_, next| matches!(next, Arg::Field(..)));
         for (index, argument) in arguments.enumerate() {
             for (region, access) in
                 regions(argument).filter(|(region, _)| region.kind().is_memory())
@@ -99,7 +106,12 @@ impl InputWatch {
                     Some(name) => format!("{suspect} ({name:?})"),
                     None => suspect,
                 };
-                list.push([own.start, own.len(), device.flag_for(suspect)?]);
+                // A graph outlives the length that a growing buffer has now.
+                let growing = (region.resource())
+                    .filter(|one| own.len() < one.bytes && region.span.len() == one.bytes);
+                let cell = growing.map(|one| device.length_of(one)).transpose()?;
+                let length = cell.flatten().map_or(own.len(), |cell| cell | LENGTH_IS_AT);
+                list.push([own.start, length, device.flag_for(suspect)?]);
             }
         }
         let kernel = Builtin::Watch.on(device)?;
@@ -144,9 +156,10 @@ impl InputWatch {
         };
         issue(WatchStep::Before)?;
         let value = work()?;
-        // The work has been issued, so an error now would invite the caller to issue it twice.
+        // The work has been issued, so an error now would invite the caller to issue it twice. The next wait
+        // reports it instead.
         if let Err(error) = issue(WatchStep::After) {
-            log::warn!("an operation's `&` buffers could not be checked: {error}");
+            watch.kernel.device().note_unchecked(error);
         }
         Ok(value)
     }

@@ -130,7 +130,9 @@ impl Queue<'_> {
         self.destination.is_eager()
     }
 
-    /// Launches a kernel. The number and sizes of `args` are checked against its parameters.
+    /// Launches a kernel. The number and sizes of `args` are checked against its parameters. Where the
+    /// kernel's PTX tells, these are refused too: an integer for a float, a float for an integer, and `&`
+    /// for a buffer that the kernel writes.
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `args` do not match the
@@ -141,8 +143,8 @@ impl Queue<'_> {
     ///
     /// # Safety
     /// On this and every replay, whatever its buffers then hold, the kernel takes arguments of these
-    /// types, touches no memory outside the buffers and views in `args`, and writes only those
-    /// passed as `&mut`. With `CUDA_GRAPH_CHECK=1`, a kernel that changes a `&` buffer fails the next wait.
+    /// types, touches no memory outside its module's variables and the buffers and views in `args`, and
+    /// writes none that is passed as `&`. With `CUDA_GRAPH_CHECK=1`, any other change to a `&` buffer fails the next wait.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -171,6 +173,7 @@ impl Queue<'_> {
         args: impl KernelArgs,
     ) -> Result<NodeId> {
         let done = match &mut self.destination {
+            _ if !args.kinds_fit(&kernel.0) => None,
             Destination::Stream(stream) => {
                 // SAFETY: the caller's promise.
                 unsafe { launch_quickly(stream, &kernel.0, &config, &args) }
@@ -181,13 +184,8 @@ impl Queue<'_> {
             }
         };
         done.unwrap_or_else(|| {
-            if check_mode() {
-                self.operation(|_| {
-                    kernel
-                        .0
-                        .check_numbers(&args.numbers())
-                        .map(|()| NodeId::EAGER)
-                })?;
+            if !args.kinds_fit(&kernel.0) {
+                self.operation(|_| args.check(&kernel.0))?;
             }
             args.with_kernel_args(|args| self.submit_launch(kernel, config, args))
         })
@@ -202,7 +200,7 @@ impl Queue<'_> {
         args: &[Arg<'_>],
     ) -> Result<NodeId> {
         let action = &kernel.action(config);
-        self.submit(Op { action, args })
+        (kernel.0).with_variables(args, |args| self.submit(Op { action, args }))
     }
 
     /// Returns *scratch*: a temporary buffer of `len` elements with unspecified contents.

@@ -4,7 +4,9 @@ mod find;
 mod nvrtc;
 
 use std::ffi::{CString, OsStr};
+use std::panic::resume_unwind;
 use std::path::Path;
+use std::thread;
 
 use self::find::{Compiler, compiler};
 use self::nvrtc::SourceFile;
@@ -149,7 +151,7 @@ fn compile(
             .map(|name| c_string(name.as_bytes(), "a C++ name"))
             .collect::<Result<_>>()?,
     };
-    let compiled = compiler.nvrtc.compile(&source).map_err(explain)?;
+    let compiled = on_a_large_stack(|| compiler.nvrtc.compile(&source))?.map_err(explain)?;
     if compiled.image.is_empty() {
         bail!(
             InvalidArgument,
@@ -168,9 +170,34 @@ fn compile(
         Module::load_with_names(
             device,
             &compiled.image,
+            Some(&compiled.ptx[..]).filter(|ptx| !ptx.is_empty()),
             names.zip(compiled.symbols).collect(),
         )
     }
+}
+
+/// Runs `work` on a thread of its own. NVRTC recurses once for each term of an expression, so generated code
+/// overflows an ordinary stack, which ends the process.
+fn on_a_large_stack<T: Send>(work: impl Fn() -> T + Sync) -> Result<T> {
+    // A stack takes memory only as it is used, but a process may have a limit on its addresses.
+    const LARGEST: usize = 1 << 30;
+    const SMALLEST: usize = 16 << 20;
+    thread::scope(|scope| {
+        let mut bytes = LARGEST;
+        loop {
+            let builder = thread::Builder::new().name("nvrtc".into());
+            match builder.stack_size(bytes).spawn_scoped(scope, &work) {
+                Ok(thread) => {
+                    return Ok(thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+                }
+                Err(_) if bytes > SMALLEST => bytes /= 2,
+                Err(error) => bail!(
+                    OutOfMemory,
+                    "no thread could be started for the compiler: {error}"
+                ),
+            }
+        }
+    })
 }
 
 fn explain(log: String) -> Error {

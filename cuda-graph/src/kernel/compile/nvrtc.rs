@@ -50,6 +50,8 @@ pub struct SourceFile {
 pub struct Compiled {
     /// Machine code if the flags name a real architecture, and otherwise PTX with no NUL at its end.
     pub image: Vec<u8>,
+    /// The PTX, even where the image is machine code.
+    pub ptx: Vec<u8>,
     /// The mangled form of each of the source's `names`.
     pub symbols: Vec<CString>,
     pub warnings: String,
@@ -147,10 +149,11 @@ impl Nvrtc {
                 .to_owned();
             self.check(status)
                 .map_err(|status| if log.is_empty() { status } else { log.clone() })?;
+            let mut ptx = self.read(program, self.ptx)?;
+            ptx.pop();
             let mut image = self.read(program, self.cubin)?;
             if image.is_empty() {
-                image = self.read(program, self.ptx)?;
-                image.pop();
+                image.clone_from(&ptx);
             }
             let lower = |name: &CString| {
                 let mut symbol = ptr::null();
@@ -159,6 +162,7 @@ impl Nvrtc {
             };
             Ok(Compiled {
                 image,
+                ptx,
                 symbols: source
                     .names
                     .iter()

@@ -1,9 +1,10 @@
 //! A module's variables, and the list of its kernels.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ErrorKind, Result, indirect};
+use cuda_graph::{ErrorKind, GraphOptions, Outcome, Result, indirect};
 use cuda_graph_sim::kernels::GLOBALS;
 
+use crate::basics::support::{SLOW, invalid};
 use crate::graphs::{assert_fails, cells, edges_of, read};
 use crate::rig::{Mode, Rig, test};
 
@@ -25,13 +26,7 @@ fn a_constant_is_written_and_then_read_in_every_mode() {
             for (x, values) in [(&mut a, [2, 0]), (&mut b, [1, 10])] {
                 q.upload(&values, &mut coefficients)?;
                 // SAFETY: the kernel writes one element, and reads the coefficients.
-                unsafe {
-                    q.launch(
-                        &line,
-                        LaunchConfig::new(1, 32),
-                        (x, 1u32, indirect(&coefficients)),
-                    )
-                }?;
+                unsafe { q.launch(&line, LaunchConfig::new(1, 32), (x, 1u32)) }?;
             }
             Ok(())
         };
@@ -43,6 +38,117 @@ fn a_constant_is_written_and_then_read_in_every_mode() {
             .into_iter()
             .try_for_each(|mode| mode.run(&mut stream, &mut step))?;
         assert_eq!(read(&stream, [&a, &b]), [16, 41]);
+        Ok(())
+    });
+}
+
+fn line(q: &mut Queue<'_>, kernel: &Kernel, x: &mut DeviceBuffer<u32>) -> Result<NodeId> {
+    // SAFETY: the kernel writes one element, and reads the coefficients.
+    unsafe { q.launch(kernel, LaunchConfig::new(1, 32), (x, 1u32)) }
+}
+
+fn count(q: &mut Queue<'_>, kernel: &Kernel) -> Result<NodeId> {
+    // SAFETY: the kernel writes only its variable.
+    unsafe { q.launch(kernel, LaunchConfig::new(1, 1), ()) }
+}
+
+#[test]
+fn a_kernel_is_ordered_with_other_streams_work_on_its_variable() {
+    test(|rig| {
+        let (module, mut stream, other) = (load(rig)?, rig.stream(), rig.stream());
+        let (kernel, mut launches) = (
+            module.kernel("count_launch")?,
+            module.global("launches", 1)?,
+        );
+        let [mut delay] = cells(&stream, [0]);
+        for mode in Mode::ALL {
+            rig.slow_fill(&mut other.queue(), &mut launches, 6, SLOW)?;
+            mode.run(&mut stream, |q| count(q, &kernel))?;
+            rig.slow_fill(&mut stream.queue(), &mut delay, 0, SLOW)?;
+            mode.run(&mut stream, |q| count(q, &kernel))?;
+            assert_eq!(other.download(&launches)?, [8], "{mode:?}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_variable_is_ordered_with_graphs_that_were_made_before_it_was_asked_for() {
+    test(|rig| {
+        let (module, stream, other) = (load(rig)?, rig.stream(), rig.stream());
+        let kernel = module.kernel("count_launch")?;
+        let child = Graph::record(&rig.device, |q| count(q, &kernel))?;
+        let exec = Graph::record(&rig.device, |q| {
+            q.child(&child)?;
+            q.repeat(2, |q, _| count(q, &kernel))
+        })?
+        .instantiate()?;
+        exec.launch(&stream)?;
+        let mut launches = module.global("launches", 1)?;
+        assert_eq!(other.download(&launches)?, [103]);
+        rig.slow_fill(&mut other.queue(), &mut launches, 6, SLOW)?;
+        exec.launch(&stream)?;
+        assert_eq!(other.download(&launches)?, [9]);
+        Ok(())
+    });
+}
+
+#[test]
+fn only_kernels_that_share_a_variable_and_write_it_are_ordered() {
+    test(|rig| {
+        let (module, stream) = (load(rig)?, rig.stream());
+        let (reader, writer) = (module.kernel("line")?, module.kernel("count_launch")?);
+        let [mut a, mut b] = cells(&stream, [1, 1]);
+        let graph = Graph::record(&rig.device, |q| {
+            count(q, &writer)?;
+            line(q, &reader, &mut a)?;
+            line(q, &reader, &mut b)?;
+            count(q, &module.kernel("count_launch")?)
+        })?;
+        assert_eq!(edges_of(&graph), [(0, 3)]);
+        Ok(())
+    });
+}
+
+#[test]
+fn patches_keep_a_kernels_variables() {
+    test(|rig| {
+        let (module, stream, other) = (load(rig)?, rig.stream(), rig.stream());
+        let (kernel, mut coefficients) =
+            (module.kernel("line")?, module.global("coefficients", 2)?);
+        let [mut a, mut b] = cells(&stream, [1, 1]);
+        let (graph, node) = Graph::record_with(&rig.device, GraphOptions::new(), |q| {
+            line(q, &kernel, &mut a)
+        })?;
+        let exec = graph.instantiate()?;
+        // SAFETY: as in `line`.
+        unsafe {
+            exec.set_args(node, (&mut b, 1u32))?;
+            invalid(
+                exec.set_arg(node, 2, indirect(&a)),
+                "the kernel was given 2",
+            );
+        }
+        let [mut delayed] = cells(&other, [0]);
+        rig.slow_fill(&mut other.queue(), &mut delayed, 0, SLOW)?;
+        other.queue().upload(&[3u32, 4], &mut coefficients)?;
+        exec.launch(&stream)?;
+        assert_eq!(read(&stream, [&b]), [7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_steady_run_of_a_kernel_with_variables_allocates_nothing() {
+    test(|rig| {
+        let (kernel, stream) = (load(rig)?.kernel("line")?, rig.stream());
+        let (graphs, [mut x]) = (GraphManager::<u8>::new(&rig.device)?, cells(&stream, [1]));
+        let mut run = || graphs.run(&0, &stream, |q| line(q, &kernel, &mut x));
+        for _ in 0..3 {
+            run()?;
+        }
+        let (outcome, heap) = crate::heap::measure(run);
+        assert_eq!((outcome?, heap.allocations), (Outcome::Unchanged, 0));
         Ok(())
     });
 }
