@@ -202,6 +202,7 @@ impl Stream {
     }
 
     pub(super) fn on(line: Arc<Timeline>, level: i32, thread: Option<ThreadId>) -> Self {
+        line.device().load_builtins();
         Self {
             line,
             priority: if level == 0 {
