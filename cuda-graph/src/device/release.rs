@@ -12,7 +12,7 @@ use crate::runtime::{
 };
 use crate::track::Span;
 
-/// Releases that block are made at the next module load or pinned allocation once this many, or
+/// Releases that block are made at the next module load, pinned allocation or conditional once this many, or
 /// this many bytes, are waiting.
 const MOST_BLOCKING: (usize, usize) = (64, 256 << 20);
 
@@ -137,10 +137,10 @@ impl Device {
     /// Frees everything that was dropped and that the GPU has finished with. This call may wait for
     /// the GPU.
     ///
-    /// Most dropped objects are freed in the course of other calls. Freeing a module or pinned
-    /// memory makes CUDA wait for the whole device, so the library puts that off until this call, a
+    /// Most dropped objects are freed in the course of other calls. Freeing a module, pinned
+    /// memory or an exec with conditionals makes CUDA wait for the whole device, so the library puts that off until this call, a
     /// [trim](Self::trim), or an allocation that runs out of memory. Once 64 such objects or 256
-    /// MiB are waiting, the next module load or pinned allocation frees them too.
+    /// MiB are waiting, the next module load, pinned allocation or conditional frees them too.
     pub fn collect(&self) -> Result<()> {
         self.release_all(false)
     }

@@ -9,6 +9,7 @@ use cuda_graph_sys::{self as sys, cudaGraphInstantiateFlags as Flags};
 use super::ExecOptions;
 use super::disable::{DisabledNodes, blanked};
 use super::uses::ExecUses;
+use crate::device::ReleaseAfter;
 use crate::error::{Error, Refusal, Result, bail};
 use crate::foreign::{Finding, FindingKind, left_allocated, node_type};
 use crate::graph::{BuiltGraph, RawExec};
@@ -238,7 +239,13 @@ impl Instance {
     /// Keeps what its launches need until they have finished, just before it is dropped. CUDA lets a
     /// running exec be destroyed, but driver 580 then sometimes crashes or hangs.
     pub(super) fn retire(&mut self, plan: &Arc<Plan>, uses: &ExecUses) {
-        let Some(last) = uses.last_launch().filter(|_| self.launched) else {
+        let mut last = uses.last_launch().filter(|_| self.launched);
+        if last.is_none() && self.built().raw.summary.conditional {
+            // Its destruction is put off all the same, behind a point that has passed. It has allocated nothing.
+            last = plan.device.service().ok().map(|line| line.point(0));
+            self.unfreed.clear();
+        }
+        let Some(last) = last else {
             return;
         };
         // SAFETY: the last launch leaves it allocated, and the options say that the exec frees it.
@@ -249,8 +256,19 @@ impl Instance {
         let (built, plan) = (self.built(), plan.outlives_launch().then(|| plan.clone()));
         if built.raw.summary.is_unique() {
             let unfreed = (unfreed, built.raw.clone());
-            let kept = built.dropped_exec.keep(self.raw.clone(), unfreed, last);
-            uses.retire((kept, plan));
+            let kept = built
+                .dropped_exec
+                .keep(self.raw.clone(), unfreed, last.clone());
+            let (device, after) = (
+                last.line.device(),
+                ReleaseAfter::Points([last].into_iter().collect()),
+            );
+            // CUDA waits for the whole device when it destroys an exec that has conditional nodes.
+            if built.raw.summary.conditional {
+                device.retire_blocking(after, 0, (kept, plan));
+            } else {
+                device.retire(after, (kept, plan));
+            }
         } else {
             uses.retire((self.raw.clone(), unfreed, plan));
         }

@@ -87,6 +87,8 @@ impl Conditional {
         named: &[NodeId],
         body: BodyRecorder<'_>,
     ) -> Result<(Region<'static>, Box<[u32]>)> {
+        // Dropped execs with conditionals wait for a collection, and each eager conditional leaves one.
+        recorder.plan.device.collect_if_due()?;
         let is_loop = self.kind == ConditionalKind::While;
         if is_loop {
             // Building a loop may add an idle kernel to it. That can happen under an exec's lock, where no

@@ -6,7 +6,8 @@ use std::{env, fs};
 
 use cuda_graph::prelude::*;
 use cuda_graph::{ErrorKind, Result, limits};
-use cuda_graph_sim::kernels::BASIC;
+use cuda_graph_sim::kernels::{BASIC, GLOBALS};
+use cuda_graph_sim::{Child, Fault};
 
 use super::support::*;
 use crate::rig::{Rig, test};
@@ -50,7 +51,7 @@ impl Folder {
     }
 
     /// Has nvcc turn the PTX into a `format` for `device`.
-    fn compile(&self, format: &str, device: Device) -> PathBuf {
+    fn compile(&self, format: &str, flags: &[&str], device: Device) -> PathBuf {
         let installed = [
             env::var_os("CUDA_PATH").map(PathBuf::from),
             Some("/usr/local/cuda".into()),
@@ -71,6 +72,7 @@ impl Folder {
                 "-o",
                 format,
             ])
+            .args(flags)
             .current_dir(&self.0)
             .output()
             .expect("nvcc is under neither CUDA_PATH nor PATH");
@@ -183,7 +185,7 @@ fn a_bad_kernel_name_is_quoted() {
 fn a_cubin_and_a_fatbin_load_whole_and_never_in_part() {
     test(|rig| {
         let folder = Folder::new();
-        let paths = ["cubin", "fatbin"].map(|format| folder.compile(format, rig.device));
+        let paths = ["cubin", "fatbin"].map(|format| folder.compile(format, &[], rig.device));
         let images = paths.each_ref().map(|path| fs::read(path).unwrap());
         for image in &images {
             for len in (4..image.len()).rev().step_by(7) {
@@ -195,6 +197,89 @@ fn a_cubin_and_a_fatbin_load_whole_and_never_in_part() {
             let misaligned = [&[0][..], &image].concat();
             assert_runs(rig, load(rig, &misaligned[1..])?)?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_first_use_of_the_librarys_own_kernels_waits_for_no_other_stream() {
+    Child::new().run(|| {
+        let run = || {
+            let device = Device::new(0)?;
+            let (held, stream) = (Stream::new(&device)?, Stream::new(&device)?);
+            let (mut wide, flag) = (stream.alloc::<u64>(1)?, stream.upload(&[1u32])?);
+            let gate = Gate::hold(&held)?;
+            let log = calls(|| {
+                stream.queue().fill(&mut wide, 1)?;
+                stream.queue().if_then(&flag, |q| q.fill(&mut wide, 2))?;
+                stream.download(&wide)?;
+                let unused =
+                    Graph::record(&device, |q| q.if_then(&flag, |q| q.fill(&mut wide, 4)))?;
+                drop(unused.instantiate()?);
+                stream.queue().repeat(1, |q, _| q.fill(&mut wide, 3))
+            });
+            assert_eq!(stream.download(&wide)?, [3]);
+            gate.open();
+            // On a GPU, each of these calls would have waited.
+            for call in ["cudaLibrary", "cudaFuncGet", "cudaGraphExecDestroy"] {
+                assert_eq!(count(&log, call), 0, "{call}");
+            }
+            device.synchronize()
+        };
+        run().unwrap();
+    });
+}
+
+#[test]
+fn a_kernel_of_the_librarys_that_fails_to_load_early_is_loaded_when_needed() {
+    Child::new().run(|| {
+        let device = Device::new(0).unwrap();
+        let (stream, struck) = Fault::named("cudaLibraryLoadData")
+            .code(cuda_graph::sys::cudaError_t::cudaErrorJitCompilationDisabled)
+            .during(|| Stream::new(&device).unwrap());
+        assert!(struck.is_some());
+        assert_no_pending_error();
+        let mut wide = stream.alloc::<u64>(1).unwrap();
+        stream.queue().fill(&mut wide, 1).unwrap();
+        assert_eq!(stream.download(&wide).unwrap(), [1]);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU and nvcc"]
+fn the_kernels_of_machine_code_are_ordered_with_its_variables() {
+    test(|rig| {
+        let (folder, stream) = (Folder::new(), rig.stream());
+        let mut x = stream.upload(&[1u32])?;
+        fs::write(folder.0.join("basic.ptx"), GLOBALS).unwrap();
+        for (format, flags) in [
+            ("cubin", &[][..]),
+            ("fatbin", &[]),
+            ("fatbin", &["-Xfatbin=-compress-all"]),
+        ] {
+            let path = folder.compile(format, flags, rig.device);
+            let module = load_file(rig, &path)?;
+            let mut coefficients = module.global::<u32>("coefficients", 2)?;
+            let line = module.kernel("line")?;
+            let graph = Graph::record(&rig.device, |q| {
+                q.upload(&[1, 10], &mut coefficients)?;
+                // SAFETY: the kernel writes one element, and reads the coefficients.
+                unsafe { q.launch(&line, LaunchConfig::new(1, 1), (&mut x, 1u32)) }
+            })?;
+            assert_eq!(
+                crate::graphs::edges_of(&graph),
+                [(0, 1)],
+                "{format} {flags:?}"
+            );
+            run_once(&graph, &stream)?;
+            let late = module.global::<u32>("launches", 1);
+            if flags.is_empty() {
+                late?;
+            } else {
+                fails(late, ErrorKind::Unsupported, "before its kernels");
+            }
+        }
+        assert_eq!(stream.download(&x)?, [31]);
         Ok(())
     });
 }
