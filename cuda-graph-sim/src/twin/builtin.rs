@@ -62,12 +62,21 @@ fn set_condition(k: &Launch<'_>) {
 fn watch(k: &Launch<'_>) {
     static HASHES: Mutex<BTreeMap<[u64; 3], u64>> = Mutex::new(BTreeMap::new());
     let (list, is_after): ([[[u64; 3]; 32]; 5], u32) = (k.arg(0), k.arg(1));
-    for &one @ [start, bytes, flag] in list.as_flattened().iter().filter(|one| one[1] > 0) {
+    for &[start, length, flag] in list.as_flattened() {
+        // With the top bit set, the rest is the address of the length.
+        let bytes: u64 = match length >> 63 {
+            0 => length,
+            _ => k.get(length << 1 >> 1),
+        };
+        if bytes == 0 {
+            continue;
+        }
+        let one = [start, bytes, flag];
         let now = BuildHasherDefault::<DefaultHasher>::new().hash_one(k.read::<u8>(start, bytes));
         let mut hashes = HASHES.lock().unwrap_or_else(PoisonError::into_inner);
         if is_after == 0 {
             hashes.insert(one, now);
-        } else if hashes.get(&one) != Some(&now) {
+        } else if hashes.get(&one).is_some_and(|&before| before != now) {
             k.set(flag, 1u32);
         }
     }

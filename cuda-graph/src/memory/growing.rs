@@ -207,7 +207,8 @@ impl<T: Pod> GrowingBuffer<T> {
             ))
         })?;
         // Nothing else knows of the copy, so this must not return early unless the device has stopped for good.
-        retry_once(|| stream.synchronize()).map_err(|error| device.lose(error))
+        // The timeline's wait leaves the report of a checked launch for the program's own next wait.
+        retry_once(|| stream.timeline().synchronize().map(drop)).map_err(|error| device.lose(error))
     }
 }
 

@@ -80,6 +80,8 @@ impl ReservedRange {
         accounts.peak = accounts.peak.max(accounts.in_use);
         drop(accounts);
         self.count_held_by_graphs(&state, more as isize);
+        drop(state);
+        (self.pool.device()).note_grown(self.reservation.address, bytes);
         Ok(())
     }
 

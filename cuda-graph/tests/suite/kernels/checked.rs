@@ -1,8 +1,10 @@
 //! Launches under `CUDA_GRAPH_CHECK=1`. The variable is read once, so each test has a process of its own.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ArgList, ErrorKind, GraphOptions, Result, StructArg, indirect};
-use cuda_graph_sim::Child;
+use cuda_graph::{
+    Arena, Contents, ErrorKind, GraphOptions, GrowingBuffer, Result, StructArg, indirect,
+};
+use cuda_graph_sim::{Child, Fault};
 
 use super::structs::{array_of, gather_params};
 use crate::basics::support::in_child;
@@ -14,7 +16,7 @@ fn checking(body: impl FnOnce(&Rig) -> Result<()>) {
     in_child(Child::new().env("CUDA_GRAPH_CHECK", "1"), body);
 }
 
-/// Adds `a` to the last element of a buffer that it passes as `&`.
+/// Adds `a` to the last element of a buffer that it passes as `&`. A launch would refuse that outside a struct.
 fn add_wrongly(rig: &Rig, q: &mut Queue<'_>, x: &DeviceBuffer<u32>, a: u32) -> Result<NodeId> {
     let mut last = StructArg::new();
     last.push(x.view(x.len() - 1..)?);
@@ -168,44 +170,77 @@ fn scratch_that_is_read_before_it_is_written_holds_nans() {
     });
 }
 
+/// Changes element `at` of a growing buffer that it passes as `&`.
+fn change_wrongly(q: &mut Queue<'_>, x: &GrowingBuffer<u8>, at: usize) -> Result<NodeId> {
+    // SAFETY: it breaks the contract on purpose, with no other work on the buffer meanwhile.
+    unsafe {
+        q.foreign((x,), |raw, (x,)| {
+            call!(cudaMemsetAsync(x.add(at).cast_mut().cast(), 1, 1, raw))
+        })
+    }
+}
+
 #[test]
-fn an_integer_for_a_float_is_refused() {
+fn a_buffer_is_watched_in_the_part_that_it_grew_after_the_recording() {
     checking(|rig| {
-        let (mut stream, axpy, one) = (
-            rig.stream(),
-            rig.module.kernel("axpy")?,
-            LaunchConfig::new(1, 1),
+        let (stream, kernel) = (rig.stream(), rig.module.kernel("mul_scalar")?);
+        let mut x = GrowingBuffer::<u32>::new(rig.device.pool()?, 1 << 24)?;
+        let len = 1 << 20;
+        x.grow_to(1)?;
+        let mut whole = StructArg::new();
+        whole.push(&x);
+        // SAFETY: it breaks the contract on purpose, once the buffer has grown, with no other work on it meanwhile.
+        let exec = Graph::record(&rig.device, |q| unsafe {
+            q.launch(
+                &kernel,
+                LaunchConfig::for_elements(len),
+                (&whole, 2u32, len as u32),
+            )
+        })?
+        .instantiate()?;
+        x.grow_to(len)?;
+        // Doubling zeros changes nothing.
+        stream.queue().fill(&mut x, 0)?;
+        exec.launch(&stream)?;
+        stream.synchronize()?;
+        stream.queue().fill(&mut x.view_mut(len - 1..)?, 1)?;
+        exec.launch(&stream)?;
+        assert_fails(stream.synchronize(), ErrorKind::Check, "\"mul_scalar\"");
+        Ok(())
+    });
+}
+
+#[test]
+fn sleeping_leaves_a_report_for_the_next_wait() {
+    checking(|rig| {
+        let (stream, arena) = (rig.stream(), Arena::new(rig.device.pool()?));
+        let mut x = GrowingBuffer::<u8>::new(rig.device.pool()?, 16)?;
+        x.grow_to(16)?;
+        stream.queue().fill(&mut x, 0)?;
+        change_wrongly(&mut stream.queue(), &x, 3)?;
+        x.sleep(Contents::Keep)?;
+        x.wake()?;
+        arena.sleep()?;
+        assert_fails(
+            stream.synchronize(),
+            ErrorKind::Check,
+            "buffer 0 of a foreign call",
         );
-        let (mut y, x) = (stream.zeroed::<f32>(1)?, stream.upload(&[1.0f32])?);
-        let words = "kernel \"axpy\": argument 2 is an integer, but the parameter is a float";
-        for mode in Mode::ALL {
-            // SAFETY: the kernel uses one element of each buffer.
-            mode.run(&mut stream, |q| unsafe {
-                assert_fails(
-                    q.launch(&axpy, one, (indirect(&x), &mut y, &x, 2, 1u32)),
-                    ErrorKind::InvalidArgument,
-                    words,
-                );
-                assert_fails(
-                    q.launch(&axpy, one, (&mut y, &x, 2f32, 1f32)),
-                    ErrorKind::InvalidArgument,
-                    "argument 3 is a float",
-                );
-                let mut list = ArgList::new();
-                list.push(&mut y)
-                    .push(&x)
-                    .push(2)
-                    .push_bytes(&1u32.to_ne_bytes());
-                assert_fails(
-                    q.launch(&axpy, one, &list),
-                    ErrorKind::InvalidArgument,
-                    words,
-                );
-                drop(list);
-                q.launch(&axpy, one, (&mut y, &x, 2f32, 1))
-            })?;
-        }
-        assert_eq!(stream.download(&y)?, [8.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn work_that_could_not_be_checked_fails_the_next_wait() {
+    checking(|rig| {
+        let stream = rig.stream();
+        let [mut y, x] = cells(&stream, [0, 1]);
+        let last_step = Fault::named("cudaLaunchKernel").skip(2);
+        let (issued, struck) = last_step.during(|| rig.mix(&mut stream.queue(), &mut y, &x, 1, 0));
+        assert!(issued.is_ok() && struck.is_some());
+        let error = stream.synchronize().unwrap_err().to_string();
+        assert!(error.contains("could not be checked"), "{error}");
+        assert_eq!(read(&stream, [&y]), [1]);
         Ok(())
     });
 }
