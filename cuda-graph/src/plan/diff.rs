@@ -1,14 +1,17 @@
 //! The one comparison: whether an exec that does one thing can be patched to do another.
 
 use std::mem::discriminant;
+use std::sync::Arc;
 
+use cuda_graph_sys::cudaAccessPolicyWindow;
 use rustc_hash::FxHashMap;
 
 use super::{Node, Plan, Vertex};
 use crate::error::Refusal;
+use crate::kernel::{CapturedLaunch, l2_window_attribute};
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
-use crate::op::{Action, Op, regions};
+use crate::op::{Action, Arg, Op, regions};
 
 /// How a new operation differs from the one that a node has.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -150,6 +153,25 @@ impl EdgeMatcher {
     }
 }
 
+impl Plan {
+    /// The L2 window of a kernel node, in the form in which a graph's summary compares attributes. A config says only
+    /// which argument has the window, so without this two graphs whose windows lie apart would seem alike.
+    pub(super) fn window_of(&self, node: &Node) -> Option<Arc<CapturedLaunch>> {
+        let own = node.work.op().l2_argument().and_then(Arg::memory);
+        let own = own.map(|(region, _)| {
+            l2_window_attribute(cudaAccessPolicyWindow {
+                base_ptr: self.address(region, &[]) as *mut _,
+                num_bytes: region.span.len(),
+                ..Default::default()
+            })
+        });
+        Some(Arc::new(CapturedLaunch {
+            attributes: vec![own.or(self.stream_window)?],
+            ..CapturedLaunch::default()
+        }))
+    }
+}
+
 impl PlanDiff {
     pub(crate) fn of(old: &Plan, new: &Plan) -> Self {
         let refused = |reason, index: Option<usize>| {
@@ -174,6 +196,10 @@ impl PlanDiff {
             match OpDiff::of(before.work.op(), after.work.op()) {
                 OpDiff::Refused(reason) => return refused(reason, Some(index)),
                 _ if !same_shape => return refused(Refusal::Topology, Some(index)),
+                // No patch moves a window, so it would stay on the scratch's old address.
+                _ if (after.work.op().l2_argument().and_then(Arg::memory)).is_some_and(moved) => {
+                    return refused(Refusal::Attributes, Some(index));
+                }
                 OpDiff::Same if !regions(&after.work.args).any(moved) => {}
                 _ => patches.push(index),
             }

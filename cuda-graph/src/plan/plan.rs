@@ -344,7 +344,8 @@ impl Plan {
             match &node.work.action {
                 Action::Opaque(_) | Action::Foreign(None) => continue,
                 Action::Kernel(function, config) => {
-                    summary.add_kernel(function.attributes(config), function.captured.as_ref())
+                    let rest = function.captured.clone().or_else(|| self.window_of(node));
+                    summary.add_kernel(function.attributes(config), rest.as_ref())
                 }
                 Action::Host(_) | Action::Record(_) | Action::Wait(_) => {
                     summary.leaves_device = true

@@ -1,7 +1,7 @@
 //! What a tuner asks, and the launch options that it tries.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ErrorKind, GraphOptions, OccupancyLimit, Outcome, sys};
+use cuda_graph::{ErrorKind, GraphOptions, OccupancyLimit, Outcome, Refusal, sys};
 use cuda_graph_sim::kernels::SM90;
 
 use crate::foreign::other::call;
@@ -230,6 +230,79 @@ fn an_l2_window_reaches_the_node() {
             (window.base_ptr, window.num_bytes, window.hitRatio),
             (start.wrapping_add(128).cast(), 3488, 0.25)
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn scratch_that_moves_takes_its_l2_window_along() {
+    test(|rig| {
+        let (stream, kernel) = (rig.stream(), rig.module.kernel("add_scalar")?);
+        let step = |q: &mut Queue<'_>, first_len| {
+            let (mut first, mut hot) = (q.scratch::<u32>(first_len)?, q.scratch::<u32>(1)?);
+            q.fill(&mut first, 0)?;
+            q.fill(&mut hot, 0)?;
+            let config = LaunchConfig::new(1, 1).l2_window(0, 1.0);
+            // SAFETY: the kernel writes one element.
+            unsafe { q.launch(&kernel, config, (&mut hot, 1u32, 1u32)) }
+        };
+        let is_rebuilt = |outcome| {
+            matches!(
+                outcome,
+                Outcome::Rebuilt {
+                    reason: Refusal::Attributes,
+                    ..
+                }
+            )
+        };
+        let record = || Graph::record(&rig.device, |q| step(q, 1));
+        let exec = record()?.instantiate()?;
+        assert!(is_rebuilt(exec.update_or_rebuild(&record()?)?));
+
+        let parent = || Graph::record(&rig.device, |q| q.child(&record()?));
+        let exec = parent()?.instantiate()?;
+        assert!(is_rebuilt(exec.update_or_rebuild(&parent()?)?));
+
+        let graphs = GraphManager::<u8>::new(&rig.device)?;
+        graphs.run(&0, &stream, |q| step(q, 1))?;
+        assert!(is_rebuilt(graphs.run(&0, &stream, |q| step(q, 1 << 16))?));
+        assert_eq!(
+            graphs.run(&0, &stream, |q| step(q, 1 << 16))?,
+            Outcome::Unchanged
+        );
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU: the simulator has no L2 windows"]
+fn a_captured_child_whose_stream_window_moved_is_rebuilt() {
+    test(|rig| {
+        let mut stream = rig.stream();
+        let [mut x, a, b] = cells(&stream, [0; 3]);
+        let mut parent = |hot: &DeviceBuffer<u32>| {
+            let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeAccessPolicyWindow;
+            let mut value = sys::cudaLaunchAttributeValue::default();
+            value.accessPolicyWindow = sys::cudaAccessPolicyWindow {
+                base_ptr: hot.as_raw().cast(),
+                num_bytes: 4,
+                hitRatio: 1.0,
+                ..Default::default()
+            };
+            // SAFETY: the stream is live, and the value is of the attribute's type.
+            unsafe { call!(cudaStreamSetAttribute(stream.as_raw(), id, &value)) }?;
+            let child = stream.capture(|q| rig.add(q, &mut x, 1))?;
+            Graph::record(&rig.device, |q| q.child(&child))
+        };
+        let exec = parent(&a)?.instantiate()?;
+        assert!(matches!(
+            exec.update_or_rebuild(&parent(&a)?)?,
+            Outcome::Patched { .. }
+        ));
+        assert!(matches!(
+            exec.update_or_rebuild(&parent(&b)?)?,
+            Outcome::Rebuilt { .. }
+        ));
         Ok(())
     });
 }
