@@ -100,6 +100,9 @@ typedef int32_t cgr_access;
 // Issues a step's operations. Any result but 0 abandons the step.
 typedef int32_t (*cgr_work)(struct cgr_queue *queue, void *user);
 
+// The kind of a number that is passed to a kernel.
+typedef int32_t cgr_number;
+
 // Issues work on `stream`, a `cudaStream_t`. Any result but 0 abandons the step.
 typedef int32_t (*cgr_foreign_work)(struct CUstream_st *stream, void *user);
 
@@ -210,6 +213,12 @@ typedef int32_t cgr_manager_figure;
 
 // It may read and write. `CGR_READ | CGR_WRITE` means the same.
 #define CGR_WRITE 2
+
+// An integer of 4 or 8 bytes, signed or not.
+#define CGR_INTEGER 1
+
+// A `float` or a `double`.
+#define CGR_FLOAT 2
 
 // It shares nothing but its declared buffers with other foreign work, so it need not keep its order with that.
 #define CGR_FOREIGN_UNORDERED 1
@@ -504,8 +513,8 @@ cgr_status cgr_module_load(int32_t device, const void *image, size_t bytes, stru
 // Finds a kernel by its name, which is mangled unless the kernel is `extern "C"`.
 cgr_status cgr_module_kernel(const struct cgr_module *module, const char *name, struct cgr_kernel **out);
 
-// Gives a `__device__` or `__constant__` variable of exactly `bytes` as a buffer, one at a time. Declare it with
-// `cgr_use_buffer` for each kernel that uses it.
+// Gives a `__device__` or `__constant__` variable of exactly `bytes` as a buffer, one at a time. Work on it is
+// ordered with the module's kernels that use it.
 cgr_status cgr_module_global(const struct cgr_module *module,
                              const char *name,
                              size_t bytes,
@@ -518,6 +527,7 @@ cgr_status cgr_module_destroy(struct cgr_module *module);
 //
 // For one of the program's own `__global__` functions, pass what `cudaGetKernel` gives. The
 // function's address is refused: only the program's own copy of the CUDA runtime knows it.
+// The library cannot read such a kernel's code, so declare the variables that it uses with `cgr_use_buffer`.
 cgr_status cgr_kernel_wrap(int32_t device, struct CUkern_st *raw, struct cgr_kernel **out);
 
 // Destroys the handle. Graphs that launch the kernel are unaffected.
@@ -540,6 +550,13 @@ cgr_status cgr_arg_buffer(struct cgr_queue *queue, const struct cgr_buffer *buff
 // Adds a by-value argument for the next `cgr_launch`, and copies it. Zero a struct's padding, or a
 // manager may take the struct to have changed.
 cgr_status cgr_arg_value(struct cgr_queue *queue, const void *value, size_t bytes);
+
+// Adds a number for the next `cgr_launch`, as `cgr_arg_value` does. The launch then refuses an integer for a float,
+// and a float for an integer, if the kernel's PTX declares the parameter's type.
+cgr_status cgr_arg_number(struct cgr_queue *queue,
+                          const void *value,
+                          size_t bytes,
+                          cgr_number kind);
 
 // Puts a buffer's address into the struct or the array that `cgr_arg_value` has just added, at `offset` bytes.
 // The buffer is ordered, kept alive and rebound like any other argument, and may be scratch.
@@ -796,6 +813,14 @@ cgr_status cgr_exec_set_value(const struct cgr_exec *exec,
                               size_t index,
                               const void *value,
                               size_t bytes);
+
+// The same for a number, whose kind is checked as that of `cgr_arg_number` is.
+cgr_status cgr_exec_set_number(const struct cgr_exec *exec,
+                               cgr_node node,
+                               size_t index,
+                               const void *value,
+                               size_t bytes,
+                               cgr_number kind);
 
 // The same for a struct that holds `count` buffers. The three arrays give what `cgr_arg_field` takes for each.
 cgr_status cgr_exec_set_struct(const struct cgr_exec *exec,

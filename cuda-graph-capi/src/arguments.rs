@@ -29,6 +29,37 @@ pub(crate) fn writes(access: cgr_access) -> Result<bool> {
     Ok(access != CGR_READ)
 }
 
+/// The kind of a number that is passed to a kernel.
+pub type cgr_number = i32;
+/// An integer of 4 or 8 bytes, signed or not.
+pub const CGR_INTEGER: cgr_number = 1;
+/// A `float` or a `double`.
+pub const CGR_FLOAT: cgr_number = 2;
+
+/// A number with a type, which a launch can check against its parameter.
+#[derive(Clone, Copy)]
+pub(crate) enum Number {
+    U32(u32),
+    U64(u64),
+    F32(f32),
+    F64(f64),
+}
+
+impl Number {
+    pub(crate) fn new(bytes: &[u8], kind: cgr_number) -> Result<Self> {
+        match (kind, bytes.try_into(), bytes.try_into()) {
+            (CGR_INTEGER, Ok(four), _) => Ok(Self::U32(u32::from_ne_bytes(four))),
+            (CGR_INTEGER, _, Ok(eight)) => Ok(Self::U64(u64::from_ne_bytes(eight))),
+            (CGR_FLOAT, Ok(four), _) => Ok(Self::F32(f32::from_ne_bytes(four))),
+            (CGR_FLOAT, _, Ok(eight)) => Ok(Self::F64(f64::from_ne_bytes(eight))),
+            _ => Err(Failure::invalid(format!(
+                "a number is a CGR_INTEGER or a CGR_FLOAT of 4 or 8 bytes, but this has the kind {kind} and {} bytes",
+                bytes.len()
+            ))),
+        }
+    }
+}
+
 /// A buffer, and what an operation does with it.
 pub(crate) struct Declared {
     buffer: Arc<Tagged<cgr_buffer>>,
@@ -79,6 +110,7 @@ pub(crate) fn struct_with<'a>(
 enum Argument {
     /// Its bytes, and the offset of each buffer's address in them.
     Value(SmallVec<[u8; 16]>, Vec<(usize, Declared)>),
+    Number(Number),
     Pointer(Declared),
     /// A buffer that fills no parameter.
     Use(Declared),
@@ -149,6 +181,10 @@ impl Pending {
             match argument {
                 Argument::Value(bytes, fields) if fields.is_empty() => list.push_bytes(bytes),
                 Argument::Value(..) => list.push(structs_left.next().expect("made above")),
+                Argument::Number(Number::U32(value)) => list.push(*value),
+                Argument::Number(Number::U64(value)) => list.push(*value),
+                Argument::Number(Number::F32(value)) => list.push(*value),
+                Argument::Number(Number::F64(value)) => list.push(*value),
                 Argument::Pointer(one) if one.writes => list.push(one.buffer.argument_mut()),
                 Argument::Pointer(one) => list.push(one.buffer.argument()),
                 Argument::Use(one) if one.writes => list.push(indirect(one.buffer.argument_mut())),
@@ -211,6 +247,24 @@ pub unsafe extern "C" fn cgr_arg_value(
         let value = unsafe { &*raw_bytes(value, bytes, "value")? };
         next.arguments
             .push(Argument::Value(SmallVec::from_slice(value), Vec::new()));
+        Ok(())
+    })
+}
+
+/// Adds a number for the next `cgr_launch`, as `cgr_arg_value` does. The launch then refuses an integer for a float,
+/// and a float for an integer, if the kernel's PTX declares the parameter's type.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_arg_number(
+    queue: *mut cgr_queue,
+    value: *const c_void,
+    bytes: usize,
+    kind: cgr_number,
+) -> cgr_status {
+    on_queue(queue, |_, next| {
+        // SAFETY: the contract.
+        let number = Number::new(unsafe { &*raw_bytes(value, bytes, "value")? }, kind)?;
+        next.arguments.push(Argument::Number(number));
         Ok(())
     })
 }

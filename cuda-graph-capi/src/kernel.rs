@@ -50,8 +50,8 @@ pub unsafe extern "C" fn cgr_module_kernel(
     }
 }
 
-/// Gives a `__device__` or `__constant__` variable of exactly `bytes` as a buffer, one at a time. Declare it with
-/// `cgr_use_buffer` for each kernel that uses it.
+/// Gives a `__device__` or `__constant__` variable of exactly `bytes` as a buffer, one at a time. Work on it is
+/// ordered with the module's kernels that use it.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_module_global(
@@ -83,6 +83,7 @@ pub unsafe extern "C" fn cgr_module_destroy(module: *mut cgr_module) -> cgr_stat
 ///
 /// For one of the program's own `__global__` functions, pass what `cudaGetKernel` gives. The
 /// function's address is refused: only the program's own copy of the CUDA runtime knows it.
+/// The library cannot read such a kernel's code, so declare the variables that it uses with `cgr_use_buffer`.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_kernel_wrap(

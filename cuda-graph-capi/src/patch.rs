@@ -6,7 +6,7 @@ use std::ptr;
 use cuda_graph::binding::{self, node_from_number};
 use cuda_graph::{LaunchConfig, Refusal};
 
-use crate::arguments::{Declared, cgr_access, struct_with, writes};
+use crate::arguments::{Declared, Number, cgr_access, cgr_number, struct_with, writes};
 use crate::buffer::cgr_buffer;
 use crate::exec::cgr_exec;
 use crate::graph::cgr_graph;
@@ -35,6 +35,30 @@ pub unsafe extern "C" fn cgr_exec_set_value(
             exec, node, index, value, bytes, offsets, buffers, accesses, 0,
         )
     }
+}
+
+/// The same for a number, whose kind is checked as that of `cgr_arg_number` is.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_exec_set_number(
+    exec: *const cgr_exec,
+    node: cgr_node,
+    index: usize,
+    value: *const c_void,
+    bytes: usize,
+    kind: cgr_number,
+) -> cgr_status {
+    // SAFETY: the contract, by which the kernel still keeps to what was declared.
+    boundary(|| unsafe {
+        let (exec, node) = (get(exec)?, node_from_number(node));
+        let set = match Number::new(&*raw_bytes(value, bytes, "value")?, kind)? {
+            Number::U32(value) => exec.0.set_arg(node, index, value),
+            Number::U64(value) => exec.0.set_arg(node, index, value),
+            Number::F32(value) => exec.0.set_arg(node, index, value),
+            Number::F64(value) => exec.0.set_arg(node, index, value),
+        };
+        Ok(set?)
+    })
 }
 
 /// The same for a struct that holds `count` buffers. The three arrays give what `cgr_arg_field` takes for each.

@@ -63,11 +63,12 @@ class Module : public detail::Handle<cgr_module, cgr_module_destroy> {
     // Loads PTX, a cubin or a fatbin.
     Module(int device, std::string_view image) : Handle(create(cgr_module_load, device, image.data(), image.size())) {}
 
-    // A launch checks the number and the sizes of the signature's parameters. Their types are your promise.
+    // A launch checks the number and the sizes of the signature's parameters. Where the module's PTX tells, it also
+    // refuses an integer for a float, a float for an integer, and a pointer to const that the kernel writes through.
     template <class Signature> Kernel<Signature> kernel(const std::string &name) const {
         return Kernel<Signature>(detail::output<cgr_kernel *>(cgr_module_kernel, get(), name.c_str()));
     }
-    // A __device__ or __constant__ variable. Declare it with Queue::reads or writes for each kernel that uses it.
+    // A __device__ or __constant__ variable. Work on it is ordered with the module's kernels that use it.
     template <class T> Buffer<T> global(const std::string &name, size_t count) const {
         return Buffer<T>(
             detail::output<cgr_buffer *>(cgr_module_global, get(), name.c_str(), detail::bytes_of<T>(count)));
@@ -153,6 +154,7 @@ template <class T> class ValueArg {
     ValueArg(const U &value) : converted_(value) {}
 
     void add_to(cgr_queue *queue) const {
+        if constexpr (is_number) return check(cgr_arg_number(queue, value(), sizeof(T), kind));
         check(cgr_arg_value(queue, value(), sizeof(T)));
         if (fields_)
             for (const auto &[offset, use] : *fields_)
@@ -160,6 +162,7 @@ template <class T> class ValueArg {
     }
 
     void set_in(const cgr_exec *exec, cgr_node node, size_t index) const {
+        if constexpr (is_number) return check(cgr_exec_set_number(exec, node, index, value(), sizeof(T), kind));
         std::vector<size_t> offsets;
         UseArrays uses;
         if (fields_)
@@ -170,6 +173,9 @@ template <class T> class ValueArg {
     }
 
   private:
+    static constexpr bool is_number = std::is_arithmetic_v<T> && (sizeof(T) == 4 || sizeof(T) == 8);
+    static constexpr cgr_number kind = std::is_floating_point_v<T> ? CGR_FLOAT : CGR_INTEGER;
+
     const T *value() const { return given_ ? given_ : &*converted_; }
 
     const T *given_ = nullptr;

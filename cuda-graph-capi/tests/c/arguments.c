@@ -45,6 +45,8 @@ static void null_and_wrong_handles_give_a_status(void) {
     INVALID(cgr_exec_stat(exec, 99, &figure), "no figure 99");
     INVALID(cgr_exec_set_value(exec, 0, 2, &flag, sizeof flag), "another graph");
     INVALID(cgr_exec_set_value(exec, 0, 2, NULL, 4), "value is null");
+    INVALID(cgr_exec_set_number(exec, 0, 2, &figure, 2, CGR_FLOAT), "4 or 8 bytes");
+    INVALID(cgr_exec_set_number(exec, 0, 2, &figure, 8, 9), "the kind 9");
     INVALID(cgr_exec_rebind(exec, step.dst, NULL, CGR_WRITE), "cgr_buffer is null");
     INVALID(cgr_manager_stat(NULL, CGR_MANAGER_GRAPHS, &figure), "cgr_manager is null");
     OK(cgr_exec_profile(exec, stream, &profile));

@@ -51,13 +51,31 @@ TEST(a_modules_variable_is_a_buffer) {
     Node node{};
     const auto graph = Graph::record(0, [&](Queue &q) {
         q.upload(coefficients, {10, 5});
-        node = q.reads(coefficients).launch(line, {1, 32}, x, 0);
+        node = q.launch(line, {1, 32}, x, 0);
     });
     auto exec = graph.instantiate();
     exec.set_arg<uint32_t>(node, 1, 1);
     exec.launch(rig.stream);
     CHECK(graph.stat(CGR_GRAPH_EDGES) == 1 && rig.read(x) == 15);
     FAILS(CGR_INVALID_ARGUMENT, "is 8 bytes", module.global<uint32_t>("coefficients", 3));
+}
+
+TEST(a_signature_that_the_ptx_contradicts_is_refused) {
+    const auto axpy = rig.module.kernel<void(float *, const float *, float, uint32_t)>("axpy");
+    const auto with_int = rig.module.kernel<void(float *, const float *, int, uint32_t)>("axpy");
+    const auto with_const = rig.module.kernel<void(const float *, const float *, float, uint32_t)>("axpy");
+    auto y = rig.pool.upload(rig.stream, std::vector<float>{1});
+    const auto x = rig.pool.upload(rig.stream, std::vector<float>{10});
+    auto launch = [&](const auto &kernel) { rig.stream.run([&](Queue &q) { q.launch(kernel, {1, 1}, y, x, 2, 1); }); };
+    FAILS(CGR_INVALID_ARGUMENT, "argument 2 is an integer", launch(with_int));
+    FAILS(CGR_INVALID_ARGUMENT, "code writes to it", launch(with_const));
+    Node node{};
+    auto exec = Graph::record(0, [&](Queue &q) { node = q.reads(x).launch(axpy, {1, 1}, y, x, 2, 1); }).instantiate();
+    FAILS(CGR_INVALID_ARGUMENT, "argument 2 is an integer", exec.set_arg<int>(node, 2, 3));
+    FAILS(CGR_INVALID_ARGUMENT, "argument 3 is a float", exec.set_arg<float>(node, 3, 1));
+    exec.set_arg<float>(node, 2, 3);
+    exec.launch(rig.stream);
+    CHECK(y.download(rig.stream).at(0) == 31);
 }
 
 TEST(launch_options_reach_the_kernel_and_survive_a_new_shape) {
