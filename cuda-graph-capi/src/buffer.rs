@@ -117,8 +117,9 @@ pub unsafe extern "C" fn cgr_buffer_alloc(
 /// Wraps device memory that other code allocated, which must stay valid until `destructor(user)`.
 /// That is called once the handle, and every slice, graph and launch that uses it, is gone.
 ///
-/// Other code's accesses, and those through another wrapping of the same bytes, are the caller's to
-/// order, for example by sharing a stream.
+/// If `destructor` is null, each use checks that the memory is still allocated, and otherwise gives
+/// `CGR_CHECK_FAILED`. The same bytes may be wrapped again, but a part of them may not: use
+/// `cgr_buffer_slice`. Other code's accesses are the caller's to order, for example by sharing a stream.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_buffer_wrap(
@@ -133,7 +134,11 @@ pub unsafe extern "C" fn cgr_buffer_wrap(
     unsafe {
         let owner = Owner::new(destructor, user);
         create(out, || {
-            let whole = DeviceBuffer::from_raw(&device_of(device)?, address.cast(), bytes, owner)?;
+            let (device, address) = (device_of(device)?, address.cast());
+            let whole = match destructor {
+                Some(_) => DeviceBuffer::from_raw(&device, address, bytes, owner),
+                None => DeviceBuffer::from_raw(&device, address, bytes, ()),
+            }?;
             Ok(cgr_buffer::of(Memory::Device(whole)))
         })
     }

@@ -37,9 +37,11 @@ pub const CGR_FOREIGN_UNORDERED: cgr_foreign_flags = 1;
 pub const CGR_FOREIGN_MAY_BE_EMPTY: cgr_foreign_flags = 2;
 /// It is an error if it would have to be captured, as for a collective that the other ranks do not capture again.
 pub const CGR_FOREIGN_NO_CAPTURE: cgr_foreign_flags = 4;
+/// It may copy from or to pageable host memory, which you keep allocated for as long as the graph.
+pub const CGR_FOREIGN_ALLOW_PAGEABLE: cgr_foreign_flags = 8;
 
-fn options_of(key: u64, flags: cgr_foreign_flags) -> Result<ForeignOptions> {
-    if flags & !(CGR_FOREIGN_UNORDERED | CGR_FOREIGN_MAY_BE_EMPTY | CGR_FOREIGN_NO_CAPTURE) != 0 {
+pub(crate) fn options_of(key: u64, flags: cgr_foreign_flags) -> Result<ForeignOptions> {
+    if flags >= 2 * CGR_FOREIGN_ALLOW_PAGEABLE {
         return Err(Failure::invalid(format!(
             "the flags, {flags}, are not a sum of cgr_foreign_flags"
         )));
@@ -47,6 +49,7 @@ fn options_of(key: u64, flags: cgr_foreign_flags) -> Result<ForeignOptions> {
     let options = ForeignOptions::new()
         .unordered(flags & CGR_FOREIGN_UNORDERED != 0)
         .may_be_empty(flags & CGR_FOREIGN_MAY_BE_EMPTY != 0)
+        .allow_pageable(flags & CGR_FOREIGN_ALLOW_PAGEABLE != 0)
         .may_capture(flags & CGR_FOREIGN_NO_CAPTURE == 0);
     Ok(if key == 0 { options } else { options.key(key) })
 }

@@ -9,7 +9,7 @@ use cuda_graph::{Error, Graph};
 
 use crate::arguments::{Pending, cgr_access};
 use crate::buffer::cgr_buffer;
-use crate::foreign::cgr_addressed_work;
+use crate::foreign::{cgr_addressed_work, cgr_foreign_flags, options_of};
 use crate::graph::cgr_graph;
 use crate::handle::{create, device_of, get, put};
 use crate::options::{Choices, cgr_options};
@@ -62,6 +62,7 @@ pub unsafe extern "C" fn cgr_graph_import(
 
 /// Takes over a `cudaGraph_t`, which the library then destroys. After a failure it is still the caller's.
 /// `buffers` and `accesses` declare the `count` buffers that it uses; the rest of its memory must outlive it.
+/// Its launches keep their order with all other foreign work.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_graph_adopt(
@@ -73,12 +74,28 @@ pub unsafe extern "C" fn cgr_graph_adopt(
     out: *mut *mut cgr_graph,
 ) -> cgr_status {
     // SAFETY: the contract.
+    unsafe { cgr_graph_adopt_with(device, 0, raw, buffers, accesses, count, out) }
+}
+
+/// `cgr_graph_adopt` with flags, of which `CGR_FOREIGN_UNORDERED` and `CGR_FOREIGN_ALLOW_PAGEABLE` apply.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_graph_adopt_with(
+    device: i32,
+    flags: cgr_foreign_flags,
+    raw: *mut CUgraph_st,
+    buffers: *const *const cgr_buffer,
+    accesses: *const cgr_access,
+    count: usize,
+    out: *mut *mut cgr_graph,
+) -> cgr_status {
+    // SAFETY: the contract.
     unsafe {
         create(out, || {
-            let device = device_of(device)?;
+            let (device, options) = (device_of(device)?, options_of(0, flags)?);
             let mut declared = Pending::of_arrays(buffers, accesses, count)?;
             declared
-                .consume(|buffers| Graph::from_raw(&device, raw, buffers))
+                .consume(|buffers| Graph::from_raw_with(&device, options, raw, buffers))
                 .map(cgr_graph::of)
         })
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use cuda_graph::{GraphManager, Outcome};
+use cuda_graph::{GraphManager, ManagerOptions, Outcome};
 
 use crate::handle::{create, destroy, device_of, get, put, raw_bytes};
 use crate::options::{Choices, cgr_options};
@@ -68,7 +68,8 @@ pub unsafe extern "C" fn cgr_manager_create_with(
     unsafe {
         create(out, || {
             let choices = Choices::of(options)?;
-            let options = choices.manager.exec(choices.exec).capacity(capacity);
+            let options = ManagerOptions::new().capacity(capacity);
+            let options = options.graph(choices.graph).exec(choices.exec);
             Ok(cgr_manager(GraphManager::with_options(
                 &device_of(device)?,
                 options,

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use cuda_graph::{ExecOptions, GraphOptions, ImportOptions, ManagerOptions};
+use cuda_graph::{CaptureMode, ExecOptions, GraphOptions, ImportOptions};
 
 use crate::arena::cgr_arena;
 use crate::handle::{create, destroy, get};
@@ -12,7 +12,7 @@ use crate::status::{Failure, Result, boundary, cgr_status};
 /// takes null for the defaults.
 pub struct cgr_options(Mutex<Choices>);
 
-/// One of those choices. A switch is on if its value is not 0, and off by default.
+/// One of those choices. A switch is on if its value is not 0, and off by default unless it says otherwise.
 pub type cgr_option = i32;
 /// For graphs and managers, a switch: add no edge that the reads and writes do not need, even for speed or memory.
 pub const CGR_OPTION_EXACT: cgr_option = 1;
@@ -23,19 +23,31 @@ pub const CGR_OPTION_UNORDERED: cgr_option = 3;
 /// For execs and managers, a switch: time every launch on the device.
 pub const CGR_OPTION_TIMED: cgr_option = 4;
 /// For execs and managers, a switch: before each launch, free what foreign work left allocated in the last one.
+/// If the work leaves any, `CGR_OPTION_CALLER_FREES` must be set too.
 pub const CGR_OPTION_AUTO_FREE: cgr_option = 5;
-/// For execs and managers, a switch: before each launch, check that no memory that foreign work uses was freed.
+/// For execs and managers, a switch that is on by default: before each launch, check that no memory was freed that
+/// foreign work uses, or that was wrapped with no destructor.
 pub const CGR_OPTION_CHECK_ALLOCATIONS: cgr_option = 6;
 /// For imports, a switch: two operations wait for each other only if their arguments point into the same memory.
 /// The caller vouches that no kernels share data in another way, such as a texture or a table of pointers.
 pub const CGR_OPTION_OVERLAP: cgr_option = 7;
+/// For execs and managers: who frees what the very last launch leaves allocated. It is you if the value is not 0, and
+/// otherwise the exec. There is no default.
+pub const CGR_OPTION_CALLER_FREES: cgr_option = 8;
+/// For graphs and managers, a switch: let captured code call `cudaMalloc` and `cudaFree`. They take effect at once, so
+/// what the graph uses must stay allocated.
+pub const CGR_OPTION_RELAXED_CAPTURE: cgr_option = 9;
+/// For graphs and managers, a switch: do not refuse work on stream 0 while your code is being captured. Such work is
+/// missing from every replay. Set this if other threads use stream 0.
+pub const CGR_OPTION_ALLOW_DEFAULT_STREAM: cgr_option = 10;
+/// For graphs, a switch: let a step use its buffers at once, which then comes before all of the graph's work.
+pub const CGR_OPTION_ALLOW_EAGER_WORK: cgr_option = 11;
 
 #[derive(Clone, Default)]
 pub(crate) struct Choices {
     pub(crate) graph: GraphOptions,
     pub(crate) import: ImportOptions,
     pub(crate) exec: ExecOptions,
-    pub(crate) manager: ManagerOptions,
 }
 
 impl Choices {
@@ -80,16 +92,19 @@ pub unsafe extern "C" fn cgr_options_set(
             graph,
             import,
             exec,
-            manager,
         } = choices.clone();
         match option {
-            CGR_OPTION_EXACT => {
-                (choices.graph, choices.manager) = (graph.exact(on), manager.exact(on))
+            CGR_OPTION_EXACT => choices.graph = graph.exact(on),
+            CGR_OPTION_SCRATCH_BUDGET => choices.graph = graph.scratch_budget(value),
+            CGR_OPTION_RELAXED_CAPTURE if on => {
+                choices.graph = graph.capture_mode(CaptureMode::Relaxed)
             }
-            CGR_OPTION_SCRATCH_BUDGET => {
-                choices.graph = graph.scratch_budget(value);
-                choices.manager = manager.scratch_budget(value);
+            CGR_OPTION_RELAXED_CAPTURE => {
+                choices.graph = graph.capture_mode(CaptureMode::default())
             }
+            CGR_OPTION_ALLOW_DEFAULT_STREAM => choices.graph = graph.allow_default_stream(on),
+            CGR_OPTION_ALLOW_EAGER_WORK => choices.graph = graph.allow_eager_work(on),
+            CGR_OPTION_CALLER_FREES => choices.exec = exec.caller_frees(on),
             CGR_OPTION_UNORDERED => choices.import = import.unordered(on),
             CGR_OPTION_OVERLAP => choices.import = import.overlap(on),
             CGR_OPTION_TIMED => choices.exec = exec.timed(on),
@@ -115,7 +130,6 @@ pub unsafe extern "C" fn cgr_options_set_arena(
         let (options, arena) = unsafe { (get(options)?, get(arena)?) };
         options.change(|choices| {
             choices.graph = choices.graph.clone().arena(&arena.0);
-            choices.manager = choices.manager.clone().arena(&arena.0);
             Ok(())
         })
     })

@@ -119,6 +119,41 @@ impl std::fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
+/// What C calls the cures that the library's messages name.
+const C_NAMES: [(&str, &str); 13] = [
+    (
+        "GraphOptions::allow_default_stream",
+        "CGR_OPTION_ALLOW_DEFAULT_STREAM",
+    ),
+    (
+        "GraphOptions::allow_eager_work",
+        "CGR_OPTION_ALLOW_EAGER_WORK",
+    ),
+    (
+        "GraphOptions::capture_mode to relaxed",
+        "CGR_OPTION_RELAXED_CAPTURE",
+    ),
+    (
+        "ForeignOptions::allow_pageable",
+        "CGR_FOREIGN_ALLOW_PAGEABLE",
+    ),
+    ("ForeignOptions::may_be_empty", "CGR_FOREIGN_MAY_BE_EMPTY"),
+    (
+        "ExecOptions::auto_free and caller_frees",
+        "CGR_OPTION_AUTO_FREE and CGR_OPTION_CALLER_FREES",
+    ),
+    ("ExecOptions::caller_frees", "CGR_OPTION_CALLER_FREES"),
+    (
+        "ExecOptions::check_allocations",
+        "CGR_OPTION_CHECK_ALLOCATIONS",
+    ),
+    ("GraphManager::run", "cgr_manager_run"),
+    ("Queue::upload and Queue::host", "cgr_upload and cgr_host"),
+    ("Queue::keep_alive", "cgr_keep_alive"),
+    ("a PinnedBuffer", "a pinned cgr_buffer"),
+    ("with `&mut`", "with CGR_WRITE"),
+];
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         if let Some(ours) = error.downcast_ref::<Self>() {
@@ -145,7 +180,11 @@ impl From<Error> for Failure {
             ErrorKind::HostPanic => CGR_CALLBACK_FAILED,
             _ => CGR_INTERNAL,
         };
-        Self::new(status, error.to_string())
+        let mut message = error.to_string();
+        for (in_rust, in_c) in C_NAMES {
+            message = message.replace(in_rust, in_c);
+        }
+        Self::new(status, message)
     }
 }
 

@@ -67,9 +67,14 @@ class Graph : public detail::Handle<cgr_graph, cgr_graph_destroy> {
 
     // Takes over a cudaGraph_t. A buffer that is const is declared as read, and any other as written.
     template <class... B> static Graph adopt(int device, CUgraph_st *raw, B &&...buffers) {
+        return adopt_with(device, 0, raw, std::forward<B>(buffers)...);
+    }
+
+    template <class... B>
+    static Graph adopt_with(int device, cgr_foreign_flags flags, CUgraph_st *raw, B &&...buffers) {
         const std::vector<const cgr_buffer *> handles{buffers.get()...};
         const std::vector<cgr_access> accesses{(std::is_convertible_v<B, BufferArg<void>> ? CGR_WRITE : CGR_READ)...};
-        return Graph(create(cgr_graph_adopt, device, raw, handles.data(), accesses.data(), handles.size()));
+        return Graph(create(cgr_graph_adopt_with, device, flags, raw, handles.data(), accesses.data(), handles.size()));
     }
 
     // A copy as a cudaGraph_t, which you destroy.

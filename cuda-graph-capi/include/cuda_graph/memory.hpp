@@ -35,12 +35,17 @@ template <class T> class Buffer : public detail::Handle<cgr_buffer, cgr_buffer_d
     template <class Owner = std::nullptr_t> static Buffer wrap(int device, T *data, size_t count, Owner owner = {}) {
         const size_t bytes = detail::bytes_of<T>(count);
         void *address = const_cast<std::remove_const_t<T> *>(data);
-        return Buffer(
-            create(cgr_buffer_wrap, device, address, bytes, detail::destroy<Owner>, new Owner(std::move(owner))));
+        // With no owner there is no destructor, which makes each use check that the memory is still allocated.
+        if constexpr (std::is_null_pointer_v<Owner>)
+            return Buffer(create(cgr_buffer_wrap, device, address, bytes, nullptr, nullptr));
+        else
+            return Buffer(
+                create(cgr_buffer_wrap, device, address, bytes, detail::destroy<Owner>, new Owner(std::move(owner))));
     }
 
     size_t size() const { return detail::output<size_t>(cgr_buffer_size, get()) / sizeof(T); }
-    // The library does not see accesses through this address. A graph's scratch has none.
+    // Captured work that holds this address counts as writing the buffer, unless it declares the buffer. A graph's
+    // scratch has no address.
     T *data() const { return static_cast<T *>(detail::output<void *>(cgr_buffer_address, get())); }
     // Names the whole buffer, for pictures and error messages.
     void set_name(const std::string &name) { check(cgr_buffer_set_name(get(), name.c_str())); }

@@ -46,13 +46,18 @@ typedef struct {
 #define TEST(name) {#name, name}
 
 // Each ends with a null name.
-extern const test memory_tests[], graph_tests[], manager_tests[], misuse_tests[], argument_tests[], foreign_tests[];
+extern const test memory_tests[], graph_tests[], manager_tests[], misuse_tests[], argument_tests[], foreign_tests[],
+    mistake_tests[];
 
 #ifdef SIMULATOR
 void cgr_simulator_start(void);
 size_t cgr_simulator_complaints(void);
 bool cgr_simulator_catches_a_panic(void);
 int32_t cgr_simulator_memset(void *address, int32_t value, size_t bytes, struct CUstream_st *on);
+void *cgr_simulator_malloc(size_t bytes);
+int32_t cgr_simulator_free(void *address);
+int32_t cgr_simulator_malloc_async(size_t bytes, struct CUstream_st *on);
+int32_t cgr_simulator_memcpy(void *to, const void *from, size_t bytes, struct CUstream_st *on);
 #endif
 
 #endif

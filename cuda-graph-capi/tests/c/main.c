@@ -110,7 +110,7 @@ int main(int argc, char **argv) {
     const test *parts[] = {
         memory_tests, graph_tests, manager_tests, misuse_tests, argument_tests,
 #ifdef SIMULATOR
-        foreign_tests,
+        foreign_tests, mistake_tests,
 #endif
         NULL,
     };

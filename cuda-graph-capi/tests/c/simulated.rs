@@ -63,6 +63,54 @@ pub unsafe extern "C" fn cgr_simulator_memset(
     unsafe { sys::cudaMemsetAsync(address, value, bytes, stream) }.0 as i32
 }
 
+/// `cudaMalloc`, which gives null if it fails.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgr_simulator_malloc(bytes: usize) -> *mut c_void {
+    let mut address = std::ptr::null_mut();
+    // SAFETY: the output is a valid place.
+    let _ = unsafe { sys::cudaMalloc(&mut address, bytes) };
+    address
+}
+
+/// `cudaFree`.
+///
+/// # Safety
+/// As for that call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_simulator_free(address: *mut c_void) -> i32 {
+    // SAFETY: the caller's promise.
+    unsafe { sys::cudaFree(address) }.0 as i32
+}
+
+/// `cudaMallocAsync` of memory that is never used.
+///
+/// # Safety
+/// The stream is live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_simulator_malloc_async(
+    bytes: usize,
+    stream: sys::cudaStream_t,
+) -> i32 {
+    // SAFETY: the caller's promise; the output is a valid place.
+    unsafe { sys::cudaMallocAsync(&mut std::ptr::null_mut(), bytes, stream) }.0 as i32
+}
+
+/// `cudaMemcpyAsync`.
+///
+/// # Safety
+/// As for that call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_simulator_memcpy(
+    to: *mut c_void,
+    from: *const c_void,
+    bytes: usize,
+    stream: sys::cudaStream_t,
+) -> i32 {
+    let kind = sys::cudaMemcpyKind::cudaMemcpyDefault;
+    // SAFETY: the caller's promise.
+    unsafe { sys::cudaMemcpyAsync(to, from, bytes, kind, stream) }.0 as i32
+}
+
 /// Whether a panic can still be caught once the library has been relinked for installing.
 #[unsafe(no_mangle)]
 pub extern "C" fn cgr_simulator_catches_a_panic() -> bool {

@@ -13,7 +13,9 @@ use crate::kernel::{ArgKind, KernelInfo, LaunchConfig};
 use crate::memory::Region;
 use crate::memory::{Source, Target};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, KernelArg, KernelArgs, Op, ValueBytes, places_of};
+use crate::op::{
+    Action, Arg, KernelArg, KernelArgs, Op, ValueBytes, given, may_hold_address, places_of,
+};
 use crate::plan::{NodeChange, NodeWork, OpDiff, PlanDiff};
 use crate::queue::{FillElement, with_copy, with_fill};
 
@@ -57,7 +59,7 @@ impl GraphExec {
                     args.check(kernel)?;
                 }
                 let work = |args: &[Arg<'_>]| NodeWork::new(Op::new(&old.action, args), None);
-                Ok(kernel.with_variables(given, work))
+                Ok(kernel.with_implied(given, work))
             })
         })
     }
@@ -219,6 +221,7 @@ impl ExecState {
             (Action::Kernel(kernel, _), Some(Arg::Value(old)), Arg::Value(new))
                 if old.len() == new.len()
                     && fields.is_empty()
+                    && !(may_hold_address(old) || may_hold_address(new))
                     && places_of(args, at) == Some(at..at + 1) =>
             {
                 check_kind(kernel, &args[..at], kind).map_err(|error| error.at(id))?;
@@ -243,7 +246,7 @@ impl ExecState {
         Op::check_real(&new)?;
         self.set(node, |old| {
             let kernel = kernel(old)?;
-            let given = kernel.given(&old.args);
+            let given = given(&old.args);
             let Some(places) = places_of(given, at) else {
                 bail!(
                     InvalidArgument,
@@ -252,9 +255,11 @@ impl ExecState {
                 );
             };
             check_kind(kernel, &given[..places.start], kind)?;
-            let mut work = old.clone();
-            work.args.splice(places, new.iter().cloned());
-            Ok(work)
+            let mut args = given.to_vec();
+            args.splice(places, new.iter().cloned());
+            Ok(kernel.with_implied(&args, |args| {
+                NodeWork::new(Op::new(&old.action, args), None)
+            }))
         })
     }
 

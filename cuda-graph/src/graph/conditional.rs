@@ -310,11 +310,13 @@ impl Queue<'_> {
     /// Runs `work` on this queue's recorder, or else on one whose graph is launched at once.
     fn in_graph<T>(&mut self, work: impl FnOnce(&mut Recorder) -> Result<T>) -> Result<T> {
         let pool = self.scratch_pool;
+        let rules = self.rules;
         self.operation(|destination| match destination {
             Destination::Recorder(recorder) => work(recorder),
             Destination::Stream(stream) => {
                 let options = GraphOptions {
                     arena: pool.map(Arena::for_one_graph),
+                    rules,
                     ..GraphOptions::default()
                 };
                 let mut recorder = options.recorder(stream.device())?;

@@ -87,7 +87,14 @@ pub(super) fn capture(
     let mut unproven: Vec<_> = first.iter().filter(is_allocation).collect();
     let mut repeats = Vec::new();
     for shift in (0..MOST_REPEATS).map(|count| count * GRANULE) {
-        let repeat = capture_again((&stream, rules), &mut reader, uses, (&first, &order), shift, call)?;
+        let repeat = capture_again(
+            (&stream, rules),
+            &mut reader,
+            uses,
+            (&first, &order),
+            shift,
+            call,
+        )?;
         unproven.retain(|node| !low_bits_differ(node.word(0), repeat.nodes[node.index].word(0)));
         repeats.push(repeat);
         if unproven.is_empty() {

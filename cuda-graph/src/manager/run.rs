@@ -74,6 +74,7 @@ impl<K: Hash + Eq> GraphManager<K> {
             drop(store);
             let mut queue = stream.queue();
             queue.scratch_pool = Some(self.arena.pool());
+            queue.rules = self.graph_options.rules;
             return Ok((Outcome::Eager, work(&mut queue)?));
         }
         let spare = store.recorders.pop();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Arg, HostCall, places_of};
+use super::{Arg, HostCall, given, places_of};
 use crate::device::{Device, Event};
 use crate::error::{Result, bail};
 use crate::foreign::{Fact, RawGraph};
@@ -194,11 +194,11 @@ impl<'a> Op<'a> {
 
     /// The argument that its L2 window lies on, if it is a launch that has one.
     pub(crate) fn l2_argument(&self) -> Option<&'a Arg<'a>> {
-        let Action::Kernel(function, config) = self.action else {
+        let Action::Kernel(_, config) = self.action else {
             return None;
         };
         let index = config.attributes.l2_window?.argument.into();
-        Some(&self.args[places_of(function.given(self.args), index)?.start])
+        Some(&self.args[places_of(given(self.args), index)?.start])
     }
 
     /// The addresses of that argument, or none.

@@ -6,10 +6,7 @@
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use crate::device::{Resource, ResourceUse, SharedUse, UseOf};
-use crate::kernel::KernelInfo;
 use crate::memory::Region;
 use crate::track::Access;
 
@@ -55,6 +52,8 @@ pub(crate) enum Arg<'a> {
     Direct(Region<'a>, Access),
     /// Memory that it reaches some other way.
     Indirect(Region<'a>, Access),
+    /// Memory that the library has found it to use, and that the caller did not name. These come last.
+    Implied(Region<'a>, Access),
     /// Memory whose address is a part of the value before it, such as a pointer in a struct. The address
     /// is added to the word at this offset in the value. A value's fields follow it directly.
     Field(Region<'a>, Access, u32),
@@ -72,6 +71,7 @@ impl<'a> Arg<'a> {
             Self::Value(_) => None,
             Self::Direct(region, access)
             | Self::Indirect(region, access)
+            | Self::Implied(region, access)
             | Self::Field(region, access, _) => Some((region, *access)),
         }
     }
@@ -82,7 +82,7 @@ impl<'a> Arg<'a> {
         match self {
             Self::Value(bytes) => Some(bytes.len()),
             Self::Direct(..) => Some(size_of::<usize>()),
-            Self::Indirect(..) | Self::Field(..) => None,
+            Self::Indirect(..) | Self::Implied(..) | Self::Field(..) => None,
         }
     }
 
@@ -130,6 +130,7 @@ impl<'a> Arg<'a> {
             Self::Value(bytes) => Arg::Value(ValueBytes::copy_of(bytes)),
             Self::Direct(region, access) => Arg::Direct(region.to_static(), *access),
             Self::Indirect(region, access) => Arg::Indirect(region.to_static(), *access),
+            Self::Implied(region, access) => Arg::Implied(region.to_static(), *access),
             Self::Field(region, access, at) => Arg::Field(region.to_static(), *access, *at),
         }
     }
@@ -140,7 +141,8 @@ impl<'a> Arg<'a> {
         match (self, other) {
             (Self::Value(_), Arg::Value(_)) => true,
             (Self::Direct(a, x), Arg::Direct(b, y))
-            | (Self::Indirect(a, x), Arg::Indirect(b, y)) => {
+            | (Self::Indirect(a, x), Arg::Indirect(b, y))
+            | (Self::Implied(a, x), Arg::Implied(b, y)) => {
                 x == y && a.span == b.span && a.same_memory(b)
             }
             (Self::Field(a, x, i), Arg::Field(b, y, j)) => {
@@ -184,36 +186,11 @@ impl Arg<'static> {
     }
 }
 
-impl KernelInfo {
-    /// Lends `call` the arguments of a launch: those that were `given`, and then the variables that the kernel uses.
-    #[inline]
-    pub(crate) fn with_variables<T>(
-        &self,
-        given: &[Arg<'_>],
-        call: impl FnOnce(&[Arg<'_>]) -> T,
-    ) -> T {
-        if self.variables.is_empty() {
-            return call(given);
-        }
-        let mut args = SmallVec::<[Arg<'_>; 32]>::new();
-        for arg in given {
-            args.push(match arg {
-                // A clone of a large value would allocate.
-                Arg::Value(bytes) => Arg::Value(ValueBytes::Borrowed(bytes)),
-                memory => memory.clone(),
-            });
-        }
-        for (variable, access) in &self.variables {
-            args.push(Arg::Indirect(Region::whole(variable), *access));
-        }
-        call(&args)
-    }
-
-    /// Those of a launch's arguments that it was given, without the kernel's variables.
-    #[inline]
-    pub(crate) fn given<'s, 'a>(&self, args: &'s [Arg<'a>]) -> &'s [Arg<'a>] {
-        &args[..args.len() - self.variables.len()]
-    }
+/// Those of an operation's arguments that its caller named.
+#[inline]
+pub(crate) fn given<'s, 'a>(args: &'s [Arg<'a>]) -> &'s [Arg<'a>] {
+    let is_implied = |arg: &&Arg<'_>| matches!(arg, Arg::Implied(..));
+    &args[..args.len() - args.iter().rev().take_while(is_implied).count()]
 }
 
 /// The places in `args` of the argument that a user counts as `index`: itself, and its fields.

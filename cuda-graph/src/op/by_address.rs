@@ -3,12 +3,66 @@
 //! Such a buffer is treated as written, all of it. It is not refused, because a word that only looks like its
 //! address, such as stale padding in a library's struct, must not stop a right program.
 
-use super::Arg;
-use crate::device::{Device, MemoryKind, Resource};
+use smallvec::SmallVec;
+
+use super::{Arg, ValueBytes};
+use crate::device::{Device, MemoryKind, Resource, may_be_exposed};
 use crate::error::{Result, bail};
 use crate::foreign::Fact;
+use crate::kernel::KernelInfo;
 use crate::memory::Region;
 use crate::track::{Access, Span, Usage};
+
+/// The words of a value that are placed as pointers would be.
+#[inline]
+fn words_of(value: &[u8]) -> impl Iterator<Item = usize> {
+    value
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(usize::from_ne_bytes)
+}
+
+/// Whether a kernel's by-value argument could hold the address of one of the library's buffers.
+#[inline]
+pub(crate) fn may_hold_address(value: &[u8]) -> bool {
+    words_of(value).any(may_be_exposed)
+}
+
+impl KernelInfo {
+    /// Lends `call` all the arguments of a launch: those that were `given`, the variables that the kernel uses, and
+    /// the buffers whose addresses are among the values.
+    #[inline]
+    pub(crate) fn with_implied<T>(
+        &self,
+        given: &[Arg<'_>],
+        call: impl FnOnce(&[Arg<'_>]) -> T,
+    ) -> T {
+        let is_suspect =
+            |arg: &Arg<'_>| matches!(arg, Arg::Value(value) if may_hold_address(value));
+        let has_suspects = given.iter().any(is_suspect);
+        if self.variables.is_empty() && !has_suspects {
+            return call(given);
+        }
+        let mut args = SmallVec::<[Arg<'_>; 32]>::new();
+        for arg in given {
+            args.push(match arg {
+                // A clone of a large value would allocate.
+                Arg::Value(bytes) => Arg::Value(ValueBytes::Borrowed(bytes)),
+                memory => memory.clone(),
+            });
+        }
+        for (variable, access) in &self.variables {
+            args.push(Arg::Implied(Region::whole(variable), *access));
+        }
+        if has_suspects {
+            let found = UndeclaredBuffers::beside(self.device, &args).in_values(given);
+            args.extend(found);
+        }
+        call(&args)
+    }
+}
 
 /// Collects the undeclared buffers of one operation, or of one graph.
 pub(crate) struct UndeclaredBuffers {
@@ -34,6 +88,29 @@ impl UndeclaredBuffers {
             known: Usage::of(declared.map(at_least_a_byte)),
             found: Vec::new(),
         }
+    }
+
+    /// A collector for which the real buffers among `args` are declared.
+    pub(crate) fn beside(device: Device, args: &[Arg<'_>]) -> Self {
+        let uses = args.iter().filter_map(Arg::as_use);
+        Self::new(
+            device,
+            uses.map(|one| (Span::new(one.address(), one.span.len()), one.access)),
+        )
+    }
+
+    fn in_values(mut self, args: &[Arg<'_>]) -> Vec<Arg<'static>> {
+        for arg in args {
+            let Arg::Value(value) = arg else { continue };
+            for address in words_of(value).filter(|&word| may_be_exposed(word)) {
+                if !self.is_known(address)
+                    && let Some((start, whole)) = self.buffer_at(address)
+                {
+                    self.add(start, whole);
+                }
+            }
+        }
+        self.found
     }
 
     /// Looks at what was read from other code's nodes. Fails if they certainly write what was declared as read.
@@ -87,6 +164,6 @@ impl UndeclaredBuffers {
             _ => Access::Write,
         };
         self.known.add(Span::new(start, whole.span.len()), access);
-        self.found.push(Arg::Indirect(whole, access));
+        self.found.push(Arg::Implied(whole, access));
     }
 }

@@ -45,7 +45,7 @@ pub(super) fn with_pointers<T>(
             Arg::Direct(region, _) => {
                 std::ptr::from_ref(place.write(address(region) as Word)).cast()
             }
-            Arg::Indirect(..) => continue,
+            Arg::Indirect(..) | Arg::Implied(..) => continue,
             Arg::Field(..) => return with_pointers(&fill_in_fields(args, address), address, call),
         };
         next.next().map(|word| word.write(pointer));

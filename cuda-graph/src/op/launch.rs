@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cuda_graph_sys as sys;
 
 use super::kernel_call::launch_attributes;
-use super::{Action, Arg, Op, sealed::KernelArgs};
+use super::{Action, Arg, Op, may_hold_address, sealed::KernelArgs};
 use crate::device::{EnqueueKind, ResourceUse, Stream, is_device_full};
 use crate::error::Result;
 use crate::kernel::{KernelInfo, LaunchConfig};
@@ -44,7 +44,9 @@ pub(crate) unsafe fn launch_quickly(
         let (mut uses, mut used) = ([MaybeUninit::<ResourceUse<'_>>::uninit(); MOST_ARGS], 0);
         for (index, address) in addresses[..args.len()].iter_mut().enumerate() {
             pointers[index].write(match &args[index] {
-                Arg::Value(bytes) if bytes.len() == sizes[index] => bytes.as_ptr(),
+                Arg::Value(bytes) if bytes.len() == sizes[index] && !may_hold_address(bytes) => {
+                    bytes.as_ptr()
+                }
                 direct @ Arg::Direct(..) if sizes[index] == size_of::<usize>() => {
                     let one = direct
                         .as_use()
@@ -53,9 +55,7 @@ pub(crate) unsafe fn launch_quickly(
                     used += 1;
                     std::ptr::from_ref(address.write(one.address())).cast()
                 }
-                Arg::Value(_) | Arg::Direct(..) | Arg::Indirect(..) | Arg::Field(..) => {
-                    return None;
-                }
+                _ => return None,
             });
         }
         // A check that is added to the general way and forgotten here fails every debug build's tests.

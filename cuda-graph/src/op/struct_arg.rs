@@ -139,7 +139,7 @@ impl<'a> StructArg<'a> {
                 self.buffers
                     .push(Arg::Field(region.to_static(), access, start as u32));
             }
-            Arg::Indirect(..) | Arg::Field(..) => unreachable!("every field fills a place"),
+            _ => unreachable!("every field fills a place"),
         }
         for inner in field.fields() {
             if let Arg::Field(region, access, at) = inner {

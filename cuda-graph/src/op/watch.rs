@@ -10,7 +10,7 @@ use cuda_graph_sys as sys;
 
 use super::kernel_call::with_pointers;
 use super::launch::launch;
-use super::{Action, Arg, NodeParams, Op, regions, set_attributes, with_params};
+use super::{Action, Arg, NodeParams, Op, given, regions, set_attributes, with_params};
 use crate::device::Device;
 use crate::error::Result;
 use crate::foreign::{GraphSummary, RawGraph, RawNode};
@@ -55,8 +55,7 @@ impl InputWatch {
                 // An import only guesses which memory is read. A kernel that sets a condition stays in its own graph.
                 Action::Kernel(function, _) => {
                     !function.is_driver_function
-                        && regions(function.given(op.args))
-                            .all(|(region, _)| region.kind().is_memory())
+                        && regions(given(op.args)).all(|(region, _)| region.kind().is_memory())
                 }
                 action => matches!(action, Action::Foreign(_)),
             }
@@ -80,7 +79,7 @@ impl InputWatch {
         let span = |region: &Region<'_>| Span::new(address(region), region.usable_len());
         let mut list = Vec::new();
         let given = match op.action {
-            Action::Kernel(function, _) => function.given(op.args),
+            Action::Kernel(..) => given(op.args),
             _ => op.args,
         };
         let arguments = given.chunk_by(|_, next| matches!(next, Arg::Field(..)));

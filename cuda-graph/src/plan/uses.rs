@@ -137,9 +137,7 @@ impl Plan {
 
     /// Declares the library's buffers that `facts` point into, where its nodes have no arguments to say so.
     pub(crate) fn declare_buffers_in(&mut self, facts: &[(NodeId, Fact)]) -> Result<()> {
-        let declared = self.declared.iter().filter_map(Arg::as_use);
-        let declared = declared.map(|one| (Span::new(one.address(), one.span.len()), one.access));
-        let found = UndeclaredBuffers::new(self.device, declared)
+        let found = UndeclaredBuffers::beside(self.device, &self.declared)
             .in_facts(facts.iter().map(|(_, fact)| fact), |_| None)?;
         self.declared.extend(found);
         Ok(())

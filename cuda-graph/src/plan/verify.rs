@@ -10,7 +10,7 @@ use super::uses::{KeyedUse, MemoryKey};
 use super::{EdgeOrigin, Node, Plan, Vertex};
 use crate::device::SharedUse;
 use crate::memory::{ALIGNMENT, MemoryRef};
-use crate::op::{Action, regions};
+use crate::op::{Action, given, regions};
 use crate::track::{Access, Hazards, Span};
 
 /// Stands for all scratch at once, where spans are addresses.
@@ -111,7 +111,7 @@ fn check_node(plan: &Plan, node: &Node, index: u32) -> Result<(), Violation> {
     }
     if let Action::Foreign(Some(foreign)) = &node.work.action
         && !plan
-            .spans(&node.work.args[..node.work.args.len() - foreign.undeclared.len()])
+            .spans(given(&node.work.args))
             .eq(foreign.spans.iter().copied())
     {
         return Err(Violation::Moved { node: index });

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::op::{Action, ForeignGraph, Op};
+use crate::op::{Action, ForeignGraph, Op, given};
 use crate::plan::{OpDiff, Plan};
 
 /// A key, and the addresses and lengths that the work was given.
@@ -40,9 +40,8 @@ impl KeyedForeign {
         let fitting = |at: usize| {
             foreign_at(at).filter(|foreign| {
                 let Op { action, args } = previous.nodes[at].work.op();
-                let declared = &args[..args.len() - foreign.undeclared.len()];
                 (foreign.key, &*foreign.spans) == (Some(key), spans)
-                    && OpDiff::of(Op::new(action, declared), op) == OpDiff::Values
+                    && OpDiff::of(Op::new(action, given(args)), op) == OpDiff::Values
             })
         };
         if self.remaining.is_none()

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 
-use super::Recorder;
+use super::{CaptureRules, Recorder};
 use crate::device::{Device, Event, ReleaseAfter, Stream, Timeline, UserValue};
 use crate::error::{Result, bail};
 use crate::kernel::{Kernel, LaunchConfig};
@@ -50,6 +50,8 @@ pub struct Queue<'a> {
     kept: Option<KeptForStream>,
     /// Where an eager queue takes its scratch, if not from the device's pool.
     pub(crate) scratch_pool: Option<&'a MemoryPool>,
+    /// The rules for the graphs that an eager queue makes of its conditionals.
+    pub(crate) rules: CaptureRules,
     /// A capture belongs to its thread.
     thread: PhantomData<*const ()>,
 }
@@ -113,6 +115,7 @@ impl<'a> Queue<'a> {
             destination,
             kept: None,
             scratch_pool: None,
+            rules: CaptureRules::default(),
             thread: PhantomData,
         }
     }
@@ -200,7 +203,7 @@ impl Queue<'_> {
         args: &[Arg<'_>],
     ) -> Result<NodeId> {
         let action = &kernel.action(config);
-        (kernel.0).with_variables(args, |args| self.submit(Op { action, args }))
+        (kernel.0).with_implied(args, |args| self.submit(Op { action, args }))
     }
 
     /// Returns *scratch*: a temporary buffer of `len` elements with unspecified contents.

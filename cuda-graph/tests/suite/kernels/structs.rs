@@ -218,18 +218,3 @@ fn a_struct_of_another_size_is_refused() {
         Ok(())
     });
 }
-
-#[test]
-fn the_null_address_of_scratch_is_warned_of_once() {
-    crate::basics::support::in_child(cuda_graph_sim::Child::new(), |rig| {
-        let warnings = crate::basics::support::keep_warnings();
-        Graph::record(&rig.device, |q| {
-            let scratch = q.scratch::<u32>(1)?;
-            assert!(format!("{scratch:?}").contains("0x0") && warnings.lock().unwrap().is_empty());
-            assert!(scratch.as_raw().is_null() && scratch.as_raw().is_null());
-            Ok(())
-        })?;
-        assert!(matches!(&warnings.lock().unwrap()[..], [only] if only.contains("StructArg")));
-        Ok(())
-    });
-}

@@ -166,3 +166,68 @@ fn scratch_that_a_library_kept_from_an_earlier_call_is_not_reused_under_it() {
         Ok(())
     });
 }
+
+/// Launches the kernel `mix`, to add the `N` elements at `source` to `x`.
+fn add_from_address(
+    mix: &Kernel,
+    q: &mut Queue<'_>,
+    x: &mut DeviceBuffer<u32>,
+    source: *mut u32,
+) -> cuda_graph::Result<NodeId> {
+    let args = (x, source as usize, 1u32, 0u32, N as u32);
+    // SAFETY: the kernel touches only `x` and a buffer that the library finds.
+    unsafe { q.launch(mix, LaunchConfig::for_elements(N), args) }
+}
+
+#[test]
+fn a_kernel_is_ordered_by_a_buffer_whose_address_is_one_of_its_values() {
+    test(|rig| {
+        let (mix, mut stream, producer) = (rig.module.kernel("mix")?, rig.stream(), rig.stream());
+        for mode in Mode::ALL {
+            let (mut x, mut source) = (stream.zeroed(N)?, producer.zeroed(N)?);
+            rig.slow_fill(&mut producer.queue(), &mut source, 5, SLOW)?;
+            mode.run(&mut stream, |q| {
+                add_from_address(&mix, q, &mut x, source.as_raw())?;
+                q.fork(|q| rig.slow_fill(q, &mut source, 10, SLOW))?;
+                add_from_address(&mix, q, &mut x, source.as_raw())
+            })?;
+            producer.queue().fill(&mut source, 0)?;
+            assert_eq!(stream.download(&x)?, [15; N], "{mode:?}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_patch_of_such_a_value_moves_the_hold_to_the_new_buffer() {
+    test(|rig| {
+        let (mix, stream, pool) = (rig.module.kernel("mix")?, rig.stream(), rig.device.pool()?);
+        let (mut x, first) = (stream.zeroed(N)?, stream.upload(&[1u32; N])?);
+        let options = GraphOptions::new();
+        let (graph, node) = Graph::record_with(&rig.device, options, |q| {
+            add_from_address(&mix, q, &mut x, first.as_raw())
+        })?;
+        let exec = graph.instantiate()?;
+        drop((graph, first));
+        let (producer, in_use) = (rig.stream(), pool.stats()?.in_use);
+        for (value, sets_all) in [(10, false), (100, true)] {
+            exec.launch(&stream)?;
+            let mut next = producer.alloc::<u32>(N)?;
+            rig.slow_fill(&mut producer.queue(), &mut next, value, SLOW)?;
+            let address = next.as_raw() as usize;
+            // SAFETY: as in `add_from_address`.
+            unsafe {
+                if sets_all {
+                    exec.set_args(node, (&mut x, address, 1u32, 0u32, N as u32))
+                } else {
+                    exec.set_arg(node, 1, address)
+                }
+            }?;
+            drop(next);
+            assert_eq!(pool.stats()?.in_use, in_use);
+        }
+        exec.launch(&stream)?;
+        assert_eq!(stream.download(&x)?, [111; N]);
+        Ok(())
+    });
+}
