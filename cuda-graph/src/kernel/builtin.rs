@@ -6,8 +6,8 @@ use once_cell::sync::OnceCell;
 
 use super::{Kernel, Module};
 use crate::device::{Device, PerDevice};
-use crate::error::{ErrorKind, Result};
-use crate::runtime::{ThreadFlag, check_mode};
+use crate::error::Result;
+use crate::runtime::{ThreadFlag, check_mode, retry_once};
 
 thread_local! {
     static LOADING_ALL: Cell<bool> = const { Cell::new(false) };
@@ -69,7 +69,7 @@ impl Device {
         if LOADING_ALL.get() {
             return;
         }
-        let _ = DONE.get(self, |_| OnceCell::new()).get_or_try_init(|| {
+        DONE.get(self, |_| OnceCell::new()).get_or_init(|| {
             let _loading = ThreadFlag::raise(&LOADING_ALL);
             for (builtin, may_be_needed) in [
                 (Builtin::Fill, true),
@@ -79,15 +79,10 @@ impl Device {
                 (Builtin::Relay, self.compute_capability() >= (9, 0)),
                 (Builtin::Watch, check_mode()),
             ] {
-                // A lack of memory may pass, so the next stream or module tries again.
-                if may_be_needed
-                    && let Err(error) = builtin.on(self)
-                    && error.kind() == ErrorKind::OutOfMemory
-                {
-                    return Err(error);
+                if may_be_needed {
+                    let _ = retry_once(|| builtin.on(self).map(drop));
                 }
             }
-            Ok(())
         });
     }
 }

@@ -234,10 +234,12 @@ fn the_first_use_of_the_librarys_own_kernels_waits_for_no_other_stream() {
 fn a_kernel_of_the_librarys_that_fails_to_load_early_is_loaded_when_needed() {
     Child::new().run(|| {
         let device = Device::new(0).unwrap();
-        let (stream, struck) = Fault::named("cudaLibraryLoadData")
-            .code(cuda_graph::sys::cudaError_t::cudaErrorJitCompilationDisabled)
-            .during(|| Stream::new(&device).unwrap());
-        assert!(struck.is_some());
+        let fault = Fault::named("cudaLibraryLoadData")
+            .code(cuda_graph::sys::cudaError_t::cudaErrorJitCompilationDisabled);
+        // Both tries at the first kernel fail.
+        let ((stream, first), second) =
+            (fault.skip(1)).during(|| fault.during(|| Stream::new(&device).unwrap()));
+        assert!(first.is_some() && second.is_some());
         assert_no_pending_error();
         let mut wide = stream.alloc::<u64>(1).unwrap();
         stream.queue().fill(&mut wide, 1).unwrap();
