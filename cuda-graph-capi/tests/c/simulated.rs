@@ -3,13 +3,16 @@
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use cuda_graph::sys;
+use cuda_graph::{Device, Stream, sys};
 use cuda_graph_capi::{CGR_OK, cgr_collect};
 
 /// Must come before any other call.
 #[unsafe(no_mangle)]
 pub extern "C" fn cgr_simulator_start() {
     cuda_graph_sim::init();
+    // The first stream loads the library's own kernels, which are kept for good.
+    drop(Device::new(0).and_then(|device| Stream::new(&device)));
+    complaints(false);
 }
 
 /// Runs all pending work, then prints and counts the races and uses after free so far, and the
@@ -20,7 +23,7 @@ pub extern "C" fn cgr_simulator_complaints() -> usize {
 }
 
 /// The same, but the modules that are live now are accepted from here on. The library loads its own
-/// kernels when they are first needed, and keeps them.
+/// kernels once, and keeps them.
 #[unsafe(no_mangle)]
 pub extern "C" fn cgr_simulator_complaints_after_warm_up() -> usize {
     complaints(false)
