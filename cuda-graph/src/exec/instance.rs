@@ -9,7 +9,7 @@ use cuda_graph_sys::{self as sys, cudaGraphInstantiateFlags as Flags};
 use super::ExecOptions;
 use super::disable::{DisabledNodes, blanked};
 use super::uses::ExecUses;
-use crate::device::ReleaseAfter;
+use crate::device::{Points, ReleaseAfter};
 use crate::error::{Error, Refusal, Result, bail};
 use crate::foreign::{Finding, FindingKind, left_allocated, node_type};
 use crate::graph::{BuiltGraph, RawExec};
@@ -239,15 +239,15 @@ impl Instance {
     /// Keeps what its launches need until they have finished, just before it is dropped. CUDA lets a
     /// running exec be destroyed, but driver 580 then sometimes crashes or hangs.
     pub(super) fn retire(&mut self, plan: &Arc<Plan>, uses: &ExecUses) {
-        let mut last = uses.last_launch().filter(|_| self.launched);
-        if last.is_none() && self.built().raw.summary.conditional {
-            // Its destruction is put off all the same, behind a point that has passed. It has allocated nothing.
-            last = plan.device.service().ok().map(|line| line.point(0));
+        let last = Points::from_iter(uses.last_launch().filter(|_| self.launched));
+        if last.is_empty() {
+            if !self.built().raw.summary.conditional {
+                return;
+            }
+            // Its destruction is put off all the same, but it has allocated nothing.
             self.unfreed.clear();
         }
-        let Some(last) = last else {
-            return;
-        };
+        let device = plan.device;
         // SAFETY: the last launch leaves it allocated, and the options say that the exec frees it.
         let own =
             |address| unsafe { FreeOnDrop::new(plan.device, Allocator::GraphNode, address, 0) };
@@ -259,10 +259,7 @@ impl Instance {
             let kept = built
                 .dropped_exec
                 .keep(self.raw.clone(), unfreed, last.clone());
-            let (device, after) = (
-                last.line.device(),
-                ReleaseAfter::Points([last].into_iter().collect()),
-            );
+            let after = ReleaseAfter::Points(last);
             // CUDA waits for the whole device when it destroys an exec that has conditional nodes.
             if built.raw.summary.conditional {
                 device.retire_blocking(after, 0, (kept, plan));

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use cuda_graph_sys::CUgraphExec_st;
 
-use crate::device::{Device, Point};
+use crate::device::{Device, Point, Points};
 use crate::error::Result;
 use crate::foreign::RawGraph;
 use crate::memory::FreeOnDrop;
@@ -25,8 +25,8 @@ pub(crate) struct DroppedExec(Arc<Mutex<DroppedExecState>>);
 
 #[derive(Default)]
 struct DroppedExecState {
-    /// The exec and its allocations, with the end of its last launch.
-    exec: Option<(RawExec, UnfreedAllocations, Point)>,
+    /// The exec and its allocations, with the end of its last launch if it had one.
+    exec: Option<(RawExec, UnfreedAllocations, Points)>,
     /// Whether the library's stream frees addresses that the next exec allocates again.
     frees: bool,
 }
@@ -40,7 +40,7 @@ impl DroppedExec {
         &self,
         exec: RawExec,
         unfreed: UnfreedAllocations,
-        last: Point,
+        last: Points,
     ) -> impl Send + use<> {
         let mut state = lock(&self.0);
         state.frees |= !unfreed.0.is_empty();
@@ -57,7 +57,7 @@ impl DroppedExec {
             return Ok(());
         }
         device.run_relaxed(|| {
-            last.as_ref().map_or(Ok(()), Point::wait)?;
+            last.iter().flatten().try_for_each(Point::wait)?;
             self.destroy_if_finished();
             if frees {
                 device.service()?.synchronize()?;
@@ -69,7 +69,11 @@ impl DroppedExec {
     fn destroy_if_finished(&self) {
         // Destroyed under the lock, so that whoever finds nothing here can instantiate.
         let mut state = lock(&self.0);
-        drop(state.exec.take_if(|(.., last)| last.is_known_past()));
+        drop(
+            state
+                .exec
+                .take_if(|(.., last)| last.iter().all(Point::is_known_past)),
+        );
     }
 }
 
