@@ -11,7 +11,7 @@ use super::order::CaptureOrder;
 use super::read::CaptureReader;
 use crate::device::{Device, MemoryKind, ResourceUse, Stream};
 use crate::error::{Result, bail};
-use crate::queue::{ForeignCall, StreamCapture};
+use crate::queue::{CaptureRules, ForeignCall, StreamCapture};
 use crate::runtime::{Owned, cuda, out};
 use crate::track::{Access, Span};
 
@@ -63,6 +63,7 @@ pub(super) struct LentBuffer {
 
 pub(super) fn capture(
     device: Device,
+    rules: CaptureRules,
     uses: &[ResourceUse<'_>],
     call: ForeignCall<'_>,
 ) -> Result<Captures> {
@@ -71,7 +72,7 @@ pub(super) fn capture(
         .iter()
         .map(|one| (one.address(), one.span.len()))
         .collect();
-    let graph = StreamCapture::of_foreign(&stream, |raw| call(raw, &real))?;
+    let graph = StreamCapture::of_foreign(&stream, rules, |raw| call(raw, &real))?;
     // SAFETY: the graph is ours alone.
     let first = device.run_relaxed(|| unsafe { reader.read(graph.raw(), [0, 0]) })?;
     if first.is_empty() {
@@ -86,7 +87,15 @@ pub(super) fn capture(
     let mut unproven: Vec<_> = first.iter().filter(is_allocation).collect();
     let mut repeats = Vec::new();
     for shift in (0..MOST_REPEATS).map(|count| count * GRANULE) {
-        let repeat = capture_again(&stream, &mut reader, uses, (&first, &order), shift, call)?;
+        let repeat = capture_again(
+            &stream,
+            rules,
+            &mut reader,
+            uses,
+            (&first, &order),
+            shift,
+            call,
+        )?;
         unproven.retain(|node| !low_bits_differ(node.word(0), repeat.nodes[node.index].word(0)));
         repeats.push(repeat);
         if unproven.is_empty() {
@@ -110,6 +119,7 @@ pub(super) fn capture(
 /// Captures the closure with decoys for its buffers, and with its temporaries `shift` bytes further on.
 fn capture_again(
     stream: &Stream,
+    rules: CaptureRules,
     reader: &mut CaptureReader,
     uses: &[ResourceUse<'_>],
     (first, order): (&[CapturedNode], &CaptureOrder),
@@ -120,7 +130,7 @@ fn capture_again(
     let mut moved: Vec<_> = uses.iter().map(|one| (0, one.span.len())).collect();
     // CUDA gives two graphs that are both alive different addresses for their allocations.
     let (mut decoys, holes) = (Decoys::default(), holes_for(first, order));
-    let again = StreamCapture::of_foreign(stream, |raw| {
+    let again = StreamCapture::of_foreign(stream, rules, |raw| {
         device.run(|| {
             if shift > 0 {
                 decoys.shift(shift, uses, &holes, raw)?;

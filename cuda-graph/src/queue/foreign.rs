@@ -5,21 +5,16 @@ use std::sync::Arc;
 use cuda_graph_sys as sys;
 use smallvec::SmallVec;
 
-use super::{CaptureCursor, Destination, Queue, Recorder, StreamCapture};
+use super::{Destination, Queue};
 use crate::device::{Device, EnqueueKind, PerDevice, Resource, ResourceUse, Stream};
 use crate::error::{Result, bail};
-use crate::foreign::{Fact, NodeReader, RawGraph, ReadNode, report_likely_faults};
-use crate::memory::{MemoryRef, Region};
+use crate::memory::Region;
 use crate::node_id::NodeId;
-use crate::op::{
-    Action, Arg, ForeignGraph, InputWatch, Op, Operands, Pointers, WatchStep, regions,
-    sealed::Shape,
-};
-use crate::plan::{NodeWork, Plan, add_plain_node};
+use crate::op::{Action, Arg, InputWatch, Op, Operands, Pointers, regions, sealed::Shape};
 use crate::track::Access;
 
 /// An address and a length in bytes for each operand.
-type OperandSpans = SmallVec<[(usize, usize); 16]>;
+pub(super) type OperandSpans = SmallVec<[(usize, usize); 16]>;
 /// The caller's closure, which takes a stream and those spans.
 pub(crate) type ForeignCall<'a> =
     &'a mut dyn FnMut(sys::cudaStream_t, &[(usize, usize)]) -> Result<()>;
@@ -29,10 +24,11 @@ pub(crate) type ForeignCall<'a> =
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ForeignOptions {
-    key: Option<u64>,
-    unordered: bool,
+    pub(super) key: Option<u64>,
+    pub(crate) unordered: bool,
     may_be_empty: bool,
     forbids_capture: bool,
+    pub(crate) allows_pageable: bool,
     /// Another stream that the closure issues work on, and that safe code can reach.
     pub(crate) shared_stream: Option<usize>,
 }
@@ -74,6 +70,15 @@ impl ForeignOptions {
         self
     }
 
+    /// Allows the work to copy from or to pageable host memory, such as a `Vec` or a local array.
+    /// That memory must then stay allocated for as long as the graph can be launched. By default
+    /// such a copy is a [`Check`](crate::ErrorKind::Check) error when it is captured, because every
+    /// launch uses the same address again.
+    pub fn allow_pageable(mut self, on: bool) -> Self {
+        self.allows_pageable = on;
+        self
+    }
+
     /// Allows the closure to issue no work while it is captured. By default that is a
     /// [`Capture`](crate::ErrorKind::Capture) error, because it usually means that the work went to
     /// another stream. It is never an error if every buffer that the closure writes is empty.
@@ -96,8 +101,16 @@ impl Queue<'_> {
     /// needs. [`Graph::audit`](crate::Graph::audit) shows what the captured work points at.
     ///
     /// # Errors
-    /// The closure's own error, or [`Capture`](crate::ErrorKind::Capture) if it
-    /// [captures nothing](ForeignOptions::may_be_empty). In either case the whole recording fails.
+    /// The closure's own error. If its work is being captured, also:
+    ///
+    /// - [`Capture`](crate::ErrorKind::Capture) if it
+    ///   [captures nothing](ForeignOptions::may_be_empty), leaves work on
+    ///   [stream 0](crate::GraphOptions::allow_default_stream), or makes a call that a capture
+    ///   [forbids](crate::GraphOptions::capture_mode), such as `cudaMalloc`;
+    /// - [`Check`](crate::ErrorKind::Check) if it copies
+    ///   [pageable memory](ForeignOptions::allow_pageable), or fills or copies into a `&` buffer.
+    ///
+    /// After any of these the whole recording fails.
     ///
     /// # Safety
     /// The closure issues work only on the stream that it is given, or on streams that it forks from
@@ -155,6 +168,9 @@ impl Queue<'_> {
                         "a condition handle cannot be given to foreign work"
                     );
                 }
+                for one in args.iter().filter_map(Arg::as_shared_use) {
+                    one.resource.expose();
+                }
                 options.may_be_empty |= writes_only_empty_buffers(args);
                 let mut args: SmallVec<[Arg<'_>; 17]> = args.iter().cloned().collect();
                 if !options.unordered {
@@ -208,7 +224,7 @@ fn writes_only_empty_buffers(args: &[Arg<'_>]) -> bool {
 }
 
 impl ForeignOptions {
-    fn check_may_capture(&self) -> Result<()> {
+    pub(super) fn check_may_capture(&self) -> Result<()> {
         if self.forbids_capture {
             bail!(
                 Capture,
@@ -219,7 +235,7 @@ impl ForeignOptions {
         Ok(())
     }
 
-    fn check_not_empty(&self, added_nodes: bool) -> Result<()> {
+    pub(super) fn check_not_empty(&self, added_nodes: bool) -> Result<()> {
         if !added_nodes && !self.may_be_empty {
             bail!(
                 Capture,
@@ -228,143 +244,5 @@ impl ForeignOptions {
             );
         }
         Ok(())
-    }
-}
-
-/// What was read from the nodes of the foreign call `id`, after any likely fault has been reported.
-fn facts_of_call(id: NodeId, nodes: Vec<ReadNode>) -> Result<Vec<(NodeId, Fact)>> {
-    let facts = nodes.into_iter().flat_map(|(_, facts)| facts);
-    let facts: Vec<_> = facts.map(|fact| (id, fact)).collect();
-    report_likely_faults(&facts).map(|()| facts)
-}
-
-impl Recorder {
-    fn foreign(
-        &mut self,
-        options: &ForeignOptions,
-        args: &[Arg<'_>],
-        call: ForeignCall<'_>,
-    ) -> Result<NodeId> {
-        let (index, op) = (self.count, Op::new(&Action::Foreign(None), args));
-        self.check(op)?;
-        let has_scratch =
-            regions(args).any(|(region, _)| matches!(region.memory, MemoryRef::Scratch { .. }));
-        self.or_fail(|this| {
-            // While it matches the last recording, its scratch has the addresses that it had there.
-            let mut captured = None;
-            if let Some(previous) = this.mode.previous()
-                && this.could_be_a_patch(op)
-                && (!has_scratch || this.would_plan_alike(&previous.layout))
-            {
-                let spans: OperandSpans = previous.spans(args).collect();
-                let graph = this.as_child(index, options, op, &spans, call)?;
-                if this
-                    .take_as_expected(Op::new(&Action::Foreign(Some(graph.clone())), args), None)?
-                {
-                    return Ok(());
-                }
-                captured = Some(graph);
-            }
-            this.push(NodeWork::new(op, None))?;
-            if has_scratch && captured.is_some() {
-                let end = this.checkpoint();
-                this.with_planner(|planner, plan| planner.repeat(plan, &[end]))?;
-            } else if has_scratch || this.is_in_capture() {
-                this.plan_so_far()?;
-            }
-            let spans: OperandSpans = this.plan.spans(args).collect();
-            if this.is_in_capture() {
-                return this.with_cursor(|cursor, plan| {
-                    cursor.capture_in_place(plan, index, options, |raw| call(raw, &spans))
-                });
-            }
-            let foreign =
-                captured.map_or_else(|| this.as_child(index, options, op, &spans, call), Ok)?;
-            assert_eq!(
-                *foreign.spans, *spans,
-                "cuda-graph moved scratch that foreign work has captured"
-            );
-            this.total_nodes += foreign.graph.summary.nodes;
-            this.plan.nodes[index].work.action = Action::Foreign(Some(foreign));
-            Ok(())
-        })?;
-        Ok(self.plan.id_of(index))
-    }
-
-    /// Captures the work as a graph of its own, unless the last recording's will do.
-    fn as_child(
-        &mut self,
-        index: usize,
-        options: &ForeignOptions,
-        op: Op<'_>,
-        spans: &[(usize, usize)],
-        call: ForeignCall<'_>,
-    ) -> Result<Arc<ForeignGraph>> {
-        let key = options.key;
-        let previous = self.mode.previous().zip(key);
-        if let Some(foreign) =
-            previous.and_then(|(previous, key)| self.keyed.take(previous, index, key, op, spans))
-        {
-            self.check_child(&foreign.graph.summary)?;
-            return Ok(foreign);
-        }
-        options.check_may_capture()?;
-        let device = self.plan.device;
-        let side = match &self.side_stream {
-            Some(side) => side,
-            None => self.side_stream.insert(Stream::new(&device)?),
-        };
-        let raw = StreamCapture::of_foreign(side, |stream| call(stream, spans))?;
-        // SAFETY: the graph is ours alone.
-        let (nodes, graph) = device.run_relaxed(|| unsafe {
-            let nodes = NodeReader::default().read(RawGraph::nodes_of(raw.raw())?)?;
-            options.check_not_empty(!nodes.is_empty())?;
-            if nodes.is_empty() {
-                add_plain_node(raw.raw(), &Action::Empty, &[])?;
-            }
-            Ok((nodes, RawGraph::survey(raw)?))
-        })?;
-        self.check_child(&graph.summary)?;
-        let facts = facts_of_call(self.plan.id_of(index), nodes)?;
-        Ok(Arc::new(ForeignGraph {
-            graph,
-            key,
-            spans: spans.into(),
-            facts: facts.into_iter().map(|(_, fact)| fact).collect(),
-        }))
-    }
-}
-
-impl CaptureCursor {
-    /// Lets foreign work add its nodes straight to the capture, as the planned node `index`.
-    fn capture_in_place(
-        &mut self,
-        plan: &mut Plan,
-        index: usize,
-        options: &ForeignOptions,
-        work: impl FnOnce(sys::cudaStream_t) -> Result<()>,
-    ) -> Result<()> {
-        options.check_may_capture()?;
-        let mut before = self.position_for(plan, index)?;
-        self.note_undeclared(&before.deps)?;
-        let shared = options.shared_stream.map(|raw| raw as sys::cudaStream_t);
-        if let Some(shared) = shared.filter(|&shared| shared != self.capture.raw()) {
-            // An earlier call may have left it in the capture, and this one would join what it holds.
-            self.refuse_strays(shared, &before, "cudarc's stream")?;
-        }
-        let watch = InputWatch::of(plan.device, plan.nodes[index].work.op(), &|region| {
-            plan.address(region, &[])
-        })?;
-        self.add_watch(watch.as_ref(), WatchStep::Before, &mut before)?;
-        self.capture.move_to(&before.deps, &before.data)?;
-        self.capture.lend(plan.device, work)?;
-        let mut after = self.capture.position()?;
-        let added_nodes = after.deps.iter().any(|node| !before.deps.contains(node));
-        options.check_not_empty(added_nodes)?;
-        let nodes = self.read_back_from(&after.deps)?;
-        let added_nodes = !nodes.is_empty();
-        plan.facts.extend(facts_of_call(plan.id_of(index), nodes)?);
-        self.add_watch(watch.as_ref(), WatchStep::After, &mut after)?;
-        self.add_foreign(index, &after, added_nodes)
     }
 }

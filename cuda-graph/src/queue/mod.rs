@@ -9,7 +9,7 @@
 //! | capture | also plans it at once, and adds its node to a stream's capture | `capture_cursor.rs` |
 //! | compare | compares it with the last recording, and keeps only the differences | `compare.rs` |
 //!
-//! Foreign work is captured in every mode (`foreign.rs`), as a child graph or straight into the capture.
+//! Foreign work is captured in every mode (`foreign_call.rs`), as a child graph or straight into the capture.
 //!
 //! # Invariants
 //!
@@ -20,12 +20,15 @@
 //! - Scratch is used only in the recording, and the body, that made it.
 
 mod capture_cursor;
+mod capture_rules;
 mod checks;
 mod compare;
 mod emptied;
 mod foreign;
+mod foreign_call;
 mod keyed_foreign;
 mod lend;
+mod lent_scratch;
 mod memory_ops;
 mod queue;
 mod recorder;
@@ -33,6 +36,8 @@ mod stream_capture;
 mod transfer;
 
 pub(crate) use capture_cursor::{CaptureCursor, CaptureReading};
+pub use capture_rules::CaptureMode;
+pub(crate) use capture_rules::CaptureRules;
 pub(crate) use compare::Differences;
 pub(crate) use emptied::sink_for;
 pub use foreign::ForeignOptions;
