@@ -135,10 +135,7 @@ impl CapturedNode {
 
 /// Says why node `index`, which is `what`, cannot be imported.
 pub(super) fn refusal(index: usize, what: impl fmt::Display, reason: impl fmt::Display) -> Error {
-    let message = format!(
-        "cannot import node {index} of the capture ({what}): {reason}. A plain capture can still hold this work, if \
-         it is the same on every call"
-    );
+    let message = format!("cannot import node {index} of the capture ({what}): {reason}");
     Error::new(ErrorKind::Unsupported, message)
 }
 

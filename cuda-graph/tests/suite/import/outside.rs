@@ -1,32 +1,81 @@
 //! Outside memory that is not one plain allocation: reserved ranges, and pageable memory.
 
-use cuda_graph::{ErrorKind, ExecOptions, FindingKind, GrowingBuffer, Result};
+use std::ffi::c_void;
+use std::mem::transmute;
+use std::ptr::null_mut;
+
+use cuda_graph::{ErrorKind, ExecOptions, FindingKind};
 use cuda_graph_sim::{Child, Config};
+use cuda_graph_sys::driver as types;
 
 use super::library::{import, overlapped};
-use crate::foreign::other::{N, RawMemory, RawStream, hand_over};
+use crate::foreign::other::{N, RawMemory, RawStream, call, hand_over};
 use crate::graphs::{assert_fails, edges_of};
-use crate::rig::{Rig, test};
+use crate::rig::test;
 
 /// The elements in a page of 2 MiB.
 const PAGE: usize = 1 << 19;
 
-/// A reserved range of three mappings, as PyTorch's pool has, which an import is not told of.
-fn three_mappings(rig: &Rig) -> Result<GrowingBuffer<u32>> {
-    let mut range = GrowingBuffer::new(rig.device.pool()?, 3 * PAGE)?;
-    for pages in 1..=3 {
-        range.grow_to(pages * PAGE)?;
+/// Calls a function of the driver API, which must succeed.
+macro_rules! driver {
+    ($name:literal as $type:ident($($argument:expr),*)) => {{
+        let mut function = null_mut();
+        // SAFETY: the type is the function's own, and each call passes valid places and live handles.
+        unsafe {
+            call!(cudaGetDriverEntryPointByVersion($name.as_ptr(), &mut function, 12080, 0, null_mut())).unwrap();
+            let function = transmute::<*mut c_void, types::$type>(function).unwrap();
+            assert_eq!(function($($argument),*).0, 0, "{:?}", $name);
+        }
+    }};
+}
+
+/// The other code's reserved range with three mappings, as PyTorch's pool has.
+struct ThreeMappings(*mut u32);
+
+impl ThreeMappings {
+    fn new() -> Self {
+        // SAFETY: a location is a kind and an id, however the toolkit wraps the id. This is device 0.
+        let location = unsafe { transmute::<[i32; 2], types::CUmemLocation>([1, 0]) };
+        let properties = types::CUmemAllocationProp_v1 {
+            type_: types::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            location,
+            ..Default::default()
+        };
+        let access = types::CUmemAccessDesc_v1 {
+            location,
+            flags: types::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let (mut start, mut memory, bytes) = (0, 0, 4 * PAGE);
+        driver!(c"cuMemAddressReserve" as PFN_cuMemAddressReserve_v10020(&mut start, 3 * bytes, 0, 0, 0));
+        for page in (start..).step_by(bytes).take(3) {
+            driver!(c"cuMemCreate" as PFN_cuMemCreate_v10020(&mut memory, bytes, &properties, 0));
+            driver!(c"cuMemMap" as PFN_cuMemMap_v10020(page, bytes, 0, memory, 0));
+            driver!(c"cuMemSetAccess" as PFN_cuMemSetAccess_v10020(page, bytes, &access, 1));
+            driver!(c"cuMemRelease" as PFN_cuMemRelease_v10020(memory));
+        }
+        Self(start as *mut u32)
     }
-    Ok(range)
+}
+
+impl Drop for ThreeMappings {
+    fn drop(&mut self) {
+        for page in (self.0 as types::CUdeviceptr_v2..)
+            .step_by(4 * PAGE)
+            .take(3)
+        {
+            driver!(c"cuMemUnmap" as PFN_cuMemUnmap_v10020(page, 4 * PAGE));
+        }
+        driver!(c"cuMemAddressFree" as PFN_cuMemAddressFree_v10020(self.0 as _, 3 * 4 * PAGE));
+    }
 }
 
 #[test]
 fn two_pointers_into_one_allocation_or_reservation_are_the_same_memory() {
     test(|rig| {
         let (stream, side) = (rig.stream(), RawStream::new()?);
-        let (range, plain) = (three_mappings(rig)?, RawMemory::new()?);
+        let (range, plain) = (ThreeMappings::new(), RawMemory::new()?);
         let (x, mut out) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
-        for (start, distance) in [(range.as_raw(), PAGE), (plain.ptr(), 1)] {
+        for (start, distance) in [(range.0, PAGE), (plain.ptr(), 1)] {
             let at = |place: usize| start.wrapping_add(place * distance);
             let (graph, _) = overlapped(rig, (&x, &mut out), |library, (x, out)| {
                 library.mix(at(0), x, 0, 1)?;
@@ -48,8 +97,8 @@ fn each_mapping_that_is_pointed_at_or_filled_is_watched() {
     test(|rig| {
         let stream = rig.stream();
         for (fills, mappings) in [(false, 2), (true, 3)] {
-            let range = three_mappings(rig)?;
-            let page = |index: usize| range.as_raw().wrapping_add(index * PAGE);
+            let range = ThreeMappings::new();
+            let page = |index: usize| range.0.wrapping_add(index * PAGE);
             let (graph, _) = import(rig, (), |library, ()| {
                 if fills {
                     library.set(page(0), 0, 3 * PAGE)
@@ -66,7 +115,6 @@ fn each_mapping_that_is_pointed_at_or_filled_is_watched() {
             exec.launch(&stream)?;
             stream.synchronize()?;
             drop(range);
-            rig.device.collect()?;
             assert_fails(exec.launch(&stream), ErrorKind::Check, "freed allocation");
         }
         Ok(())

@@ -140,14 +140,16 @@ fn an_allocation_that_outlives_the_closure() {
 #[test]
 fn copies_that_cannot_be_followed() {
     test(|rig| {
-        let copy = "node 0 of the capture (a copy)";
         let on_host = [0u32; LEN];
-        assert_refused(rig, [copy, "pageable"], |library, out, _, _| {
+        let mut out = rig.stream().zeroed::<u32>(LEN)?;
+        let imported = import(rig, (&mut out,), |library, (out,)| {
             library.copy(out, on_host.as_ptr(), LEN)
-        })?;
-        assert_refused(rig, [copy, "passed as `&`"], |library, out, x, _| {
-            library.copy(x.cast_mut(), out, LEN)
-        })?;
+        });
+        assert_fails(imported, ErrorKind::Unsupported, "pageable");
+        let imported = import(rig, (&out,), |library, (x,)| {
+            library.set(x.cast_mut(), 0, LEN)
+        });
+        assert_fails(imported, ErrorKind::Unsupported, "passed as `&`");
 
         // SAFETY: the output is a valid place.
         let table = made(|table| unsafe { call!(cudaHostAlloc(table, 8, 0)) })?;
