@@ -88,7 +88,8 @@ pub(super) fn capture(
     let mut repeats = Vec::new();
     for shift in (0..MOST_REPEATS).map(|count| count * GRANULE) {
         let repeat = capture_again(
-            (&stream, rules),
+            &stream,
+            rules,
             &mut reader,
             uses,
             (&first, &order),
@@ -117,7 +118,8 @@ pub(super) fn capture(
 
 /// Captures the closure with decoys for its buffers, and with its temporaries `shift` bytes further on.
 fn capture_again(
-    (stream, rules): (&Stream, CaptureRules),
+    stream: &Stream,
+    rules: CaptureRules,
     reader: &mut CaptureReader,
     uses: &[ResourceUse<'_>],
     (first, order): (&[CapturedNode], &CaptureOrder),
