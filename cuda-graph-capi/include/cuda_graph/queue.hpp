@@ -62,8 +62,8 @@ class Queue {
             cgr_launch(handle_, kernel.get(), grid.x, grid.y, grid.z, block.x, block.y, block.z, config.shared_bytes));
     }
 
-    // Declares a buffer that the next launch, foreign call or host function reaches without being passed it, such as a
-    // module's variable.
+    // Declares a buffer that the next launch, foreign call or host function reaches without being passed it, as
+    // through a table of addresses.
     Queue &reads(BufferArg<const void> buffer) { return use(buffer); }
     Queue &writes(BufferArg<void> buffer) { return use(buffer); }
 

@@ -87,7 +87,10 @@ impl Outside {
             self.build == Build::Simulated,
         );
         let mut sources = self.sources(folder, "c")?;
-        sources.retain(|path| simulated || !path.ends_with("foreign.c"));
+        // These call the simulator's stand-ins for other code.
+        sources.retain(|path| {
+            simulated || !(path.ends_with("foreign.c") || path.ends_with("mistakes.c"))
+        });
         self.compiler("cc", &format!("--cflags --libs {package}"))
             .args(STRICT)
             .args(["-std=c99", "-pthread", "-I", folder, "-o", &name])

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -203,22 +203,4 @@ pub fn on_another_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
 pub fn trap(rig: &Rig, q: &mut Queue<'_>) -> Result<NodeId> {
     // SAFETY: the kernel takes no arguments and touches no memory.
     unsafe { q.launch(&rig.module.kernel("trap_now")?, LaunchConfig::new(1, 1), ()) }
-}
-
-/// Collects what the library logs from now on. A process can do so once.
-pub fn keep_warnings() -> &'static Mutex<Vec<String>> {
-    static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    struct Keeper;
-    impl log::Log for Keeper {
-        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-            true
-        }
-        fn log(&self, record: &log::Record<'_>) {
-            WARNINGS.lock().unwrap().push(record.args().to_string());
-        }
-        fn flush(&self) {}
-    }
-    log::set_logger(&Keeper).unwrap();
-    log::set_max_level(log::LevelFilter::Warn);
-    &WARNINGS
 }

@@ -145,7 +145,12 @@ impl Other {
 ///
 /// # Safety
 /// The stream is live, and the arguments suit the kernel.
-unsafe fn launch(kernel: &Kernel, stream: cudaStream_t, threads: u32, words: &[u64]) -> Result<()> {
+pub unsafe fn launch(
+    kernel: &Kernel,
+    stream: cudaStream_t,
+    threads: u32,
+    words: &[u64],
+) -> Result<()> {
     let mut args: Vec<*mut c_void> = words
         .iter()
         .map(|word| ptr::from_ref(word).cast_mut().cast())

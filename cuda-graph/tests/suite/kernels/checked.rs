@@ -8,7 +8,7 @@ use cuda_graph_sim::{Child, Fault};
 
 use super::structs::{array_of, gather_params};
 use crate::basics::support::in_child;
-use crate::foreign::other::call;
+use crate::foreign::other::{call, launch};
 use crate::graphs::{assert_fails, cells, load, read};
 use crate::rig::{Mode, Rig};
 
@@ -54,7 +54,8 @@ fn a_kernel_that_changes_an_input_fails_the_next_wait_and_is_named() {
 fn one_changed_byte_of_a_large_input_to_foreign_work_is_noticed() {
     checking(|rig| {
         let mut stream = rig.stream();
-        let (mut out, x) = (stream.zeroed::<u8>(1)?, stream.zeroed::<u8>(3_000_001)?);
+        let (mut out, x) = (stream.zeroed::<u8>(1)?, stream.zeroed::<u8>(3_000_004)?);
+        let add = rig.module.kernel("add_scalar")?;
         for (mode, (start, at)) in
             Mode::ALL
                 .into_iter()
@@ -62,8 +63,9 @@ fn one_changed_byte_of_a_large_input_to_foreign_work_is_noticed() {
         {
             // SAFETY: it breaks the contract on purpose, with no other work on the buffer meanwhile.
             mode.run(&mut stream, |q| unsafe {
-                q.foreign((&mut out, x.view(start..)?), |raw, (_, x)| {
-                    call!(cudaMemsetAsync(x.add(at).cast_mut().cast(), 1, 1, raw))
+                q.foreign((&mut out, x.view(start..3_000_001)?), |raw, (_, x)| {
+                    let byte = x.add(at) as u64;
+                    launch(&add, raw, 1, &[byte / 4 * 4, 1 << (byte % 4 * 8), 1])
                 })
             })?;
             assert_fails(
