@@ -126,7 +126,7 @@ typedef int32_t (*cgr_turn_work)(struct cgr_queue *queue, const struct cgr_buffe
 // Names one operation of one graph, for the setters of that graph's execs. It is 0 where there is no graph.
 typedef uint64_t cgr_node;
 
-// One of those choices. A switch is on if its value is not 0, and off by default.
+// One of those choices. A switch is on if its value is not 0, and off by default unless it says otherwise.
 typedef int32_t cgr_option;
 
 // A figure that `cgr_graph_stat` reads.
@@ -232,6 +232,9 @@ typedef int32_t cgr_manager_figure;
 // It is an error if it would have to be captured, as for a collective that the other ranks do not capture again.
 #define CGR_FOREIGN_NO_CAPTURE 4
 
+// It may copy from or to pageable host memory, which you keep allocated for as long as the graph.
+#define CGR_FOREIGN_ALLOW_PAGEABLE 8
+
 // For graphs and managers, a switch: add no edge that the reads and writes do not need, even for speed or memory.
 #define CGR_OPTION_EXACT 1
 
@@ -245,14 +248,31 @@ typedef int32_t cgr_manager_figure;
 #define CGR_OPTION_TIMED 4
 
 // For execs and managers, a switch: before each launch, free what foreign work left allocated in the last one.
+// If the work leaves any, `CGR_OPTION_CALLER_FREES` must be set too.
 #define CGR_OPTION_AUTO_FREE 5
 
-// For execs and managers, a switch: before each launch, check that no memory that foreign work uses was freed.
+// For execs and managers, a switch that is on by default: before each launch, check that no memory was freed that
+// foreign work uses, or that was wrapped with no destructor.
 #define CGR_OPTION_CHECK_ALLOCATIONS 6
 
 // For imports, a switch: two operations wait for each other only if their arguments point into the same memory.
 // The caller vouches that no kernels share data in another way, such as a texture or a table of pointers.
 #define CGR_OPTION_OVERLAP 7
+
+// For execs and managers: who frees what the very last launch leaves allocated. It is you if the value is not 0, and
+// otherwise the exec. There is no default.
+#define CGR_OPTION_CALLER_FREES 8
+
+// For graphs and managers, a switch: let captured code call `cudaMalloc` and `cudaFree`. They take effect at once, so
+// what the graph uses must stay allocated.
+#define CGR_OPTION_RELAXED_CAPTURE 9
+
+// For graphs and managers, a switch: do not refuse work on stream 0 while your code is being captured. Such work is
+// missing from every replay. Set this if other threads use stream 0.
+#define CGR_OPTION_ALLOW_DEFAULT_STREAM 10
+
+// For graphs, a switch: let a step use its buffers at once, which then comes before all of the graph's work.
+#define CGR_OPTION_ALLOW_EAGER_WORK 11
 
 // The number of nodes.
 #define CGR_GRAPH_NODES 1
@@ -424,8 +444,9 @@ cgr_status cgr_buffer_alloc(const struct cgr_pool *pool,
 // Wraps device memory that other code allocated, which must stay valid until `destructor(user)`.
 // That is called once the handle, and every slice, graph and launch that uses it, is gone.
 //
-// Other code's accesses, and those through another wrapping of the same bytes, are the caller's to
-// order, for example by sharing a stream.
+// If `destructor` is null, each use checks that the memory is still allocated, and otherwise gives
+// `CGR_CHECK_FAILED`. The same bytes may be wrapped again, but a part of them may not: use
+// `cgr_buffer_slice`. Other code's accesses are the caller's to order, for example by sharing a stream.
 cgr_status cgr_buffer_wrap(int32_t device,
                            void *address,
                            size_t bytes,
@@ -778,12 +799,22 @@ cgr_status cgr_graph_import(int32_t device,
 
 // Takes over a `cudaGraph_t`, which the library then destroys. After a failure it is still the caller's.
 // `buffers` and `accesses` declare the `count` buffers that it uses; the rest of its memory must outlive it.
+// Its launches keep their order with all other foreign work.
 cgr_status cgr_graph_adopt(int32_t device,
                            struct CUgraph_st *raw,
                            const struct cgr_buffer *const *buffers,
                            const cgr_access *accesses,
                            size_t count,
                            struct cgr_graph **out);
+
+// `cgr_graph_adopt` with flags, of which `CGR_FOREIGN_UNORDERED` and `CGR_FOREIGN_ALLOW_PAGEABLE` apply.
+cgr_status cgr_graph_adopt_with(int32_t device,
+                                cgr_foreign_flags flags,
+                                struct CUgraph_st *raw,
+                                const struct cgr_buffer *const *buffers,
+                                const cgr_access *accesses,
+                                size_t count,
+                                struct cgr_graph **out);
 
 // Gives a copy as a `cudaGraph_t`, which the caller destroys. What it points at lives until CUDA has finished
 // with it and its execs, but their launches are the caller's to order. CUDA cannot copy a graph that has
