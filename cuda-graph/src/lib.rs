@@ -107,23 +107,21 @@
 
 #[doc(hidden)]
 pub mod binding;
-#[cfg(feature = "cudarc")]
-mod cudarc;
 mod device;
 mod error;
 mod exec;
-mod foreign;
 mod graph;
-mod import;
+mod interop;
 mod kernel;
 pub mod limits;
 mod manager;
-mod measure;
 mod memory;
 mod node_id;
 mod op;
 mod plan;
 mod queue;
+mod raw;
+mod record;
 mod runtime;
 mod track;
 
@@ -131,27 +129,27 @@ pub use bytemuck;
 /// CUDA's runtime API under its C names. Its contents follow the toolkit that it is built against.
 pub use cuda_graph_sys as sys;
 
-#[cfg(feature = "cudarc")]
-pub use crate::cudarc::{CudaSlices, CudarcOperands, CudarcStream};
 pub use crate::device::{
     BorrowedStream, Completion, Device, DeviceLimits, Event, MemoryInfo, Priority, Stream,
     StreamId, StreamPool, Versions, availability, devices, is_available, versions,
 };
 pub use crate::error::{Error, ErrorKind, Refusal, Result};
-pub use crate::exec::{ExecOptions, GraphExec, Outcome};
-pub use crate::foreign::{Audit, Finding, FindingKind};
+pub use crate::exec::{
+    ExecOptions, ExecStats, GraphExec, NodeTime, Outcome, Profile, Timings, Trend,
+};
 pub use crate::graph::{
     CaptureSession, CaptureStream, Condition, ConditionHandle, Graph, GraphBuilder, GraphMemory,
     GraphOptions, NodeInfo, NodeKind, Topology,
 };
-pub use crate::import::{ImportOptions, ImportReport};
+pub use crate::interop::{Audit, ImportOptions, ImportReport};
+#[cfg(feature = "cudarc")]
+pub use crate::interop::{CudaSlices, CudarcOperands, CudarcStream};
 #[cfg(feature = "nvrtc")]
 pub use crate::kernel::CompileOptions;
 pub use crate::kernel::{
     Dim3, Kernel, KernelResources, LaunchConfig, Module, Occupancy, OccupancyLimit,
 };
 pub use crate::manager::{Buckets, GraphManager, KeyedCapture, ManagerOptions, ManagerStats};
-pub use crate::measure::{ExecStats, NodeTime, Profile, Timings, Trend};
 #[cfg(unix)]
 pub use crate::memory::ImportedPool;
 pub use crate::memory::{
@@ -164,7 +162,9 @@ pub use crate::op::{
     ArgList, Indirect, KernelArg, KernelArgs, Operand, Operands, Optional, Pointers, Slices,
     StructArg, indirect, optional,
 };
-pub use crate::queue::{CaptureMode, ForeignOptions, Queue, Strides};
+pub use crate::queue::{Queue, Strides};
+pub use crate::raw::{Finding, FindingKind};
+pub use crate::record::{CaptureMode, ForeignOptions};
 
 /// The types that most programs use.
 pub mod prelude {

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-const LAYERS: [&str; 15] = [
-    "runtime", "track", "device", "memory", "kernel", "foreign", "op", "plan", "queue", "graph",
-    "import", "measure", "exec", "manager", "cudarc",
+const LAYERS: [&str; 14] = [
+    "runtime", "track", "device", "memory", "kernel", "raw", "op", "plan", "record", "queue",
+    "graph", "exec", "manager", "interop",
 ];
 
 pub fn check(src: &Path) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::memory::Region;
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op};
 use crate::plan::{EdgeKind, NodeWork, OpDiff, Plan};
-use crate::queue::sink_for;
+use crate::record::sink_for;
 use crate::track::{Access, Span};
 
 /// The nodes that are off, by index.

@@ -9,13 +9,13 @@ use cuda_graph_sys::{self as sys, cudaError_t};
 use super::ExecOptions;
 use super::description::ExecDescription;
 use super::instance::Instance;
+use super::measure::{ExecCounters, ExecStats};
 use super::uses::ExecUses;
 use crate::device::{Device, PoolId, Resource, Spare, Stream, Timeline, UserValue, in_foreign};
 use crate::error::{Error, Result, bail};
-use crate::foreign::allocated_bytes;
 use crate::graph::{Graph, GraphMemory};
-use crate::measure::{ExecCounters, ExecStats};
 use crate::plan::Plan;
+use crate::raw::allocated_bytes;
 use crate::runtime::{cuda, lock};
 
 /// An *exec*: the executable form of a [`Graph`], made by [`Graph::instantiate`] and ready to

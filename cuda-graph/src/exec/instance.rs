@@ -11,11 +11,11 @@ use super::disable::{DisabledNodes, blanked};
 use super::uses::ExecUses;
 use crate::device::{Points, ReleaseAfter};
 use crate::error::{Error, Refusal, Result, bail};
-use crate::foreign::{Finding, FindingKind, left_allocated, node_type};
 use crate::graph::{BuiltGraph, RawExec};
 use crate::memory::{Allocator, FreeOnDrop};
 use crate::op::{InputWatch, NodeParams};
 use crate::plan::Plan;
+use crate::raw::{Finding, FindingKind, left_allocated, node_type};
 use crate::runtime::{Owned, copying, cuda};
 
 /// An exec as CUDA knows it. A `GraphExec` gets a new one whenever it is rebuilt.

@@ -28,6 +28,7 @@ mod description;
 mod disable;
 mod exec;
 mod instance;
+mod measure;
 mod options;
 mod profile;
 mod rebind;
@@ -36,5 +37,6 @@ mod update;
 mod uses;
 
 pub use exec::GraphExec;
+pub use measure::{ExecStats, NodeTime, Profile, Timings, Trend};
 pub use options::ExecOptions;
 pub use update::Outcome;

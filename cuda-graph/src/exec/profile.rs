@@ -2,11 +2,11 @@
 
 use super::disable::blanked;
 use super::instance::Instance;
+use super::measure::{Profile, event_pair};
 use super::{ExecOptions, GraphExec};
 use crate::device::{Event, ReleaseAfter, Stream};
 use crate::error::{Result, bail};
 use crate::graph::BuiltGraph;
-use crate::measure::{Profile, event_pair};
 use crate::plan::{EdgeOrigin, EventPair, Node, NodeWork, Plan, Vertex, emit};
 use crate::runtime::cuda;
 

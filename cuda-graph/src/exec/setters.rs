@@ -10,8 +10,7 @@ use crate::device::SharedUse;
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::kernel::{ArgKind, KernelInfo, LaunchConfig};
-use crate::memory::Region;
-use crate::memory::{Source, Target};
+use crate::memory::{Region, Source, Target};
 use crate::node_id::NodeId;
 use crate::op::{
     Action, Arg, KernelArg, KernelArgs, Op, ValueBytes, given, may_hold_address, places_of,

@@ -15,7 +15,7 @@ use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::node_id::NodeId;
 use crate::plan::{Plan, PlanDiff};
-use crate::queue::Recorder;
+use crate::record::Recorder;
 use crate::runtime::{cuda, unlinking};
 
 /// What had to be done to bring an [exec](crate#terms) up to date with new work.

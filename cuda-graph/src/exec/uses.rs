@@ -9,14 +9,14 @@ use smallvec::SmallVec;
 
 use super::description::{Edit, ExecDescription};
 use super::disable::StandIn;
+use super::measure::LaunchTimer;
 use crate::device::{
     Device, ExecOrdering, Footprint, MemoryKind, Point, PoolId, ReleaseAfter, SharedUse, Spare,
     Timeline,
 };
 use crate::error::Result;
-use crate::foreign::OutsideAllocations;
-use crate::measure::LaunchTimer;
 use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan, UseIndex};
+use crate::raw::OutsideAllocations;
 use crate::runtime::cuda;
 
 /// With more users than this, a slot's usage may lag behind a patch and cover bytes that are no longer used.

@@ -7,7 +7,8 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::Arena;
 use crate::plan::ShapeOptions;
-use crate::queue::{CaptureMode, CaptureRules, Queue, Recorder};
+use crate::queue::Queue;
+use crate::record::{CaptureMode, CaptureRules, Recorder};
 
 /// Options for [recording or capturing](crate#terms) a graph.
 #[derive(Clone, Debug, Default)]

@@ -12,7 +12,8 @@ use super::{BuiltGraph, Graph, GraphOptions};
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::kernel::l2_window_attribute;
-use crate::queue::{CaptureCursor, Queue, Recorder, RecorderMode, StreamCapture};
+use crate::queue::Queue;
+use crate::record::{CaptureCursor, Recorder, RecorderMode, StreamCapture};
 use crate::runtime::forked;
 
 /// A capture in progress. CUDA turns the work that is issued on the stream into nodes, in the order

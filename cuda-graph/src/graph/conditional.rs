@@ -2,16 +2,16 @@
 
 use std::fmt;
 
-use super::Graph;
-use super::GraphOptions;
 use super::conditional_node::{BodyRecorder, Conditional, new_handle};
+use super::{Graph, GraphOptions};
 use crate::error::{Result, bail};
 use crate::memory::{
     Arena, DeviceBuffer, PinnedBuffer, Region, Source, Target, View, ViewMut, sealed,
 };
 use crate::node_id::NodeId;
 use crate::op::{Arg, ConditionalKind, sealed::KernelArg};
-use crate::queue::{Destination, Queue, Recorder};
+use crate::queue::{Destination, Queue};
+use crate::record::Recorder;
 use crate::track::Access;
 
 /// The value that a conditional tests: one `u32` or `i32` in a buffer or a view, or a

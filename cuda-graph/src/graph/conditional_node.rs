@@ -5,7 +5,8 @@ use crate::kernel::{Builtin, LaunchConfig};
 use crate::memory::{MemoryRef, Region, sealed};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, ConditionalKind, Op};
-use crate::queue::{Queue, Recorder};
+use crate::queue::Queue;
+use crate::record::Recorder;
 use crate::track::{Access, Span};
 
 /// Records the body with the given number.

@@ -10,8 +10,8 @@ use cuda_graph_sys::CUgraphExec_st;
 
 use crate::device::{Device, Point, Points};
 use crate::error::Result;
-use crate::foreign::RawGraph;
 use crate::memory::FreeOnDrop;
+use crate::raw::RawGraph;
 use crate::runtime::{Owned, lock};
 
 pub(crate) type RawExec = Arc<Owned<CUgraphExec_st>>;

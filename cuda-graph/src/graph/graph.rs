@@ -10,8 +10,8 @@ use super::GraphMemory;
 use super::dropped_exec::DroppedExec;
 use crate::device::Device;
 use crate::error::Result;
-use crate::foreign::{GraphSummary, RawGraph, allocated_bytes};
 use crate::plan::{NodeHandles, Plan, emit};
+use crate::raw::{GraphSummary, RawGraph, allocated_bytes};
 use crate::runtime::Owned;
 
 /// A description of GPU work that can be launched many times, each time with one call. Its *nodes*

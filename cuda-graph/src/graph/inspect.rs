@@ -7,10 +7,10 @@ use cuda_graph_sys::{self as sys, cudaGraphNodeType as Type};
 
 use super::Graph;
 use crate::error::{Error, ErrorKind, Result};
-use crate::foreign::{RawGraph, RawNode, kernel_name, node_type};
 use crate::node_id::NodeId;
 use crate::op::{Action, ConditionalKind};
 use crate::plan::Node;
+use crate::raw::{RawGraph, RawNode, kernel_name, node_type};
 use crate::runtime::{cuda, out};
 
 /// What a node does.

@@ -1,4 +1,4 @@
-//! [`Graph`]: making one by recording, capturing or adopting, and looking at it.
+//! [`Graph`]: making one by recording or capturing, and looking at it.
 //!
 //! A graph is a plan together with a [`BuiltGraph`], which is CUDA's copy of that plan. Children and
 //! conditionals are here too, because they put one graph inside another. On an eager queue those two
@@ -11,7 +11,6 @@
 //!   made are appended to both.
 //! - CUDA's graphs are not thread-safe, so every call on one is made under that graph's lock.
 
-mod audit;
 mod builder;
 mod capture;
 mod capture_stream;
@@ -23,7 +22,6 @@ mod dropped_exec;
 mod graph;
 mod inspect;
 mod memory;
-mod raw;
 mod unknown_nodes;
 
 pub use builder::{GraphBuilder, GraphOptions};
@@ -36,3 +34,4 @@ pub use graph::Graph;
 pub(crate) use inspect::title;
 pub use inspect::{NodeInfo, NodeKind, Topology};
 pub use memory::GraphMemory;
+pub(crate) use unknown_nodes::{NodeOrigin, add_unknown_nodes};

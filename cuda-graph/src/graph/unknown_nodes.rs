@@ -6,13 +6,13 @@ use cuda_graph_sys as sys;
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
-use crate::foreign::{Fact, GraphSummary, RawGraph, refuse_unsafe_copies};
 use crate::op::{Action, Op};
 use crate::plan::{Node, NodeHandles, NodeWork, Plan};
-use crate::queue::{CaptureReading, ForeignOptions, foreign_order};
+use crate::raw::{Fact, GraphSummary, RawGraph, refuse_unsafe_copies};
+use crate::record::{CaptureReading, ForeignOptions, foreign_order};
 
 /// Where a graph with other code's nodes came from.
-pub(super) enum NodeOrigin {
+pub(crate) enum NodeOrigin {
     /// A capture, which has read so much of it.
     Capture(CaptureReading),
     /// The caller of `from_raw`, who has vouched for all of it with these options.
@@ -23,7 +23,7 @@ pub(super) enum NodeOrigin {
 ///
 /// # Safety
 /// `raw` is live, no other thread uses it, and `handles` are its nodes for `plan`.
-pub(super) unsafe fn add_unknown_nodes(
+pub(crate) unsafe fn add_unknown_nodes(
     raw: sys::cudaGraph_t,
     plan: &mut Plan,
     handles: &mut NodeHandles,

@@ -13,7 +13,7 @@ use crate::device::{PoolId, Spare, SpareHolder};
 use crate::error::Result;
 use crate::exec::GraphExec;
 use crate::memory::MemoryPool;
-use crate::queue::Recorder;
+use crate::record::Recorder;
 use crate::runtime::lock;
 
 pub(super) struct ManagerStore<K> {

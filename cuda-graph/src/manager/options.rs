@@ -3,7 +3,7 @@
 use crate::exec::ExecOptions;
 use crate::graph::GraphOptions;
 use crate::memory::Arena;
-use crate::queue::CaptureMode;
+use crate::record::CaptureMode;
 
 /// Options for a [`GraphManager`](crate::GraphManager).
 #[derive(Clone, Debug)]

@@ -9,7 +9,8 @@ use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{GraphExec, Outcome};
 use crate::graph::Graph;
-use crate::queue::{Queue, Recorder};
+use crate::queue::Queue;
+use crate::record::Recorder;
 
 impl<K: Hash + Eq> GraphManager<K> {
     /// Runs the operations that `work` issues on `stream`, exactly once, by bringing the graph

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use super::GraphManager;
 use crate::error::Result;
-use crate::exec::GraphExec;
+use crate::exec::{ExecStats, GraphExec, Timings};
 use crate::graph::GraphMemory;
-use crate::measure::{ExecStats, Timings};
 use crate::memory::{MemoryPool, PoolStats};
 
 /// The manager's own counts, and those of the execs that have left it.

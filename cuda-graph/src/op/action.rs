@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::{Arg, HostCall, given, places_of};
 use crate::device::{Device, Event};
 use crate::error::{Result, bail};
-use crate::foreign::{Fact, RawGraph};
 use crate::kernel::{Kernel, KernelInfo, LaunchConfig};
 use crate::memory::{Region, SharedRef};
+use crate::raw::{Fact, RawGraph};
 use crate::track::Span;
 
 /// An action and its arguments, which name all the memory that it uses.

@@ -9,9 +9,9 @@ use cuda_graph_sys::{self as sys, cudaGraphNodeParams as Params, cudaGraphNodeTy
 use super::kernel_call::{launch_attributes, with_fill_launch, with_pointers};
 use super::{Action, Arg, ConditionalKind, CopyRows, HostCall, Op};
 use crate::error::{Error, Refusal, Result};
-use crate::foreign::RawNode;
 use crate::kernel::{KernelInfo, LaunchConfig};
 use crate::memory::Region;
+use crate::raw::RawNode;
 use crate::runtime::{RawHandle, cuda, driver, out, unlinking};
 
 /// What a node does, in the form of the API that can take it.

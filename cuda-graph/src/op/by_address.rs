@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 use super::{Arg, ValueBytes};
 use crate::device::{Device, MemoryKind, Resource, may_be_exposed};
 use crate::error::{Result, bail};
-use crate::foreign::Fact;
 use crate::kernel::KernelInfo;
 use crate::memory::Region;
+use crate::raw::Fact;
 use crate::track::{Access, Span, Usage};
 
 /// The words of a value that are placed as pointers would be.

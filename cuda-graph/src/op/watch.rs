@@ -13,9 +13,9 @@ use super::launch::launch;
 use super::{Action, Arg, NodeParams, Op, given, regions, set_attributes, with_params};
 use crate::device::Device;
 use crate::error::Result;
-use crate::foreign::{GraphSummary, RawGraph, RawNode};
 use crate::kernel::{Builtin, Kernel, LaunchConfig};
 use crate::memory::Region;
+use crate::raw::{GraphSummary, RawGraph, RawNode};
 use crate::runtime::{Owned, check_mode, cuda};
 use crate::track::{Access, Span};
 

@@ -6,15 +6,15 @@ use std::ptr;
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphEdgeData, cudaGraphNodeType};
 use smallvec::SmallVec;
 
-use super::shape::{ShapedNode, saves_edges, shape};
+use super::edges::{ShapedNode, saves_edges, shape};
 use super::verify::debug_verify_shape;
 use super::{EdgeKind, Node, Plan, Vertex};
 use crate::device::Event;
 use crate::error::Result;
-use crate::foreign::{RawNode, node_type};
 use crate::kernel::{Builtin, Kernel, LaunchConfig, as_attribute};
 use crate::memory::Region;
 use crate::op::{Action, ConditionalKind, InputWatch, NodeParams, Op, set_attributes, with_params};
+use crate::raw::{RawNode, node_type};
 use crate::runtime::{Owned, RawHandle, cuda, out};
 
 /// Each of CUDA's own fills costs a launch about a microsecond, and a kernel nothing. So in a recording with this

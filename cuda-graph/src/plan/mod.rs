@@ -3,19 +3,17 @@
 //! A [`Plan`] lists a graph's nodes in the order of issue, and owns everything that they point at. A
 //! recorder appends the nodes, and the [`Planner`] then runs its passes over them:
 //!
-//! 1. `edges.rs` gives each node the edges that its data needs. A long list of sources becomes a *join*, which
+//! 1. `edges/` gives each node the edges that its data needs. A long list of sources becomes a *join*, which
 //!    many nodes can share.
-//! 2. `scratch.rs` gives each temporary an address. It reuses memory where those edges make that safe, and adds
+//! 2. `scratch/` gives each temporary an address. It reuses memory where those edges make that safe, and adds
 //!    edges to reuse more once a budget is spent.
 //! 3. `verify.rs`, in debug builds, checks the result.
 //!
 //! A capture, and foreign work that uses scratch, need edges and addresses before the recording ends. So
 //! the passes can be run on the nodes so far, and later go on from there. They never revise an address.
 //!
-//! `emit.rs` builds CUDA's graph from a plan, in the form that `shape.rs` finds for it. `diff.rs` compares two
-//! operations or two plans, `use_index.rs` says whether a plan's edges suffice for a patch, and `uses.rs` sums up
-//! what a plan uses. Only `emit.rs` calls CUDA, and memory comes through [`ScratchMemory`], so the rest is tested
-//! without it.
+//! `emit.rs` builds CUDA's graph from a plan, `patch/` compares two plans, and `uses.rs` sums up what a plan uses.
+//! The passes make no CUDA call, and get memory through [`ScratchMemory`], so they are tested without CUDA.
 //!
 //! # Invariants
 //!
@@ -24,38 +22,25 @@
 //! 3. Two temporaries share bytes only if one's last use comes before the other's first.
 //! 4. Foreign work has captured the addresses that its operands now have.
 //!
-//! [`ScratchMemory`]: addresses::ScratchMemory
+//! [`ScratchMemory`]: scratch::ScratchMemory
 
-mod addresses;
-mod budget;
-mod chains;
-mod changes;
-mod dag;
-mod diff;
 mod edges;
 mod emit;
-mod keep_edges;
-mod lifetimes;
-mod order;
-mod paths;
+mod patch;
 mod plan;
 mod planner;
 mod scratch;
-mod shape;
 #[cfg(test)]
 mod tests;
-mod use_index;
 mod uses;
 mod verify;
 
-pub(crate) use addresses::ArenaShare;
-pub(crate) use changes::{NodeChange, NodeChanges};
-pub(crate) use diff::{OpDiff, PlanDiff};
 pub(crate) use emit::{EventPair, NodeHandles, add_plain_node, edge_data, emit};
+pub(crate) use patch::{NodeChange, NodeChanges, OpDiff, PlanDiff, UseIndex};
 pub(crate) use plan::{
     Checkpoint, Edge, EdgeKind, EdgeOrigin, KeptValue, Node, NodeWork, Plan, Scope, ScratchLayout,
     ScratchRequest, Vertex,
 };
 pub(crate) use planner::{Planner, ShapeOptions};
-pub(crate) use use_index::UseIndex;
+pub(crate) use scratch::ArenaShare;
 pub(crate) use uses::{LaunchListeners, MemoryKey};

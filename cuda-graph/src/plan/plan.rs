@@ -9,11 +9,11 @@ use super::ArenaShare;
 use super::emit::Fitting;
 use crate::device::{Device, Resource};
 use crate::error::{Result, bail};
-use crate::foreign::{Fact, GraphSummary};
 use crate::kernel::{CapturedLaunch, RawAttribute};
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op, regions};
+use crate::raw::{Fact, GraphSummary};
 use crate::runtime::{check_mode, next_id};
 use crate::track::SegmentRange;
 

@@ -1,9 +1,7 @@
 //! [`Planner`], which runs the passes in their order.
 
-use super::addresses::{AddressMap, ScratchMemory};
-use super::budget::Budget;
 use super::edges::EdgePass;
-use super::scratch::ScratchPass;
+use super::scratch::{AddressMap, Budget, ScratchMemory, ScratchPass};
 use super::verify::debug_verify;
 use super::{Checkpoint, MemoryKey, Plan, ScratchLayout};
 use crate::error::{ErrorKind, Result};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::{Node, NodeWork, Plan};
 use crate::device::{Event, Footprint, KeptAwake, RecordedUses, ResourceUse, SharedUse};
 use crate::error::Result;
-use crate::foreign::{Fact, OutsideAllocations};
 use crate::memory::{MemoryRef, Region, SharedRef};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, HostFn, UndeclaredBuffers, regions};
+use crate::raw::{Fact, OutsideAllocations};
 use crate::track::{Access, Span, Usage};
 
 /// The identity of some memory, whether or not it has an address yet.

@@ -4,8 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::paths::Paths;
-use super::shape::ShapedNode;
+use super::edges::{Paths, ShapedNode};
 use super::uses::{KeyedUse, MemoryKey};
 use super::{EdgeOrigin, Node, Plan, Vertex};
 use crate::device::SharedUse;

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 
-use super::{CaptureRules, Recorder};
 use crate::device::{Device, Event, ReleaseAfter, Stream, Timeline, UserValue};
 use crate::error::{Result, bail};
 use crate::kernel::{Kernel, LaunchConfig};
@@ -16,6 +15,7 @@ use crate::op::{
     Action, Arg, HostCall, HostFn, KernelArgs, Op, Operands, Slices, launch_quickly, regions,
     sealed::Shape,
 };
+use crate::record::{CaptureRules, Recorder};
 use crate::runtime::check_mode;
 
 /// The interface through which GPU work is issued, whether it is to run now or to become a graph.

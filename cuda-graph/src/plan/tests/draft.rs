@@ -4,11 +4,11 @@ use std::sync::{Arc, LazyLock};
 
 use crate::device::{Device, MemoryKind, Resource};
 use crate::error::Result;
-use crate::foreign::{GraphSummary, RawGraph};
 use crate::memory::{ArenaRange, MemoryRef, Region, SharedRef};
 use crate::op::{Action, Arg, ConditionalKind, Op};
-use crate::plan::addresses::ScratchMemory;
+use crate::plan::scratch::ScratchMemory;
 use crate::plan::*;
+use crate::raw::{GraphSummary, RawGraph};
 use crate::runtime::Owned;
 use crate::track::{Access, Span};
 

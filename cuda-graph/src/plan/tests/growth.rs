@@ -2,7 +2,7 @@
 
 use super::draft::*;
 use crate::memory::{ALIGNMENT, Region};
-use crate::plan::shape::shape;
+use crate::plan::edges::shape;
 use crate::plan::*;
 use crate::track::assert_linear;
 

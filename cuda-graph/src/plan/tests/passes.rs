@@ -7,11 +7,11 @@ use proptest::prelude::*;
 use super::draft::*;
 use super::programs::*;
 use crate::error::Refusal;
-use crate::foreign::GraphSummary;
 use crate::memory::{ALIGNMENT, Region};
 use crate::op::{Action, Arg, ForeignGraph, Op};
 use crate::plan::verify::{Violation, verify};
 use crate::plan::*;
+use crate::raw::GraphSummary;
 
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(CASES))]
@@ -209,6 +209,7 @@ fn verify_catches_scratch_that_moved_after_foreign_work_captured_it() {
         key: None,
         spans,
         facts: [].into(),
+        undeclared: Vec::new(),
     };
     plan.nodes[1].work.action = Action::Foreign(Some(Arc::new(foreign)));
     assert_eq!(verify(&plan), Ok(()));

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::draft::*;
 use super::programs::*;
-use crate::plan::shape::{LANES, ShapedNode, shape};
+use crate::plan::edges::{LANES, ShapedNode, shape};
 use crate::plan::verify::{Violation, verify_shape};
 use crate::plan::*;
 

@@ -1,0 +1,187 @@
+//! [`Graph::import`] and its options.
+
+use std::sync::Arc;
+
+use cuda_graph_sys as sys;
+
+use super::ImportReport;
+use super::capture::capture;
+use super::dependencies::Dependencies;
+use super::pointers::CapturedMemory;
+use super::translate::translate;
+use crate::device::Device;
+use crate::error::Result;
+use crate::graph::{Graph, GraphOptions};
+use crate::op::{Action, Arg, Op, Operands, Pointers, sealed::Shape};
+use crate::record::{ForeignCall, foreign_order};
+
+/// Options for [`Graph::import`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ImportOptions {
+    graph: GraphOptions,
+    overlap: bool,
+    unordered: bool,
+}
+
+impl ImportOptions {
+    /// Returns the defaults: the graph keeps the order of the work and has an arena of its own, and
+    /// its launches are ordered with all other foreign work.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the arena, the scratch budget and the shape, as for a recording.
+    pub fn graph(mut self, options: GraphOptions) -> Self {
+        self.graph = options;
+        self
+    }
+
+    /// Lets two operations run side by side unless their arguments point into the same memory. That
+    /// is faster if the work has independent parts.
+    ///
+    /// The caller of [`Graph::import`] then vouches that the arguments show all that kernels share:
+    ///
+    /// - Each kernel's arguments point into every temporary and declared buffer that it uses, or just
+    ///   past its end.
+    /// - They also point inside any other allocation that it uses, if any of the work writes that
+    ///   one. A texture object, a pointer that is stored in memory, and a pointer that is not aligned
+    ///   to 8 bytes do not count. So batched cuBLAS calls that take arrays of pointers do not qualify.
+    /// - Two kernels that have pointer arguments pass no data through a module's variable.
+    pub fn overlap(mut self, on: bool) -> Self {
+        self.overlap = on;
+        self
+    }
+
+    /// Orders the graph's launches only by its declared buffers and its arena, and not with all
+    /// other foreign work. If the graph shares any other memory with other work, and either side
+    /// writes that memory, the program must order the two itself.
+    pub fn unordered(mut self, on: bool) -> Self {
+        self.unordered = on;
+        self
+    }
+}
+
+impl Graph {
+    /// Turns the work of other CUDA code into an ordinary graph, which has fewer restrictions than a
+    /// plain capture of that work, and can be faster.
+    ///
+    /// The closure is given a raw stream and the addresses of `buffers`, as by
+    /// [`Queue::foreign`](crate::Queue::foreign). It may launch kernels, copy, fill, call libraries such as cuBLAS,
+    /// and use `cudaMallocAsync` and `cudaFreeAsync`. Nothing runs. Its allocations become scratch, and its
+    /// operations keep their order unless you ask for [overlap](ImportOptions::overlap). The result can have several
+    /// execs, be a child or a loop's body, be profiled, and have its device buffers
+    /// [rebound](crate::GraphExec::rebind).
+    ///
+    /// # The closure is captured at least twice
+    ///
+    /// After the first time, its allocations and its device buffers have other addresses, with no memory behind them.
+    /// Comparing the captures shows which bytes of each kernel's arguments are pointers. So the closure must
+    /// issue the same work each time, and free all that it allocates. If its first call ever loads or caches
+    /// something, run it once before the import.
+    ///
+    /// # Errors
+    ///
+    /// [`Varies`](crate::ErrorKind::Varies) if the captures differ in anything but those addresses, as
+    /// when a generator's offset is an argument. No single graph can stand for such work, so issue it
+    /// on every call through [`GraphManager::run`](crate::GraphManager::run).
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the import cannot keep a node. The error gives
+    /// the node and the reason. Examples are a host function, a copy of pageable memory, and an NCCL call.
+    ///
+    /// [`Capture`](crate::ErrorKind::Capture) if the closure issued nothing on the stream that it
+    /// was given, and [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if the capture has
+    /// [too many branches](crate::limits::MAX_IMPORTED_BRANCHES).
+    ///
+    /// # Safety
+    /// As for [`Queue::foreign`](crate::Queue::foreign), and the options are true. Also:
+    ///
+    /// - The closure passes the addresses that it is given or allocates only to its kernels, copies and fills, and
+    ///   keeps none. A kernel may store one for later kernels of the same launch.
+    /// - No argument is a number that is computed from those addresses, such as the distance between two
+    ///   temporaries. The import refuses one unless it is the same in every capture.
+    /// - A buffer is not rebound if the work also reaches it through an address from before the import, as in a
+    ///   texture object.
+    ///
+    /// ```
+    /// # use cuda_graph::{prelude::*, sys, Error, ImportOptions};
+    /// # cuda_graph_sim::init();
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let (input, mut output) = (stream.upload(&[1u8, 2, 3, 4])?, stream.alloc::<u8>(4)?);
+    /// // SAFETY: the work uses only the two buffers and its own temporary.
+    /// let (graph, report) = unsafe {
+    ///     Graph::import(&device, ImportOptions::new(), (&input, &mut output), |stream, (input, output)| {
+    ///         let (mut temporary, kind) = (std::ptr::null_mut(), sys::cudaMemcpyKind::cudaMemcpyDefault);
+    ///         Error::check_cuda("cudaMallocAsync", sys::cudaMallocAsync(&mut temporary, 4, stream).0)?;
+    ///         Error::check_cuda("cudaMemcpyAsync", sys::cudaMemcpyAsync(temporary, input.cast(), 4, kind, stream).0)?;
+    ///         Error::check_cuda("cudaMemcpyAsync", sys::cudaMemcpyAsync(output.cast(), temporary, 4, kind, stream).0)?;
+    ///         Error::check_cuda("cudaFreeAsync", sys::cudaFreeAsync(temporary, stream).0)
+    ///     })?
+    /// };
+    /// assert_eq!((report.nodes_before, report.nodes_after), (4, 2));
+    ///
+    /// let (exec, next) = (graph.instantiate()?, stream.upload(&[5u8, 6, 7, 8])?);
+    /// exec.rebind_input(&input, &next)?;
+    /// exec.launch(&stream)?;
+    /// assert_eq!(stream.download(&output)?, [5, 6, 7, 8]);
+    /// # Ok::<(), cuda_graph::Error>(())
+    /// ```
+    pub unsafe fn import<B: Operands>(
+        device: &Device,
+        options: ImportOptions,
+        buffers: B,
+        mut work: impl FnMut(sys::cudaStream_t, Pointers<B>) -> Result<()>,
+    ) -> Result<(Self, ImportReport)> {
+        let mut call = |stream, spans: &[(usize, usize)]| {
+            let pointers = B::Shape::pointers(&mut spans.iter().copied());
+            // The closure's error is passed around `run`, since it need not be about this device.
+            device.run(|| Ok(work(stream, pointers)))?
+        };
+        buffers.with_args(|buffers| import(*device, options, buffers, &mut call))
+    }
+}
+
+fn import(
+    device: Device,
+    options: ImportOptions,
+    buffers: &[Arg<'_>],
+    call: ForeignCall<'_>,
+) -> Result<(Graph, ImportReport)> {
+    let rules = options.graph.rules;
+    let recorder = options.graph.recorder(device)?;
+    Op::check_real(buffers)?;
+    recorder.check(Op::new(&Action::Foreign(None), buffers))?;
+    let uses: Vec<_> = buffers.iter().filter_map(Arg::as_use).collect();
+    let captures = capture(device, rules, &uses, call)?;
+    let (memory, dependencies) = device.run_relaxed(|| {
+        let memory = CapturedMemory::of(device, &captures, options.overlap)?;
+        Dependencies::of(&captures, &memory, options.overlap)
+            .map(|dependencies| (memory, dependencies))
+    })?;
+    let mut plan = translate(recorder, buffers, &captures.first, &memory, &dependencies)?;
+    plan.kept.push(Arc::new(captures.graph));
+    plan.declare_buffers_in(&plan.facts.clone())?;
+    if !options.unordered {
+        plan.declared.push(foreign_order(device));
+    }
+    let graph = Graph::of(plan)?;
+    let pointers = memory.pointers.iter().flatten();
+    let report = ImportReport {
+        nodes_before: captures.first.len(),
+        nodes_after: graph.len(),
+        depth_before: captures.order.depth,
+        depth_after: graph.inspect()?.depth(),
+        temporaries: memory.temporaries.len(),
+        pointers_moved: pointers.filter(|pointer| pointer.moved).count(),
+        scratch_bytes: graph
+            .plan
+            .layout
+            .memory
+            .uses()
+            .map(|one| one.span.len())
+            .sum(),
+        peak_live_bytes: memory.peak_bytes,
+    };
+    Ok((graph, report))
+}

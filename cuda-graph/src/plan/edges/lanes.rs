@@ -1,0 +1,247 @@
+//! Fitting a recording's edges to what the driver runs well.
+//!
+//! The driver launches a few long chains in almost no time, but each short one costs it about a microsecond, and
+//! instantiating is quadratic in a graph's width. So the nodes are dealt into *lanes*, in each of which every node
+//! follows the last. That implies most of the plan's edges, and those are left out. Where two wide phases meet, a
+//! join becomes an idle kernel, which the driver runs several times faster than an empty node.
+//!
+//! Edges are added only in the order of issue, and never put work behind a gate that it did not depend on. The
+//! result depends on the plan's edges and the kinds of its nodes, and on nothing that a patch can change.
+
+use smallvec::SmallVec;
+
+use super::chains::Chains;
+use super::dag::Dag;
+use crate::kernel::CapturedLaunch;
+use crate::op::Action;
+use crate::plan::{EdgeKind, NodeWork, Plan, Vertex};
+use crate::track::{Gates, count_steps};
+
+/// More lanes run tiny kernels no faster, and make a launch slower.
+pub(crate) const LANES: usize = 32;
+/// A graph of many chains gets this many lanes freely, and more only for work that would run at the same time.
+/// A chain whose side inputs come from several lanes runs no faster than its capture, and from one much faster.
+const FREE_LANES: usize = 2;
+/// A join is worth a kernel if it saves about this many edges.
+const EDGES_PER_KERNEL: usize = 100;
+
+/// A node or an idle kernel of CUDA's graph, and what it follows.
+pub(crate) struct ShapedNode {
+    pub(crate) vertex: Vertex,
+    pub(crate) sources: SmallVec<[Vertex; 2]>,
+}
+
+/// For each lane, one more than the place of its last vertex that is known to have finished.
+type LaneClock = [u32; LANES];
+
+struct Lane {
+    /// The place of its last vertex, and when that ends.
+    last: u32,
+    end: u32,
+    /// How many vertices the chains that were dealt to it have yet to add.
+    promised: u32,
+}
+
+#[derive(Default)]
+struct ShapedVertex {
+    lane: Option<usize>,
+    /// What has finished once it has.
+    clock: LaneClock,
+    /// When it would end if every node took one unit of time.
+    end: u32,
+    /// For a join that is no kernel, what its followers get their edges from.
+    inlined: Option<Vec<u32>>,
+}
+
+struct Shaper<'a> {
+    dag: &'a Dag,
+    chains: Chains,
+    /// By chain.
+    chain_lanes: Vec<Option<usize>>,
+    gates: Gates,
+    lanes: Vec<Lane>,
+    /// By place.
+    shaped: Vec<ShapedVertex>,
+}
+
+/// The top level of `plan` as CUDA should get it, or `None` if its own edges will do.
+pub(crate) fn shape(plan: &Plan, has_idle_kernel: bool) -> Option<Vec<ShapedNode>> {
+    if plan.joins.is_empty() && is_narrow(plan) {
+        return None;
+    }
+    let dag = Dag::of(plan, |node| node.scope == 0);
+    let chains = Chains::of(&dag);
+    let mut shaper = Shaper {
+        dag: &dag,
+        chain_lanes: vec![None; chains.len()],
+        chains,
+        gates: Gates::default(),
+        lanes: Vec::new(),
+        shaped: Vec::with_capacity(dag.vertices.len()),
+    };
+    let mut nodes = Vec::new();
+    for (place, &vertex) in dag.places().zip(&dag.vertices) {
+        let (is_node, is_gate, takes_lane) = match vertex {
+            Vertex::Node(index) => {
+                let work = &plan.nodes[index as usize].work;
+                (true, work.is_gate(), takes_lane(work))
+            }
+            Vertex::Join(_) => {
+                let is_kernel = has_idle_kernel
+                    && saves_edges(dag.sources(place).len(), shaper.chains.followers(place));
+                (is_kernel, false, is_kernel)
+            }
+        };
+        shaper.gates.push(place, is_gate, dag.sources(place));
+        let sources = shaper.add(place, takes_lane);
+        if is_node {
+            let sources = sources
+                .iter()
+                .map(|&source| dag.vertices[source as usize])
+                .collect();
+            nodes.push(ShapedNode { vertex, sources });
+        } else {
+            shaper.shaped[place as usize].inlined = Some(sources);
+        }
+    }
+    Some(nodes)
+}
+
+/// Whether an idle kernel is better than an edge from each of so many sources to each of so many followers.
+pub(crate) fn saves_edges(sources: usize, followers: usize) -> bool {
+    sources.min(LANES) * followers.min(LANES) >= EDGES_PER_KERNEL
+}
+
+/// Whether the plan, which has no joins, is a few chains. This is quick, since most are.
+fn is_narrow(plan: &Plan) -> bool {
+    let (mut is_continued, mut chains) = (vec![false; plan.nodes.len()], 0);
+    for node in plan.nodes.iter().filter(|node| node.scope == 0) {
+        let continues = node.edges.iter().any(|edge| {
+            matches!(edge.from, Vertex::Node(from) if !std::mem::replace(&mut is_continued[from as usize], true))
+        });
+        chains += usize::from(!continues);
+    }
+    chains <= LANES
+}
+
+/// Whether edges may be added to and from a node. Not if the user cares when it starts, or if it may take any time.
+fn takes_lane(work: &NodeWork) -> bool {
+    match &work.action {
+        Action::Kernel(_, config) => {
+            work.edge_kind() == EdgeKind::Full
+                && config.attributes.priority.is_none()
+                && !work
+                    .captured()
+                    .is_some_and(CapturedLaunch::cares_when_it_starts)
+        }
+        Action::Record(_) | Action::Conditional(..) => false,
+        _ => !work.is_gate(),
+    }
+}
+
+impl Shaper<'_> {
+    /// Adds the next vertex, and returns the places that it needs an edge from.
+    fn add(&mut self, place: u32, takes_lane: bool) -> Vec<u32> {
+        let mut sources = Vec::new();
+        for source in self.dag.sources(place) {
+            let inlined = self.shaped[*source as usize].inlined.as_deref();
+            sources.extend_from_slice(inlined.unwrap_or(std::slice::from_ref(source)));
+        }
+        let mut vertex = self.follow(&mut sources);
+        let chain = self.chains.chain(place);
+        let lane = takes_lane.then(|| self.lane_for(place, &vertex)).flatten();
+        if let Some(own) = self.chain_lanes[chain] {
+            self.lanes[own].promised -= 1;
+        }
+        if let Some(lane) = lane {
+            let last = std::mem::replace(&mut self.lanes[lane].last, place);
+            if last != place && vertex.clock[lane] <= last {
+                sources.push(last);
+                vertex = self.follow(&mut sources);
+            }
+            (vertex.lane, vertex.clock[lane]) = (Some(lane), place + 1);
+        }
+        vertex.end += u32::from(matches!(self.dag.vertices[place as usize], Vertex::Node(_)));
+        if let Some(lane) = lane {
+            self.lanes[lane].end = vertex.end;
+        }
+        self.shaped.push(vertex);
+        sources
+    }
+
+    /// A vertex that takes no time and follows `sources`, from which those are taken out that others imply.
+    fn follow(&self, sources: &mut Vec<u32>) -> ShapedVertex {
+        count_steps(sources.len());
+        let mut vertex = ShapedVertex::default();
+        // Latest first, since only a later vertex can imply an earlier one.
+        sources.sort_unstable_by(|a, b| b.cmp(a));
+        sources.dedup();
+        sources.retain(|&place| {
+            let source = &self.shaped[place as usize];
+            let is_needed = source.lane.is_none_or(|lane| vertex.clock[lane] <= place);
+            if is_needed {
+                vertex.end = vertex.end.max(source.end);
+                vertex.clock =
+                    std::array::from_fn(|lane| vertex.clock[lane].max(source.clock[lane]));
+            }
+            is_needed
+        });
+        sources.reverse();
+        vertex
+    }
+
+    /// The lane of the vertex's chain, which is dealt one if it has none that it may go on in.
+    fn lane_for(&mut self, place: u32, vertex: &ShapedVertex) -> Option<usize> {
+        let (chain, left) = (self.chains.chain(place), self.chains.left(place));
+        if let Some(own) = self.chain_lanes[chain] {
+            if self.may_join(own, place, vertex) {
+                return Some(own);
+            }
+            self.lanes[own].promised -= left;
+        }
+        let lane = self.choose_lane(place, vertex);
+        if lane == Some(self.lanes.len()) {
+            self.lanes.push(Lane {
+                last: place,
+                end: 0,
+                promised: 0,
+            });
+        }
+        self.chain_lanes[chain] = lane;
+        self.lanes[lane?].promised += left;
+        lane
+    }
+
+    fn may_join(&self, lane: usize, place: u32, vertex: &ShapedVertex) -> bool {
+        let last = self.lanes[lane].last;
+        vertex.clock[lane] > last || self.gates.allow_edge(last, place)
+    }
+
+    /// The lane that is likely to delay a new chain least. It may be the next new one.
+    fn choose_lane(&self, place: u32, vertex: &ShapedVertex) -> Option<usize> {
+        let all = 0..self.lanes.len();
+        let unpromised = all.clone().filter(|&lane| self.lanes[lane].promised == 0);
+        let is_allowed = |&lane: &usize| self.may_join(lane, place, vertex);
+        let end = |&lane: &usize| self.lanes[lane].end;
+        let new_below = |most| (self.lanes.len() < most).then_some(self.lanes.len());
+        let start = vertex.end.max(self.chains.wanted_start(place));
+        let free = if self.chains.len() <= LANES {
+            LANES
+        } else {
+            FREE_LANES
+        };
+
+        let finished = unpromised
+            .clone()
+            .find(|&lane| vertex.clock[lane] > self.lanes[lane].last);
+        let mut free_in_time = unpromised
+            .filter(|lane| end(lane) <= start)
+            .filter(is_allowed);
+        let load = |lane: &usize| end(lane) + self.lanes[*lane].promised;
+        finished
+            .or_else(|| new_below(free))
+            .or_else(|| free_in_time.next())
+            .or_else(|| new_below(LANES))
+            .or_else(|| all.filter(is_allowed).min_by_key(load))
+    }
+}

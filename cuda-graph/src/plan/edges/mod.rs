@@ -1,0 +1,17 @@
+//! Which nodes wait for which.
+//!
+//! `infer.rs` is the pass that gives each node the edges that its data needs. `order.rs` answers whether a path
+//! leads from one node to another. `lanes.rs` rearranges the edges into the form that the driver runs fastest,
+//! with the long chains that `chains.rs` finds.
+
+mod chains;
+mod dag;
+mod infer;
+mod lanes;
+mod order;
+mod paths;
+
+pub(crate) use infer::EdgePass;
+pub(crate) use lanes::{LANES, ShapedNode, saves_edges, shape};
+pub(crate) use order::{JOINED, NodeOrder};
+pub(crate) use paths::Paths;

@@ -1,0 +1,287 @@
+//! The pass that decides when the memory of a temporary can be used again, and makes the next user wait for that.
+//!
+//! `budget.rs` chooses a range for each temporary, and `addresses.rs` turns those choices into an arena's memory.
+//! The temporary *inherits* the earlier users of its range. Each of its *entries*, which are the users that follow
+//! none of its others, gets an edge from those that it does not follow anyway.
+
+use std::mem;
+
+use smallvec::SmallVec;
+
+use super::addresses::{AddressMap, ScratchMemory};
+use super::budget::{Budget, Candidate, Placement};
+use super::lifetimes::{Lifetimes, scratch_of};
+use crate::error::{Result, bail};
+use crate::plan::edges::{EdgePass, JOINED, NodeOrder};
+use crate::plan::uses::{KeyedUse, MemoryKey};
+use crate::plan::{Checkpoint, EdgeOrigin, Plan, Vertex};
+use crate::track::{Access, FreeRanges, SegmentRange, Span};
+
+/// The most entries of a temporary that the choice of its range looks at.
+const MOST_ENTRIES: usize = 64;
+
+pub(crate) struct ScratchPass<M> {
+    budget: Budget,
+    /// Whether each temporary goes where it lay before.
+    pub(crate) keeps_addresses: bool,
+    /// How many nodes it has visited.
+    done: usize,
+    lifetimes: Lifetimes,
+    /// By temporary.
+    inherited: Vec<EarlierUsers>,
+    scopes: Vec<ScopeScratch>,
+    pub(crate) addresses: AddressMap<M>,
+}
+
+#[derive(Default)]
+struct ScopeScratch {
+    /// What its temporaries have left free. A body may run many times, so nothing leaves it until its end.
+    free: FreeRanges,
+    /// The earlier users of what a body has taken from `free`, which its conditional inherits.
+    lent: EarlierUsers,
+}
+
+/// Places that a node must follow.
+#[derive(Default)]
+struct EarlierUsers {
+    places: Vec<u32>,
+    /// Made for the first node that needs an edge from them, if they are many.
+    join: Option<Vertex>,
+}
+
+impl<M: ScratchMemory> ScratchPass<M> {
+    pub(crate) fn new(addresses: AddressMap<M>, budget: Budget) -> Self {
+        Self {
+            budget,
+            keeps_addresses: false,
+            done: 0,
+            lifetimes: Lifetimes::default(),
+            inherited: Vec::new(),
+            scopes: Vec::new(),
+            addresses,
+        }
+    }
+
+    /// Goes back to the first node, with the least budget. Returns false, having done nothing, if that is no use.
+    pub(crate) fn start_again_with_least_memory(&mut self) -> bool {
+        let can = matches!(self.budget, Budget::Default | Budget::Bytes(_));
+        if can {
+            self.addresses.start_again();
+            *self = Self::new(mem::take(&mut self.addresses), Budget::Least);
+        }
+        can
+    }
+
+    /// Goes on from the last call, up to `end`, or with `None` to the end of a finished recording.
+    pub(crate) fn run(
+        &mut self,
+        plan: &mut Plan,
+        edges: &mut EdgePass,
+        end: Option<Checkpoint>,
+    ) -> Result<()> {
+        let nodes = self.done..end.map_or(plan.nodes.len(), |end| end.nodes);
+        for child in plan.nodes[nodes.clone()]
+            .iter()
+            .filter(|node| node.work.child.is_some())
+        {
+            self.addresses.avoid(&child.work.args)?;
+        }
+        if plan.scratch.is_empty() {
+            self.done = nodes.end;
+            return Ok(());
+        }
+        self.scopes
+            .resize_with(plan.scopes.len(), ScopeScratch::default);
+        self.inherited
+            .resize_with(plan.scratch.len(), EarlierUsers::default);
+        for scratch in self
+            .lifetimes
+            .look_ahead(plan, &edges.order, nodes.clone(), end)?
+        {
+            self.release_if_over(plan, &mut edges.order, scratch);
+        }
+        while self.done < nodes.end {
+            self.visit_next(plan, edges)?;
+        }
+        self.addresses.assign(plan)
+    }
+
+    /// Notes that the last node, which has been visited, also has `uses`. It will follow their earlier users, and so
+    /// needs no edges for the memory that they reused.
+    pub(crate) fn add_late_uses(&mut self, plan: &Plan, order: &NodeOrder, uses: &[KeyedUse]) {
+        let index = self.done as u32 - 1;
+        for &(key, ..) in uses {
+            if let MemoryKey::Scratch(scratch) = key {
+                (self.lifetimes).add_user(plan, scratch, index as usize, order.place_of(index));
+            }
+        }
+        if !plan.scratch.is_empty() {
+            self.lifetimes.visit(plan, index);
+        }
+    }
+
+    fn visit_next(&mut self, plan: &mut Plan, edges: &mut EdgePass) -> Result<()> {
+        let (index, scope) = (self.done as u32, plan.nodes[self.done].scope);
+        let place = edges.order.place_of(index);
+        for (scratch, ..) in scratch_of(&plan.nodes[self.done]) {
+            if self.addresses.range(scratch).is_none() {
+                self.place(plan, edges, scratch)?;
+            }
+        }
+        self.done += 1;
+        self.close_bodies(plan, &edges.order, index);
+        for scratch in self.lifetimes.visit(plan, index) {
+            let first = self.lifetimes.users(scratch).first().copied();
+            let is_entry =
+                |first| first == place || !edges.order.reachability.precedes(first, place);
+            if plan.scratch[scratch as usize].scope == scope && first.is_some_and(is_entry) {
+                self.inherited[scratch as usize].come_before(index, plan, &edges.order);
+            }
+            self.release_if_over(plan, &mut edges.order, scratch);
+        }
+        Ok(())
+    }
+
+    /// Gives a temporary its range, at its first use.
+    fn place(&mut self, plan: &Plan, edges: &EdgePass, scratch: u32) -> Result<()> {
+        let home = plan.scratch[scratch as usize].scope;
+        let range = match self.keeps_addresses {
+            true => self.addresses.earlier_range(scratch)?,
+            false => self.choose(plan, edges, scratch)?,
+        };
+        let Some(range) = range else { return Ok(()) };
+        self.addresses.place(scratch, range);
+        for scope in plan.scopes_outward(home) {
+            let ScopeScratch { free, lent } = &mut self.scopes[scope as usize];
+            let heir = if scope == home {
+                &mut self.inherited[scratch as usize]
+            } else {
+                lent
+            };
+            free.take(range, &mut heir.places);
+        }
+        Ok(())
+    }
+
+    fn choose(
+        &mut self,
+        plan: &Plan,
+        edges: &EdgePass,
+        scratch: u32,
+    ) -> Result<Option<SegmentRange>> {
+        let request = plan.scratch[scratch as usize];
+        if request.bytes == 0 {
+            return Ok(None);
+        }
+        self.addresses.open()?;
+        let (order, users) = (&edges.order, self.lifetimes.users(scratch));
+        let is_entry =
+            |&user: &u32| user == users[0] || !order.reachability.precedes(users[0], user);
+        let entries: SmallVec<_> = users
+            .iter()
+            .copied()
+            .filter(is_entry)
+            .take(MOST_ENTRIES)
+            .collect();
+        // Every later use follows a node that writes all of it.
+        let (node, whole) = (
+            &plan.nodes[self.done],
+            (scratch, Span::new(0, request.bytes), Access::Write),
+        );
+        let is_only_entry = node.scope == request.scope && scratch_of(node).any(|one| one == whole);
+        let may_gain_users = !self.lifetimes.is_dropped(scratch) || entries.is_empty();
+        let mut candidates = SmallVec::<[_; 2]>::new();
+        candidates.push(Candidate {
+            free: &self.scopes[request.scope as usize].free,
+            has_more_entries: !is_only_entry && (may_gain_users || entries.len() == MOST_ENTRIES),
+            entries,
+        });
+        for body in plan
+            .scopes_outward(request.scope)
+            .filter(|&scope| scope != 0)
+        {
+            let body = &plan.scopes[body as usize];
+            let is_planned =
+                (self.done..order.nodes()).contains(&(body.owner as usize)) && body.owner != 0;
+            candidates.push(Candidate {
+                free: &self.scopes[body.parent as usize].free,
+                entries: is_planned
+                    .then(|| order.place_of(body.owner))
+                    .into_iter()
+                    .collect(),
+                has_more_entries: !is_planned,
+            });
+        }
+        let placement = Placement {
+            budget: self.budget,
+            peak: self.lifetimes.peak(),
+            used: self.addresses.used(),
+            segments: self.addresses.segments(),
+            edges,
+            candidates: &candidates,
+            first_use: order.place_of(self.done as u32),
+            len: self
+                .addresses
+                .room_for(scratch, request.bytes, self.budget != Budget::Least),
+        };
+        match placement.choose() {
+            None => bail!(OutOfMemory, "the size of the graph's scratch overflows"),
+            range => Ok(range),
+        }
+    }
+
+    /// A conditional follows the earlier users of its bodies' scratch, and leaves all of that free behind it.
+    fn close_bodies(&mut self, plan: &mut Plan, order: &NodeOrder, index: u32) {
+        let node = &plan.nodes[index as usize];
+        let scope = node.scope as usize;
+        for &body in node.bodies() {
+            let unreleased = self.lifetimes.end_body(plan, body);
+            let ranges = unreleased
+                .into_iter()
+                .filter_map(|one| self.addresses.range(one));
+            for range in ranges.chain(mem::take(&mut self.scopes[body as usize].free).into_ranges())
+            {
+                self.scopes[scope]
+                    .free
+                    .add(range, [order.place_of(index)].into());
+            }
+        }
+        if !node.bodies().is_empty() {
+            mem::take(&mut self.scopes[scope].lent).come_before(index, plan, order);
+        }
+    }
+
+    fn release_if_over(&mut self, plan: &Plan, order: &mut NodeOrder, scratch: u32) {
+        if let Some(range) = self.addresses.range(scratch)
+            && let Some(users) = self.lifetimes.release_if_over(scratch, self.done)
+        {
+            self.inherited[scratch as usize] = EarlierUsers::default();
+            let scope = plan.scratch[scratch as usize].scope;
+            self.scopes[scope as usize]
+                .free
+                .add(range, order.last_of(&users));
+        }
+    }
+}
+
+impl EarlierUsers {
+    /// Gives node `index` the edges that it needs to follow them all.
+    fn come_before(&mut self, index: u32, plan: &mut Plan, order: &NodeOrder) {
+        let place = order.place_of(index);
+        let mut missing = self
+            .places
+            .iter()
+            .filter(|&&user| !order.reachability.precedes(user, place));
+        let vertex = |&user: &u32| order.vertex_at(user);
+        let node = &mut plan.nodes[index as usize];
+        if self.places.len() < JOINED {
+            node.add_edges(EdgeOrigin::Reuse, missing.map(vertex));
+        } else if missing.next().is_some() {
+            let join = *self.join.get_or_insert_with(|| {
+                plan.joins.push(self.places.iter().map(vertex).collect());
+                Vertex::Join(plan.joins.len() as u32 - 1)
+            });
+            node.add_edges(EdgeOrigin::Reuse, [join]);
+        }
+    }
+}
