@@ -13,7 +13,7 @@ use super::panics::PanicLog;
 use super::pressure::SpareHolders;
 use super::release::ReleaseQueue;
 use super::tracker::Tracker;
-use super::{Points, Timeline};
+use super::{Awaitable, Points, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{PrimaryContext, Relaxed, SelectedContext, cuda, lock, may_call, out};
 
@@ -167,6 +167,7 @@ impl Device {
     #[doc(alias = "cudaDeviceSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         self.usable()?;
+        self.check_steps_for_wait(Awaitable::Device)?;
         let points = self.latest_points();
         self.run_relaxed(|| points.iter().try_for_each(super::Point::wait))?;
         self.report_changed_inputs()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cuda_graph_sys::{self as sys, CUevent_st, cudaError_t};
 
-use super::{Device, Point, Stream};
+use super::{Awaitable, Device, Point, Stream};
 use crate::error::{Result, bail};
 use crate::runtime::{Owned, check, cuda, lock, out};
 
@@ -76,6 +76,7 @@ impl Event {
     /// event that was never recorded.
     #[doc(alias = "cudaEventQuery")]
     pub fn is_complete(&self) -> Result<bool> {
+        self.0.device.check_steps_for_wait(self.awaitable())?;
         query_event(self.0.device, &self.0.raw)
     }
 
@@ -83,6 +84,7 @@ impl Event {
     #[doc(alias = "cudaEventSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         self.0.device.usable()?;
+        self.0.device.check_steps_for_wait(self.awaitable())?;
         let recorded = lock(&self.0.recorded).clone();
         self.0
             .device
@@ -123,6 +125,10 @@ impl Event {
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
     }
 
+    pub(crate) fn awaitable(&self) -> Awaitable {
+        Awaitable::Event(self.as_raw().addr())
+    }
+
     pub(crate) fn note_recorded(&self, point: Point) {
         *lock(&self.0.recorded) = Some(point);
     }
@@ -152,6 +158,7 @@ impl Stream {
     #[doc(alias = "cudaStreamWaitEvent")]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         let line = self.ready()?;
+        event.device().check_steps_for_wait(event.awaitable())?;
         self.device()
             // SAFETY: both handles are kept.
             .run(|| unsafe { cuda!(cudaStreamWaitEvent(line.raw(), event.as_raw(), 0)) })?;

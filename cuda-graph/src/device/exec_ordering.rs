@@ -82,6 +82,12 @@ impl Footprint {
         })
     }
 
+    /// The uses of memory on which the host can take a guard.
+    pub(super) fn host_uses(&self) -> impl Iterator<Item = ResourceUse<'_>> {
+        let all = (self.pinned > 0).then(|| self.uses()).into_iter().flatten();
+        all.filter(|one| one.resource.kind.is_host_accessible())
+    }
+
     pub(crate) fn slots(&self) -> impl Iterator<Item = u32> {
         self.by_slot.keys().copied()
     }

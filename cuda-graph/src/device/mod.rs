@@ -72,7 +72,7 @@ pub(crate) use peer::issue_across_devices;
 pub(crate) use pressure::{MemoryRequest, PoolId, Spare, SpareHolder, is_device_full};
 pub(crate) use release::{ReleaseAfter, UserValue};
 pub(crate) use resource::{Backing, Block, BlockCache, Owner, Resource};
-pub(crate) use step::{RecordedUses, Step, StepKind, may_be_recording};
+pub(crate) use step::{Awaitable, RecordedUses, Step, StepKind, may_be_recording};
 pub use stream::{Priority, Stream};
 pub use stream_pool::{StreamId, StreamPool};
 pub(crate) use timeline::{Point, Points, Timeline};

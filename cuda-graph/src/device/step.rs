@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Device, Resource, ResourceUse};
+use super::{Device, Footprint, Resource, ResourceUse};
 use crate::error::{Result, bail};
 use crate::runtime::{forked, lock, next_id};
 use crate::track::{Access, Span, Usage, count_steps};
@@ -27,6 +27,9 @@ thread_local! {
     /// At least the number of steps that run on this thread. It is too high after a builder has moved away.
     static RUNNING_HERE: Cell<usize> = const { Cell::new(0) };
 }
+
+/// Stands for the thread of a run that has been recorded in full, and is being launched.
+const LAUNCHING: u64 = u64::MAX;
 
 fn thread_id() -> u64 {
     if THREAD_ID.get() == 0 {
@@ -47,6 +50,16 @@ pub(crate) trait RecordedUses: Send + Sync {
     fn visit_uses(&self, index: usize, visit: &mut dyn FnMut(ResourceUse<'_>));
 }
 
+/// Something that the host or a stream can wait for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Awaitable {
+    Device,
+    /// A stream, by the id of its timeline.
+    Stream(u64),
+    /// An event, by the address of its handle.
+    Event(usize),
+}
+
 /// Which work a step shuts out.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum StepKind {
@@ -56,8 +69,9 @@ pub(crate) enum StepKind {
     /// The same, except that the program has said that it knows what runs first. It shuts out nothing.
     GraphBesideEagerWork,
     /// Its graph is launched as soon as it ends, and stands for eager work. It also shuts out other threads'
-    /// guards, which eager work would have made wait.
-    Run,
+    /// guards until the launch, since eager work would have made them wait. The number is the id of the stream's
+    /// timeline.
+    Run(u64),
 }
 
 /// One recorder's operations so far, as the work that acts at once sees them.
@@ -86,6 +100,10 @@ struct StepUses {
     /// The uses that have yet to be added to `by_slot`.
     pending: Vec<(u32, Span, Access)>,
     by_slot: FxHashMap<u32, Usage>,
+    /// The waits that would cover one of its host functions or events, if its operations had run.
+    awaitable: FxHashSet<Awaitable>,
+    /// Exposed buffers that were dropped during the step. Other code's nodes that have yet to be read may use them.
+    dropped: Vec<Arc<Resource>>,
 }
 
 impl Step {
@@ -104,14 +122,13 @@ impl Step {
         Self(state)
     }
 
-    /// Starts to run on this thread, with no operations.
+    /// Starts to run on this thread. The step is new or has ended, so it has no operations.
     pub(crate) fn begin(
         &self,
         kind: StepKind,
         recording: u64,
         earlier: Option<Arc<dyn RecordedUses>>,
     ) {
-        self.end();
         let mut uses = lock(&self.0.uses);
         (uses.kind, uses.recording, uses.earlier) = (kind, recording, earlier);
         self.0.count.store(0, Relaxed);
@@ -125,24 +142,41 @@ impl Step {
         }
     }
 
-    /// Stops shutting out work, and lets go of the earlier recording.
-    pub(crate) fn end(&self) {
-        match self.0.thread.swap(0, Relaxed) {
-            0 => return,
-            thread if thread == thread_id() => {
-                RUNNING_HERE.set(RUNNING_HERE.get().saturating_sub(1));
-            }
-            _ => {}
+    /// Hands the step over to `thread`, which is 0 or [`LAUNCHING`].
+    fn leave_this_thread(&self, thread: u64) {
+        if self.0.thread.swap(thread, Relaxed) == thread_id() {
+            RUNNING_HERE.set(RUNNING_HERE.get().saturating_sub(1));
         }
+    }
+
+    /// Notes that all operations have been recorded, and lets go of the earlier recording, so that an exec can
+    /// patch that in place. `earlier_uses` is its footprint, if the caller has that at hand.
+    pub(crate) fn close(&self, earlier_uses: Option<&Footprint>) {
         let mut uses = lock(&self.0.uses);
-        uses.replaced.clear();
-        uses.pending.clear();
-        uses.by_slot.clear();
-        uses.indexed = 0;
+        let is_run = matches!(uses.kind, StepKind::Run(_));
+        self.leave_this_thread(if is_run { LAUNCHING } else { 0 });
+        match earlier_uses {
+            Some(footprint) => uses.pending.extend(footprint.host_uses().map(entry)),
+            None => uses.list_earlier_uses(self.0.count.load(Relaxed)),
+        }
         // Dropping a recording can run users' destructors, so that waits until the lock is given up.
         let earlier = uses.earlier.take();
         drop(uses);
         drop(earlier);
+    }
+
+    /// Stops shutting out work, and lets go of all that the step owns.
+    pub(crate) fn end(&self) {
+        self.leave_this_thread(0);
+        let mut uses = lock(&self.0.uses);
+        uses.replaced.clear();
+        uses.pending.clear();
+        uses.by_slot.clear();
+        uses.awaitable.clear();
+        uses.indexed = 0;
+        let owned = (uses.earlier.take(), std::mem::take(&mut uses.dropped));
+        drop(uses);
+        drop(owned);
     }
 
     #[inline]
@@ -150,13 +184,30 @@ impl Step {
         self.0.count.store(count, Relaxed);
     }
 
-    /// Notes uses of the operation at `index`, which is not the same as the earlier recording's.
-    pub(crate) fn add<'a>(&self, index: usize, new: impl Iterator<Item = ResourceUse<'a>>) {
+    /// Notes uses of an operation. `replaced` is its index, if the earlier recording has another operation there.
+    pub(crate) fn add<'a>(
+        &self,
+        replaced: Option<usize>,
+        new: impl Iterator<Item = ResourceUse<'a>>,
+    ) {
         let mut uses = lock(&self.0.uses);
         if uses.earlier.is_some() {
-            uses.replaced.insert(index);
+            uses.replaced.extend(replaced);
         }
-        uses.pending.extend(new.filter_map(entry));
+        uses.pending.extend(new.map(entry));
+    }
+
+    /// Notes a host function, whose effects the program may look at after waiting for the stream or the device.
+    pub(crate) fn add_host_function(&self) {
+        let mut uses = lock(&self.0.uses);
+        uses.awaitable.insert(Awaitable::Device);
+        if let StepKind::Run(stream) = uses.kind {
+            uses.awaitable.insert(Awaitable::Stream(stream));
+        }
+    }
+
+    pub(crate) fn add_event(&self, event: Awaitable) {
+        lock(&self.0.uses).awaitable.insert(event);
     }
 
     /// Notes that the program was given null for the address of scratch of this recording.
@@ -188,23 +239,25 @@ impl Drop for Step {
     }
 }
 
-/// Tokens are left out: a library may be warmed up eagerly in the middle of a step, on buffers of its own.
-fn entry(one: ResourceUse<'_>) -> Option<(u32, Span, Access)> {
-    let is_memory = one.resource.kind.is_memory();
-    is_memory.then_some((one.resource.slot, one.span, one.access))
+fn entry(one: ResourceUse<'_>) -> (u32, Span, Access) {
+    (one.resource.slot, one.span, one.access)
 }
 
 impl StepUses {
+    /// Adds to `pending` what the first `count` operations have in common with the earlier recording.
+    fn list_earlier_uses(&mut self, count: usize) {
+        let Some(earlier) = &self.earlier else { return };
+        for index in self.indexed..count {
+            if !self.replaced.contains(&index) {
+                earlier.visit_uses(index, &mut |one| self.pending.push(entry(one)));
+            }
+        }
+        self.indexed = count;
+    }
+
     /// Brings `by_slot` up to date with a step of `count` operations.
     fn index(&mut self, count: usize) {
-        if let Some(earlier) = &self.earlier {
-            for index in self.indexed..count {
-                if !self.replaced.contains(&index) {
-                    earlier.visit_uses(index, &mut |one| self.pending.extend(entry(one)));
-                }
-            }
-            self.indexed = count;
-        }
+        self.list_earlier_uses(count);
         count_steps(self.pending.len());
         for (slot, span, access) in self.pending.drain(..) {
             self.by_slot.entry(slot).or_default().add(span, access);
@@ -216,22 +269,46 @@ impl StepUses {
         let Some(usage) = usage.filter(|usage| usage.conflicts(one.span, one.access)) else {
             return Ok(());
         };
-        let what = one.resource.describe();
+        if !one.resource.kind.is_memory() {
+            return self.refuse(
+                "has foreign work or a host function that this call must follow (for foreign work that shares \
+                 nothing with it, set ForeignOptions::unordered)",
+            );
+        }
         let verb = if usage.conflicts(one.span, Access::Read) {
             "writes"
         } else {
             "reads"
         };
+        self.refuse(&format!("{verb} {}", one.resource.describe()))
+    }
+
+    fn refuse(&self, conflict: &str) -> Result<()> {
         let option = match self.kind {
-            StepKind::Run => "",
+            StepKind::Run(_) => "",
             _ => " If this call is meant to come first, set GraphOptions::allow_eager_work.",
         };
         bail!(
             Busy,
-            "a step that is still being recorded {verb} {what}, and none of its work has run yet, so this call \
+            "a step that is still being recorded {conflict}, and none of its work has run yet, so this call \
              would overtake that work. Make the call before or after the step, or issue it through the step's \
              queue, as Queue::upload and Queue::host do for the host's data.{option}"
         )
+    }
+}
+
+impl Resource {
+    /// Keeps a buffer whose handle is being dropped until this thread's steps have ended, if other code may have
+    /// captured its address.
+    #[inline]
+    pub(crate) fn outlive_steps(self: &Arc<Self>) {
+        if self.exposed.load(Relaxed) && may_be_recording() && !forked() {
+            for step in lock(&STEPS).iter().flat_map(|steps| steps.values()) {
+                if step.thread.load(Relaxed) == thread_id() {
+                    lock(&step.uses).dropped.push(self.clone());
+                }
+            }
+        }
     }
 }
 
@@ -242,27 +319,45 @@ impl Device {
         &self,
         uses: impl Iterator<Item = ResourceUse<'a>> + Clone,
     ) -> Result<()> {
-        if may_be_recording() {
-            return self.ask_steps(uses, false);
+        if !may_be_recording() {
+            return Ok(());
         }
-        Ok(())
+        self.ask_steps(false, &|step| {
+            uses.clone().try_for_each(|one| step.check(one))
+        })
     }
 
-    /// Fails if the host's use of all of `resource` conflicts with a step of this thread, or with a run on any.
+    /// Fails if the host's use of all of `resource` conflicts with a step of this thread. If the host can
+    /// take a guard on it, runs on other threads count too.
     pub(super) fn check_steps_for_host(&self, resource: &Resource, access: Access) -> Result<()> {
         let whole = ResourceUse {
             resource,
             span: Span::ALL,
             access,
         };
-        self.ask_steps([whole].into_iter(), true)
+        let asks_other_threads = resource.kind.is_host_accessible();
+        self.ask_steps(asks_other_threads, &|step| step.check(whole))
+    }
+
+    /// Fails if a wait would miss a host function or an event that this thread has only recorded.
+    #[inline]
+    pub(super) fn check_steps_for_wait(&self, awaited: Awaitable) -> Result<()> {
+        if !may_be_recording() {
+            return Ok(());
+        }
+        self.ask_steps(false, &|step| {
+            if step.awaitable.contains(&awaited) {
+                return step.refuse("has a host function or an event that this call waits for");
+            }
+            Ok(())
+        })
     }
 
     #[cold]
-    fn ask_steps<'a>(
+    fn ask_steps(
         &self,
-        uses: impl Iterator<Item = ResourceUse<'a>> + Clone,
         asks_other_threads: bool,
+        ask: &dyn Fn(&StepUses) -> Result<()>,
     ) -> Result<()> {
         let (steps, mut running_here) = (lock(&STEPS), 0);
         for step in steps.iter().flat_map(|steps| steps.values()) {
@@ -273,11 +368,12 @@ impl Device {
                 continue;
             }
             let mut recorded = lock(&step.uses);
-            if recorded.kind == StepKind::Run || (is_here && recorded.kind == StepKind::Graph) {
+            if matches!(
+                (recorded.kind, is_here),
+                (StepKind::Run(_), _) | (StepKind::Graph, true)
+            ) {
                 recorded.index(step.count.load(Relaxed));
-                for one in uses.clone() {
-                    recorded.check(one)?;
-                }
+                ask(&recorded)?;
             }
         }
         RUNNING_HERE.set(running_here);

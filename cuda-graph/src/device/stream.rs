@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 use cuda_graph_sys::{self as sys, cudaStreamCaptureStatus};
 
 use super::event::is_done;
-use super::{Device, ReleaseAfter, Timeline};
+use super::{Awaitable, Device, ReleaseAfter, Timeline};
 use crate::error::{Result, bail};
 use crate::runtime::{
     CurrentContext, Owned, cuda, driver, forked, in_callback, lock, out, retry_once,
@@ -175,6 +175,8 @@ impl Stream {
     #[doc(alias = "cudaStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
         let line = self.ready()?;
+        self.device()
+            .check_steps_for_wait(Awaitable::Stream(line.id()))?;
         let seq = line.synchronize()?;
         self.report_panics(seq)
     }

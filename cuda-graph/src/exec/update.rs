@@ -106,6 +106,7 @@ impl GraphExec {
             if !state.can_be_patched_to(recorder) {
                 return Ok(None);
             }
+            recorder.step.close(Some(state.uses.footprint()));
             let (changes, kept) = recorder.end_matched();
             let nodes = changes.len();
             let rebuilt = nodes > 0 && state.apply(Edit::Work(changes), Via::SetNodes)?;

@@ -320,7 +320,7 @@ impl Queue<'_> {
                     ..GraphOptions::default()
                 };
                 let mut recorder = options.recorder(stream.device())?;
-                recorder.run_at_once();
+                recorder.run_at_once(stream);
                 let value = work(&mut recorder)?;
                 Graph::of(recorder.finish()?)?
                     .instantiate()?

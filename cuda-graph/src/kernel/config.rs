@@ -214,8 +214,7 @@ impl LaunchConfig {
     /// program has set aside with `cudaDeviceSetLimit`.
     ///
     /// An exec cannot move the window. So it refuses a patch of that argument, and a manager
-    /// rebuilds its graph. If the buffer is scratch, and a manager's later run only moves that
-    /// scratch, the window stays at the old address, which costs speed and changes no result.
+    /// rebuilds its graph.
     #[doc(alias = "cudaAccessPolicyWindow")]
     pub fn l2_window(mut self, argument: usize, hit_ratio: f32) -> Self {
         self.attributes.l2_window = Some(L2Window {

@@ -85,9 +85,8 @@ impl<K: Hash + Eq> GraphManager<K> {
             Some(recorder) => recorder,
             None => Box::new(self.graph_options.clone().recorder(self.device)?),
         };
-        recorder.compare_with(exec.as_ref().map(GraphExec::plan).transpose()?);
+        recorder.compare_with(exec.as_ref().map(GraphExec::plan).transpose()?, stream);
         let value = work(&mut recorder.queue())?;
-        recorder.step.end();
         recorder.check_nothing_escaped()?;
         let outcome = match exec {
             Some(exec) => self.run_again(key, exec, &mut recorder, stream)?,

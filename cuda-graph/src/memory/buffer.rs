@@ -51,9 +51,15 @@ impl Drop for BufferStorage {
     #[inline]
     fn drop(&mut self) {
         match self {
-            // SAFETY: the field is not used again.
-            Self::Real(resource) => unsafe { ManuallyDrop::take(resource) }.release(),
-            Self::Wrapped { resource, .. } if !forked() => resource.leave_to_graphs(),
+            Self::Real(resource) => {
+                resource.outlive_steps();
+                // SAFETY: the field is not used again.
+                unsafe { ManuallyDrop::take(resource) }.release();
+            }
+            Self::Wrapped { resource, .. } if !forked() => {
+                resource.outlive_steps();
+                resource.leave_to_graphs();
+            }
             _ => {}
         }
     }

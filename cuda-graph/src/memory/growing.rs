@@ -262,6 +262,7 @@ impl<T> sealed::Memory for GrowingBuffer<T> {
 impl<T> Drop for GrowingBuffer<T> {
     fn drop(&mut self) {
         if !forked() {
+            self.resource.outlive_steps();
             self.resource.leave_to_graphs();
             self.range.leave_to_graphs();
         }

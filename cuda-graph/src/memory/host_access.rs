@@ -34,6 +34,8 @@ impl GuardedMemory {
             );
         }
         self.resource.device.context()?;
+        // A guard's slice has an address that other code can be given.
+        self.resource.expose();
         let points = self.resource.device.add_guard(&self.resource, access)?;
         Ok((GuardClaim(&self.resource, access), points))
     }
@@ -85,6 +87,12 @@ impl GuardedMemory {
             .device
             .report_panics(&points)
             .inspect_err(|_| points.iter().for_each(|point| point.join(&mut reported)))
+    }
+}
+
+impl Drop for GuardedMemory {
+    fn drop(&mut self) {
+        self.resource.outlive_steps();
     }
 }
 

@@ -319,8 +319,8 @@ impl PoolInner {
             return error;
         }
         error.advise(format_args!(
-            "of the bytes in use, {in_dropped_buffers} are in dropped buffers that graphs keep alive, and \
-             {in_arenas} are scratch in arenas"
+            "of the bytes in use, {in_dropped_buffers} are in dropped buffers that graphs keep alive or that are \
+             exported until end_export, and {in_arenas} are scratch in arenas"
         ))
     }
 }

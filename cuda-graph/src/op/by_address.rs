@@ -24,6 +24,14 @@ fn words_of(value: &[u8]) -> impl Iterator<Item = usize> {
         .map(usize::from_ne_bytes)
 }
 
+/// The same for all the values among `args`.
+pub(crate) fn words_among(args: &[Arg<'_>]) -> impl Iterator<Item = usize> {
+    args.iter().flat_map(|arg| match arg {
+        Arg::Value(value) => words_of(value),
+        _ => words_of(&[]),
+    })
+}
+
 /// Whether a kernel's by-value argument could hold the address of one of the library's buffers.
 #[inline]
 pub(crate) fn may_hold_address(value: &[u8]) -> bool {
@@ -57,8 +65,15 @@ impl KernelInfo {
             args.push(Arg::Implied(Region::whole(variable), *access));
         }
         if has_suspects {
-            let found = UndeclaredBuffers::beside(self.device, &args).in_values(given);
-            args.extend(found);
+            // Only `indirect` says how a buffer is used through its address, and that it cannot be rebound.
+            let declared = args
+                .iter()
+                .filter(|arg| matches!(arg, Arg::Indirect(..) | Arg::Implied(..)));
+            let mut buffers = UndeclaredBuffers::beside(self.device, declared);
+            for address in words_among(given).filter(|&word| may_be_exposed(word)) {
+                buffers.look_at(address, |_| None);
+            }
+            args.extend(buffers.found);
         }
         call(&args)
     }
@@ -91,26 +106,12 @@ impl UndeclaredBuffers {
     }
 
     /// A collector for which the real buffers among `args` are declared.
-    pub(crate) fn beside(device: Device, args: &[Arg<'_>]) -> Self {
-        let uses = args.iter().filter_map(Arg::as_use);
+    pub(crate) fn beside<'a>(device: Device, args: impl IntoIterator<Item = &'a Arg<'a>>) -> Self {
+        let uses = args.into_iter().filter_map(Arg::as_use);
         Self::new(
             device,
             uses.map(|one| (Span::new(one.address(), one.span.len()), one.access)),
         )
-    }
-
-    fn in_values(mut self, args: &[Arg<'_>]) -> Vec<Arg<'static>> {
-        for arg in args {
-            let Arg::Value(value) = arg else { continue };
-            for address in words_of(value).filter(|&word| may_be_exposed(word)) {
-                if !self.is_known(address)
-                    && let Some((start, whole)) = self.buffer_at(address)
-                {
-                    self.add(start, whole);
-                }
-            }
-        }
-        self.found
     }
 
     /// Looks at what was read from other code's nodes. Fails if they certainly write what was declared as read.
@@ -135,14 +136,8 @@ impl UndeclaredBuffers {
                 );
             }
         }
-        for fact in facts {
-            if let &Fact::PointsInto { address, .. } = fact
-                && !self.is_known(address)
-                && let Some((start, whole)) =
-                    self.buffer_at(address).or_else(|| scratch_at(address))
-            {
-                self.add(start, whole);
-            }
+        for address in facts.filter_map(Fact::address) {
+            self.look_at(address, &scratch_at);
         }
         Ok(self.found)
     }
@@ -151,14 +146,20 @@ impl UndeclaredBuffers {
         self.known.conflicts(Span::new(address, 1), Access::Write)
     }
 
-    /// The start and the whole of the buffer that `address` lies in.
-    fn buffer_at(&self, address: usize) -> Option<(usize, Region<'static>)> {
-        let resource = Resource::exposed_at(address)?;
-        (resource.device == self.device)
-            .then(|| (resource.address, Region::whole(&resource).to_static()))
-    }
-
-    fn add(&mut self, start: usize, whole: Region<'static>) {
+    /// Adds the buffer or the temporary in which `address` lies, unless that is known.
+    fn look_at(
+        &mut self,
+        address: usize,
+        scratch_at: impl Fn(usize) -> Option<(usize, Region<'static>)>,
+    ) {
+        if self.is_known(address) {
+            return;
+        }
+        let buffer = Resource::exposed_at(address).filter(|one| one.device == self.device);
+        let buffer = buffer.map(|one| (one.address, Region::whole(&one).to_static()));
+        let Some((start, whole)) = buffer.or_else(|| scratch_at(address)) else {
+            return;
+        };
         let access = match whole.kind() {
             MemoryKind::PinnedReadOnly => Access::Read,
             _ => Access::Write,

@@ -27,7 +27,7 @@ mod watch;
 pub(crate) use action::{Action, ConditionalKind, CopyRows, ForeignGraph, Op};
 pub(crate) use arg::{Arg, ValueBytes, given, places_of, regions};
 pub(crate) use as_node::{NodeParams, set_attributes, with_params};
-pub(crate) use by_address::{UndeclaredBuffers, may_hold_address};
+pub(crate) use by_address::{UndeclaredBuffers, may_hold_address, words_among};
 pub(crate) use host::{HostCall, HostFn};
 pub use kernel_args::{ArgList, Indirect, KernelArg, KernelArgs, Optional, indirect, optional};
 pub(crate) use kernel_call::NEAR_PATTERN;

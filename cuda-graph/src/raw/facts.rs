@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::device::Allocation;
+use crate::device::{Allocation, Resource};
+use crate::error::Result;
 use crate::track::{Access, Span, Usage};
 
 /// One thing that was true of a node when it was read. A node may have many.
@@ -13,6 +14,8 @@ pub(crate) enum Fact {
         address: usize,
         allocation: Allocation,
     },
+    /// It holds an address in a growing buffer, which has no memory there because it is short or asleep.
+    PointsIntoUnmapped(usize),
     /// It fills or copies into this address. Only the first and the last that it writes are listed.
     Writes(usize),
     /// It copies from or to host memory that is not pinned.
@@ -30,6 +33,25 @@ pub(crate) enum Fact {
 }
 
 impl Fact {
+    /// The address that the node holds, if the fact is about one.
+    pub(crate) fn address(&self) -> Option<usize> {
+        match *self {
+            Self::PointsInto { address, .. } | Self::PointsIntoUnmapped(address) => Some(address),
+            _ => None,
+        }
+    }
+
+    /// What it means that a node holds `address`, which may be any number.
+    pub(crate) fn of_word(address: usize) -> Result<Option<Self>> {
+        Ok(match Allocation::at(address)? {
+            Some(allocation) => Some(Self::PointsInto {
+                address,
+                allocation,
+            }),
+            None => Resource::exposed_at(address).map(|_| Self::PointsIntoUnmapped(address)),
+        })
+    }
+
     /// Whether a node with these facts is a risk if nobody vouches for it. An empty node is not, and
     /// nor is dropping a slice that an earlier call allocated.
     pub(crate) fn need_declaring(facts: &[Self]) -> bool {

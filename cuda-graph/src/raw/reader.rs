@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::graph::dependencies_of;
 use super::{Fact, KernelNode, RawGraph, RawNode, freed_address, node_type};
-use crate::device::Allocation;
+use crate::device::Resource;
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::{cuda, out};
 use crate::track::{Access, Hazards, Span};
@@ -196,11 +196,14 @@ impl NodeReader {
         if is_the_graphs {
             return Ok(None);
         }
-        let points_into = |allocation| Fact::PointsInto {
-            address,
-            allocation,
-        };
-        Ok(Allocation::at(address)?.map(points_into).or(unknown))
+        match (Fact::of_word(address)?, unknown) {
+            // The driver accepts such a copy, and crashes at the launch.
+            (Some(Fact::PointsIntoUnmapped(_)), Some(_)) => {
+                Resource::exposed_at(address).map_or(Ok(()), |buffer| buffer.check_awake())?;
+                Ok(Some(Fact::UsesUnallocated { bytes: 0 }))
+            }
+            (fact, _) => Ok(fact.or(unknown)),
+        }
     }
 }
 

@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use super::emptied::{emptied, is_emptied};
 use super::{Recorder, RecorderMode};
-use crate::device::{MemoryKind, RecordedUses, StepKind};
+use crate::device::{MemoryKind, RecordedUses, StepKind, Stream};
 use crate::error::Result;
 use crate::kernel::{KernelInfo, LaunchConfig};
 use crate::memory::{MemoryRef, Region, ScratchLog};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, KernelArgs, Op, regions};
+use crate::op::{Action, Arg, KernelArgs, Op, may_hold_address, regions};
 use crate::plan::{
     KeptValue, MemoryKey, Node, NodeChange, NodeChanges, OpDiff, Plan, ScratchLayout,
 };
@@ -56,7 +56,7 @@ fn use_same_planned_memory(old: Op<'_>, new: Op<'_>) -> bool {
 
 impl Recorder {
     /// Starts a recording, which is compared with `previous` if that could be recorded again.
-    pub(crate) fn compare_with(&mut self, previous: Option<Arc<Plan>>) {
+    pub(crate) fn compare_with(&mut self, previous: Option<Arc<Plan>>, stream: &Stream) {
         ScratchLog::renew(&mut self.log);
         (self.plan.id, self.mode) = match previous {
             Some(previous) if previous.is_recorded => {
@@ -65,11 +65,13 @@ impl Recorder {
             _ => (next_id(), RecorderMode::RECORD),
         };
         let earlier = (self.mode.previous().cloned()).map(|plan| plan as Arc<dyn RecordedUses>);
-        self.step.begin(StepKind::Run, self.log.id, earlier);
+        self.step
+            .begin(StepKind::Run(stream.timeline().id()), self.log.id, earlier);
     }
 
     /// Empties it and lets go of all that it owns, but keeps its memory.
     pub(crate) fn reset(&mut self) {
+        self.step.end();
         (self.mode, self.planner, self.failed) = (RecorderMode::RECORD, None, None);
         (self.count, self.total_nodes) = (0, 0);
         self.plan.clear();
@@ -161,10 +163,12 @@ impl Recorder {
     #[inline(always)]
     fn repeats(&self, old: &Arg<'_>, new: &Arg<'_>) -> bool {
         old.same(new)
-            && match new.memory().map(|(region, _)| &region.memory) {
-                Some(MemoryRef::Scratch { log, .. } | MemoryRef::Condition { log, .. }) => {
+            && match (new, new.memory().map(|(region, _)| &region.memory)) {
+                (_, Some(MemoryRef::Scratch { log, .. } | MemoryRef::Condition { log, .. })) => {
                     *log == self.log.id
                 }
+                // The memory at such an address may have become a buffer since the last recording.
+                (Arg::Value(value), _) => !may_hold_address(value),
                 _ => true,
             }
     }

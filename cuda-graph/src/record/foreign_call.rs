@@ -73,6 +73,7 @@ impl Recorder {
             && (!has_scratch || self.would_plan_alike(&previous.layout))
         {
             let spans: &OperandSpans = &previous.spans(args).collect();
+            self.step.add(None, args.iter().filter_map(Arg::as_use));
             let foreign = self.as_child(PlacedCall { spans, ..unplaced }, work)?;
             let all: SmallVec<[Arg<'_>; 17]> =
                 args.iter().chain(&foreign.undeclared).cloned().collect();

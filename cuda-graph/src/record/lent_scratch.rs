@@ -20,6 +20,11 @@ pub(super) struct LentScratch {
 }
 
 impl LentScratch {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_address.is_empty()
+    }
+
     /// Takes out what has been dropped. `dropped` lists all of the recording's drops so far.
     pub(super) fn forget(&mut self, dropped: &[u32]) {
         for index in &dropped[self.drops_seen..] {

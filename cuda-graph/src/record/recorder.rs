@@ -4,6 +4,8 @@ use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::keyed_foreign::KeyedForeign;
 use super::lent_scratch::LentScratch;
 use super::{CaptureCursor, CaptureRules, Differences};
@@ -11,12 +13,13 @@ use crate::device::{Device, Step, StepKind, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::memory::{Arena, MemoryRef, ScratchHandle, ScratchLog};
 use crate::node_id::NodeId;
-use crate::op::{Arg, InputWatch, Op};
+use crate::op::{Action, Arg, InputWatch, Op, words_among};
 use crate::plan::{
     Checkpoint, Node, NodeWork, Plan, Planner, Scope, ScratchLayout, ScratchRequest, ShapeOptions,
 };
 use crate::raw::GraphSummary;
 use crate::runtime::lock;
+use crate::track::Access;
 
 pub(crate) struct Recorder {
     /// Declared first, so that an abandoned capture ends before what it points at is released.
@@ -171,9 +174,10 @@ impl Recorder {
     }
 
     /// Says that it records for an eager queue, which launches the graph at once. It has no operations yet.
-    pub(crate) fn run_at_once(&mut self) {
+    pub(crate) fn run_at_once(&mut self, stream: &Stream) {
         self.runs_at_once = true;
-        self.step.begin(StepKind::Run, self.log.id, None);
+        self.step
+            .begin(StepKind::Run(stream.timeline().id()), self.log.id, None);
     }
 
     #[inline]
@@ -196,10 +200,36 @@ impl Recorder {
 
     #[inline]
     pub(crate) fn submit(&mut self, op: Op<'_>, child: Option<&Arc<Plan>>) -> Result<NodeId> {
-        match self.repeat(op) {
-            Some(id) => Ok(id),
-            None => self.submit_new(op, child),
+        let id = match self.repeat(op) {
+            Some(id) => id,
+            None => self.submit_with_lent_scratch(op, child)?,
+        };
+        match op.action {
+            Action::Host(_) => self.step.add_host_function(),
+            Action::Record(event) => self.step.add_event(event.awaitable()),
+            _ => {}
         }
+        Ok(id)
+    }
+
+    /// Adds to a kernel's arguments the scratch whose address foreign work has handed on to it as a value.
+    fn submit_with_lent_scratch(
+        &mut self,
+        op: Op<'_>,
+        child: Option<&Arc<Plan>>,
+    ) -> Result<NodeId> {
+        if self.lent.is_empty() || !matches!(op.action, Action::Kernel(..)) {
+            return self.submit_new(op, child);
+        }
+        self.lent.forget(&lock(&self.log.dropped));
+        let mut args: SmallVec<[Arg<'_>; 16]> = op.args.iter().cloned().collect();
+        for (_, scratch) in words_among(op.args).filter_map(|word| self.lent.at(word)) {
+            let is_declared = |arg: &Arg<'_>| matches!(arg, Arg::Indirect(region, _) if region.same_memory(&scratch));
+            if self.can_reach(&scratch.memory) && !op.args.iter().any(is_declared) {
+                args.push(Arg::Implied(scratch, Access::Write));
+            }
+        }
+        self.submit_new(Op::new(op.action, &args), child)
     }
 
     fn submit_new(&mut self, op: Op<'_>, child: Option<&Arc<Plan>>) -> Result<NodeId> {
@@ -250,7 +280,8 @@ impl Recorder {
 
     /// Tells the step about the memory of operation `index`, which is not that of an earlier recording.
     pub(super) fn note_uses(&self, index: usize, args: &[Arg<'_>]) {
-        self.step.add(index, args.iter().filter_map(Arg::as_use));
+        self.step
+            .add(Some(index), args.iter().filter_map(Arg::as_use));
     }
 
     /// Counts an operation that makes so many `nodes`, and returns its id.
@@ -392,7 +423,7 @@ impl Recorder {
 
     /// Plans what is left, and hands over the plan.
     pub(crate) fn finish(&mut self) -> Result<Plan> {
-        self.step.end();
+        self.step.close(None);
         self.usable()?;
         self.stop_comparing()?;
         self.with_planner(Planner::finish)?;

@@ -1,6 +1,7 @@
 //! Finding the pointers in a capture's nodes, by comparing it with a second capture.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::mem;
 
 use rustc_hash::FxHashMap;
@@ -89,8 +90,8 @@ struct PointerFinder<'a> {
     live_bytes: usize,
     /// Those that have been freed, by their distance and their start.
     freed: BTreeMap<(usize, usize), MovedMemory>,
-    /// The driver's answer for each address that it has been asked about.
-    outside: FxHashMap<usize, Option<Allocation>>,
+    /// What is known of each address that the driver has been asked about.
+    outside: FxHashMap<usize, Option<Fact>>,
     /// What is known so far of the node at hand.
     facts: Vec<Fact>,
     found: CapturedMemory,
@@ -400,19 +401,15 @@ impl<'a> PointerFinder<'a> {
     }
 
     fn note_allocation(&mut self, address: usize) -> Result<Option<Allocation>> {
-        let allocation = match self.outside.get(&address) {
-            Some(&known) => known,
-            None => *self
-                .outside
-                .entry(address)
-                .or_insert(Allocation::at(address)?),
+        let fact = match self.outside.entry(address) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(Fact::of_word(address)?),
         };
-        self.facts
-            .extend(allocation.map(|allocation| Fact::PointsInto {
-                address,
-                allocation,
-            }));
-        Ok(allocation)
+        self.facts.extend(fact);
+        Ok(match fact {
+            Some(Fact::PointsInto { allocation, .. }) => Some(allocation),
+            _ => None,
+        })
     }
 }
 

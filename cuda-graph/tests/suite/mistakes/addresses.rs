@@ -1,11 +1,14 @@
 //! Work that is given one of the library's buffers by its address, and does not declare it.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ForeignOptions, GraphOptions, ImportOptions, ManagerOptions, Outcome};
+use cuda_graph::{
+    Contents, ErrorKind, ForeignOptions, GraphOptions, GrowingBuffer, ImportOptions,
+    ManagerOptions, Outcome, Result,
+};
 
-use crate::basics::support::{SLOW, run_once};
-use crate::foreign::other::{GRAPHS, N, Other, RawStream, add_weights, raw_copy};
-use crate::rig::{Mode, test};
+use crate::basics::support::{SLOW, fails, run_once};
+use crate::foreign::other::{GRAPHS, N, Other, RawMemory, RawStream, add_weights, raw_copy};
+use crate::rig::{Mode, Rig, test};
 
 #[test]
 fn foreign_work_is_ordered_with_its_neighbours_by_the_buffer_that_it_does_not_declare() {
@@ -228,6 +231,148 @@ fn a_patch_of_such_a_value_moves_the_hold_to_the_new_buffer() {
         }
         exec.launch(&stream)?;
         assert_eq!(stream.download(&x)?, [111; N]);
+        Ok(())
+    });
+}
+
+/// Launches a kernel that adds the elements at `source`, which it is given as a number, to `x`.
+fn add_from(
+    rig: &Rig,
+    q: &mut Queue<'_>,
+    x: &mut DeviceBuffer<u32>,
+    source: *const u32,
+) -> Result<NodeId> {
+    let args = (x, source.addr(), 1u32, 0u32, N as u32);
+    // SAFETY: the kernel touches only `x` and the source, which the library finds.
+    unsafe {
+        q.launch(
+            &rig.module.kernel("mix")?,
+            LaunchConfig::for_elements(N),
+            args,
+        )
+    }
+}
+
+#[test]
+fn a_buffer_that_is_dropped_before_the_nodes_have_been_read_is_kept() {
+    test(|rig| {
+        let (mut stream, side) = (rig.stream(), rig.stream());
+        let (mut x, weights) = (side.zeroed::<u32>(N)?, side.upload(&[5u32; N])?);
+        let (address, session) = (weights.as_raw(), stream.begin_capture()?);
+        // SAFETY: both addresses are of buffers of `N` elements.
+        unsafe { raw_copy(session.as_raw(), x.as_raw(), address) }?;
+        drop(weights);
+        let (graph, _next) = (session.end()?, side.upload(&[9u32; N])?);
+        run_once(&graph, &side)?;
+        assert_eq!(side.download(&x)?, [5; N]);
+
+        for (mode, value) in GRAPHS.into_iter().zip(1..) {
+            let staging = PinnedBuffer::from_slice(&rig.device, &[value; N])?;
+            let (address, mut next) = (staging.read()?.as_ptr(), None);
+            mode.run(&mut stream, |q| {
+                // SAFETY: the copy writes `x`, and the library finds its source.
+                unsafe {
+                    q.foreign((&mut x,), move |raw, (x,)| {
+                        let _staging = staging;
+                        raw_copy(raw, x, address)
+                    })
+                }?;
+                PinnedBuffer::from_slice(&rig.device, &[9u32; N]).map(|buffer| next = Some(buffer))
+            })?;
+            assert_eq!(stream.download(&x)?, [value; N], "{mode:?}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_kernel_is_ordered_by_scratch_whose_address_came_from_foreign_work() {
+    test(|rig| {
+        let (other, mut stream) = (Other::new(rig)?, rig.stream());
+        for (mode, value) in Mode::ALL.into_iter().zip(1..) {
+            let mut x = stream.zeroed::<u32>(N)?;
+            mode.run(&mut stream, |q| {
+                let (mut scratch, mut address) = (q.scratch::<u32>(N)?, std::ptr::null_mut());
+                // SAFETY: the kernel writes only the scratch.
+                unsafe {
+                    q.foreign((&mut scratch,), |raw, (scratch,)| {
+                        address = scratch;
+                        other.raw_slow_fill(raw, scratch, value)
+                    })
+                }?;
+                add_from(rig, q, &mut x, address)
+            })?;
+            assert_eq!(stream.download(&x)?, [value; N], "{mode:?}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_that_is_passed_both_ways_counts_as_written_and_cannot_be_rebound() {
+    test(|rig| {
+        let (mix, stream, side) = (rig.module.kernel("mix")?, rig.stream(), rig.stream());
+        let (x, mut y) = (stream.upload(&[1u32; N])?, stream.zeroed::<u32>(N)?);
+        let args = (x.as_raw().addr(), &x, 1u32, 0u32, N as u32);
+        // SAFETY: the kernel touches only `x`, which the library takes to be written.
+        let double =
+            |q: &mut Queue<'_>| unsafe { q.launch(&mix, LaunchConfig::for_elements(N), args) };
+        rig.device.synchronize()?;
+        rig.slow_fill(&mut stream.queue(), &mut y, 0, SLOW)?;
+        double(&mut stream.queue())?;
+        assert_eq!(side.download(&x)?, [2; N]);
+        let exec = Graph::record(&rig.device, double)?.instantiate()?;
+        fails(
+            exec.rebind(&x, &mut y),
+            ErrorKind::Refused,
+            "cannot change it",
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_growing_buffer_is_found_where_it_has_no_memory_yet() {
+    test(|rig| {
+        let (other, stream, side) = (Other::new(rig)?, rig.stream(), rig.stream());
+        let mut x = stream.zeroed::<u32>(N)?;
+        let mut cache = GrowingBuffer::<u32>::new(rig.device.pool()?, N)?;
+        let address = cache.as_raw();
+        let graph = Graph::record(&rig.device, |q| add_weights(&other, q, &mut x, address))?;
+        let exec = graph.instantiate()?;
+        cache.grow_to(N)?;
+        rig.slow_fill(&mut side.queue(), &mut cache, 5, SLOW)?;
+        exec.launch(&stream)?;
+        assert_eq!(stream.download(&x)?, [5; N]);
+
+        cache.sleep(Contents::Keep)?;
+        let kernel = Graph::record(&rig.device, |q| add_weights(&other, q, &mut x, address));
+        fails(kernel, ErrorKind::Asleep, "wake it first");
+        // SAFETY: the copy writes `x`, and the library finds its source.
+        let copy = Graph::record(&rig.device, |q| unsafe {
+            q.foreign((&mut x,), |raw, (x,)| raw_copy(raw, x, address))
+        });
+        fails(copy, ErrorKind::Asleep, "wake it first");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_run_notices_that_an_unchanged_address_has_become_a_buffer() {
+    test(|rig| {
+        let (stream, side, memory) = (rig.stream(), rig.stream(), RawMemory::filled(0)?);
+        let (graphs, mut x) = (
+            GraphManager::<u8>::new(&rig.device)?,
+            stream.zeroed::<u32>(N)?,
+        );
+        graphs.run(&0, &stream, |q| add_from(rig, q, &mut x, memory.ptr()))?;
+        stream.synchronize()?;
+        // SAFETY: the memory has `N` elements, and its owner keeps it.
+        let mut wrapped =
+            unsafe { DeviceBuffer::from_raw(&rig.device, memory.ptr(), N, memory.clone()) }?;
+        rig.slow_fill(&mut side.queue(), &mut wrapped, 5, SLOW)?;
+        graphs.run(&0, &stream, |q| add_from(rig, q, &mut x, memory.ptr()))?;
+        assert_eq!(stream.download(&x)?, [5; N]);
         Ok(())
     });
 }

@@ -1,13 +1,14 @@
 //! A step that uses its own buffers at once, while its earlier operations have only been recorded.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ErrorKind, GraphBuilder, GraphOptions, Outcome, Result};
+use cuda_graph::{ErrorKind, ForeignOptions, GraphBuilder, GraphOptions, Outcome, Result};
 
 use crate::basics::support::{fails, run_once};
-use crate::foreign::other::{GRAPHS, N, Other};
+use crate::foreign::other::{GRAPHS, N, Other, RawMemory, add_weights};
 use crate::rig::{Mode, test};
 
 #[track_caller]
@@ -94,7 +95,9 @@ fn what_does_not_conflict_goes_ahead() {
                 rig.mix(q, &mut x.view_mut(..N)?, &weights, 1, 0)?;
                 other.mix(q, &mut out, &weights, 1)?;
                 assert_eq!(side.download(&weights)?, [1; N]);
-                other.mix(&mut side.queue(), &mut warm, &weights, 1)?;
+                let alone = ForeignOptions::new().unordered(true);
+                other.mix_with(&mut side.queue(), alone, &mut warm, &weights, 1)?;
+                side.synchronize()?;
                 side.queue().fill(&mut x.view_mut(N..)?, 7)
             })?;
             assert_eq!(side.download(&x)?, [[6; N], [7; N]].concat());
@@ -203,5 +206,107 @@ fn a_launch_by_key_never_replays_what_an_eager_run_has_outdated() {
         );
         assert_eq!(stream.download(&x)?, [2]);
         Ok(())
+    });
+}
+
+#[test]
+fn another_threads_guard_stays_out_until_the_run_has_been_launched() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), GraphManager::<u32>::new(&rig.device)?);
+        let staging = Mutex::new(PinnedBuffer::<u32>::new(&rig.device, 1)?);
+        let (mut out, mut other) = (stream.zeroed::<u32>(1)?, stream.zeroed::<u32>(1)?);
+        // Each key's graph is built, replayed, patched and rebuilt.
+        for (key, (nodes, add)) in
+            (0..3).flat_map(|key| [(50, 1), (50, 1), (50, 2), (51, 2)].map(|run| (key, run)))
+        {
+            staging.lock().unwrap().write()?[0] = 1;
+            let copied = AtomicBool::new(false);
+            let refill = || {
+                staging
+                    .lock()
+                    .unwrap()
+                    .write()
+                    .map(|mut guard| guard[0] = 2)
+            };
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    while !copied.load(SeqCst) || refill().is_err() {
+                        thread::yield_now();
+                    }
+                });
+                graphs.run(&key, &stream, |q| {
+                    let copy = q.copy(&*staging.lock().unwrap(), &mut out);
+                    copied.store(true, SeqCst);
+                    (0..nodes).try_fold(copy?, |_, _| rig.add(q, &mut other, add))
+                })
+            })?;
+            assert_eq!(stream.download(&out)?, [1], "{nodes} nodes that add {add}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_foreign_closure_cannot_download_its_own_output_on_any_run() {
+    test(|rig| {
+        let (other, stream, side) = (Other::new(rig)?, rig.stream(), rig.stream());
+        let (graphs, x) = (
+            GraphManager::<u8>::new(&rig.device)?,
+            stream.zeroed::<u32>(N)?,
+        );
+        for value in 0..2 {
+            // SAFETY: the kernel writes only `x`, of which the host has no slice.
+            graphs.run(&0, &stream, |q| unsafe {
+                q.foreign((x.as_view().assume_mut(),), |raw, (target,)| {
+                    overtakes(side.download(&x));
+                    other.raw_slow_fill(raw, target, value)
+                })
+            })?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_wait_for_a_host_function_or_an_event_of_the_step_is_refused() {
+    test(|rig| {
+        let (stream, side, event) = (rig.stream(), rig.stream(), Event::new(&rig.device)?);
+        let graphs = GraphManager::<u8>::new(&rig.device)?;
+        for _ in 0..2 {
+            graphs.run(&0, &stream, |q| {
+                stream.synchronize().and(event.synchronize())?;
+                q.host((), |()| {})?;
+                overtakes(stream.synchronize());
+                overtakes(rig.device.synchronize());
+                side.synchronize().and(event.synchronize())?;
+                q.record_event(&event)?;
+                overtakes(event.synchronize());
+                overtakes(event.is_complete());
+                overtakes(side.wait_event(&event));
+                Ok(())
+            })?;
+        }
+        stream.synchronize()
+    });
+}
+
+#[test]
+fn foreign_work_cannot_overtake_the_steps_own() {
+    test(|rig| {
+        let (other, mut stream, side) = (Other::new(rig)?, rig.stream(), rig.stream());
+        let (mut x, state) = (side.zeroed::<u32>(N)?, RawMemory::filled(0)?);
+        let reader = Graph::record(&rig.device, |q| add_weights(&other, q, &mut x, state.ptr()))?;
+        let reader = reader.instantiate()?;
+        for mode in GRAPHS {
+            mode.run(&mut stream, |q| {
+                // SAFETY: the kernel writes only the state, which outlives the graph's launch.
+                unsafe { q.foreign((), |raw, ()| other.raw_slow_fill(raw, state.ptr(), 5)) }?;
+                overtakes(reader.launch(&side));
+                let eager = add_weights(&other, &mut side.queue(), &mut x, state.ptr());
+                fails(eager, ErrorKind::Busy, "ForeignOptions::unordered");
+                Ok(())
+            })?;
+        }
+        stream.synchronize()
     });
 }
