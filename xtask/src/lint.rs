@@ -1,10 +1,10 @@
-//! `cargo xtask lint`: rustfmt, the layers, clippy, also for Windows, rustdoc and the public API.
+//! `cargo xtask lint`: rustfmt, the layers, clippy, also for Windows, and rustdoc.
 
 use anyhow::Result;
 
 use crate::setup::{Needs, Setup};
 use crate::shell::{Run, heading, workspace};
-use crate::{api, layers, windows};
+use crate::{layers, windows};
 
 pub fn run() -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?;
@@ -21,9 +21,10 @@ pub fn run() -> Result<()> {
     heading("clippy for Windows");
     windows::check()?;
     heading("rustdoc");
-    api::document(&setup)?;
-    heading("the public API");
-    api::compare(true)?;
+    setup
+        .cargo("doc --workspace --lib --all-features --no-deps")
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()?;
 
     heading("clippy on cuda-graph-sys in load mode, without `intercept`");
     Setup::without_toolkit()

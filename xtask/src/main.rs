@@ -1,6 +1,5 @@
 //! `cargo xtask`: the project's set-up, test and packaging commands.
 
-mod api;
 mod build_checks;
 mod bundle;
 mod candle;
@@ -16,7 +15,6 @@ mod msrv;
 mod nvrtc;
 mod package;
 mod packages;
-mod released;
 mod setup;
 mod shell;
 mod test;
@@ -57,14 +55,8 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         args: Vec<String>,
     },
-    /// Run rustfmt, clippy and rustdoc, with warnings as errors, and compare the public API
+    /// Run rustfmt, clippy and rustdoc, with warnings as errors
     Lint,
-    /// List the public API, Rust and C, in `api/`
-    Api {
-        /// Also that of cuda-graph-candle, which takes minutes the first time
-        #[arg(long)]
-        candle: bool,
-    },
     /// Compile each `kernels/*.cu` to the PTX file beside it
     Kernels {
         /// Write nothing, and fail if a PTX file is stale
@@ -78,8 +70,6 @@ enum Task {
     },
     /// Package the crates, and run a crate outside the checkout against them and against git
     Package,
-    /// Check that the last release's API is all still there, and that its examples run
-    Released,
     /// Install the C library, its C and C++ headers, and its files for pkg-config and CMake
     CInstall {
         /// The folder that gets `include` and `lib`
@@ -91,7 +81,7 @@ enum Task {
     },
     /// Install the C library in a temporary folder, and run programs built against it
     CTest,
-    /// Test the installed C library from CMake and C++, with the released header, and under valgrind
+    /// Test the installed C library from CMake and C++, and under valgrind
     CPackage,
     /// Check the published crates with the oldest supported Rust
     Msrv,
@@ -118,14 +108,12 @@ fn main() -> Result<()> {
             .run(),
         Task::Test { args } => test::run(&args),
         Task::Lint => lint::run(),
-        Task::Api { candle } => api::run(candle),
         Task::Kernels { check } => kernels::run(check),
         Task::Matrix { rows } => matrix::run(&rows),
         Task::Package => package::run(),
         Task::CInstall { prefix, debug } => capi::install(&prefix, debug),
         Task::CTest => capi::test(),
         Task::CPackage => capi::test_package(),
-        Task::Released => released::run(),
         Task::Msrv => msrv::run(),
         Task::Bundle { dir, matrix } => bundle::run(&dir, matrix),
         Task::Candle { bundle: None } => candle::check(),

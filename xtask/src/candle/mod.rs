@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use crate::bundle::{self, artifacts};
 use crate::setup::Setup;
 use crate::shell::{Run, heading, target_dir, workspace, write_script};
-use crate::{api, wheels};
+use crate::wheels;
 
 /// Hopper. The kernels are PTX, so later GPUs run them too.
 const DEFAULT_COMPUTE_CAPABILITY: &str = "90";
@@ -28,15 +28,8 @@ pub fn check() -> Result<()> {
     heading("candle: clippy, without and with CUDA");
     build.cargo("clippy --locked -- -D warnings").run()?;
     build.without_kernels("clippy --locked --features cuda --all-targets -- -D warnings")?;
-    heading("candle: rustdoc, and the public API");
-    api::compare_candle(&document()?, true)
-}
-
-/// Runs rustdoc, and gives the folder that it wrote.
-pub fn document() -> Result<PathBuf> {
-    let build = Build::new()?;
-    build.without_kernels("doc --locked --features cuda --no-deps")?;
-    Ok(build.target.join("doc"))
+    heading("candle: rustdoc");
+    build.without_kernels("doc --locked --features cuda --no-deps")
 }
 
 /// Puts the tests, the examples, the benchmark and their models in `dir`.

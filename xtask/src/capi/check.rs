@@ -25,9 +25,7 @@ pub fn test() -> Result<()> {
     let outside = Outside::new(Build::Debug, &setup)?;
     header_compiles(&outside)?;
     only_the_headers_functions_are_exported(&outside)?;
-    let c_programs = LINKAGES
-        .iter()
-        .map(|&linkage| outside.c_program("c", linkage));
+    let c_programs = LINKAGES.iter().map(|&linkage| outside.c_program(linkage));
     let c_programs = c_programs.collect::<Result<Vec<_>>>()?;
     let start = |name: &str| outside.command(outside.path(name), &setup);
 
@@ -67,7 +65,7 @@ fn on_the_simulator(setup: &Setup) -> Result<()> {
     heading("The C program on the simulator");
     let outside = Outside::new(Build::Simulated, setup)?;
     for linkage in LINKAGES {
-        let name = outside.c_program("c", linkage)?;
+        let name = outside.c_program(linkage)?;
         for seed in 0..SEEDS {
             Outside::simulate(&mut outside.command(outside.path(&name), setup)?, seed)?;
         }
@@ -115,7 +113,7 @@ fn only_the_headers_functions_are_exported(outside: &Outside) -> Result<()> {
 pub fn bundle(dir: &Path, setup: &Setup) -> Result<()> {
     let outside = Outside::new(Build::Release, setup)?;
     let mut programs = outside.cuda_programs(setup)?;
-    programs.push(outside.c_program("c", LINKAGES[0])?);
+    programs.push(outside.c_program(LINKAGES[0])?);
     fs::create_dir_all(dir.join("bin"))?;
     let strip = |from, to| {
         Command::new("strip")

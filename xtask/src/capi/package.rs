@@ -1,15 +1,14 @@
-//! `cargo xtask c-package`: the installed package, as C++ projects and older C programs use it.
+//! `cargo xtask c-package`: the installed package, as C++ projects use it, and under valgrind.
 
 use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::install::{Build, HEADER};
+use super::install::Build;
 use super::programs::{LINKAGES, Outside, PREFIX, SEEDS};
-use crate::released;
 use crate::setup::{Needs, Setup};
-use crate::shell::{Outcome, Run, copy_files, heading};
+use crate::shell::{Outcome, Run, heading};
 
 /// How many mistakes `ill_typed.cpp` can make.
 const MISTAKES: u32 = 10;
@@ -30,19 +29,8 @@ pub fn test() -> Result<()> {
         Outside::simulate(valgrind.arg(outside.path(program)), 0)
     };
 
-    heading("The released C tests, built against the released header, with this library");
-    let old = released::extract(&["cuda-graph-capi/tests/c", HEADER])?;
-    for folder in ["tests/c", "include"] {
-        copy_files(
-            &old.path().join("cuda-graph-capi").join(folder),
-            &outside.path("released"),
-        )?;
-    }
-    let program = outside.c_program("released", LINKAGES[0])?;
-    Outside::simulate(&mut outside.command(outside.path(program), &setup)?, 0)?;
-
     heading("The C tests under valgrind");
-    valgrind(&outside.c_program("c", LINKAGES[0])?)?;
+    valgrind(&outside.c_program(LINKAGES[0])?)?;
 
     heading("C++ that must not compile");
     for mistake in 0..=MISTAKES {

@@ -79,18 +79,15 @@ impl Outside {
         Ok(paths)
     }
 
-    /// Builds the C test program from the sources in `folder`, and gives its name. A header there comes before the
-    /// installed one.
-    pub fn c_program(&self, folder: &str, (package, linkage): (&str, &str)) -> Result<String> {
-        let (name, simulated) = (
-            format!("{folder}-{linkage}"),
-            self.build == Build::Simulated,
-        );
-        let mut sources = self.sources(folder, "c")?;
+    /// Builds the C test program, and gives its name.
+    pub fn c_program(&self, (package, linkage): (&str, &str)) -> Result<String> {
+        let name = format!("c-{linkage}");
+        let simulated = self.build == Build::Simulated;
+        let mut sources = self.sources("c", "c")?;
         sources.retain(|path| simulated || !path.ends_with("foreign.c"));
         self.compiler("cc", &format!("--cflags --libs {package}"))
             .args(STRICT)
-            .args(["-std=c99", "-pthread", "-I", folder, "-o", &name])
+            .args(["-std=c99", "-pthread", "-o", &name])
             .args(simulated.then_some("-DSIMULATOR"))
             .args(sources)
             .run()?;
