@@ -1,94 +1,13 @@
-//! Misuse that must not compile, and which types may cross threads.
+//! The traits that each type must have or lack, such as which types may cross threads.
 //!
-//! Each line in `misuse/` that must fail ends in its error's code. The compiler's wording changes
-//! between releases, so only lines and codes are compared.
-
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
+//! The programs in `misuse/` must not compile, which `xtask/tests/compile_fail.rs` checks.
 
 use cuda_graph::*;
-
-fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder)
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-}
-
-/// The line and code of each error in `source`, compiled against the latest build of the library.
-fn errors_in(source: &Path) -> BTreeSet<(usize, String)> {
-    let deps = env::current_exe().unwrap().with_file_name("");
-    let library = files_in(&deps)
-        .filter(|path| {
-            let name = path.file_name().unwrap().to_string_lossy();
-            name.starts_with("libcuda_graph-") && name.ends_with(".rlib")
-        })
-        .max_by_key(|path| path.metadata().unwrap().modified().unwrap())
-        .expect("the library is built beside its tests");
-    let output = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
-        .args([
-            "--edition=2024",
-            "--error-format=json",
-            "--emit=metadata",
-            "--cap-lints=allow",
-        ])
-        .args(["--out-dir", env!("CARGO_TARGET_TMPDIR")])
-        .arg(format!("-Ldependency={}", deps.display()))
-        .arg(format!("--extern=cuda_graph={}", library.display()))
-        .arg(source)
-        .output()
-        .unwrap();
-    let located = |line: &str| {
-        let error: serde_json::Value = serde_json::from_str(line).unwrap();
-        let span = error["spans"]
-            .as_array()?
-            .iter()
-            .find(|span| span["is_primary"] == true)?;
-        Some((
-            span["line_start"].as_u64()? as usize,
-            error["code"]["code"].as_str().unwrap_or_default().into(),
-        ))
-    };
-    String::from_utf8_lossy(&output.stderr)
-        .lines()
-        .filter_map(located)
-        .collect()
-}
-
-#[test]
-fn misuse_fails_with_the_codes_in_its_comments() {
-    for source in files_in(Path::new("tests/misuse")) {
-        let text = fs::read_to_string(&source).unwrap();
-        let expected: BTreeSet<_> = (1..)
-            .zip(text.lines())
-            .filter_map(|(number, line)| Some((number, line.split_once(" // ")?.1.to_owned())))
-            .collect();
-        assert!(!expected.is_empty(), "{source:?} expects no error");
-        assert_eq!(errors_in(&source), expected, "{source:?}");
-    }
-}
-
-/// Whether a type has a trait. An inherent constant hides a trait's, but only where its bound holds.
-macro_rules! implements {
-    ($type:ty: $($bound:tt)+) => {{
-        struct Probe<T>(T);
-        #[allow(dead_code)]
-        trait Fallback {
-            const HOLDS: bool = false;
-        }
-        impl<T> Fallback for Probe<T> {}
-        #[allow(dead_code)]
-        impl<T: $($bound)+> Probe<T> {
-            const HOLDS: bool = true;
-        }
-        <Probe<$type>>::HOLDS
-    }};
-}
+use impls::impls;
 
 macro_rules! assert_each {
     ($expected:literal, $bound:path: $($type:ty),+ $(,)?) => {$(
-        assert_eq!(implements!($type: $bound), $expected, stringify!($type: $bound));
+        assert_eq!(impls!($type: $bound), $expected, stringify!($type: $bound));
     )+};
 }
 

@@ -23,8 +23,8 @@ const ARCHIVE: &str = "programs.tar.xz";
 const COMPRESSION: &str = "--use-compress-program=xz --threads=1 --lzma2=preset=1,dict=64MiB";
 const SIZE_LIMIT: u64 = 48 << 20;
 
-/// Packages and test programs that run compilers or cargo.
-const NEED_TOOLS: [&str; 3] = ["cuda-graph-sys", "xtask", "misuse"];
+/// Packages and test programs that check what compilers or cargo do, and so tell nothing about a GPU.
+const NOT_BUNDLED: [&str; 3] = ["cuda-graph-sys", "xtask", "misuse"];
 
 pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?;
@@ -36,7 +36,7 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
         &mut setup.cargo("test --workspace --test * --no-run"),
         "test",
     )? {
-        if !NEED_TOOLS.contains(&&*test.package) && !NEED_TOOLS.contains(&&*test.name) {
+        if !NOT_BUNDLED.contains(&&*test.package) && !NOT_BUNDLED.contains(&&*test.name) {
             test.strip_to(
                 &dir.join("tests")
                     .join(format!("{}.{}", test.package, test.name)),
