@@ -87,7 +87,8 @@ fn draw_panel(
         .axis_style(INK)
         .label_style(font(&INK, HPos::Center))
         .x_labels(6)
-        .x_label_formatter(&|ratio| format!("{ratio}×"))
+        // Rounding keeps a label such as 0.6 from showing the error of its last digit.
+        .x_label_formatter(&|ratio| format!("{}×", (ratio * 100.0).round() / 100.0))
         .draw()?;
 
     let (plot, ratios) = (chart.plotting_area(), chart.x_range());
@@ -150,6 +151,12 @@ mod tests {
         let svg = svg("branches\t10\t1\t10\nwide\t100\t1\t100\npool\t0.5\t2\t1\n").unwrap();
         assert_eq!(bar_widths(&svg, MET), [192, 384]);
         assert_eq!(bar_widths(&svg, MISSED), [0]);
+    }
+
+    #[test]
+    fn axis_labels_are_round() {
+        let svg = svg("shapes_launch\t0.05\t1\t20\n").unwrap();
+        assert!(has_label(&svg, "0.6×"), "{svg}");
     }
 
     #[test]
