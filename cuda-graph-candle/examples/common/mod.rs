@@ -1,12 +1,11 @@
 //! Finding a model's files, in a folder or on the model hub.
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
+use hf_hub::HFClientSync;
 use tokenizers::Tokenizer;
-use ureq::tls::{RootCerts, TlsConfig};
 
 /// The path of `file`, which is downloaded first if `model` is a name on the hub and not a folder.
 ///
@@ -17,41 +16,23 @@ pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
         ensure!(path.is_file(), "the folder {model} has no {file}");
         return Ok(path);
     }
-    let is_name = |part: &str| part.starts_with(char::is_alphanumeric);
+    let (owner, name) = hf_hub::split_id(model);
+    let is_name = |part: &str| part.starts_with(char::is_alphanumeric) && !part.contains('/');
     ensure!(
-        matches!(model.split('/').collect::<Vec<_>>()[..], [owner, name] if is_name(owner) && is_name(name)),
+        is_name(owner) && is_name(name),
         "{model:?} is neither a folder nor a name of the form owner/model"
     );
-    let home = env::var_os("HF_HOME").map(PathBuf::from);
-    let home = home.or_else(|| Some(env::home_dir()?.join(".cache/huggingface")));
-    let folder = home
-        .context("set HF_HOME to a folder for downloads")?
-        .join("cuda-graph-candle");
-    let path = folder.join(model).join(file);
-    if !path.is_file() {
-        let hub = env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        download(&format!("{hub}/{model}/resolve/main/{file}"), &path).with_context(|| {
-            format!("{model} is no folder, and its {file} cannot be downloaded")
-        })?;
+    let hub = HFClientSync::new().context("cannot set up a client for the model hub")?;
+    let repository = hub.model(owner, name);
+    let request = || repository.download_file().filename(file);
+    // The hub is not asked about a file that is already here, so later runs need no network.
+    if let Ok(path) = request().local_files_only(true).send() {
+        return Ok(path);
     }
-    Ok(path)
-}
-
-fn download(url: &str, path: &Path) -> Result<()> {
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-    let agent = ureq::Agent::config_builder().tls_config(tls.build());
-    let body = agent.build().new_agent().get(url).call()?.into_body();
-    eprintln!("Downloading {url}");
-    let style = ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {eta} left")?;
-    let progress = ProgressBar::new(body.content_length().unwrap_or(0)).with_style(style);
-    let folder = path.parent().context("a file needs a folder")?;
-    fs::create_dir_all(folder)?;
-    // It gets its name once it is whole, so that an interrupted download is never taken for the file.
-    let mut partial = tempfile::NamedTempFile::new_in(folder)?;
-    io::copy(&mut progress.wrap_read(body.into_reader()), &mut partial)?;
-    progress.finish_and_clear();
-    partial.persist(path)?;
-    Ok(())
+    eprintln!("Downloading {file} of {model}");
+    request()
+        .send()
+        .with_context(|| format!("{model} is no folder, and its {file} cannot be downloaded"))
 }
 
 /// A model's `config.json`.
