@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(cuda-graph-examples LANGUAGES CXX CUDA)
 
-find_package(cuda-graph 0.1.1 REQUIRED)
+find_package(cuda-graph 0.2.0 REQUIRED)
 
 foreach(example jacobi import own_kernels)
   add_executable(${example} ${example}.cu)

@@ -8,11 +8,8 @@ use cuda_graph::{Error, ErrorKind};
 
 use crate::string::c_string;
 
-/// The first release with this ABI, as `major * 1000000 + minor * 1000 + patch`. Later releases only add to it.
-pub const CGR_VERSION: u32 = 1000;
-
-/// The release that this header came from, in the same form.
-pub const CGR_RELEASE: u32 = 1001;
+/// The release that this header came from, as `major * 1000000 + minor * 1000 + patch`.
+pub const CGR_RELEASE: u32 = 2000;
 
 /// `CGR_OK`, or the broad cause of a failure. Later releases may add values.
 pub type cgr_status = i32;
@@ -61,12 +58,6 @@ pub const CGR_VARIES: cgr_status = 19;
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
-}
-
-/// The `CGR_VERSION` of the library that is running. A program needs at least that of its header.
-#[unsafe(no_mangle)]
-pub extern "C" fn cgr_version() -> u32 {
-    CGR_VERSION
 }
 
 /// The `CGR_RELEASE` of the library that is running. With at least that of its header, a program has all it needs.

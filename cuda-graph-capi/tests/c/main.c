@@ -105,7 +105,7 @@ int main(int argc, char **argv) {
     }
     size_t bytes = fread(ptx, 1, sizeof ptx, file);
     fclose(file);
-    CHECK(cgr_version() == CGR_VERSION);
+    CHECK(cgr_release() == CGR_RELEASE);
 
     const test *parts[] = {
         memory_tests, graph_tests, manager_tests, misuse_tests, argument_tests,

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(cuda-graph-tests LANGUAGES CXX)
 
-find_package(cuda-graph 0.1.1 REQUIRED)
+find_package(cuda-graph 0.2.0 REQUIRED)
 find_package(Threads REQUIRED)
 link_libraries(Threads::Threads)
 

@@ -38,4 +38,4 @@ void step(Queue &q, const Kernel<void(float *, const float *, unsigned)> &scale,
 #endif
 }
 
-int main() { return cgr_version() < CGR_VERSION; }
+int main() { return cgr_release() < CGR_RELEASE; }

@@ -74,7 +74,7 @@ fn on_the_simulator(setup: &Setup) -> Result<()> {
 }
 
 fn header_compiles(outside: &Outside) -> Result<()> {
-    let source = "#include <cuda_graph.h>\n#include <cuda_graph.h>\nint main(void) { return cgr_version() != CGR_VERSION; }\n";
+    let source = "#include <cuda_graph.h>\n#include <cuda_graph.h>\nint main(void) { return cgr_release() != CGR_RELEASE; }\n";
     fs::write(outside.path("header.c"), source)?;
     for (compiler, language) in [
         ("cc", ["-xc", "-std=c99"]),
