@@ -30,11 +30,8 @@ struct CUevent_st;
 struct CUgraph_st;
 struct CUkern_st;
 
-// The first release with this ABI, as `major * 1000000 + minor * 1000 + patch`. Later releases only add to it.
-#define CGR_VERSION 1000
-
-// The release that this header came from, in the same form.
-#define CGR_RELEASE 1001
+// The release that this header came from, as `major * 1000000 + minor * 1000 + patch`.
+#define CGR_RELEASE 2000
 
 // Memory for the scratch of several graphs, which then take turns. It is as large as the largest of them needs.
 typedef struct cgr_arena cgr_arena;
@@ -361,9 +358,6 @@ typedef int32_t cgr_manager_figure;
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
-
-// The `CGR_VERSION` of the library that is running. A program needs at least that of its header.
-uint32_t cgr_version(void);
 
 // The `CGR_RELEASE` of the library that is running. With at least that of its header, a program has all it needs.
 uint32_t cgr_release(void);

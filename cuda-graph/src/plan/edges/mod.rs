@@ -12,6 +12,8 @@ mod order;
 mod paths;
 
 pub(crate) use infer::EdgePass;
-pub(crate) use lanes::{LANES, ShapedNode, saves_edges, shape};
+#[cfg(test)]
+pub(crate) use lanes::LANES;
+pub(crate) use lanes::{ShapedNode, saves_edges, shape};
 pub(crate) use order::{JOINED, NodeOrder};
 pub(crate) use paths::Paths;
