@@ -45,10 +45,10 @@ impl sealed::Operands for WithAddresses<'_, '_> {
 }
 
 impl Operands for WithAddresses<'_, '_> {
-    type Shape = Addresses;
+    type ClosureArgs = Addresses;
 }
 
-impl sealed::Shape for Addresses {
+impl sealed::ClosureArgs for Addresses {
     type Pointers = Self;
     type Slices<'a> = Self;
 

@@ -50,7 +50,7 @@
 //!   A launch that repeats the last one unchanged is a *replay*.
 //! - To **record** ([`Graph::record`]) is to have the library collect the operations and infer the
 //!   edges from the buffers that they read and write, so that independent work runs in parallel.
-//! - To **capture** ([`Stream::capture`]) is to have CUDA turn the work issued on a stream into
+//! - To **capture** ([`CaptureStream::capture`]) is to have CUDA turn the work issued on a stream into
 //!   nodes, which keep the stream's order. Capture when other code issues work on the same stream,
 //!   or allocates inside the graph; otherwise record. Neither runs any of the work.
 //! - An **eager** queue ([`Stream::queue`]) makes no graph, and issues each operation at once.
@@ -104,6 +104,9 @@
     clippy::module_inception,
     reason = "a file is named after its type, as in device/device.rs"
 )]
+
+#[macro_use]
+mod debug;
 
 #[doc(hidden)]
 pub mod binding;

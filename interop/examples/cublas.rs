@@ -191,7 +191,7 @@ fn main() -> anyhow::Result<()> {
     let held = device.allocation_node_bytes()?;
     drop((graph, exec));
     device.synchronize()?;
-    device.trim_allocation_nodes()?;
+    device.trim()?;
     let left = device.allocation_node_bytes()?;
     ensure!(left < held, "graph memory went from {held} to {left} bytes");
     println!("ok: graph memory was trimmed from {held} to {left} bytes");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use cuda_graph::prelude::*;
-use cuda_graph::{CudarcStream, ErrorKind, ExecOptions, FindingKind, GraphOptions};
+use cuda_graph::{CudarcStream, ErrorKind, ExecOptions, FindingKind, ForeignOptions, GraphOptions};
 use cuda_graph_interop::{Mode, check_refused};
 use cuda_graph_sim::Child;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
@@ -197,7 +197,8 @@ gpu_tests! {
         let (slice, mut target) = (rig.slice()?, rig.ours.zeroed(4)?);
         // SAFETY: the graph is never launched.
         let uploads = rig.ours.capture(|q| unsafe {
-            q.cudarc(&rig.theirs, (&mut target,), |on, (to,)| Ok(on.memcpy_htod(&VALUES, to)?))
+            let options = ForeignOptions::new().allow_pageable(true);
+            q.cudarc_with(options, &rig.theirs, (&mut target,), |on, (to,)| Ok(on.memcpy_htod(&VALUES, to)?))
         })?;
         ensure!(uploads.audit()?.find(FindingKind::PageableCopy).unwrap().bytes == 16);
 

@@ -1,6 +1,6 @@
 //! [`KeptGraphs`].
 
-use cuda_graph::{Arena, Device, MemoryPool};
+use cuda_graph::{Arena, Device};
 use lru::LruCache;
 
 use super::Signature;
@@ -95,8 +95,7 @@ impl KeptGraphs {
 
     /// CUDA and the arena would otherwise keep the temporaries' memory of the graphs that have gone.
     fn give_back(&self, stats: &mut Stats) {
-        let pool = self.device.pool().and_then(MemoryPool::trim);
-        if let Err(error) = pool.and_then(|()| self.device.trim_allocation_nodes()) {
+        if let Err(error) = self.device.trim() {
             log::warn!("the memory of a candle function's graphs could not be given back: {error}");
         }
         self.count(stats);

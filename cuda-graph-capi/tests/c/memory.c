@@ -45,21 +45,12 @@ static void slices_share_their_buffer_and_keep_it_alive(void) {
     OK(cgr_buffer_destroy(inner));
 }
 
-static void destroy_buffer(void *buffer) { OK(cgr_buffer_destroy(buffer)); }
-
-static void wrapped_memory_is_released_after_its_last_exec(void) {
-    cgr_buffer *owner = filled(5);
-    mixing step = {filled(1), NULL, 2, 0};
+static void the_librarys_own_memory_cannot_be_wrapped(void) {
+    cgr_buffer *own = filled(5), *wrapped;
     void *address;
-    OK(cgr_buffer_address(owner, &address));
-    OK(cgr_buffer_wrap(0, address, BYTES, destroy_buffer, owner, &step.src));
-    cgr_exec *exec = exec_of(issue_mix, &step);
-    OK(cgr_buffer_destroy(step.src));
-    CHECK(in_use() == 2 * BYTES);
-    OK(cgr_exec_launch(exec, stream));
-    OK(cgr_exec_destroy(exec));
-    CHECK(all_are(step.dst, 7) && in_use() == BYTES);
-    OK(cgr_buffer_destroy(step.dst));
+    OK(cgr_buffer_address(own, &address));
+    FAILS(cgr_buffer_wrap(0, address, BYTES, NULL, NULL, &wrapped), CGR_INVALID_ARGUMENT, "overlaps");
+    OK(cgr_buffer_destroy(own));
 }
 
 static void a_refused_wrapping_calls_its_destructor(void) {
@@ -73,7 +64,7 @@ static void a_refused_wrapping_calls_its_destructor(void) {
 const test memory_tests[] = {
     TEST(a_pool_keeps_to_its_limit),
     TEST(slices_share_their_buffer_and_keep_it_alive),
-    TEST(wrapped_memory_is_released_after_its_last_exec),
+    TEST(the_librarys_own_memory_cannot_be_wrapped),
     TEST(a_refused_wrapping_calls_its_destructor),
     {NULL, NULL},
 };

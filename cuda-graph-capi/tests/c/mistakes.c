@@ -90,6 +90,22 @@ static void a_launch_is_refused_once_memory_with_no_owner_is_freed(void) {
     OK(cgr_buffer_destroy(m.src));
 }
 
+static void wrapped_memory_is_released_after_its_last_exec(void) {
+    void *memory = cgr_simulator_malloc(BYTES);
+    mixing m = {NULL, filled(5), 0, 2};
+    int releases = 0;
+    OK(cgr_buffer_wrap(0, memory, BYTES, count, &releases, &m.dst));
+    cgr_exec *exec = exec_of(issue_mix, &m);
+    OK(cgr_exec_launch(exec, stream));
+    CHECK(all_are(m.dst, 7));
+    OK(cgr_buffer_destroy(m.dst));
+    CHECK(in_use() == BYTES && releases == 0);
+    OK(cgr_exec_launch(exec, stream));
+    OK(cgr_exec_destroy(exec));
+    CHECK(in_use() == BYTES && releases == 1 && cgr_simulator_free(memory) == 0);
+    OK(cgr_buffer_destroy(m.src));
+}
+
 static int32_t leave_allocated(struct CUstream_st *on, void *const *addresses, void *user) {
     (void)addresses, (void)user;
     return cgr_simulator_malloc_async(BYTES, on);
@@ -118,6 +134,7 @@ const test mistake_tests[] = {
     TEST(half_ported_code_is_refused_unless_its_option_is_set),
     TEST(a_download_in_the_middle_of_a_step_is_refused),
     TEST(a_launch_is_refused_once_memory_with_no_owner_is_freed),
+    TEST(wrapped_memory_is_released_after_its_last_exec),
     TEST(auto_free_needs_to_be_told_who_frees),
     {NULL, NULL},
 };

@@ -37,6 +37,8 @@ struct Rig {
 int32_t copy_through_a_temporary(CUstream_st *stream, uint32_t *target, const uint32_t *source);
 // Foreign work that does not.
 int32_t set_bytes(CUstream_st *stream, uint32_t *target, int byte);
+// One element from cudaMalloc.
+std::shared_ptr<uint32_t> foreign_cell();
 
 struct Test {
     Test(const char *name, void (*run)(Rig &));

@@ -9,6 +9,8 @@
 #ifdef SIMULATOR
 extern "C" {
 void cgr_simulator_start();
+void *cgr_simulator_malloc(size_t bytes);
+int32_t cgr_simulator_free(void *address);
 size_t cgr_simulator_complaints();
 size_t cgr_simulator_complaints_after_warm_up();
 int32_t cgr_simulator_memset(void *address, int32_t value, size_t bytes, CUstream_st *on);
@@ -22,6 +24,10 @@ int32_t copy_through_a_temporary(CUstream_st *stream, uint32_t *target, const ui
 int32_t set_bytes(CUstream_st *stream, uint32_t *target, int byte) {
     return cgr_simulator_memset(target, byte, sizeof *target, stream);
 }
+
+std::shared_ptr<uint32_t> foreign_cell() {
+    return {static_cast<uint32_t *>(cgr_simulator_malloc(sizeof(uint32_t))), cgr_simulator_free};
+}
 #else
 int32_t copy_through_a_temporary(CUstream_st *stream, uint32_t *target, const uint32_t *source) {
     void *temporary = nullptr;
@@ -33,6 +39,12 @@ int32_t copy_through_a_temporary(CUstream_st *stream, uint32_t *target, const ui
 
 int32_t set_bytes(CUstream_st *stream, uint32_t *target, int byte) {
     return cudaMemsetAsync(target, byte, sizeof *target, stream);
+}
+
+std::shared_ptr<uint32_t> foreign_cell() {
+    void *memory = nullptr;
+    cudaMalloc(&memory, sizeof(uint32_t));
+    return {static_cast<uint32_t *>(memory), cudaFree};
 }
 #endif
 

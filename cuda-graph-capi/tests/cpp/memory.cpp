@@ -17,12 +17,16 @@ TEST(a_moved_object_gives_an_error_and_its_successor_works) {
 }
 
 TEST(a_wrapped_buffers_owner_lives_as_long_as_its_graph) {
-    auto memory = std::make_shared<Buffer<uint32_t>>(rig.cell(1));
-    rig.stream.synchronize();
+    auto memory = foreign_cell();
+    auto result = rig.cell(0);
     std::optional<Exec> exec;
     {
-        auto wrapped = Buffer<uint32_t>::wrap(0, memory->data(), 1, memory);
-        exec = Graph::record(0, [&](Queue &q) { q.launch(rig.add, {1, 1}, wrapped, 4, 1); }).instantiate();
+        auto wrapped = Buffer<uint32_t>::wrap(0, memory.get(), 1, memory);
+        exec = Graph::record(0, [&](Queue &q) {
+            q.fill(wrapped, 1u);
+            q.launch(rig.add, {1, 1}, wrapped, 4, 1);
+            q.copy(result, wrapped);
+        }).instantiate();
     }
     collect();
     CHECK(memory.use_count() == 2);
@@ -30,7 +34,7 @@ TEST(a_wrapped_buffers_owner_lives_as_long_as_its_graph) {
     exec.reset();
     rig.stream.synchronize();
     collect();
-    CHECK(memory.use_count() == 1 && rig.read(*memory) == 5);
+    CHECK(memory.use_count() == 1 && rig.read(result) == 5);
 }
 
 template <class T> static void check_fill(Rig &rig, T first, T second) {

@@ -51,7 +51,7 @@ impl Allocation {
         self.span
     }
 
-    /// Whether it has not been freed. Another allocation at the same address does not count.
+    /// Whether the allocation has not been freed. Another allocation at the same address does not count.
     pub(crate) fn is_live(self) -> Result<bool> {
         let mut id = 0u64;
         // SAFETY: the output has the attribute's type.

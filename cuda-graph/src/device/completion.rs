@@ -1,7 +1,6 @@
 //! Waiting without blocking a thread.
 
 use std::ffi::c_void;
-use std::fmt;
 use std::future::Future;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -23,7 +22,7 @@ use crate::runtime::{cuda, forked, lock, may_call, new_stream, run_callback};
 pub struct Completion {
     device: Device,
     points: Points,
-    /// Whether it reports host panics itself.
+    /// Whether the future reports host panics, or leaves that to its caller.
     reports: bool,
     signal: Result<Arc<Mutex<CompletionSignal>>>,
 }
@@ -105,7 +104,9 @@ unsafe fn signal_after(stream: sys::cudaStream_t) -> Result<Arc<Mutex<Completion
                 },
             )
             .waker;
-            waker.into_iter().for_each(Waker::wake);
+            if let Some(waker) = waker {
+                waker.wake();
+            }
         });
     }
     let signal = Arc::new(Mutex::new(CompletionSignal::default()));
@@ -141,9 +142,9 @@ impl Future for Completion {
         Poll::Ready(match status {
             None => return Poll::Pending,
             Some(cudaError_t::cudaSuccess) => {
-                self.points
-                    .iter()
-                    .for_each(|point| point.line.reached(point.seq));
+                for point in &self.points {
+                    point.line.reached(point.seq);
+                }
                 if self.reports {
                     self.device.report_panics(&self.points)
                 } else {
@@ -157,10 +158,4 @@ impl Future for Completion {
     }
 }
 
-impl fmt::Debug for Completion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Completion")
-            .field("device", &self.device)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(Completion, |this| device: this.device);

@@ -1,6 +1,5 @@
-//! [`Event`].
+//! The program's own events, for timing and for ordering with other code.
 
-use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,7 +7,7 @@ use cuda_graph_sys::{self as sys, CUevent_st, cudaError_t};
 
 use super::{Awaitable, Device, Point, Stream};
 use crate::error::{Result, bail};
-use crate::runtime::{Owned, check, cuda, lock, out};
+use crate::runtime::{Owned, cuda, lock, out, status_to_result};
 
 /// A marker in a stream, for timing, or for ordering that the library cannot see.
 ///
@@ -169,14 +168,7 @@ impl Stream {
     }
 }
 
-impl fmt::Debug for Event {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Event")
-            .field("device", &self.0.device)
-            .field("timed", &self.0.timed)
-            .finish()
-    }
-}
+debug_as!(Event, |this| device: this.0.device, timed: this.0.timed);
 
 pub(super) fn create_event(device: Device, flags: u32) -> Result<Owned<CUevent_st>> {
     // SAFETY: the output is a valid place, and takes a new event.
@@ -197,6 +189,6 @@ pub(super) fn is_done(call: &'static str, code: cudaError_t) -> Result<bool> {
     if code == cudaError_t::cudaErrorNotReady {
         Ok(false)
     } else {
-        check(call, code).map(|()| true)
+        status_to_result(call, code).map(|()| true)
     }
 }

@@ -58,9 +58,9 @@ impl Footprint {
                 }
             }
         }
-        new.by_slot
-            .into_values()
-            .for_each(|entry| self.insert(entry));
+        for entry in new.by_slot.into_values() {
+            self.insert(entry);
+        }
     }
 
     /// Fails if any of it wraps memory that has been freed.
@@ -122,7 +122,7 @@ struct LaunchHistory {
     last: Option<Point>,
     dirty: Vec<u32>,
     tied: FxHashSet<u32>,
-    /// Whether it has been on more than one stream, which its resources then know.
+    /// Whether the exec has been on more than one stream, which its resources then know.
     has_moved: bool,
     hand_overs: HandOvers,
 }
@@ -266,9 +266,10 @@ impl ExecOrdering {
             if tracker.slot(resource.slot).add_exec(self, usage, line.id()) {
                 tied.insert(resource.slot);
             }
-            match *has_moved {
-                true => resource.note_many_users(),
-                false => resource.note_user(line),
+            if *has_moved {
+                resource.note_many_users()
+            } else {
+                resource.note_user(line)
             }
         }
         dirty.clear();

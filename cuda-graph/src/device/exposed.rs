@@ -17,9 +17,15 @@ use crate::track::Span;
 /// By their first addresses. No two overlap.
 static EXPOSED: Mutex<BTreeMap<usize, Exposure>> = Mutex::new(BTreeMap::new());
 
-/// No exposed address lies outside these two, which tells most numbers from addresses with no lock.
-static LOWEST: AtomicUsize = AtomicUsize::new(usize::MAX);
-static HIGHEST: AtomicUsize = AtomicUsize::new(0);
+/// The lowest exposed address and the end of the highest, which tell most numbers from addresses with no lock.
+/// The driver's pools lie near the bottom of the address space and all else near the top, so each has its own pair.
+static BOUNDS: [[AtomicUsize; 2]; 2] =
+    [const { [AtomicUsize::new(usize::MAX), AtomicUsize::new(0)] }; 2];
+
+#[inline]
+fn bounds_around(address: usize) -> &'static [AtomicUsize; 2] {
+    &BOUNDS[usize::from(address >> 44 != 0)]
+}
 
 /// Some addresses of one resource.
 #[derive(Clone)]
@@ -38,10 +44,18 @@ fn overlapping(table: &BTreeMap<usize, Exposure>, addresses: Span) -> Vec<Exposu
     earlier.take_while(overlaps).cloned().collect()
 }
 
-/// Whether `word` could be an address in an exposed buffer.
+/// Whether `word` is an address in an exposed buffer. Two small numbers side by side can lie within the bounds.
 #[inline]
-pub(crate) fn may_be_exposed(word: usize) -> bool {
-    LOWEST.load(Relaxed) <= word && word < HIGHEST.load(Relaxed)
+pub(crate) fn is_exposed(word: usize) -> bool {
+    let [lowest, end] = bounds_around(word);
+    lowest.load(Relaxed) <= word && word < end.load(Relaxed) && look_up(word).is_some()
+}
+
+#[cold]
+fn look_up(address: usize) -> Option<Weak<Resource>> {
+    let table = (!forked()).then(|| lock(&EXPOSED))?;
+    let (_, entry) = table.range(..=address).next_back()?;
+    (address < entry.addresses.end).then(|| entry.resource.clone())
 }
 
 impl Exposure {
@@ -54,13 +68,7 @@ impl Exposure {
 impl Resource {
     /// The exposed resource in which `address` lies.
     pub(crate) fn exposed_at(address: usize) -> Option<Arc<Self>> {
-        if !may_be_exposed(address) {
-            return None;
-        }
-        let table = lock(&EXPOSED);
-        let (_, entry) = table.range(..=address).next_back()?;
-        let resource = (address < entry.addresses.end).then(|| entry.resource.upgrade())??;
-        drop(table);
+        let resource = look_up(address)?.upgrade()?;
         // Wrapped memory that has been freed may since have been given to something else.
         resource.check_allocated().is_ok().then_some(resource)
     }
@@ -97,8 +105,10 @@ impl Resource {
             slot: self.slot,
         };
         table.insert(own.start, entry);
-        LOWEST.fetch_min(own.start, Relaxed);
-        HIGHEST.fetch_max(own.end, Relaxed);
+        for [lowest, end] in [own.start, own.end].map(bounds_around) {
+            lowest.fetch_min(own.start, Relaxed);
+            end.fetch_max(own.end, Relaxed);
+        }
         self.exposed.store(true, Relaxed);
     }
 }

@@ -73,7 +73,9 @@ fn many_execs_on_one_buffer() {
                 slot.add_exec(exec, &Usage::of([(span, access)]), line.id());
                 issue(&mut slot, &line, seq, Span::new(seq % 2, 4), Access::Write);
             }
-            execs.iter().for_each(|exec| slot.withdraw(exec, None));
+            for exec in &execs {
+                slot.withdraw(exec, None);
+            }
         });
     }
 }

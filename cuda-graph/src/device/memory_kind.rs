@@ -1,4 +1,4 @@
-//! [`MemoryKind`].
+//! Where a resource's memory lies, and what follows from that.
 
 use crate::error::{Error, ErrorKind};
 
@@ -9,7 +9,7 @@ pub(crate) enum MemoryKind {
     Arena,
     /// Pinned host memory, which the program reads and writes through guards.
     Pinned,
-    /// The same, except that nothing may write it.
+    /// Pinned host memory that nothing may write.
     PinnedReadOnly,
     /// Memory that moves between the host and the device. It has guards, and is ordered as pinned memory is.
     Managed,

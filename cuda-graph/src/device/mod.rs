@@ -64,7 +64,7 @@ pub(crate) use discover::PerDevice;
 pub use discover::{Versions, availability, devices, is_available, versions};
 pub use event::Event;
 pub(crate) use exec_ordering::{ExecOrdering, Footprint};
-pub(crate) use exposed::{Exposure, may_be_exposed};
+pub(crate) use exposed::{Exposure, is_exposed};
 pub(crate) use issue::{EnqueueKind, ResourceUse, SharedUse, UseOf, in_foreign};
 pub use limits::DeviceLimits;
 pub(crate) use memory_kind::MemoryKind;

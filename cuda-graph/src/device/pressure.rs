@@ -48,7 +48,7 @@ pub(super) struct SpareHolders(Mutex<Vec<Weak<dyn SpareHolder>>>);
 pub(crate) struct MemoryRequest<'a> {
     /// The pool whose limit it may meet.
     pub(crate) pool: Option<PoolId>,
-    /// Whether it would fit if no graph kept anything alive. If not, no graph is evicted for it.
+    /// Whether the request would fit if no graph kept anything alive. If not, no graph is evicted for it.
     pub(crate) could_fit: &'a dyn Fn() -> bool,
 }
 
@@ -130,16 +130,12 @@ impl Device {
         self.ask_for(Spare::FreeList, pool)?;
         self.release_all(wait)?;
         self.ask_for(Spare::Reservation, pool)?;
-        match pool.is_none() && self.properties().memoryPoolsSupported != 0 {
-            true => self.trim_graph_memory(),
-            false => Ok(()),
+        if pool.is_none() && self.properties().memoryPoolsSupported != 0 {
+            // CUDA keeps the memory of allocation nodes until it is asked to give it back.
+            // SAFETY: takes no pointers.
+            self.run_relaxed(|| unsafe { cuda!(cudaDeviceGraphMemTrim(self.raw())) })?;
         }
-    }
-
-    /// Gives the device what CUDA keeps for allocation nodes, and no allocation or running graph uses.
-    pub(crate) fn trim_graph_memory(&self) -> Result<()> {
-        // SAFETY: takes no pointers.
-        self.run_relaxed(|| unsafe { cuda!(cudaDeviceGraphMemTrim(self.raw())) })
+        Ok(())
     }
 
     /// Returns to their pools the buffers and blocks that nothing uses.

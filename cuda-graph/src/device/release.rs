@@ -46,7 +46,7 @@ impl ReleaseAfter {
 
 struct PendingRelease {
     after: ReleaseAfter,
-    /// Some, with the bytes held, if dropping it waits for the whole device.
+    /// The bytes that the value holds, if dropping it waits for the whole device.
     blocking: Option<usize>,
     _value: Box<dyn Send>,
 }
@@ -115,7 +115,7 @@ impl Device {
         });
     }
 
-    /// The same for a value whose destructor waits for the whole device.
+    /// [Retires](Self::retire) a value whose destructor waits for the whole device.
     pub(crate) fn retire_blocking(
         &self,
         after: ReleaseAfter,

@@ -72,7 +72,7 @@ pub(crate) struct Resource {
     pub(crate) bytes: usize,
     /// The size of its block.
     pub(crate) capacity: usize,
-    /// Its entry in the device's tracker.
+    /// The resource's entry in the device's tracker.
     pub(crate) slot: u32,
     name: Mutex<Option<Box<str>>>,
     /// Host guards: the number of readers, -1 for a writer, or [`ASLEEP`]. It shuts out more work only under
@@ -80,12 +80,12 @@ pub(crate) struct Resource {
     guards: AtomicIsize,
     /// The one timeline that may still have work on it: 0 for none, or [`MANY`].
     user: AtomicU64,
-    /// Whether it is a [`Block`], and so has no cache to go to.
+    /// Whether the resource is a [`Block`], and so has no cache to go to.
     spent: AtomicBool,
     named: AtomicBool,
     /// Whether the program has no handle on it, so that it lives only for graphs.
     held_by_graphs: AtomicBool,
-    /// Whether it can be found by its address; see `exposed.rs`.
+    /// Whether the resource can be found by its address; see `exposed.rs`.
     pub(super) exposed: AtomicBool,
     /// For wrapped memory that was given no owner, the allocation that it lay in then.
     unowned: Option<Box<Allocation>>,
@@ -125,7 +125,7 @@ impl Block {
         }))
     }
 
-    /// Whether it is known, with no lock or call, that work on `line` would wait for nothing.
+    /// Whether work on `line` is known, with no lock or call, to need no wait for this block.
     #[inline]
     pub(crate) fn is_only_on(&self, line: &Timeline) -> bool {
         [line.id(), 0].contains(&self.user.load(Ordering::Relaxed))
@@ -242,7 +242,7 @@ impl Resource {
         }
     }
 
-    /// Whether its uses must check that its memory is still allocated.
+    /// Whether each use of the resource must check that its memory is still allocated.
     #[inline]
     pub(crate) fn is_unowned(&self) -> bool {
         self.unowned.is_some()

@@ -63,12 +63,12 @@ pub(crate) enum Awaitable {
 /// Which work a step shuts out.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum StepKind {
-    /// Its graph is launched later, if at all. It shuts out conflicting work of its own thread.
+    /// The graph is launched later, if at all. The step shuts out conflicting work of its own thread.
     #[default]
     Graph,
-    /// The same, except that the program has said that it knows what runs first. It shuts out nothing.
+    /// The graph is launched later, and the program knows what runs first. The step shuts out nothing.
     GraphBesideEagerWork,
-    /// Its graph is launched as soon as it ends, and stands for eager work. It also shuts out other threads'
+    /// The graph is launched at once, and stands for eager work. The step also shuts out other threads'
     /// guards until the launch, since eager work would have made them wait. The number is the id of the stream's
     /// timeline.
     Run(u64),

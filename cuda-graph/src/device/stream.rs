@@ -1,7 +1,6 @@
-//! [`Stream`].
+//! An owned stream, and what every kind of stream can do.
 
 use std::any::Any;
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
@@ -333,7 +332,7 @@ unsafe fn is_capturing(raw: sys::cudaStream_t) -> Result<bool> {
     Ok(status != cudaStreamCaptureStatus::cudaStreamCaptureStatusNone)
 }
 
-/// Whether it means a stream of whichever context is current.
+/// Whether `raw` means a stream of whichever context is current.
 fn is_default(raw: sys::cudaStream_t) -> bool {
     [
         std::ptr::null_mut(),
@@ -412,12 +411,4 @@ impl AsRef<Stream> for Stream {
     }
 }
 
-impl fmt::Debug for Stream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream")
-            .field("id", &self.line.id())
-            .field("device", &self.device())
-            .field("priority", &self.priority)
-            .finish()
-    }
-}
+debug_as!(Stream, |this| id: this.line.id(), device: this.device(), priority: this.priority);

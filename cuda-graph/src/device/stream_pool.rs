@@ -1,4 +1,4 @@
-//! [`StreamPool`].
+//! A set of streams that work is spread over.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};

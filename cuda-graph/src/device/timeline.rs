@@ -60,7 +60,7 @@ enum StreamPhase {
 struct AwaitedTimeline {
     id: u64,
     surely: u64,
-    /// Also counts the user's own events, which other code may have recorded again.
+    /// How far the stream has got if the user's own events count too, which other code may have recorded again.
     probably: u64,
 }
 
@@ -352,7 +352,7 @@ impl Timeline {
 }
 
 impl Point {
-    /// Whether it is already known to have passed. Makes no CUDA call.
+    /// Whether the point is already known to have passed. Makes no CUDA call.
     #[inline]
     pub(crate) fn is_known_past(&self) -> bool {
         self.line.done.load(Ordering::SeqCst) >= self.seq

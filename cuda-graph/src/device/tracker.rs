@@ -86,7 +86,7 @@ impl Tracker {
 /// Who wants to use a slot.
 #[derive(Clone, Copy)]
 pub(super) struct Requester<'a> {
-    /// Its stream, or `None` for the host.
+    /// The stream of the new use, or `None` for the host.
     pub(super) line: Option<&'a Timeline>,
     /// Whether the use is several CUDA calls. Even an exec on the same stream must then not launch between them.
     pub(super) exclusive: bool,
@@ -151,7 +151,9 @@ impl Slot {
         let mut crossed = false;
         let reduce = |all: &mut Vec<Point>| {
             let mut latest = Points::new();
-            all.drain(..).for_each(|point| point.join(&mut latest));
+            for point in all.drain(..) {
+                point.join(&mut latest);
+            }
             all.extend(latest);
         };
         self.hazards

@@ -10,11 +10,11 @@ use crate::graph::BuiltGraph;
 
 /// How CUDA's exec comes to do what an edit says.
 pub(super) enum Via {
-    /// Its nodes are set one by one. If CUDA refuses, it is rebuilt where that is possible.
+    /// The changed nodes are set one by one. If CUDA refuses, the exec is rebuilt where that is possible.
     SetNodes,
     /// A new instance is built from the plan, which is complete.
     Rebuild,
-    /// This instance takes its place.
+    /// The given instance replaces the old one.
     Instance(Box<Instance>),
     /// CUDA's own update has already made it equal to this graph.
     Updated(Arc<BuiltGraph>),

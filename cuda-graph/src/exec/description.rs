@@ -3,11 +3,11 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::disable::{DisabledNodes, StandIn};
+use super::disable::DisabledNodes;
 use crate::error::Result;
 use crate::node_id::NodeId;
 use crate::op::Arg;
-use crate::plan::{KeptValue, NodeChange, Plan};
+use crate::plan::{KeptValue, NodeChange, Plan, PlanOrigin, StandIn};
 
 /// What an exec is meant to do. Only [`swap`](Self::swap) changes that.
 pub(super) struct ExecDescription {
@@ -20,7 +20,7 @@ pub(super) struct ExecDescription {
 
 /// A change to what an exec does.
 pub(super) enum Edit<'a> {
-    /// It goes on doing the same, perhaps through another instance.
+    /// The exec goes on doing the same, perhaps through another instance.
     Nothing,
     /// Some nodes get new work, for which their edges suffice.
     Work(&'a mut [NodeChange]),
@@ -113,8 +113,8 @@ impl ExecDescription {
 
     /// Notes that the plan's edges may no longer be those that recording its operations would give.
     pub(super) fn note_patched_by_hand(&mut self) {
-        if self.plan.is_recorded {
-            Arc::make_mut(&mut self.plan).is_recorded = false;
+        if self.plan.origin == PlanOrigin::Recording {
+            Arc::make_mut(&mut self.plan).origin = PlanOrigin::PatchedRecording;
         }
     }
 }

@@ -1,6 +1,5 @@
 //! [`GraphExec`], and launching it.
 
-use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
@@ -270,7 +269,7 @@ impl GraphExec {
                 .is_ok_and(|state| state.uses.holds_spare(spare, pool))
     }
 
-    /// Its figures at the last such call, and now.
+    /// The exec's statistics at the last such call, and now.
     pub(crate) fn hand_over_stats(&self) -> Result<[ExecStats; 2]> {
         let mut state = self.lock()?;
         let now = state.stats(|_| {});
@@ -315,11 +314,4 @@ impl Drop for ExecState {
     }
 }
 
-impl fmt::Debug for GraphExec {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GraphExec")
-            .field("device", &self.0.device)
-            .field("launches", &self.launch_count())
-            .finish()
-    }
-}
+debug_as!(GraphExec, |this| device: this.0.device, launches: this.launch_count());

@@ -1,4 +1,4 @@
-//! [`ExecOptions`].
+//! How a graph is instantiated, and what its launches check.
 
 /// Options for [`Graph::instantiate_with`](crate::Graph::instantiate_with).
 #[derive(Clone, Debug, Default)]

@@ -13,9 +13,9 @@ use crate::kernel::{ArgKind, KernelInfo, LaunchConfig};
 use crate::memory::{Region, Source, Target};
 use crate::node_id::NodeId;
 use crate::op::{
-    Action, Arg, KernelArg, KernelArgs, Op, ValueBytes, given, may_hold_address, places_of,
+    Action, Arg, KernelArg, KernelArgs, Op, ValueBytes, given, may_hold_address, positions_of,
 };
-use crate::plan::{NodeChange, NodeWork, OpDiff, PlanDiff};
+use crate::plan::{NodeChange, NodeWork, OpDiff, PlanDiff, PlanOrigin};
 use crate::queue::{FillElement, with_copy, with_fill};
 
 /// A patch affects later launches only, and releases what it replaces once earlier ones are done.
@@ -199,7 +199,7 @@ impl ExecState {
 
     /// Safe code must not change the insides of other code's work, which nobody could have vouched for.
     pub(super) fn refuse_if_imported(&self, node: NodeId) -> Result<()> {
-        if self.plan().is_imported {
+        if self.plan().origin == PlanOrigin::Import {
             let advice = "it is a part of imported work; rebind the declared buffers instead";
             return Err(Error::refused(Refusal::Unsupported, advice).at(node));
         }
@@ -221,7 +221,7 @@ impl ExecState {
                 if old.len() == new.len()
                     && fields.is_empty()
                     && !(may_hold_address(old) || may_hold_address(new))
-                    && places_of(args, at) == Some(at..at + 1) =>
+                    && positions_of(args, at) == Some(at..at + 1) =>
             {
                 check_kind(kernel, &args[..at], kind).map_err(|error| error.at(id))?;
                 let value = Arg::Value(ValueBytes::copy_of(new));
@@ -246,7 +246,7 @@ impl ExecState {
         self.set(node, |old| {
             let kernel = kernel(old)?;
             let given = given(&old.args);
-            let Some(places) = places_of(given, at) else {
+            let Some(places) = positions_of(given, at) else {
                 bail!(
                     InvalidArgument,
                     "there is no argument {at}: the kernel was given {}",

@@ -174,9 +174,10 @@ impl ExecState {
     fn update(&mut self, graph: &Graph) -> Result<Outcome> {
         let plan = graph.plan.clone();
         if Arc::ptr_eq(self.plan(), &plan) {
-            return match self.description.disabled().is_empty() {
-                true => Ok(Outcome::Unchanged),
-                false => self.patch_to(plan, PlanDiff::Same),
+            return if self.description.disabled().is_empty() {
+                Ok(Outcome::Unchanged)
+            } else {
+                self.patch_to(plan, PlanDiff::Same)
             };
         }
         let (reason, node) = match PlanDiff::of(self.plan(), &plan) {

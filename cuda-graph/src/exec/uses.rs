@@ -1,4 +1,4 @@
-//! [`ExecUses`].
+//! The resources that an exec's launches use, kept in step with its patches.
 
 use std::mem;
 use std::sync::Arc;
@@ -8,14 +8,13 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::description::{Edit, ExecDescription};
-use super::disable::StandIn;
 use super::measure::LaunchTimer;
 use crate::device::{
     Device, ExecOrdering, Footprint, MemoryKind, Point, PoolId, ReleaseAfter, SharedUse, Spare,
     Timeline,
 };
 use crate::error::Result;
-use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan, UseIndex};
+use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan, StandIn, UseIndex};
 use crate::raw::OutsideAllocations;
 use crate::runtime::cuda;
 
@@ -58,7 +57,7 @@ impl ExecUses {
         &self.footprint
     }
 
-    /// Whether it uses such memory that lives only for graphs, in `pool` or in any.
+    /// Whether the exec uses memory of the kind `spare` that lives only for graphs, in `pool` or in any.
     pub(super) fn holds_spare(&self, spare: Spare, pool: Option<PoolId>) -> bool {
         self.footprint.iter().any(|(resource, usage)| {
             // An arena shrinks only from its end, and not at all while it sleeps.
@@ -115,7 +114,9 @@ impl ExecUses {
         let LaunchListeners { hosts, events } =
             &*self.listeners.get_or_insert_with(|| plan.listeners());
         let launch = || {
-            hosts.iter().for_each(|host| host.expect_run(line));
+            for host in hosts {
+                host.expect_run(line);
+            }
             // SAFETY: both handles are live. The plan keeps what the nodes point at until after the
             // launch, and whoever recorded a kernel vouched for every replay.
             unsafe { cuda!(cudaGraphLaunch(exec, line.raw())) }

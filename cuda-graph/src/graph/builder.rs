@@ -1,12 +1,10 @@
 //! Recording a graph whose edges are inferred.
 
-use std::fmt;
-
 use super::Graph;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::Arena;
-use crate::plan::ShapeOptions;
+use crate::plan::PlanOptions;
 use crate::queue::Queue;
 use crate::record::{CaptureMode, CaptureRules, Recorder};
 
@@ -16,7 +14,7 @@ use crate::record::{CaptureMode, CaptureRules, Recorder};
 pub struct GraphOptions {
     pub(crate) arena: Option<Arena>,
     pub(crate) rules: CaptureRules,
-    pub(crate) shape: ShapeOptions,
+    pub(crate) planning: PlanOptions,
 }
 
 impl GraphOptions {
@@ -72,7 +70,7 @@ impl GraphOptions {
     /// is exceeded if more than that is live at once, or if reusing memory would mean waiting for a
     /// host function or an event. If memory runs out, the budget becomes 0.
     pub fn scratch_budget(mut self, bytes: usize) -> Self {
-        self.shape.scratch_budget = Some(bytes);
+        self.planning.scratch_budget = Some(bytes);
         self
     }
 
@@ -82,12 +80,12 @@ impl GraphOptions {
     /// [budget](Self::scratch_budget). Use this for code that reads the raw graph, or for more than 32 slow
     /// kernels that should all run at once.
     pub fn exact(mut self, on: bool) -> Self {
-        self.shape.exact = on;
+        self.planning.exact = on;
         self
     }
 
     pub(crate) fn recorder(self, device: Device) -> Result<Recorder> {
-        Recorder::new(device, self.arena, self.shape, self.rules)
+        Recorder::new(device, self.arena, self.planning, self.rules)
     }
 }
 
@@ -186,10 +184,4 @@ impl Graph {
     }
 }
 
-impl fmt::Debug for GraphBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GraphBuilder")
-            .field("nodes", &self.0.plan.nodes.len())
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(GraphBuilder, |this| nodes: this.0.plan.nodes.len());

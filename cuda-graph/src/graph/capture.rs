@@ -1,16 +1,16 @@
-//! [`CaptureSession`].
+//! A capture from its beginning to its end, which comes however the program leaves it.
 
 use std::any::Any;
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, mem};
 
 use cuda_graph_sys as sys;
 
 use super::unknown_nodes::{NodeOrigin, add_unknown_nodes};
 use super::{BuiltGraph, Graph, GraphOptions};
 use crate::device::Stream;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::kernel::l2_window_attribute;
 use crate::queue::Queue;
 use crate::record::{CaptureCursor, Recorder, RecorderMode, StreamCapture};
@@ -45,41 +45,7 @@ pub struct CaptureSession<'a> {
 }
 
 impl Stream {
-    /// Makes a graph of what `work` issues on this stream, without running it.
-    ///
-    /// The nodes keep the order in which they were issued. [`Graph::record`] orders them only where
-    /// their data needs it; see [record and capture](crate#terms).
-    ///
-    /// # Errors
-    /// The error that `work` returns. [`Capture`](crate::ErrorKind::Capture) if the capture could
-    /// not begin or was broken, and [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a
-    /// scratch buffer outlives the closure.
-    pub fn capture<T>(&mut self, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<Graph> {
-        self.capture_with(GraphOptions::default(), |q| work(q).map(drop))
-            .map(|(graph, _)| graph)
-    }
-
-    /// [Captures](Self::capture) a graph with options. It also returns the closure's value, and
-    /// lets the closure use your own error type.
-    pub fn capture_with<T, E: From<Error>>(
-        &mut self,
-        options: GraphOptions,
-        work: impl FnOnce(&mut Queue<'_>) -> Result<T, E>,
-    ) -> Result<(Graph, T), E> {
-        let mut session = self.begin_capture_with(options)?;
-        let value = work(&mut session.queue())?;
-        session.recorder().check_nothing_escaped()?;
-        Ok((session.end()?, value))
-    }
-
-    /// Begins a [capture](Self::capture) that lasts until the returned session is ended or dropped.
-    #[doc(alias = "cudaStreamBeginCapture")]
-    pub fn begin_capture(&mut self) -> Result<CaptureSession<'_>> {
-        self.begin_capture_with(GraphOptions::default())
-    }
-
-    /// [Begins a capture](Self::begin_capture), with options.
-    pub fn begin_capture_with(&mut self, options: GraphOptions) -> Result<CaptureSession<'_>> {
+    pub(super) fn begin_session(&mut self, options: GraphOptions) -> Result<CaptureSession<'_>> {
         let rules = options.rules;
         let mut recorder = Box::new(options.recorder(self.device())?);
         let line = self.ready()?;
@@ -165,10 +131,7 @@ impl CaptureSession<'_> {
         })
     }
 
-    /// Discards the capture, as dropping the session does.
-    pub fn abort(self) {}
-
-    fn recorder(&mut self) -> &mut Recorder {
+    pub(super) fn recorder(&mut self) -> &mut Recorder {
         recorder_in(self.stream.capture_state())
     }
 }
@@ -184,10 +147,4 @@ impl Drop for CaptureSession<'_> {
     }
 }
 
-impl fmt::Debug for CaptureSession<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CaptureSession")
-            .field("stream", &self.stream)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(CaptureSession<'_>, |this| stream: this.stream);

@@ -1,4 +1,4 @@
-//! [`CaptureStream`].
+//! Beginning a capture, on an owned stream or a borrowed one.
 
 use super::{CaptureSession, Graph, GraphOptions};
 use crate::device::{BorrowedStream, Stream};
@@ -6,11 +6,11 @@ use crate::error::{Error, Result};
 use crate::queue::Queue;
 
 pub(crate) trait Exclusive {
-    /// It must not reach users, who could swap a borrowed stream out and keep it past its owner.
+    /// The result must not reach users, who could swap a borrowed stream out and keep it past its owner.
     fn exclusive(&mut self) -> &mut Stream;
 }
 
-/// A [`Stream`] or a [`BorrowedStream`], either of which can be captured.
+/// The methods that capture a [`Stream`] or a [`BorrowedStream`]. The prelude imports them.
 ///
 /// ```
 /// # use cuda_graph::prelude::*;
@@ -23,28 +23,42 @@ pub(crate) trait Exclusive {
 /// ```
 #[expect(private_bounds, reason = "it is sealed")]
 pub trait CaptureStream: AsRef<Stream> + Exclusive {
-    /// See [`Stream::capture`].
+    /// Makes a graph of what `work` issues on this stream, without running it.
+    ///
+    /// The nodes keep the order in which they were issued. [`Graph::record`] orders them only where
+    /// their data needs it; see [record and capture](crate#terms).
+    ///
+    /// # Errors
+    /// The error that `work` returns. [`Capture`](crate::ErrorKind::Capture) if the capture could
+    /// not begin or was broken, and [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if a
+    /// scratch buffer outlives the closure.
     fn capture<T>(&mut self, work: impl FnOnce(&mut Queue<'_>) -> Result<T>) -> Result<Graph> {
-        self.exclusive().capture(work)
+        self.capture_with(GraphOptions::default(), |q| work(q).map(drop))
+            .map(|(graph, _)| graph)
     }
 
-    /// See [`Stream::capture_with`].
+    /// [Captures](Self::capture) a graph with options. It also returns the closure's value, and
+    /// lets the closure use your own error type.
     fn capture_with<T, E: From<Error>>(
         &mut self,
         options: GraphOptions,
         work: impl FnOnce(&mut Queue<'_>) -> Result<T, E>,
     ) -> Result<(Graph, T), E> {
-        self.exclusive().capture_with(options, work)
+        let mut session = self.begin_capture_with(options)?;
+        let value = work(&mut session.queue())?;
+        session.recorder().check_nothing_escaped()?;
+        Ok((session.end()?, value))
     }
 
-    /// See [`Stream::begin_capture`].
+    /// Begins a [capture](Self::capture) that lasts until the returned session is ended or dropped.
+    #[doc(alias = "cudaStreamBeginCapture")]
     fn begin_capture(&mut self) -> Result<CaptureSession<'_>> {
-        self.exclusive().begin_capture()
+        self.begin_capture_with(GraphOptions::default())
     }
 
-    /// See [`Stream::begin_capture_with`].
+    /// [Begins a capture](Self::begin_capture), with options.
     fn begin_capture_with(&mut self, options: GraphOptions) -> Result<CaptureSession<'_>> {
-        self.exclusive().begin_capture_with(options)
+        self.exclusive().begin_session(options)
     }
 }
 

@@ -46,7 +46,7 @@ impl Queue<'_> {
                     graph.instantiate()?.launch(stream).map(|()| NodeId::EAGER)
                 }
                 Destination::Recorder(recorder) => {
-                    if let Some(id) = recorder.repeat_child(&graph.built.raw) {
+                    if let Some(id) = recorder.match_child(&graph.built.raw) {
                         return Ok(id);
                     }
                     let work = graph.as_child();
@@ -63,6 +63,7 @@ impl Graph {
             action: Action::Child(self.built.raw.clone()),
             args: self.plan.as_args(),
             child: Some(self.plan.clone()),
+            is_stand_in: false,
         }
     }
 }

@@ -1,7 +1,5 @@
 //! Control flow on the device.
 
-use std::fmt;
-
 use super::conditional_node::{BodyRecorder, Conditional, new_handle};
 use super::{Graph, GraphOptions};
 use crate::error::{Result, bail};
@@ -339,14 +337,6 @@ fn call_once<T>(
     body.take().map_or(Ok(()), |body| body(q).map(drop))
 }
 
-impl fmt::Debug for Condition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Condition").finish_non_exhaustive()
-    }
-}
+debug_as!(Condition, |_|);
 
-impl fmt::Debug for ConditionHandle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ConditionHandle").finish_non_exhaustive()
-    }
-}
+debug_as!(ConditionHandle, |_|);

@@ -36,9 +36,9 @@ impl Graph {
              node [fontname=\"Helvetica\", fontsize=11, shape=box, style=\"rounded,filled\", color=\"#666666\"];\n  \
              edge [fontname=\"Helvetica\", fontsize=9, color=\"#666666\", arrowsize=0.7];\n",
         );
-        (0..self.len())
-            .filter(|&index| self.plan.nodes[index].scope == 0)
-            .for_each(|index| picture.node(index));
+        for index in (0..self.len()).filter(|&index| self.plan.nodes[index].scope == 0) {
+            picture.node(index);
+        }
         let uses: Vec<_> = (self.plan.nodes.iter())
             .map(|node| uses_of(&self.plan, node))
             .collect();
@@ -144,9 +144,9 @@ impl<'a> DotWriter<'a> {
             self.text,
             "  subgraph cluster_{scope} {{\n  label=\"{name}\"; labeljust=l; style=rounded; color=\"#c084fc\";"
         );
-        members
-            .iter()
-            .for_each(|&member| self.node(member as usize));
+        for &member in members {
+            self.node(member as usize);
+        }
         let _ = writeln!(
             self.text,
             "  }}\n  n{owner} -> n{first} [lhead=cluster_{scope}, color=\"#c084fc\", arrowhead=none];"

@@ -1,6 +1,5 @@
-//! [`Graph`].
+//! A finished graph: its plan, together with CUDA's copy of it.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -17,7 +16,7 @@ use crate::runtime::Owned;
 /// A description of GPU work that can be launched many times, each time with one call. Its *nodes*
 /// are operations such as kernels and copies, and its *edges* say which nodes wait for which.
 ///
-/// Make one with [`record`](Self::record) or [`Stream::capture`](crate::Stream::capture). To run
+/// Make one with [`record`](Self::record) or [`CaptureStream::capture`](crate::CaptureStream::capture). To run
 /// it, [instantiate](Self::instantiate) it, which gives a [`GraphExec`](crate::GraphExec).
 /// Instantiate it once more for each copy that you want to [patch](crate#terms) separately.
 ///
@@ -118,11 +117,4 @@ impl Graph {
     }
 }
 
-impl fmt::Debug for Graph {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Graph")
-            .field("device", &self.device())
-            .field("nodes", &self.len())
-            .finish()
-    }
-}
+debug_as!(Graph, |this| device: this.device(), nodes: this.len());

@@ -9,7 +9,7 @@ use super::Graph;
 use crate::error::{Error, ErrorKind, Result};
 use crate::node_id::NodeId;
 use crate::op::{Action, ConditionalKind};
-use crate::plan::Node;
+use crate::plan::{Node, PlanOrigin};
 use crate::raw::{RawGraph, RawNode, kernel_name, node_type};
 use crate::runtime::{cuda, out};
 
@@ -142,20 +142,16 @@ impl Graph {
                     dependencies: Vec::new(),
                 })
             };
-            // CUDA's graph of a recording may have other edges, and other code may have added some to any other.
-            let planned = |node| {
-                plan.shown_deps(node)
-                    .into_iter()
-                    .map(|dep| dep as usize)
-                    .collect()
-            };
-            let mut deps = match plan.is_recorded {
-                true => vec![Vec::new(); plan.nodes.len()],
-                false => dependencies(raw, handles)?,
+            // CUDA's graph of a recording may have other edges, and other code may have added some to a capture.
+            let asks_cuda = plan.origin == PlanOrigin::Stream;
+            let mut deps = if asks_cuda {
+                dependencies(raw, handles)?
+            } else {
+                vec![Vec::new(); plan.nodes.len()]
             };
             for (deps, node) in deps.iter_mut().zip(&plan.nodes) {
-                if plan.is_recorded || node.scope != 0 {
-                    *deps = planned(node);
+                if !asks_cuda || node.scope != 0 {
+                    deps.extend(plan.shown_deps(node).into_iter().map(|dep| dep as usize));
                 }
             }
             let nodes = plan.nodes.iter().enumerate().map(describe);
@@ -208,7 +204,9 @@ unsafe fn dependencies(graph: sys::cudaGraph_t, nodes: &[RawNode]) -> Result<Vec
             deps[to].push(from);
         }
     }
-    deps.iter_mut().for_each(|deps| deps.sort_unstable());
+    for deps in &mut deps {
+        deps.sort_unstable();
+    }
     Ok(deps)
 }
 

@@ -1,4 +1,4 @@
-//! [`GraphMemory`].
+//! Adding up the memory that graphs keep alive.
 
 use crate::device::{MemoryKind, Resource};
 

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::error::Result;
 use crate::op::{Action, Op};
 use crate::plan::{Node, NodeHandles, NodeWork, Plan};
-use crate::raw::{Fact, GraphSummary, RawGraph, refuse_unsafe_copies};
+use crate::raw::{Fact, GraphSummary, RawGraph, node_type, refuse_unsafe_copies};
 use crate::record::{CaptureReading, ForeignOptions, foreign_order};
 
 /// Where a graph with other code's nodes came from.
@@ -38,11 +38,6 @@ pub(crate) unsafe fn add_unknown_nodes(
     let mut indices = FxHashMap::default();
     // SAFETY: the caller's promise.
     device.run_relaxed(|| unsafe {
-        for (node, &handle) in plan.nodes.iter().zip(&handles.nodes) {
-            if matches!(node.work.action, Action::Foreign(None)) {
-                summary.add_raw(handle, 0)?;
-            }
-        }
         let all = RawGraph::nodes_of(raw)?;
         if all.len() == plan.nodes.iter().filter(|node| node.scope == 0).count() {
             return Ok(());
@@ -51,15 +46,17 @@ pub(crate) unsafe fn add_unknown_nodes(
         for &handle in &all {
             if let Entry::Vacant(index) = indices.entry(handle.0) {
                 index.insert(plan.nodes.len());
-                let action = Action::Opaque(summary.add_raw(handle, 0)?.0 as _);
+                let action = Action::Opaque(node_type(handle)?.0 as _);
                 let work = NodeWork::new(Op::new(&action, &[]), None);
                 plan.push(Node::new(work, 0));
                 handles.nodes.push(handle);
             }
         }
-        read.extend(reader.read(all)?);
+        read.extend(reader.facts_of(all)?);
         Ok(())
     })?;
+    summary.append(&reader.summary, 0);
+    GraphSummary::check_limits(summary.nodes, summary.nesting)?;
     let (mut all_facts, mut has_work) = (Vec::new(), false);
     for (node, mut facts) in read {
         if Fact::need_declaring(&facts) {

@@ -138,9 +138,10 @@ impl Graph {
         let shared =
             Arc::try_unwrap(built).map_or_else(|built| built.raw.clone(), |built| built.raw);
         let has_children = (plan.nodes.iter()).any(|node| node.work.action.graph().is_some());
-        let only = match (has_children || shared.was_copied()) && !shared.summary.is_unique() {
-            true => Err(shared),
-            false => Arc::try_unwrap(shared),
+        let only = if (has_children || shared.was_copied()) && !shared.summary.is_unique() {
+            Err(shared)
+        } else {
+            Arc::try_unwrap(shared)
         };
         let raw = match only {
             Ok(only) => only.into_owned(),
@@ -224,15 +225,5 @@ impl Device {
             ))
         };
         self.run_relaxed(|| out(read)).map(|bytes| bytes as usize)
-    }
-
-    /// Calls [`collect`](Self::collect), and then gives back to the device the
-    /// [memory for allocation nodes](Self::allocation_node_bytes) that no allocation or running
-    /// graph uses.
-    #[doc(alias = "cudaDeviceGraphMemTrim")]
-    pub fn trim_allocation_nodes(&self) -> Result<()> {
-        self.collect()?;
-        self.service()?.synchronize()?;
-        self.trim_graph_memory()
     }
 }

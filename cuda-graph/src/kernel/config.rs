@@ -162,9 +162,10 @@ impl LaunchConfig {
         same(self.grid, other.grid)
             && same(self.block, other.block)
             && self.shared_bytes == other.shared_bytes
-            && match other.attributes.is_plain() {
-                true => self.attributes.is_plain(),
-                false => self.attributes == other.attributes,
+            && if other.attributes.is_plain() {
+                self.attributes.is_plain()
+            } else {
+                self.attributes == other.attributes
             }
     }
 

@@ -1,7 +1,7 @@
-//! [`Kernel`].
+//! A kernel, and what is learned about it once so that launches need not ask CUDA.
 
 use std::ffi::{CStr, c_char, c_void};
-use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
@@ -9,7 +9,7 @@ use cuda_graph_sys::{self as sys, cudaError_t};
 
 use super::contents::KernelFacts;
 use super::parameter::Parameter;
-use super::{Attributes, CapturedLaunch, Dim3, KernelResources, KindSet, LaunchConfig, Module};
+use super::{Attributes, Dim3, KernelResources, KindSet, LaunchConfig, Module, RawAttribute};
 use crate::device::{Device, Resource};
 use crate::error::{Result, bail};
 use crate::runtime::{RawHandle, check_mode, cuda, out};
@@ -26,7 +26,8 @@ pub(crate) struct KernelInfo {
     pub(crate) raw: RawHandle<c_void>,
     /// Whether `raw` is a `CUfunction` that was read from a capture. The runtime takes none of those.
     pub(crate) is_driver_function: bool,
-    pub(crate) captured: Option<Arc<CapturedLaunch>>,
+    /// What other code launched it with that a `LaunchConfig` cannot hold. An exec can change none of it.
+    pub(crate) raw_attributes: Vec<RawAttribute>,
     pub(crate) device: Device,
     pub(crate) name: Box<str>,
     pub(crate) parameters: Box<[usize]>,
@@ -37,11 +38,11 @@ pub(crate) struct KernelInfo {
     pub(super) quick_threads: u32,
     /// The kind of each parameter, where the PTX tells.
     pub(super) kinds: Box<[Parameter]>,
-    /// The same, in the form that a tuple of arguments is checked against.
+    /// What the parameters refuse, in the form that a tuple of arguments is checked against.
     pub(crate) refused_kinds: KindSet,
     /// The variables of its module that it may use. They follow the arguments of each launch.
     pub(crate) variables: Box<[(Arc<Resource>, Access)]>,
-    /// Whether it is known not to wait for earlier kernels, so that it must not start early.
+    /// Whether the kernel is known not to wait for earlier kernels, so that it must not start early.
     pub(super) never_waits: bool,
     /// The dynamic shared memory that it may use without opting in again.
     pub(super) shared_allowed: AtomicU32,
@@ -99,26 +100,10 @@ impl Kernel {
         // SAFETY: the caller's promise; the output is a valid place.
         let attributes: sys::cudaFuncAttributes =
             out(|attributes| unsafe { cuda!(cudaFuncGetAttributes(attributes, raw)) })?;
-        let mut parameters = Vec::new();
-        loop {
-            let (mut offset, mut size) = (0, 0);
-            // SAFETY: as above.
-            match unsafe {
-                cuda!(cudaFuncGetParamInfo(
-                    raw,
-                    parameters.len(),
-                    &mut offset,
-                    &mut size
-                ))
-            } {
-                Ok(()) => parameters.push(size),
-                // CUDA has no other way to count them.
-                Err(error) if error.is(cudaError_t::cudaErrorInvalidValue) => {
-                    break;
-                }
-                Err(error) => return Err(error),
-            }
-        }
+        // SAFETY: as above.
+        let parameters = parameter_layout(|index, offset, bytes| unsafe {
+            cuda!(cudaFuncGetParamInfo(raw, index, offset, bytes))
+        })?;
         let cluster = [
             attributes.requiredClusterWidth,
             attributes.requiredClusterHeight,
@@ -137,14 +122,14 @@ impl Kernel {
         Ok(Self(Arc::new(KernelInfo {
             raw: RawHandle(raw),
             is_driver_function: false,
-            captured: None,
+            raw_attributes: Vec::new(),
             device,
             refused_kinds: KindSet::refused_by(&origin.facts.parameters),
             kinds: origin.facts.parameters,
             variables: origin.variables.into(),
             never_waits: origin.facts.never_waits,
             name,
-            parameters: parameters.into(),
+            parameters: parameters.iter().map(Range::len).collect(),
             required_cluster,
             resources,
             quick_threads: if needs_full_check {
@@ -181,23 +166,39 @@ impl Kernel {
     }
 }
 
+/// Where each parameter of a kernel lies, given the call that asks for the offset and the size of one.
+pub(crate) fn parameter_layout(
+    ask: impl Fn(usize, &mut usize, &mut usize) -> Result<()>,
+) -> Result<Vec<Range<usize>>> {
+    let mut layout = Vec::new();
+    loop {
+        let (mut offset, mut bytes) = (0, 0);
+        match ask(layout.len(), &mut offset, &mut bytes) {
+            Ok(()) => layout.push(offset..offset + bytes),
+            // CUDA has no other way to count them.
+            Err(error) if error.is(cudaError_t::cudaErrorInvalidValue) => return Ok(layout),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
 impl KernelInfo {
     /// The kernel of a captured launch. CUDA has accepted that launch, so the kernel's own limits are not asked for.
     pub(crate) fn of_capture(
         device: Device,
         function: RawHandle<c_void>,
         name: &str,
-        parameters: &[usize],
-        captured: CapturedLaunch,
+        parameters: &[Range<usize>],
+        raw_attributes: Vec<RawAttribute>,
     ) -> Self {
         let threads_per_block = device.limits().threads_per_block;
         Self {
             raw: function,
             is_driver_function: true,
-            captured: (captured != CapturedLaunch::default()).then(|| Arc::new(captured)),
+            raw_attributes,
             device,
             name: name.into(),
-            parameters: parameters.into(),
+            parameters: parameters.iter().map(Range::len).collect(),
             required_cluster: None,
             resources: KernelResources {
                 threads_per_block,
@@ -215,13 +216,8 @@ impl KernelInfo {
 
     #[inline]
     pub(crate) fn same(&self, other: &Self) -> bool {
-        (self.raw.0, self.device, &self.captured) == (other.raw.0, other.device, &other.captured)
-    }
-
-    /// Whether a launch of it may start while a kernel before it still runs.
-    pub(crate) fn starts_early(&self, config: &LaunchConfig) -> bool {
-        config.attributes.programmatic
-            || (self.captured.as_ref()).is_some_and(|launch| !launch.starts_early_after.is_empty())
+        (self.raw, self.device) == (other.raw, other.device)
+            && self.raw_attributes == other.raw_attributes
     }
 
     /// What a launch of it runs with.
@@ -233,11 +229,4 @@ impl KernelInfo {
     }
 }
 
-impl fmt::Debug for Kernel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Kernel")
-            .field("name", &self.0.name)
-            .field("device", &self.0.device)
-            .finish()
-    }
-}
+debug_as!(Kernel, |this| name: this.0.name, device: this.0.device);

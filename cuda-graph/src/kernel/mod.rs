@@ -10,7 +10,6 @@
 //! - `KernelInfo::accepts_quickly` accepts no launch that the full check would refuse.
 
 mod builtin;
-mod captured;
 mod check;
 #[cfg(feature = "nvrtc")]
 mod compile;
@@ -23,15 +22,16 @@ mod module;
 mod occupancy;
 mod parameter;
 mod ptx;
+mod raw_attribute;
 
 pub(crate) use builtin::Builtin;
-pub(crate) use captured::{CapturedLaunch, RawAttribute, as_attribute, l2_window_attribute};
 #[cfg(feature = "nvrtc")]
 pub use compile::CompileOptions;
 pub(crate) use config::Attributes;
 pub use config::{Dim3, LaunchConfig};
 pub use kernel::Kernel;
-pub(crate) use kernel::KernelInfo;
+pub(crate) use kernel::{KernelInfo, parameter_layout};
 pub use module::Module;
 pub use occupancy::{KernelResources, Occupancy, OccupancyLimit};
 pub(crate) use parameter::{ArgKind, KindSet};
+pub(crate) use raw_attribute::{RawAttribute, as_attribute, has_priority, l2_window_attribute};

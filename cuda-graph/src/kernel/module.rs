@@ -1,7 +1,6 @@
-//! [`Module`].
+//! Loading compiled code, and finding its kernels.
 
 use std::ffi::{CStr, CString, c_void};
-use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -39,7 +38,7 @@ const LOG_BYTES: usize = 16 << 10;
 pub struct Module(pub(super) Arc<ModuleInner>);
 
 pub(super) struct ModuleInner {
-    /// Its variables share this and not the module, which keeps them.
+    /// The loaded code. The variables share this and not the whole module, which keeps them.
     pub(super) code: Arc<ModuleCode>,
     pub(super) contents: ModuleContents,
     pub(super) variables: Mutex<Variables>,
@@ -49,7 +48,7 @@ pub(super) struct ModuleInner {
 
 pub(super) struct ModuleCode {
     device: Device,
-    /// None only while dropping.
+    /// The library, which only the destructor takes out.
     library: Option<LoadedLibrary>,
 }
 
@@ -323,10 +322,4 @@ impl Drop for ModuleCode {
     }
 }
 
-impl fmt::Debug for Module {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Module")
-            .field("device", &self.device())
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(Module, |this| device: this.device());

@@ -31,7 +31,7 @@ struct Function<'a> {
 
 struct Variable<'a> {
     is_constant: bool,
-    /// Its initial value, which may hold the addresses of other symbols.
+    /// The variable's initial value, which may hold the addresses of other symbols.
     value: &'a [&'a str],
 }
 

@@ -1,4 +1,4 @@
-//! [`Buckets`].
+//! Rounding sizes, so that a few graphs serve them all.
 
 use crate::error::{Result, bail};
 

@@ -21,7 +21,7 @@ pub(super) struct ManagerStore<K> {
     /// By hash, how often each recent key without a graph has run.
     pub(super) sightings: LruCache<u64, u32>,
     pub(super) hasher: RandomState,
-    /// One for each thread that has been in `run` at once. They keep their memory.
+    /// A recorder for each thread that has been in `run` at once. They keep their memory.
     #[expect(
         clippy::vec_box,
         reason = "a recorder is large, and moves in and out on every run"

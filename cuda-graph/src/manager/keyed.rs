@@ -34,7 +34,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.insert(key, &graph)
     }
 
-    /// [Captures](Stream::capture) a graph and stores its exec under `key`, replacing any that was
+    /// [Captures](CaptureStream::capture) a graph and stores its exec under `key`, replacing any that was
     /// there. Nothing runs.
     pub fn capture<Q: ToOwned<Owned = K> + ?Sized, T>(
         &self,
@@ -148,9 +148,6 @@ impl<K: Hash + Eq> KeyedCapture<'_, K> {
     pub fn end(self) -> Result<GraphExec> {
         self.manager.insert_owned(self.key, &self.session.end()?)
     }
-
-    /// Discards the capture, as dropping it does. The manager is unchanged.
-    pub fn abort(self) {}
 }
 
 impl<'a, K> Deref for KeyedCapture<'a, K> {

@@ -1,9 +1,8 @@
-//! [`ManagerOptions`].
+//! How many graphs a manager keeps, and how it makes them.
 
 use crate::exec::ExecOptions;
 use crate::graph::GraphOptions;
 use crate::memory::Arena;
-use crate::record::CaptureMode;
 
 /// Options for a [`GraphManager`](crate::GraphManager).
 #[derive(Clone, Debug)]
@@ -11,7 +10,6 @@ use crate::record::CaptureMode;
 pub struct ManagerOptions {
     pub(super) capacity: usize,
     pub(super) eager_runs: u32,
-    pub(super) arena: Option<Arena>,
     pub(super) graph: GraphOptions,
     pub(super) exec: ExecOptions,
 }
@@ -21,7 +19,6 @@ impl Default for ManagerOptions {
         Self {
             capacity: 256,
             eager_runs: 0,
-            arena: None,
             graph: GraphOptions::default(),
             exec: ExecOptions::default(),
         }
@@ -51,35 +48,17 @@ impl ManagerOptions {
     /// Sets the arena that holds the graphs' [scratch](crate#terms). Graphs that use scratch from
     /// one arena never run at the same time.
     pub fn arena(mut self, arena: &Arena) -> Self {
-        self.arena = Some(arena.clone());
+        self.graph = self.graph.arena(arena);
         self
     }
 
     /// Sets how the manager's graphs are recorded and captured. Their scratch lies in the arena
     /// that `options` names, or else in one of the manager's own.
-    pub fn graph(mut self, options: GraphOptions) -> Self {
-        self.arena = options.arena.clone().or(self.arena);
+    ///
+    /// Even if they are [exact](GraphOptions::exact), an exec may keep edges that an earlier run needed.
+    pub fn graph(mut self, mut options: GraphOptions) -> Self {
+        options.arena = options.arena.or(self.graph.arena);
         self.graph = options;
-        self
-    }
-
-    /// Sets the mode of the manager's captures.
-    pub fn capture_mode(mut self, mode: CaptureMode) -> Self {
-        self.graph = self.graph.capture_mode(mode);
-        self
-    }
-
-    /// Sets the [scratch budget](GraphOptions::scratch_budget) of each graph that the manager
-    /// records.
-    pub fn scratch_budget(mut self, bytes: usize) -> Self {
-        self.graph = self.graph.scratch_budget(bytes);
-        self
-    }
-
-    /// Makes the manager's recordings [exact](GraphOptions::exact). An exec may still keep edges
-    /// that an earlier run needed.
-    pub fn exact(mut self, on: bool) -> Self {
-        self.graph = self.graph.exact(on);
         self
     }
 

@@ -2,7 +2,6 @@
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
-use std::fmt;
 use std::hash::Hash;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -78,7 +77,7 @@ impl<K: Hash + Eq + Send + 'static> GraphManager<K> {
                 "a manager needs a capacity of at least one graph"
             );
         };
-        let arena = match options.arena {
+        let arena = match options.graph.arena.clone() {
             Some(arena) => device.expect(arena.device(), "arena").map(|()| arena)?,
             None => Arena::new(device.pool()?),
         };
@@ -275,11 +274,4 @@ impl<K: Hash + Eq> GraphManager<K> {
     }
 }
 
-impl<K> fmt::Debug for GraphManager<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GraphManager")
-            .field("device", &self.device)
-            .field("capacity", &self.capacity)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(<K> GraphManager<K>, |this| device: this.device, capacity: this.capacity);

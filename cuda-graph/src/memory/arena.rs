@@ -1,6 +1,5 @@
-//! [`Arena`].
+//! The memory that graphs share for their scratch, and putting it to sleep.
 
-use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::pages::page_size;
@@ -35,9 +34,8 @@ use crate::runtime::{forked, lock};
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 ///
-/// An arena takes memory in pages of 2 MiB. While it is so small that whole pages would waste much,
-/// which is never the case above 6.4 MiB, it takes blocks from its pool instead. On a device
-/// without virtual memory it always takes blocks, and then holds more if small graphs are made
+/// An arena takes memory in pages of 2 MiB, at addresses that it reserves. If it can reserve none, as on a device
+/// without virtual memory, it takes blocks from its pool instead. It then holds more if small graphs are made
 /// before large ones.
 #[derive(Clone)]
 pub struct Arena(Arc<ArenaInner>);
@@ -49,9 +47,10 @@ struct ArenaInner {
 
 #[derive(Default)]
 struct ArenaState {
-    blocks: Vec<Arc<Resource>>,
+    /// Reserved when the first graph needs memory.
     range: Option<Arc<ArenaRange>>,
-    /// Whether it must do without a range.
+    blocks: Vec<Arc<Resource>>,
+    /// Whether the arena must do without a range, and so has blocks.
     only_blocks: bool,
     name: Option<Box<str>>,
     asleep: bool,
@@ -104,7 +103,7 @@ impl Arena {
     }
 
     /// Puts the arena to sleep: waits for the launches of its graphs, and gives its pages back to
-    /// the device. It keeps the few blocks that it took from its pool.
+    /// the device.
     ///
     /// Until the arena is [woken](Self::wake), launching or making a graph that has scratch in it
     /// fails with [`Asleep`](crate::ErrorKind::Asleep). The library does not see launches of a raw
@@ -125,14 +124,13 @@ impl Arena {
         }
         // If it is asleep already, another thread may still be waiting to give the pages back, so go on.
         state.asleep = true;
-        let work: Result<Vec<Points>> = state
-            .resources()
-            .map(|one| device.begin_sleep(one))
-            .collect();
+        let work = match &state.range {
+            Some(range) => device.begin_sleep(&range.resource),
+            None => Ok(Points::new()),
+        };
         let wakes = state.wakes;
         drop(state);
-        let waited =
-            work.and_then(|work| device.run(|| work.iter().flatten().try_for_each(Point::wait)));
+        let waited = work.and_then(|work| device.run(|| work.iter().try_for_each(Point::wait)));
         let mut state = lock(&self.0.state);
         match (&waited, &state.range) {
             _ if state.wakes != wakes => {}
@@ -174,23 +172,12 @@ impl Arena {
         state.check_awake().map(|()| state.blocks.clone())
     }
 
-    /// Its range, if that is a better place than a new block for `bytes` more of a graph's scratch.
-    pub(crate) fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
+    /// The range in which scratch goes, or `None` if it goes in blocks.
+    pub(crate) fn range(&self) -> Result<Option<Arc<ArenaRange>>> {
         let mut state = self.state()?;
         state.check_awake()?;
-        if state.only_blocks || state.uses_range() {
-            return Ok(state.range.clone());
-        }
-        let Some(page) = page_size(self.device())? else {
-            return Ok(None);
-        };
-        // Blocks will do while pages would hold a quarter more than they.
-        let in_blocks = bytes + state.blocks.iter().map(|block| block.bytes).sum::<usize>();
-        if in_blocks + in_blocks / 4 < bytes.next_multiple_of(page) {
-            return Ok(None);
-        }
-        if state.range.is_none() {
-            state.range = ArenaRange::reserve(self.pool(), page)?;
+        if state.range.is_none() && !state.only_blocks {
+            state.range = ArenaRange::reserve(self.pool())?;
             state.only_blocks = state.range.is_none();
             if let (Some(range), Some(name)) = (&state.range, &state.name) {
                 range.resource.set_name(name);
@@ -205,7 +192,6 @@ impl Arena {
             .allocate(self.device().service()?, bytes, MemoryKind::Arena)?;
         block.leave_to_graphs();
         let mut state = self.state()?;
-        state.check_awake()?;
         if let Some(name) = &state.name {
             block.set_name(name);
         }
@@ -213,11 +199,10 @@ impl Arena {
         Ok(block)
     }
 
-    /// Lets go of the blocks that no graph uses, except the largest while the range is empty.
+    /// Lets go of the blocks that no graph uses, except the largest.
     pub(crate) fn shed(&self) {
-        let in_range = self.peek(|state| state.uses_range());
         let largest = self.peek(|state| state.blocks.iter().map(|block| block.bytes).max());
-        self.0.drop_unused_blocks(largest.filter(|_| !in_range));
+        self.0.drop_unused_blocks(largest);
     }
 
     fn state(&self) -> Result<MutexGuard<'_, ArenaState>> {
@@ -226,9 +211,10 @@ impl Arena {
 
     /// For what works even on a lost device. A forked child sees an empty arena.
     fn peek<T: Default>(&self, look: impl FnOnce(&mut ArenaState) -> T) -> T {
-        match forked() {
-            true => T::default(),
-            false => look(&mut lock(&self.0.state)),
+        if forked() {
+            T::default()
+        } else {
+            look(&mut lock(&self.0.state))
         }
     }
 }
@@ -238,11 +224,6 @@ impl ArenaState {
         self.blocks
             .iter()
             .chain(self.range.iter().map(|range| &range.resource))
-    }
-
-    /// Whether some graph has scratch in the range.
-    fn uses_range(&self) -> bool {
-        self.range.as_ref().is_some_and(|range| range.needed() > 0)
     }
 
     fn check_awake(&self) -> Result<()> {
@@ -255,9 +236,6 @@ impl ArenaState {
     fn wake(&mut self) -> Result<()> {
         if let Some(range) = &self.range {
             range.wake()?;
-        }
-        for block in &self.blocks {
-            block.set_asleep(false);
         }
         (self.asleep, self.wakes) = (false, self.wakes + 1);
         Ok(())
@@ -284,12 +262,4 @@ impl SpareHolder for ArenaInner {
     }
 }
 
-impl fmt::Debug for Arena {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Arena")
-            .field("device", &self.device())
-            .field("bytes", &self.bytes())
-            .field("asleep", &self.is_asleep())
-            .finish()
-    }
-}
+debug_as!(Arena, |this| device: this.device(), bytes: this.bytes(), asleep: this.is_asleep());

@@ -1,6 +1,5 @@
-//! [`DeviceBuffer`].
+//! The handle to device memory, whether that is a pool's, scratch, a variable or other code's.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -155,15 +154,8 @@ impl<T> sealed::Memory for DeviceBuffer<T> {
     }
 }
 
-impl<T> fmt::Debug for DeviceBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DeviceBuffer")
-            .field("len", &self.len())
-            .field(
-                "address",
-                &(sealed::Memory::region(self).address().unwrap_or(0) as *const T),
-            )
-            .field("device", &self.device())
-            .finish()
-    }
-}
+debug_as!(<T> DeviceBuffer<T>, |this|
+    len: this.len(),
+    address: sealed::Memory::region(this).address().unwrap_or(0) as *const T,
+    device: this.device()
+);

@@ -77,9 +77,10 @@ impl FreeOnDrop {
     /// Frees it once `after` has passed.
     pub(super) fn drop_after(mut self, after: ReleaseAfter) {
         let device = self.device;
-        match std::mem::take(&mut self.must_defer) {
-            true => device.retire_blocking(after, self.bytes, self),
-            false => device.retire(after, self),
+        if std::mem::take(&mut self.must_defer) {
+            device.retire_blocking(after, self.bytes, self)
+        } else {
+            device.retire(after, self)
         }
     }
 

@@ -1,7 +1,6 @@
-//! [`GrowingBuffer`].
+//! A buffer that grows in place, and can give its memory back for a while.
 
 use std::ffi::c_void;
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -46,7 +45,7 @@ use crate::track::Span;
 pub struct GrowingBuffer<T> {
     /// The resource's share is the last to go, since that one is released and not just dropped.
     range: Arc<ReservedRange>,
-    /// It stands for the whole capacity.
+    /// The resource, which stands for the whole capacity.
     resource: Arc<Resource>,
     bytes: usize,
     /// While it is asleep, its contents. Pinning takes far longer than copying, so this stays for the next sleep.
@@ -269,16 +268,12 @@ impl<T> Drop for GrowingBuffer<T> {
     }
 }
 
-impl<T> fmt::Debug for GrowingBuffer<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GrowingBuffer")
-            .field("len", &self.len())
-            .field("capacity", &self.capacity())
-            .field("asleep", &self.is_asleep())
-            .field("device", &self.device())
-            .finish()
-    }
-}
+debug_as!(<T> GrowingBuffer<T>, |this|
+    len: this.len(),
+    capacity: this.capacity(),
+    asleep: this.is_asleep(),
+    device: this.device()
+);
 
 #[cfg(test)]
 mod tests {

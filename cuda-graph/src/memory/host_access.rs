@@ -60,9 +60,12 @@ impl GuardedMemory {
     pub(super) fn is_free(&self, access: Access, wait: bool) -> Result<bool> {
         let device = self.resource.device;
         let points = device.run(|| device.work_before_host(&self.resource, access))?;
-        let is_done = device.run(|| match wait {
-            true => points.iter().try_for_each(Point::wait).map(|()| true),
-            false => Point::poll_all(&points),
+        let is_done = device.run(|| {
+            if wait {
+                points.iter().try_for_each(Point::wait).map(|()| true)
+            } else {
+                Point::poll_all(&points)
+            }
         })?;
         if is_done {
             self.report(points)?;
@@ -186,14 +189,7 @@ macro_rules! guarded_buffer_impls {
             }
         }
 
-        impl<T> fmt::Debug for $buffer<T> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($buffer))
-                    .field("len", &self.len())
-                    .field("device", &self.device())
-                    .finish()
-            }
-        }
+        debug_as!(<T> $buffer<T>, |this| len: this.len(), device: this.device());
     };
 }
 pub(super) use guarded_buffer_impls;

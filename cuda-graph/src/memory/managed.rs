@@ -1,7 +1,6 @@
-//! [`ManagedBuffer`].
+//! Memory whose pages move between the host and the device.
 
 use std::ffi::c_void;
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 

@@ -1,6 +1,5 @@
-//! [`PinnedBuffer`].
+//! Host memory that the device can copy to and from while the host goes on.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -36,7 +35,7 @@ use crate::track::Access;
 /// ```
 #[doc(alias = "cudaMallocHost", alias = "cudaHostAlloc")]
 pub struct PinnedBuffer<T> {
-    /// Present if the memory is the program's own. The resource's share is the last to go.
+    /// The registration, if the memory is the program's own. The resource's share is the last to go.
     pub(super) registration: Option<Arc<Registration>>,
     pub(super) memory: GuardedMemory,
     pub(super) element: PhantomData<T>,

@@ -1,6 +1,5 @@
-//! [`MemoryPool`].
+//! Allocating device memory: from the free list first, and then from the driver's pool.
 
-use std::fmt;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -16,7 +15,6 @@ use crate::device::{
     Stream, Timeline, is_device_full,
 };
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::check_mode;
 
 /// How many blocks last used on other streams one allocation asks CUDA about.
 const POLLS: usize = 2;
@@ -53,7 +51,7 @@ pub(super) struct PoolInner {
     pub(super) driver: Arc<DriverPool>,
     pub(super) limit: usize,
     caches: bool,
-    /// Present if it is shareable.
+    /// What has been given to other processes, if the pool is shareable.
     #[cfg(unix)]
     pub(super) descriptor: Option<super::sharing::Sharing>,
     pub(super) inventory: &'static PoolInventory,
@@ -72,10 +70,9 @@ impl MemoryPool {
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the pool is to be
     /// [shareable](PoolOptions::shareable), and the device cannot share pools.
     pub fn with_options(device: &Device, options: PoolOptions) -> Result<Self> {
-        let free_list = options.free_list.unwrap_or_else(|| {
-            // The check for freed allocations cannot tell a cached block from a live buffer.
-            std::env::var_os("CUDA_GRAPH_FREE_LIST").map_or(!check_mode(), |value| value != "0")
-        });
+        let is_allowed =
+            || std::env::var_os("CUDA_GRAPH_FREE_LIST").is_none_or(|value| value != "0");
+        let free_list = options.free_list.unwrap_or_else(is_allowed);
         let driver = DriverPool::new(*device, &options)?;
         let most_cached = if free_list {
             options.release_threshold
@@ -240,9 +237,10 @@ impl PoolInner {
             pool: Some(self.inventory.id()),
             could_fit: &could_fit,
         };
-        let result = match bytes <= self.capacity() {
-            true => self.device.with_room_for(request, attempt),
-            false => attempt(),
+        let result = if bytes <= self.capacity() {
+            self.device.with_room_for(request, attempt)
+        } else {
+            attempt()
         };
         result.map_err(|error| self.explain(error, bytes))
     }
@@ -362,17 +360,14 @@ impl Device {
 
     /// [Trims](MemoryPool::trim) every pool of this device, and frees cached pinned memory and the unused
     /// [memory for allocation nodes](Self::allocation_node_bytes).
+    #[doc(alias = "cudaDeviceGraphMemTrim")]
     pub fn trim(&self) -> Result<()> {
         self.collect()?;
+        // What a dropped exec left allocated is freed on this stream.
+        self.service()?.synchronize()?;
         pinned_cache::flush(*self);
         self.give_back(None, false)
     }
 }
 
-impl fmt::Debug for MemoryPool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryPool")
-            .field("device", &self.0.device)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(MemoryPool, |this| device: this.0.device);

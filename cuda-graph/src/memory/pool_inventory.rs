@@ -14,7 +14,7 @@ use crate::runtime::lock;
 /// The free list may always hold this much, however low the pool's peak use.
 const ALWAYS_CACHED: usize = 16 << 20;
 
-/// It never holds more than one part in this many of the device's memory. Other code cannot get at what it
+/// The free list never holds more than one part in this many of the device's memory. Other code cannot get at what it
 /// holds, and for a large block the driver's own pool is fast enough.
 const DEVICE_SHARE: usize = 256;
 
@@ -26,7 +26,7 @@ pub(super) struct PoolInventory(Mutex<InventoryState>);
 
 #[derive(Default)]
 pub(super) struct InventoryState {
-    /// None while it is vacant.
+    /// The driver's pool, or `None` while the inventory is vacant.
     driver: Option<Arc<DriverPool>>,
     /// Whether the pool has a handle left, and so can still allocate.
     open: bool,
@@ -160,9 +160,10 @@ impl BlockCache for PoolInventory {
         state.occupied -= block.capacity;
         let wanted = state.most_occupied.max(ALWAYS_CACHED);
         state.returned += block.capacity;
-        let most = match state.returned > state.most_returned {
-            true => 0,
-            false => wanted.min(state.most_cached),
+        let most = if state.returned > state.most_returned {
+            0
+        } else {
+            wanted.min(state.most_cached)
         };
         state.free.put(block);
         if state.free.bytes > most {

@@ -55,8 +55,7 @@ impl PoolOptions {
 
     /// Turns the free list, the pool's cache of dropped blocks, on or off. Without it each buffer
     /// is one driver allocation of its exact size, which is what compute-sanitizer needs.
-    /// `CUDA_GRAPH_FREE_LIST=0` and `CUDA_GRAPH_CHECK=1` turn it off for every pool that does not
-    /// set this option.
+    /// `CUDA_GRAPH_FREE_LIST=0` turns it off for every pool that does not set this option.
     pub fn free_list(mut self, on: bool) -> Self {
         self.free_list = Some(on);
         self

@@ -87,14 +87,14 @@ impl<'a> Region<'a> {
         }
     }
 
-    /// Its address, unless it is a recording's own.
+    /// The region's address, unless it is a recording's scratch or condition.
     #[inline]
     pub(crate) fn address(&self) -> Option<usize> {
         self.resource()
             .map(|resource| resource.address + self.span.start)
     }
 
-    /// Its address, for the program to use as it likes. Scratch has none, so its recording is made to fail.
+    /// The region's address, for the program to use as it likes. Scratch has none, so its recording is made to fail.
     pub(crate) fn expose(&self) -> usize {
         match &self.memory {
             MemoryRef::Real(resource) => resource.expose(),
@@ -105,7 +105,7 @@ impl<'a> Region<'a> {
         self.address().unwrap_or(0)
     }
 
-    /// Its length, less what a growing buffer has yet to grow into.
+    /// The region's length, less what a growing buffer has yet to grow into.
     pub(crate) fn usable_len(&self) -> usize {
         let usable = self
             .resource()

@@ -54,7 +54,7 @@ impl Drop for Lender {
 struct PinnedRange {
     device: Device,
     span: Span,
-    /// None once they are unpinned.
+    /// The owner, until the bytes are unpinned.
     lender: Option<Lender>,
 }
 
@@ -176,6 +176,8 @@ impl<T: Pod> PinnedBuffer<T> {
         };
         let registration = Arc::new(Registration(Mutex::new(range)));
         let resource = Resource::of_owner(*device, kind, address, span.len(), registration.clone());
+        // The program has known its address all along.
+        resource.expose();
         if kind == MemoryKind::PinnedReadOnly {
             // A read guard that never ends is what keeps out all work that writes.
             resource.add_guard(Access::Read);

@@ -1,4 +1,4 @@
-//! [`Rejected`].
+//! An error that gives back the value which the failed call took.
 
 use std::fmt;
 

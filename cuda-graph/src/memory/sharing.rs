@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
@@ -289,10 +288,4 @@ fn parse(ticket: &[u8]) -> Option<(usize, sys::cudaMemPoolPtrExportData)> {
     Some((u64::from_le_bytes(*bytes).try_into().ok()?, exported))
 }
 
-impl fmt::Debug for ImportedPool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ImportedPool")
-            .field("device", &self.0)
-            .finish_non_exhaustive()
-    }
-}
+debug_as!(ImportedPool, |this| device: this.0);

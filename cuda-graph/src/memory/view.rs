@@ -1,7 +1,6 @@
 //! Parts of buffers.
 
 use std::any::type_name;
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
@@ -210,11 +209,7 @@ macro_rules! views {
             }
         }
 
-        impl<T> fmt::Debug for $view<'_, T> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($view)).field("start", &(self.0.span.start / size_of::<T>())).field("len", &self.len()).finish()
-            }
-        }
+        debug_as!(<T> $view<'_, T>, |this| start: this.0.span.start / size_of::<T>(), len: this.len());
     )*};
 }
 

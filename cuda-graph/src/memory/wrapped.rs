@@ -104,7 +104,7 @@ fn allocation_of(device: Device, addresses: Span) -> Result<Option<Allocation>> 
 
 /// What the library has already done with some bytes that are about to be wrapped.
 enum EarlierUses {
-    /// This resource wraps exactly those bytes.
+    /// The given resource wraps exactly those bytes.
     Twin(Arc<Resource>),
     /// No resource has them now, but dropped ones may have left this work running.
     Work(Points),

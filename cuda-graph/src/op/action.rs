@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Arg, HostCall, given, places_of};
+use super::{Arg, HostCall, given, positions_of};
 use crate::device::{Device, Event};
 use crate::error::{Result, bail};
 use crate::kernel::{Kernel, KernelInfo, LaunchConfig};
 use crate::memory::{Region, SharedRef};
-use crate::raw::{Fact, RawGraph};
+use crate::raw::{CopyRows, Fact, RawGraph};
 use crate::track::Span;
 
 /// An action and its arguments, which name all the memory that it uses.
@@ -27,7 +27,7 @@ pub(crate) enum Action<'a> {
     Fill(Option<&'static Kernel>),
     Host(Arc<HostCall>),
     Child(Arc<RawGraph>),
-    /// None if the work went straight into a capture.
+    /// Other code's work, with no graph of its own if it went straight into a capture.
     Foreign(Option<Arc<ForeignGraph>>),
     Empty,
     Record(Event),
@@ -36,15 +36,6 @@ pub(crate) enum Action<'a> {
     Conditional(ConditionalKind, Box<[u32]>),
     /// A node that other code made, by its `cudaGraphNodeType`.
     Opaque(u32),
-}
-
-/// A strided copy, in bytes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct CopyRows {
-    pub(crate) width: usize,
-    pub(crate) height: usize,
-    pub(crate) source_pitch: usize,
-    pub(crate) target_pitch: usize,
 }
 
 impl CopyRows {
@@ -97,7 +88,7 @@ impl Action<'_> {
         }
     }
 
-    /// Whether it is this very launch, arguments aside.
+    /// Whether the action is this very launch, arguments aside.
     #[inline(always)]
     pub(crate) fn launches(&self, function: &Arc<KernelInfo>, config: &LaunchConfig) -> bool {
         let Self::Kernel(own, shape) = self else {
@@ -132,12 +123,12 @@ impl Action<'_> {
         }
     }
 
-    /// Its node, and those of the graph that it embeds.
+    /// How many nodes the action makes, with those of any graph that it embeds.
     pub(crate) fn nodes(&self) -> usize {
         1 + self.graph().map_or(0, |child| child.summary.nodes)
     }
 
-    /// Whether it owns something that only an exec's launches can say is no longer in use. Buffers
+    /// Whether the action owns something that only an exec's launches can say is no longer in use. Buffers
     /// and modules find that out for themselves.
     pub(crate) fn outlives_launch(&self) -> bool {
         matches!(
@@ -198,7 +189,7 @@ impl<'a> Op<'a> {
             return None;
         };
         let index = config.attributes.l2_window?.argument.into();
-        Some(&self.args[places_of(given(self.args), index)?.start])
+        Some(&self.args[positions_of(given(self.args), index)?.start])
     }
 
     /// The addresses of that argument, or none.

@@ -86,7 +86,7 @@ impl<'a> Arg<'a> {
         }
     }
 
-    /// Its use of a real resource.
+    /// The argument's use of a real resource.
     #[inline]
     pub(crate) fn as_use(&self) -> Option<ResourceUse<'_>> {
         self.use_through(|shared| &**shared)
@@ -135,7 +135,7 @@ impl<'a> Arg<'a> {
         }
     }
 
-    /// Whether both use the same bytes in the same way, or are both values.
+    /// Whether two arguments use the same bytes in the same way, or are both values.
     #[inline(always)]
     pub(crate) fn same_use(&self, other: &Arg<'_>) -> bool {
         match (self, other) {
@@ -186,7 +186,7 @@ impl Arg<'static> {
     }
 }
 
-/// Those of an operation's arguments that its caller named.
+/// The arguments that an operation's caller named.
 #[inline]
 pub(crate) fn given<'s, 'a>(args: &'s [Arg<'a>]) -> &'s [Arg<'a>] {
     let is_implied = |arg: &&Arg<'_>| matches!(arg, Arg::Implied(..));
@@ -194,7 +194,7 @@ pub(crate) fn given<'s, 'a>(args: &'s [Arg<'a>]) -> &'s [Arg<'a>] {
 }
 
 /// The places in `args` of the argument that a user counts as `index`: itself, and its fields.
-pub(crate) fn places_of(args: &[Arg<'_>], index: usize) -> Option<Range<usize>> {
+pub(crate) fn positions_of(args: &[Arg<'_>], index: usize) -> Option<Range<usize>> {
     let is_field = |arg: &&Arg<'_>| matches!(arg, Arg::Field(..));
     let mut starts = args.iter().enumerate().filter(|(_, arg)| !is_field(arg));
     let (start, _) = starts.nth(index)?;

@@ -7,11 +7,11 @@ use cuda_graph_sys::driver::CUDA_KERNEL_NODE_PARAMS_v2 as DriverKernelParams;
 use cuda_graph_sys::{self as sys, cudaGraphNodeParams as Params, cudaGraphNodeType as Type};
 
 use super::kernel_call::{launch_attributes, with_fill_launch, with_pointers};
-use super::{Action, Arg, ConditionalKind, CopyRows, HostCall, Op};
+use super::{Action, Arg, ConditionalKind, HostCall, Op};
 use crate::error::{Error, Refusal, Result};
-use crate::kernel::{KernelInfo, LaunchConfig};
+use crate::kernel::{KernelInfo, LaunchConfig, as_attribute};
 use crate::memory::Region;
-use crate::raw::RawNode;
+use crate::raw::{CopyRows, RawNode};
 use crate::runtime::{RawHandle, cuda, driver, out, unlinking};
 
 /// What a node does, in the form of the API that can take it.
@@ -232,13 +232,12 @@ pub(crate) unsafe fn set_attributes(
     let Action::Kernel(function, config) = op.action else {
         return Ok(());
     };
-    if config.attributes.is_plain() && function.captured.is_none() {
+    if config.attributes.is_plain() && function.raw_attributes.is_empty() {
         return Ok(());
     }
-    let captured = function.captured.iter().flat_map(|captured| captured.raw());
     launch_attributes(&config.attributes, function.device, op.l2_span(address))?
         .into_iter()
-        .chain(captured)
+        .chain(function.raw_attributes.iter().map(as_attribute))
         // SAFETY: the caller's promise.
         .try_for_each(|attribute| unsafe {
             cuda!(cudaGraphKernelNodeSetAttribute(

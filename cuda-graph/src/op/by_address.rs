@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::{Arg, ValueBytes};
-use crate::device::{Device, MemoryKind, Resource, may_be_exposed};
+use crate::device::{Device, MemoryKind, Resource, is_exposed};
 use crate::error::{Result, bail};
 use crate::kernel::KernelInfo;
 use crate::memory::Region;
@@ -24,7 +24,7 @@ fn words_of(value: &[u8]) -> impl Iterator<Item = usize> {
         .map(usize::from_ne_bytes)
 }
 
-/// The same for all the values among `args`.
+/// The words that could be pointers in all the values among `args`.
 pub(crate) fn words_among(args: &[Arg<'_>]) -> impl Iterator<Item = usize> {
     args.iter().flat_map(|arg| match arg {
         Arg::Value(value) => words_of(value),
@@ -35,7 +35,7 @@ pub(crate) fn words_among(args: &[Arg<'_>]) -> impl Iterator<Item = usize> {
 /// Whether a kernel's by-value argument could hold the address of one of the library's buffers.
 #[inline]
 pub(crate) fn may_hold_address(value: &[u8]) -> bool {
-    words_of(value).any(may_be_exposed)
+    words_of(value).any(is_exposed)
 }
 
 impl KernelInfo {
@@ -70,7 +70,7 @@ impl KernelInfo {
                 .iter()
                 .filter(|arg| matches!(arg, Arg::Indirect(..) | Arg::Implied(..)));
             let mut buffers = UndeclaredBuffers::beside(self.device, declared);
-            for address in words_among(given).filter(|&word| may_be_exposed(word)) {
+            for address in words_among(given).filter(|&word| is_exposed(word)) {
                 buffers.look_at(address, |_| None);
             }
             args.extend(buffers.found);

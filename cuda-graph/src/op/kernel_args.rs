@@ -1,6 +1,5 @@
 //! What can be passed to a kernel.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
@@ -203,7 +202,7 @@ fn check_kinds<'a>(
 /// ```
 #[derive(Default)]
 pub struct ArgList<'a> {
-    /// Those past `len` own nothing but memory for later values.
+    /// The arguments past `len` own nothing but memory for later values.
     args: Vec<Arg<'static>>,
     len: usize,
     /// The kind of what is passed for each parameter.
@@ -235,7 +234,9 @@ impl<'a> ArgList<'a> {
 
     /// Empties the list and ends its borrows, but keeps its memory for the next launch.
     pub fn recycle<'b>(mut self) -> ArgList<'b> {
-        self.args.iter_mut().for_each(Arg::let_go);
+        for arg in &mut self.args {
+            arg.let_go();
+        }
         self.kinds.clear();
         ArgList {
             args: self.args,
@@ -278,11 +279,7 @@ impl sealed::Operands for &ArgList<'_> {
 
 /// Declares any number of buffers, for a closure that is then handed none of them.
 impl Operands for &ArgList<'_> {
-    type Shape = ();
+    type ClosureArgs = ();
 }
 
-impl fmt::Debug for ArgList<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ArgList").field("len", &self.len).finish()
-    }
-}
+debug_as!(ArgList<'_>, |this| len: this.len);

@@ -53,7 +53,7 @@ pub(super) fn with_pointers<T>(
     call(pointers.as_mut_ptr().cast())
 }
 
-/// The same arguments with each field's address written into its value, and so with no fields left.
+/// A copy of `args` with each field's address written into its value, and so with no fields left.
 #[inline(never)]
 fn fill_in_fields(args: &[Arg<'_>], address: &impl Fn(&Region<'_>) -> usize) -> Vec<Arg<'static>> {
     let fill_in = |group: &[Arg<'_>]| {

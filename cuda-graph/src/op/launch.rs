@@ -91,9 +91,10 @@ pub(super) unsafe fn launch(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        match config.attributes.is_plain() {
-            true => launch_without_attributes(function, config, args, stream),
-            false => launch_with_attributes(function, config, args, l2_window, stream),
+        if config.attributes.is_plain() {
+            launch_without_attributes(function, config, args, stream)
+        } else {
+            launch_with_attributes(function, config, args, l2_window, stream)
         }
     }
 }

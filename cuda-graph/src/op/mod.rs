@@ -24,8 +24,8 @@ pub(crate) mod sealed;
 mod struct_arg;
 mod watch;
 
-pub(crate) use action::{Action, ConditionalKind, CopyRows, ForeignGraph, Op};
-pub(crate) use arg::{Arg, ValueBytes, given, places_of, regions};
+pub(crate) use action::{Action, ConditionalKind, ForeignGraph, Op};
+pub(crate) use arg::{Arg, ValueBytes, given, positions_of, regions};
 pub(crate) use as_node::{NodeParams, set_attributes, with_params};
 pub(crate) use by_address::{UndeclaredBuffers, may_hold_address, words_among};
 pub(crate) use host::{HostCall, HostFn};

@@ -10,7 +10,7 @@ use crate::track::Access;
 #[expect(private_bounds, reason = "it is sealed")]
 pub trait Operand: sealed::Operand {
     #[doc(hidden)]
-    type Shape: sealed::Shape;
+    type ClosureArgs: sealed::ClosureArgs;
 }
 
 /// A tuple of up to 16 [`Operand`]s.
@@ -20,14 +20,14 @@ pub trait Operand: sealed::Operand {
 #[expect(private_bounds, reason = "it is sealed")]
 pub trait Operands: sealed::Operands {
     #[doc(hidden)]
-    type Shape: sealed::Shape;
+    type ClosureArgs: sealed::ClosureArgs;
 }
 
 /// A tuple with `*const T` for each `&` of the operands `B`, and `*mut T` for each `&mut`.
-pub type Pointers<B> = <<B as Operands>::Shape as sealed::Shape>::Pointers;
+pub type Pointers<B> = <<B as Operands>::ClosureArgs as sealed::ClosureArgs>::Pointers;
 
 /// A tuple with `&[T]` for each `&` of the operands `B`, and `&mut [T]` for each `&mut`.
-pub type Slices<'a, B> = <<B as Operands>::Shape as sealed::Shape>::Slices<'a>;
+pub type Slices<'a, B> = <<B as Operands>::ClosureArgs as sealed::ClosureArgs>::Slices<'a>;
 
 fn next<T>(spans: &mut impl Iterator<Item = (usize, usize)>) -> *mut [T] {
     let (address, bytes) = spans.next().expect("one span for each operand");
@@ -39,7 +39,7 @@ fn next<T>(spans: &mut impl Iterator<Item = (usize, usize)>) -> *mut [T] {
     std::ptr::slice_from_raw_parts_mut(start, bytes / size_of::<T>())
 }
 
-impl<T: Pod> sealed::Shape for *const T {
+impl<T: Pod> sealed::ClosureArgs for *const T {
     type Pointers = Self;
     type Slices<'a> = &'a [T];
 
@@ -53,7 +53,7 @@ impl<T: Pod> sealed::Shape for *const T {
     }
 }
 
-impl<T: Pod> sealed::Shape for *mut T {
+impl<T: Pod> sealed::ClosureArgs for *mut T {
     type Pointers = Self;
     type Slices<'a> = &'a mut [T];
 
@@ -78,7 +78,7 @@ macro_rules! operands {
         }
 
         impl<T: Pod> Operand for $operand {
-            type Shape = $shape;
+            type ClosureArgs = $shape;
         }
     )*};
 }
@@ -125,11 +125,11 @@ macro_rules! tuple {
         }
 
         impl<$($name: Operand),*> Operands for ($($name,)*) {
-            type Shape = ($($name::Shape,)*);
+            type ClosureArgs = ($($name::ClosureArgs,)*);
         }
 
         #[allow(unused_variables, unused_unsafe, clippy::unused_unit)]
-        impl<$($name: sealed::Shape),*> sealed::Shape for ($($name,)*) {
+        impl<$($name: sealed::ClosureArgs),*> sealed::ClosureArgs for ($($name,)*) {
             type Pointers = ($($name::Pointers,)*);
             type Slices<'a> = ($($name::Slices<'a>,)*);
 

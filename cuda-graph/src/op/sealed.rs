@@ -69,7 +69,7 @@ pub(crate) trait Operands {
 }
 
 /// Turns addresses and byte lengths back into typed values.
-pub trait Shape: 'static {
+pub trait ClosureArgs: 'static {
     type Pointers;
     type Slices<'a>;
 

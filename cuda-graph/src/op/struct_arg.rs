@@ -1,6 +1,5 @@
-//! [`StructArg`].
+//! A kernel's struct argument that holds the addresses of buffers.
 
-use std::fmt;
 use std::marker::PhantomData;
 
 use super::{Arg, KernelArg, ValueBytes, sealed};
@@ -177,11 +176,4 @@ impl sealed::KernelArg for &StructArg<'_> {
     }
 }
 
-impl fmt::Debug for StructArg<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StructArg")
-            .field("bytes", &self.bytes.len())
-            .field("buffers", &self.buffers.len())
-            .finish()
-    }
-}
+debug_as!(StructArg<'_>, |this| bytes: this.bytes.len(), buffers: this.buffers.len());

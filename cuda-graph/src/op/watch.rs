@@ -53,8 +53,10 @@ impl InputWatch {
         check_mode()
             && match op.action {
                 // An import only guesses which memory is read. A kernel that sets a condition stays in its own graph.
-                Action::Kernel(function, _) => {
+                // A hash before a programmatic launch would keep it from starting early, and so hide its races.
+                Action::Kernel(function, config) => {
                     !function.is_driver_function
+                        && !config.attributes.programmatic
                         && regions(given(op.args)).all(|(region, _)| region.kind().is_memory())
                 }
                 action => matches!(action, Action::Foreign(_)),

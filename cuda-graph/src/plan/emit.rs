@@ -6,8 +6,8 @@ use std::ptr;
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphEdgeData, cudaGraphNodeType};
 use smallvec::SmallVec;
 
-use super::edges::{ShapedNode, saves_edges, shape};
-use super::verify::debug_verify_shape;
+use super::edges::{LaneNode, deal_into_lanes, saves_edges};
+use super::verify::debug_verify_lanes;
 use super::{EdgeKind, Node, Plan, Vertex};
 use crate::device::Event;
 use crate::error::Result;
@@ -75,10 +75,10 @@ pub(crate) fn emit(
     probes: &[Option<EventPair>],
 ) -> Result<(Owned<CUgraph_st>, NodeHandles)> {
     let Fitting { idle, fill } = plan.fitting.unwrap_or_default();
-    let shaped = plan
+    let dealt = plan
         .fitting
-        .and_then(|_| shape(plan, idle.is_some()))
-        .inspect(|shaped| debug_verify_shape(plan, shaped));
+        .and_then(|_| deal_into_lanes(plan, idle.is_some()))
+        .inspect(|dealt| debug_verify_lanes(plan, dealt));
     // SAFETY: the graph is new and ours alone, and each node is added after its dependencies. The idle kernel
     // takes no arguments, and stays loaded.
     plan.device.run_relaxed(|| unsafe {
@@ -101,7 +101,7 @@ pub(crate) fn emit(
             }
             _ => handles.add_with_edges(plan, graph.raw(), index, deps),
         };
-        if shaped.is_none() {
+        if dealt.is_none() {
             for (index, node) in plan
                 .nodes
                 .iter()
@@ -113,7 +113,7 @@ pub(crate) fn emit(
                 ends[index] = add(index, &deps)?;
             }
         }
-        for ShapedNode { vertex, sources } in shaped.iter().flatten() {
+        for LaneNode { vertex, sources } in dealt.iter().flatten() {
             deps.clear();
             deps.extend(sources.iter().map(|source| match *source {
                 Vertex::Node(node) => ends[node as usize],
@@ -184,17 +184,17 @@ impl NodeHandles {
         deps: &[RawNode],
     ) -> Result<RawNode> {
         let node = &plan.nodes[index];
-        let early = node
-            .work
-            .captured()
-            .map_or(&[][..], |captured| &captured.starts_early_after);
+        let is_programmatic = |dep| {
+            let mut sources = node.imported_early_sources();
+            node.work.edge_kind() == EdgeKind::Programmatic
+                || sources.any(|source| self.nodes[source as usize] == dep)
+        };
         // SAFETY: the caller's promise.
         unsafe {
-            let data = match early {
-                [] => edge_data(deps, node.common_edge_kind())?,
-                _ => edge_data_where(deps, |dep| {
-                    (early.iter()).any(|&source| self.nodes.get(source as usize) == Some(&dep))
-                })?,
+            let data = if node.starts_early() {
+                edge_data(deps, is_programmatic)?
+            } else {
+                Vec::new()
             };
             self.add(plan, graph, index, deps, &data)
         }
@@ -313,24 +313,11 @@ pub(crate) unsafe fn add_plain_node(
     })
 }
 
-/// CUDA's description of edges from `deps` that are of this `kind`. It is empty if all are full edges.
+/// CUDA's description of edges from `deps`. It is empty if all are full edges, as one from any node but a kernel is.
 ///
 /// # Safety
 /// The nodes are live, and no other thread uses their graph.
-#[inline]
-pub(crate) unsafe fn edge_data(deps: &[RawNode], kind: EdgeKind) -> Result<Vec<cudaGraphEdgeData>> {
-    match kind {
-        EdgeKind::Full => Ok(Vec::new()),
-        // SAFETY: the caller's promise.
-        EdgeKind::Programmatic => unsafe { edge_data_where(deps, |_| true) },
-    }
-}
-
-/// The same where only the edges from some of `deps` are programmatic.
-///
-/// # Safety
-/// As for [`edge_data`].
-unsafe fn edge_data_where(
+pub(crate) unsafe fn edge_data(
     deps: &[RawNode],
     is_programmatic: impl Fn(RawNode) -> bool,
 ) -> Result<Vec<cudaGraphEdgeData>> {

@@ -36,11 +36,11 @@ mod uses;
 mod verify;
 
 pub(crate) use emit::{EventPair, NodeHandles, add_plain_node, edge_data, emit};
-pub(crate) use patch::{NodeChange, NodeChanges, OpDiff, PlanDiff, UseIndex};
+pub(crate) use patch::{NodeChange, NodeChanges, OpDiff, PlanDiff, StandIn, UseIndex};
 pub(crate) use plan::{
-    Checkpoint, Edge, EdgeKind, EdgeOrigin, KeptValue, Node, NodeWork, Plan, Scope, ScratchLayout,
-    ScratchRequest, Vertex,
+    Checkpoint, Edge, EdgeKind, EdgeOrigin, KeptValue, Node, NodeWork, Plan, PlanOrigin, Scope,
+    ScratchLayout, ScratchRequest, Vertex,
 };
-pub(crate) use planner::{Planner, ShapeOptions};
+pub(crate) use planner::{PlanOptions, Planner};
 pub(crate) use scratch::ArenaShare;
 pub(crate) use uses::{LaunchListeners, MemoryKey};

@@ -9,12 +9,12 @@ use super::ArenaShare;
 use super::emit::Fitting;
 use crate::device::{Device, Resource};
 use crate::error::{Result, bail};
-use crate::kernel::{CapturedLaunch, RawAttribute};
+use crate::kernel::RawAttribute;
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op, regions};
-use crate::raw::{Fact, GraphSummary};
-use crate::runtime::{check_mode, next_id};
+use crate::raw::{Fact, FixedAttributes, GraphSummary};
+use crate::runtime::next_id;
 use crate::track::SegmentRange;
 
 /// What a node does, which a patch replaces.
@@ -24,6 +24,8 @@ pub(crate) struct NodeWork {
     pub(crate) args: Vec<Arg<'static>>,
     /// The plan of a child graph.
     pub(crate) child: Option<Arc<Plan>>,
+    /// Whether this is harmless work in place of none.
+    pub(crate) is_stand_in: bool,
 }
 
 #[derive(Clone)]
@@ -50,7 +52,7 @@ pub(crate) struct Edge {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Vertex {
     Node(u32),
-    /// It stands for an edge from each of the join's sources.
+    /// A join, which stands for an edge from each of the join's sources.
     Join(u32),
 }
 
@@ -97,9 +99,9 @@ pub(crate) struct ScratchRequest {
 /// Where scratch lies, and enough history to arrive at the same addresses again.
 #[derive(Clone, Default)]
 pub(crate) struct ScratchLayout {
-    /// One for each request; 0 if it needs no memory.
+    /// An address for each request, or 0 if it needs no memory.
     pub(crate) addresses: Vec<usize>,
-    /// The same as a part of `memory`, which may have room for more than was asked for.
+    /// Each request's part of `memory`, which may have room for more than was asked for.
     pub(super) ranges: Vec<Option<SegmentRange>>,
     pub(crate) names: HashMap<u32, Box<str>>,
     pub(crate) memory: ArenaShare,
@@ -121,6 +123,19 @@ pub(crate) struct Checkpoint {
 /// A value that `Queue::keep_alive` was given.
 pub(crate) type KeptValue = Arc<dyn Send + Sync>;
 
+/// Where a plan's nodes and edges came from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum PlanOrigin {
+    /// A recording, whose edges were inferred. A manager can compare the next recording with it.
+    Recording,
+    /// A recording that has since been patched by hand, so that recording it again might give other edges.
+    PatchedRecording,
+    /// A capture or an adopted graph, to which other code may have added edges that the plan lacks.
+    Stream,
+    /// A recording of other code's nodes, whose kernels may count on each of its copies and fills.
+    Import,
+}
+
 #[derive(Clone)]
 pub(crate) struct Plan {
     pub(crate) id: u64,
@@ -130,7 +145,7 @@ pub(crate) struct Plan {
     /// Long lists of sources, which many nodes may share. Two wide phases would otherwise need an edge for
     /// each pair of their nodes.
     pub(super) joins: Vec<Box<[Vertex]>>,
-    /// Present if CUDA's graph is to be fitted to the driver, and not to have exactly these edges.
+    /// The kernels for fitting CUDA's graph to the driver, or `None` if it is to have exactly these edges.
     pub(super) fitting: Option<Fitting>,
     pub(crate) scopes: Vec<Scope>,
     pub(crate) scratch: Vec<ScratchRequest>,
@@ -139,11 +154,7 @@ pub(crate) struct Plan {
     pub(crate) kept: Vec<KeptValue>,
     /// The uses that no node of ours accounts for: an adopted graph's, and those of other code's undeclared nodes.
     pub(crate) declared: Vec<Arg<'static>>,
-    /// Whether a recording made it, and a manager can compare the next with it. Not so for a capture's, or
-    /// after a patch by hand.
-    pub(crate) is_recorded: bool,
-    /// Whether its nodes are other code's, whose kernels may count on each of its copies and fills.
-    pub(crate) is_imported: bool,
+    pub(crate) origin: PlanOrigin,
     /// The L2 window of the stream that it was captured on, for the kernels that have none of their own.
     pub(crate) stream_window: Option<RawAttribute>,
     /// What was read from the nodes that other code put straight into its capture, or that it was
@@ -157,6 +168,7 @@ impl NodeWork {
             action: op.action.to_static(),
             args: op.args.iter().map(Arg::to_static).collect(),
             child: child.cloned(),
+            is_stand_in: false,
         }
     }
 
@@ -165,6 +177,7 @@ impl NodeWork {
             action: Action::Empty,
             args: Vec::new(),
             child: None,
+            is_stand_in: false,
         }
     }
 
@@ -173,7 +186,7 @@ impl NodeWork {
         Op::new(&self.action, &self.args)
     }
 
-    /// Whether it waits for something outside the graph.
+    /// Whether the work waits for something outside the graph.
     pub(super) fn is_gate(&self) -> bool {
         matches!(self.action, Action::Host(_) | Action::Wait(_))
             || self
@@ -182,21 +195,10 @@ impl NodeWork {
                 .is_some_and(|child| child.summary.leaves_device)
     }
 
-    /// What an imported kernel was launched with, beyond its `LaunchConfig`.
-    pub(crate) fn captured(&self) -> Option<&CapturedLaunch> {
-        match &self.action {
-            Action::Kernel(function, _) => function.captured.as_deref(),
-            _ => None,
-        }
-    }
-
     /// The kind of the edges that lead into it.
     pub(crate) fn edge_kind(&self) -> EdgeKind {
         match &self.action {
-            // A checked kernel lies in a child, and no programmatic edge can lead to one of those.
-            Action::Kernel(_, config) if config.attributes.programmatic && !check_mode() => {
-                EdgeKind::Programmatic
-            }
+            Action::Kernel(_, config) if config.attributes.programmatic => EdgeKind::Programmatic,
             _ => EdgeKind::Full,
         }
     }
@@ -225,6 +227,30 @@ impl Node {
         }
     }
 
+    /// Whether the node may start while a kernel before it still runs.
+    #[inline]
+    pub(crate) fn starts_early(&self) -> bool {
+        self.work.edge_kind() == EdgeKind::Programmatic
+            || self
+                .edges
+                .iter()
+                .any(|edge| edge.kind == EdgeKind::Programmatic)
+    }
+
+    /// The sources of its programmatic edges, if an import has chosen those one by one. A programmatic launch has
+    /// none, since all its edges are of that kind.
+    pub(crate) fn imported_early_sources(&self) -> impl Iterator<Item = u32> {
+        self.edges.iter().filter_map(|edge| match edge.from {
+            Vertex::Node(from)
+                if edge.kind == EdgeKind::Programmatic
+                    && self.work.edge_kind() == EdgeKind::Full =>
+            {
+                Some(from)
+            }
+            _ => None,
+        })
+    }
+
     /// The scopes of its bodies, if it is a conditional.
     pub(crate) fn bodies(&self) -> &[u32] {
         match &self.work.action {
@@ -248,8 +274,7 @@ impl Plan {
             layout: ScratchLayout::default(),
             kept: Vec::new(),
             declared: Vec::new(),
-            is_recorded: false,
-            is_imported: false,
+            origin: PlanOrigin::Stream,
             stream_window: None,
             facts: Vec::new(),
         }
@@ -346,8 +371,13 @@ impl Plan {
             match &node.work.action {
                 Action::Opaque(_) | Action::Foreign(None) => continue,
                 Action::Kernel(function, config) => {
-                    let rest = function.captured.clone().or_else(|| self.window_of(node));
-                    summary.add_kernel(function.attributes(config), rest.as_ref())
+                    let mut raw = function.raw_attributes.clone();
+                    raw.extend(self.window_of(node));
+                    summary.add_attributes(FixedAttributes {
+                        of_config: function.attributes(config),
+                        raw,
+                        programmatic_sources: node.imported_early_sources().collect(),
+                    })
                 }
                 Action::Host(_) | Action::Record(_) | Action::Wait(_) => {
                     summary.leaves_device = true
@@ -360,7 +390,7 @@ impl Plan {
                 | Action::Empty => {}
             }
             if let Some(child) = node.work.action.graph() {
-                summary.add_child(&child.summary, depths[node.scope as usize]);
+                summary.append(&child.summary, depths[node.scope as usize] + 1);
             }
             summary.nodes += 1;
         }

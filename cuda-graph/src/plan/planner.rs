@@ -10,7 +10,7 @@ use crate::op::{Arg, regions};
 
 /// What the user has said about the edges that the library may add.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct ShapeOptions {
+pub(crate) struct PlanOptions {
     pub(crate) exact: bool,
     pub(crate) scratch_budget: Option<usize>,
 }
@@ -27,7 +27,7 @@ impl<M: ScratchMemory> Planner<M> {
     pub(crate) fn new(
         memory: M,
         previous: &ScratchLayout,
-        options: ShapeOptions,
+        options: PlanOptions,
         in_capture: bool,
     ) -> Self {
         let budget = match options.scratch_budget {
@@ -44,7 +44,11 @@ impl<M: ScratchMemory> Planner<M> {
 
     /// Plans up to each of the `checkpoints` of an earlier planning, whose scratch the same nodes used. Foreign work
     /// may have captured the addresses of that scratch, so it gets them again, with any edges that this takes.
-    pub(crate) fn repeat(&mut self, plan: &mut Plan, checkpoints: &[Checkpoint]) -> Result<()> {
+    pub(crate) fn plan_as_before(
+        &mut self,
+        plan: &mut Plan,
+        checkpoints: &[Checkpoint],
+    ) -> Result<()> {
         plan.layout.checkpoints.extend_from_slice(checkpoints);
         self.scratch.keeps_addresses = true;
         let result = checkpoints
@@ -96,9 +100,11 @@ impl<M: ScratchMemory> Planner<M> {
             {
                 self.edges = EdgePass::default();
                 plan.joins.clear();
-                plan.nodes.iter_mut().for_each(|node| node.edges.clear());
+                for node in &mut plan.nodes {
+                    node.edges.clear();
+                }
                 let passed = std::mem::take(&mut plan.layout.checkpoints);
-                self.repeat(plan, &passed)?;
+                self.plan_as_before(plan, &passed)?;
                 self.run_passes(plan, end)
             }
             result => result,

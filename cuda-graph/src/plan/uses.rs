@@ -41,7 +41,7 @@ pub(crate) struct LaunchListeners {
 }
 
 impl NodeWork {
-    /// Whether it holds other code's nodes that point at any allocation.
+    /// Whether the work holds other code's nodes that point at any allocation.
     pub(crate) fn has_foreign_pointers(&self) -> bool {
         let is_pointer = |fact: &Fact| matches!(fact, Fact::PointsInto { .. });
         match (&self.action, &self.child) {
@@ -51,7 +51,7 @@ impl NodeWork {
         }
     }
 
-    /// Its uses of real resources, a closure's token included.
+    /// The work's uses of real resources, a closure's token included.
     pub(crate) fn uses(&self) -> impl Iterator<Item = SharedUse<'_>> + Clone {
         let token = match &self.action {
             Action::Host(call) => Some(SharedUse::writing(&call.function.token)),
@@ -143,7 +143,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Its footprint as the arguments of a child node, in an order that depends on nothing else.
+    /// The plan's footprint as the arguments of a child node, in an order that depends on nothing else.
     pub(crate) fn as_args(&self) -> Vec<Arg<'static>> {
         let footprint = self.footprint();
         let mut entries: Vec<_> = footprint.iter().collect();

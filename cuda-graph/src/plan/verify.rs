@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::edges::{Paths, ShapedNode};
+use super::edges::LaneNode;
 use super::uses::{KeyedUse, MemoryKey};
 use super::{EdgeOrigin, Node, Plan, Vertex};
 use crate::device::SharedUse;
@@ -42,46 +42,57 @@ pub(super) fn debug_verify(plan: &Plan) {
     }
 }
 
-pub(super) fn debug_verify_shape(plan: &Plan, shaped: &[ShapedNode]) {
+pub(super) fn debug_verify_lanes(plan: &Plan, dealt: &[LaneNode]) {
     if cfg!(debug_assertions) && plan.nodes.len() <= MOST_VERIFIED {
         assert_eq!(
-            verify_shape(plan, shaped),
+            verify_lanes(plan, dealt),
             Ok(()),
-            "cuda-graph shaped an unsafe graph"
+            "cuda-graph made unsafe lanes"
         );
     }
 }
 
-/// The shaped graph has a path for every edge of the plan's top level.
-pub(super) fn verify_shape(plan: &Plan, shaped: &[ShapedNode]) -> Result<(), Violation> {
-    let at = |vertex| match vertex {
+/// The verifier's own answer to which vertices come before which: for each, a bit for itself and each ancestor.
+struct Ancestors(Vec<Vec<u64>>);
+
+impl Ancestors {
+    fn new(vertices: usize) -> Self {
+        Self(vec![vec![0; vertices.div_ceil(64)]; vertices])
+    }
+
+    fn add(&mut self, vertex: usize, sources: impl Iterator<Item = usize>) {
+        for source in sources {
+            for word in 0..self.0[source].len() {
+                self.0[vertex][word] |= self.0[source][word];
+            }
+        }
+        self.0[vertex][vertex / 64] |= 1 << (vertex % 64);
+    }
+
+    /// Fails unless each of the nodes `earlier` leads to node `later`.
+    fn require(&self, earlier: impl IntoIterator<Item = u32>, later: u32) -> Result<(), Violation> {
+        let is_missing =
+            |&node: &u32| self.0[later as usize][node as usize / 64] >> (node % 64) & 1 == 0;
+        let missing = earlier.into_iter().find(is_missing);
+        missing.map_or(Ok(()), |earlier| {
+            Err(Violation::Unordered { earlier, later })
+        })
+    }
+}
+
+/// The graph in lanes has a path for every edge of the plan's top level.
+pub(super) fn verify_lanes(plan: &Plan, dealt: &[LaneNode]) -> Result<(), Violation> {
+    let at = |&vertex: &Vertex| match vertex {
         Vertex::Node(node) => node as usize,
         Vertex::Join(join) => plan.nodes.len() + join as usize,
     };
-    // For each vertex, a bit for each that it is or comes after.
-    let count = plan.nodes.len() + plan.joins.len();
-    let mut ancestors = vec![vec![0u64; count.div_ceil(64)]; count];
-    for ShapedNode { vertex, sources } in shaped {
-        let (index, mut own) = (at(*vertex), vec![0; count.div_ceil(64)]);
-        for &source in sources {
-            own.iter_mut()
-                .zip(&ancestors[at(source)])
-                .for_each(|(own, theirs)| *own |= theirs);
-        }
-        own[index / 64] |= 1 << (index % 64);
-        ancestors[index] = own;
+    let mut ancestors = Ancestors::new(plan.nodes.len() + plan.joins.len());
+    for LaneNode { vertex, sources } in dealt {
+        ancestors.add(at(vertex), sources.iter().map(at));
     }
-    for (node, later) in plan
-        .nodes
-        .iter()
-        .zip(0..)
-        .filter(|(node, _)| node.scope == 0)
-    {
-        let is_missing = |&earlier: &u32| {
-            ancestors[later as usize][earlier as usize / 64] >> (earlier % 64) & 1 == 0
-        };
-        if let Some(earlier) = plan.deps(node).into_iter().chain([later]).find(is_missing) {
-            return Err(Violation::Unordered { earlier, later });
+    for (node, later) in plan.nodes.iter().zip(0..) {
+        if node.scope == 0 {
+            ancestors.require(plan.deps(node).into_iter().chain([later]), later)?;
         }
     }
     Ok(())
@@ -121,7 +132,7 @@ fn check_node(plan: &Plan, node: &Node, index: u32) -> Result<(), Violation> {
 /// Every hazard is ordered. Scratch counts by its address, so this covers the reuse of memory too.
 fn check_order(plan: &Plan) -> Result<(), Violation> {
     let mut hazards = FxHashMap::<(u32, MemoryKey), Hazards<u32>>::default();
-    let paths = Paths::of(plan);
+    let mut ancestors = Ancestors::new(plan.nodes.len());
     for (node, later) in plan.nodes.iter().zip(0..) {
         let mut uses = Vec::new();
         add_uses_by_address(plan, node, &mut uses);
@@ -136,9 +147,11 @@ fn check_order(plan: &Plan) -> Result<(), Violation> {
                 .or_default()
                 .record(span, access, &later, |_| false);
         }
-        if let Some(earlier) = paths.first_unordered(plan, later, required) {
-            return Err(Violation::Unordered { earlier, later });
-        }
+        ancestors.add(
+            later as usize,
+            plan.deps(node).into_iter().map(|dep| dep as usize),
+        );
+        ancestors.require(required, later)?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use super::{Destination, Queue};
 use crate::device::{EnqueueKind, ResourceUse, Stream};
 use crate::error::{Result, bail};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, InputWatch, Op, Operands, Pointers, regions, sealed::Shape};
+use crate::op::{Action, Arg, InputWatch, Op, Operands, Pointers, regions, sealed::ClosureArgs};
 use crate::record::{ForeignCall, ForeignOptions, OperandSpans, foreign_order};
 use crate::track::Access;
 
@@ -79,7 +79,7 @@ impl Queue<'_> {
             device.usable()?;
             let mut work = Some(work);
             let mut call = |stream, spans: &[(usize, usize)]| {
-                let pointers = B::Shape::pointers(&mut spans.iter().copied());
+                let pointers = B::ClosureArgs::pointers(&mut spans.iter().copied());
                 // The closure's error is passed around `run`, since it need not be about this device.
                 work.take()
                     .map_or(Ok(()), |work| device.run(|| Ok(work(stream, pointers)))?)

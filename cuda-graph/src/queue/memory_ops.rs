@@ -8,7 +8,8 @@ use crate::error::{Result, bail};
 use crate::kernel::Builtin;
 use crate::memory::{Region, Source, Target, snapshot};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, CopyRows, NEAR_PATTERN, Op, ValueBytes};
+use crate::op::{Action, Arg, NEAR_PATTERN, Op, ValueBytes};
+use crate::raw::CopyRows;
 use crate::track::{Access, Span};
 
 /// An eager upload of more than this goes straight from the caller's slice, and so blocks.

@@ -1,6 +1,5 @@
-//! [`Queue`].
+//! The queue itself, with launches, scratch, host functions, events and edges.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +12,7 @@ use crate::memory::{DeviceBuffer, MemoryPool, Target, ViewMut, byte_len};
 use crate::node_id::NodeId;
 use crate::op::{
     Action, Arg, HostCall, HostFn, KernelArgs, Op, Operands, Slices, launch_quickly, regions,
-    sealed::Shape,
+    sealed::ClosureArgs,
 };
 use crate::record::{CaptureRules, Recorder};
 use crate::runtime::check_mode;
@@ -183,7 +182,7 @@ impl Queue<'_> {
                     .map(|result| result.map(|()| NodeId::EAGER))
             }
             Destination::Recorder(recorder) => {
-                recorder.repeat_launch(&kernel.0, &config, &args).map(Ok)
+                recorder.match_launch(&kernel.0, &config, &args).map(Ok)
             }
         };
         done.unwrap_or_else(|| {
@@ -270,7 +269,7 @@ impl Queue<'_> {
         buffers: B,
         function: impl for<'s> FnMut(Slices<'s, B>) + Send + 'static,
     ) -> Result<NodeId> {
-        fn erase<S: Shape>(
+        fn erase<S: ClosureArgs>(
             device: Device,
             mut function: impl for<'s> FnMut(S::Slices<'s>) + Send + 'static,
         ) -> Arc<HostFn> {
@@ -293,7 +292,10 @@ impl Queue<'_> {
                          copy it to a PinnedBuffer first"
                     );
                 }
-                let call = HostCall::new(erase::<B::Shape>(destination.device(), function), args);
+                let call = HostCall::new(
+                    erase::<B::ClosureArgs>(destination.device(), function),
+                    args,
+                );
                 destination.submit(Op::new(&Action::Host(call), args))
             })
         })
@@ -407,11 +409,4 @@ impl Queue<'_> {
     }
 }
 
-impl fmt::Debug for Queue<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queue")
-            .field("device", &self.device())
-            .field("eager", &self.is_eager())
-            .finish()
-    }
-}
+debug_as!(Queue<'_>, |this| device: this.device(), eager: this.is_eager());

@@ -1,14 +1,13 @@
-//! A finished `cudaGraph_t`, and what can be learned by asking CUDA about its nodes.
+//! A finished `cudaGraph_t`, and its nodes and edges as handles.
 
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use cuda_graph_sys::{self as sys, CUgraph_st, CUgraphNode_st, cudaGraphNodeType as Type};
 
-use crate::error::{Error, Result, bail};
-use crate::kernel::{Attributes, CapturedLaunch, Dim3};
-use crate::limits::{MAX_NESTING, MAX_NODES};
-use crate::runtime::{Owned, RawHandle, cuda, list, lock, out};
+use super::GraphSummary;
+use crate::error::{Error, Result};
+use crate::runtime::{Owned, RawHandle, cuda, list, lock};
 
 pub(crate) type RawNode = RawHandle<CUgraphNode_st>;
 
@@ -20,20 +19,6 @@ pub(crate) struct RawGraph {
     pub(crate) summary: GraphSummary,
 }
 
-/// What decides where a graph may be used. Children count.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub(crate) struct GraphSummary {
-    pub(crate) nodes: usize,
-    pub(crate) nesting: usize,
-    pub(crate) allocates: bool,
-    pub(crate) conditional: bool,
-    /// It has a host, event or other node that a conditional's body cannot hold.
-    pub(crate) leaves_device: bool,
-    pub(crate) prioritized: bool,
-    /// By position, since an update may report success and yet keep the old ones.
-    pub(crate) attributes: Vec<(usize, Attributes, Option<Arc<CapturedLaunch>>)>,
-}
-
 impl RawGraph {
     pub(crate) fn new(raw: Owned<CUgraph_st>, summary: GraphSummary) -> Arc<Self> {
         Arc::new(Self {
@@ -41,18 +26,6 @@ impl RawGraph {
             copied: Mutex::new(false),
             summary,
         })
-    }
-
-    /// Takes a graph that other code built.
-    pub(crate) fn survey(raw: Owned<CUgraph_st>) -> Result<Arc<Self>> {
-        let mut summary = GraphSummary::default();
-        // SAFETY: the graph is ours, and its nodes live as long.
-        unsafe {
-            Self::nodes_of(raw.raw())?
-                .into_iter()
-                .try_for_each(|node| summary.add_raw(node, 0).map(drop))
-        }?;
-        Ok(Self::new(raw, summary))
     }
 
     pub(crate) fn with<T>(&self, calls: impl FnOnce(sys::cudaGraph_t) -> T) -> T {
@@ -153,18 +126,6 @@ pub(crate) unsafe fn add_missing_edges(
     Ok(())
 }
 
-/// The address that a free node frees.
-///
-/// # Safety
-/// `node` is a live free node, and no other thread uses its graph.
-pub(crate) unsafe fn freed_address(node: RawNode) -> Result<usize> {
-    out(|address: &mut usize| {
-        let address = ptr::from_mut(address).cast();
-        // SAFETY: the caller's promise; the output has room for a pointer.
-        unsafe { cuda!(cudaGraphMemFreeNodeGetParams(node.0, address)) }
-    })
-}
-
 /// # Safety
 /// `node` is live, and no other thread uses its graph.
 pub(crate) unsafe fn node_type(node: RawNode) -> Result<Type> {
@@ -185,107 +146,5 @@ pub(crate) unsafe fn node_type(node: RawNode) -> Result<Type> {
             }
         }),
         result => result,
-    }
-}
-
-impl GraphSummary {
-    /// CUDA cannot clone or nest such a graph, and allows it one exec at a time.
-    pub(crate) fn is_unique(&self) -> bool {
-        self.allocates || self.conditional
-    }
-
-    pub(crate) fn add_kernel(
-        &mut self,
-        attributes: Attributes,
-        captured: Option<&Arc<CapturedLaunch>>,
-    ) {
-        if !attributes.is_plain() || captured.is_some() {
-            self.attributes
-                .push((self.nodes, attributes, captured.cloned()));
-            self.prioritized |= attributes.priority.is_some()
-                || captured.is_some_and(|captured| captured.has_priority());
-        }
-    }
-
-    /// Adds a child that lies `level` levels down.
-    pub(crate) fn add_child(&mut self, child: &Self, level: usize) {
-        for (at, attributes, captured) in &child.attributes {
-            self.attributes
-                .push((self.nodes + at, *attributes, captured.clone()));
-        }
-        self.nodes += child.nodes;
-        self.nesting = self.nesting.max(level + 1 + child.nesting);
-        self.leaves_device |= child.leaves_device;
-        self.prioritized |= child.prioritized;
-    }
-
-    pub(crate) fn check_limits(nodes: usize, nesting: usize) -> Result<()> {
-        if nodes > MAX_NODES {
-            bail!(
-                LimitExceeded,
-                "the graph has more than {MAX_NODES} nodes, those of its children included"
-            );
-        }
-        if nesting > MAX_NESTING {
-            bail!(
-                LimitExceeded,
-                "child graphs and conditionals are nested more than {MAX_NESTING} deep"
-            );
-        }
-        Ok(())
-    }
-
-    /// Adds a node that other code made, `level` levels down, and returns its type.
-    ///
-    /// # Safety
-    /// As for [`node_type`].
-    pub(crate) unsafe fn add_raw(&mut self, node: RawNode, level: usize) -> Result<Type> {
-        // SAFETY: the caller's promise, which covers a child graph too; the outputs are valid places.
-        unsafe {
-            let kind = node_type(node)?;
-            match kind {
-                Type::cudaGraphNodeTypeKernel => {
-                    let read = |id| {
-                        out(|value: &mut sys::cudaLaunchAttributeValue| {
-                            cuda!(cudaGraphKernelNodeGetAttribute(node.0, id, value))
-                        })
-                    };
-                    let size =
-                        read(sys::cudaLaunchAttributeID::cudaLaunchAttributeClusterDimension)?
-                            .clusterDim;
-                    let cluster =
-                        Some(Dim3([size.x, size.y, size.z])).filter(|cluster| cluster.volume() > 1);
-                    self.add_kernel(
-                        Attributes {
-                            cluster,
-                            ..Attributes::default()
-                        },
-                        None,
-                    );
-                    self.prioritized |=
-                        read(sys::cudaLaunchAttributeID::cudaLaunchAttributePriority)?.priority
-                            != 0;
-                }
-                Type::cudaGraphNodeTypeGraph => {
-                    self.nesting = self.nesting.max(level + 1);
-                    Self::check_limits(self.nodes, self.nesting)?;
-                    for inner in RawGraph::nodes_of(out(|child| {
-                        cuda!(cudaGraphChildGraphNodeGetGraph(node.0, child))
-                    })?)? {
-                        self.add_raw(inner, level + 1)?;
-                    }
-                }
-                Type::cudaGraphNodeTypeMemAlloc | Type::cudaGraphNodeTypeMemFree => {
-                    self.allocates = true
-                }
-                Type::cudaGraphNodeTypeConditional => self.conditional = true,
-                Type::cudaGraphNodeTypeMemcpy
-                | Type::cudaGraphNodeTypeMemset
-                | Type::cudaGraphNodeTypeEmpty => {}
-                _ => self.leaves_device = true,
-            }
-            self.nodes += 1;
-            Self::check_limits(self.nodes, self.nesting).map(|()| kind)
-        }
     }
 }

@@ -1,46 +1,56 @@
-//! [`NodeReader`].
+//! The one walk that copies other code's nodes out of CUDA.
 
-use cuda_graph_sys::{
-    self as sys, cudaError_t, cudaGraphNodeType as Type, cudaMemcpyKind as Direction,
-};
+use std::ptr;
+
+use cuda_graph_sys::{self as sys, cudaError_t, cudaGraphNodeType as Type};
 use rustc_hash::FxHashSet;
 
+use super::facts::FactFinder;
 use super::graph::dependencies_of;
-use super::{Fact, KernelNode, RawGraph, RawNode, freed_address, node_type};
-use crate::device::Resource;
+use super::kernel_reader::KernelReader;
+use super::{
+    CopyRows, Fact, FillRows, ForeignCopy, ForeignNode, ForeignWork, GraphSummary, RawGraph,
+    RawNode, node_type,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::{cuda, out};
-use crate::track::{Access, Hazards, Span};
 
-/// No system maps memory below this, so smaller words are not worth a question to the driver.
-pub(crate) const LOWEST_ADDRESS: usize = 1 << 16;
-
-/// A node, and what was read from it. What a child's nodes give is counted as the child's.
+/// A node, and what was found in it. The facts of a child's nodes count as the child's.
 pub(crate) type ReadNode = (RawNode, Vec<Fact>);
 
 /// Reads each node of one graph once, while a capture may still be adding more.
 #[derive(Default)]
 pub(crate) struct NodeReader {
-    /// The addresses of the handles of nodes that need no reading, or no more.
+    /// The addresses of the handles of nodes that have been read, or that the library made.
     known: FxHashSet<usize>,
-    /// What the graph's own nodes allocate. The driver does not know those addresses until a launch.
-    allocated: Hazards<u32>,
+    kernels: KernelReader,
+    facts: FactFinder,
+    /// A summary of the nodes that have been read.
+    pub(crate) summary: GraphSummary,
 }
 
 impl NodeReader {
+    /// A reader that takes the time to read every launch attribute, so that a kernel can be launched again.
+    pub(crate) fn with_all_attributes() -> Self {
+        Self {
+            kernels: KernelReader::with_all_attributes(),
+            ..Self::default()
+        }
+    }
+
     /// Leaves these nodes out, since the library made them.
     pub(crate) fn skip(&mut self, nodes: &[RawNode]) {
         self.known.extend(nodes.iter().map(|node| node.0.addr()));
     }
 
-    /// Reads those of `last`, and of the nodes before them, that are new.
+    /// The facts about the new nodes among `last` and the nodes before them.
     ///
     /// Listing a whole graph takes time in proportion to its size, so a capture of many foreign calls
     /// finds each call's nodes by walking back from where the call left the stream.
     ///
     /// # Safety
-    /// The nodes are live, and no other thread uses their graph.
-    pub(crate) unsafe fn read_back_from(&mut self, last: &[RawNode]) -> Result<Vec<ReadNode>> {
+    /// As for [`read`](Self::read).
+    pub(crate) unsafe fn facts_back_from(&mut self, last: &[RawNode]) -> Result<Vec<ReadNode>> {
         let (mut pending, mut nodes) = (last.to_vec(), Vec::new());
         while let Some(node) = pending.pop() {
             if self.known.insert(node.0.addr()) {
@@ -51,160 +61,146 @@ impl NodeReader {
         }
         nodes.reverse();
         // SAFETY: the caller's promise.
-        unsafe { self.read_all(&nodes) }
+        let nodes = unsafe { self.read(&nodes, 0) }?;
+        self.facts.in_nodes(&nodes)
     }
 
-    /// Reads those of `nodes` that are new.
+    /// The facts about the new nodes among `nodes`.
     ///
     /// # Safety
-    /// As for [`read_back_from`](Self::read_back_from).
-    pub(crate) unsafe fn read(&mut self, mut nodes: Vec<RawNode>) -> Result<Vec<ReadNode>> {
+    /// As for [`read`](Self::read).
+    pub(crate) unsafe fn facts_of(&mut self, mut nodes: Vec<RawNode>) -> Result<Vec<ReadNode>> {
         nodes.retain(|node| self.known.insert(node.0.addr()));
         // SAFETY: the caller's promise.
-        unsafe { self.read_all(&nodes) }
+        let nodes = unsafe { self.read(&nodes, 0) }?;
+        self.facts.in_nodes(&nodes)
     }
 
+    /// Copies out `nodes`, which lie inside `level` children.
+    ///
     /// # Safety
-    /// As for [`read_back_from`](Self::read_back_from).
-    unsafe fn read_all(&mut self, nodes: &[RawNode]) -> Result<Vec<ReadNode>> {
-        // SAFETY: the caller's promise, which covers children too; the outputs are valid places.
-        unsafe {
-            let mut typed = (nodes.iter())
-                .map(|&node| Ok((node, node_type(node)?)))
-                .collect::<Result<Vec<_>>>()?;
-            // A copy may come before its allocation in the list, though never in the graph.
-            typed.sort_by_key(|&(_, kind)| kind != Type::cudaGraphNodeTypeMemAlloc);
-            let mut all = Vec::new();
-            for (node, kind) in typed {
-                let mut facts = Vec::new();
-                match self.read_one(node, kind, &mut facts) {
-                    // A node that CUDA will not describe must not stop a right program.
-                    Err(error) if is_undescribed(&error) => facts.push(Fact::RunsCode),
-                    result => result?,
-                }
-                all.push((node, facts));
-            }
-            Ok(all)
+    /// The nodes are live, and no other thread uses their graph.
+    pub(crate) unsafe fn read(
+        &mut self,
+        nodes: &[RawNode],
+        level: usize,
+    ) -> Result<Vec<ForeignNode>> {
+        self.summary.nesting = self.summary.nesting.max(level);
+        GraphSummary::check_limits(self.summary.nodes + nodes.len(), level)?;
+        let mut all = Vec::with_capacity(nodes.len());
+        for &handle in nodes {
+            // SAFETY: the caller's promise.
+            let kind = unsafe { node_type(handle) }?;
+            // SAFETY: as above.
+            let (work, arguments) = match unsafe { self.read_work(handle, kind, level) } {
+                // A node that CUDA will not describe must not stop a right program.
+                Err(error) if is_undescribed(&error) => (ForeignWork::Other(kind), Vec::new()),
+                result => result?,
+            };
+            self.summary.add_foreign(&work);
+            all.push(ForeignNode {
+                handle,
+                work,
+                arguments,
+            });
         }
+        Ok(all)
     }
 
     /// # Safety
     /// `node` is live and of this `kind`, and no other thread uses its graph.
-    unsafe fn read_one(&mut self, node: RawNode, kind: Type, facts: &mut Vec<Fact>) -> Result<()> {
-        // SAFETY: the caller's promise, which covers a child too; the outputs are valid places.
+    unsafe fn read_work(
+        &mut self,
+        node: RawNode,
+        kind: Type,
+        level: usize,
+    ) -> Result<(ForeignWork, Vec<u8>)> {
+        let bytes = |addresses: &[usize]| bytemuck::cast_slice(addresses).to_vec();
+        // SAFETY: the caller's promise, which covers a child too. Each output is a place of the right type.
         unsafe {
-            match kind {
+            Ok(match kind {
                 Type::cudaGraphNodeTypeKernel => {
-                    let mut words = KernelNode::read(node)?.argument_words()?;
-                    words.retain(|&word| word >= LOWEST_ADDRESS);
-                    words.sort_unstable();
-                    words.dedup();
-                    facts.push(Fact::RunsCode);
-                    for word in words {
-                        facts.extend(self.classify(word, None)?);
-                    }
+                    let (kernel, arguments) = self.kernels.read(node)?;
+                    (ForeignWork::Kernel(kernel), arguments)
                 }
                 Type::cudaGraphNodeTypeMemcpy => {
                     let copy = out(|copy| cuda!(cudaGraphMemcpyNodeGetParams(node.0, copy)))?;
-                    self.read_copy(&copy, facts)?;
+                    let (copy, addresses) = describe_copy(&copy);
+                    (ForeignWork::Copy(copy), bytes(&addresses))
                 }
                 Type::cudaGraphNodeTypeMemset => {
                     let fill: sys::cudaMemsetParams =
                         out(|fill| cuda!(cudaGraphMemsetNodeGetParams(node.0, fill)))?;
-                    let bytes = fill.width * fill.height * fill.elementSize as usize;
-                    let unknown = Fact::UsesUnallocated { bytes };
-                    let reach = fill.height.saturating_sub(1) * fill.pitch
-                        + fill.width * fill.elementSize as usize;
-                    let target = Span::new(fill.dst.addr(), reach);
-                    self.read_operand(target, Access::Write, unknown, facts)?;
+                    let rows = FillRows {
+                        value: fill.value,
+                        element: fill.elementSize,
+                        width: fill.width,
+                        height: fill.height,
+                        pitch: fill.pitch,
+                    };
+                    (ForeignWork::Fill(rows), bytes(&[fill.dst.addr()]))
                 }
                 Type::cudaGraphNodeTypeMemAlloc => {
                     let params: sys::cudaMemAllocNodeParams =
                         out(|params| cuda!(cudaGraphMemAllocNodeGetParams(node.0, params)))?;
-                    let span = Span::new(params.dptr.addr(), params.bytesize);
-                    self.allocated.merge(span, Access::Write, &0, |_| false);
-                    facts.push(Fact::Allocates(span));
+                    let location = &params.poolProps.location;
+                    let is_for_one_device = params.accessDescCount == 0
+                        && location.type_ == sys::cudaMemLocationType::cudaMemLocationTypeDevice;
+                    let work = ForeignWork::Allocate {
+                        bytes: params.bytesize,
+                        device: is_for_one_device.then(|| sys::compat::location_id(location)),
+                    };
+                    (work, bytes(&[params.dptr.addr()]))
                 }
                 Type::cudaGraphNodeTypeMemFree => {
-                    facts.push(Fact::Frees(freed_address(node)?));
+                    let mut address = 0usize;
+                    let place = ptr::from_mut(&mut address).cast();
+                    cuda!(cudaGraphMemFreeNodeGetParams(node.0, place))?;
+                    (ForeignWork::Free, bytes(&[address]))
                 }
                 Type::cudaGraphNodeTypeGraph => {
                     let child = out(|child| cuda!(cudaGraphChildGraphNodeGetGraph(node.0, child)))?;
-                    let inner = self.read_all(&RawGraph::nodes_of(child)?)?;
-                    facts.extend(inner.into_iter().flat_map(|(_, facts)| facts));
+                    let nodes = self.read(&RawGraph::nodes_of(child)?, level + 1)?;
+                    (ForeignWork::Child(nodes), Vec::new())
                 }
-                Type::cudaGraphNodeTypeEmpty => {}
-                _ => facts.push(Fact::RunsCode),
-            }
+                Type::cudaGraphNodeTypeEmpty => (ForeignWork::Empty, Vec::new()),
+                other => (ForeignWork::Other(other), Vec::new()),
+            })
         }
-        Ok(())
     }
+}
 
-    fn read_copy(&self, copy: &sys::cudaMemcpy3DParms, facts: &mut Vec<Fact>) -> Result<()> {
-        let bytes = copy.extent.width * copy.extent.height * copy.extent.depth;
-        let both_on_device = copy.kind == Direction::cudaMemcpyDeviceToDevice;
-        let sides = [
-            (copy.srcPtr, copy.srcPos, Access::Read),
-            (copy.dstPtr, copy.dstPos, Access::Write),
-        ];
-        for (side, position, access) in sides {
-            if side.ptr.is_null() {
-                // It is an array, which has no address.
-                facts.push(Fact::RunsCode);
-                continue;
-            }
-            let with_host = match access {
-                Access::Read => Direction::cudaMemcpyDeviceToHost,
-                Access::Write => Direction::cudaMemcpyHostToDevice,
-            };
-            let unknown = if both_on_device || copy.kind == with_host {
-                Fact::UsesUnallocated { bytes }
-            } else {
-                Fact::CopiesPageable { bytes }
-            };
-            let offset = |x, y, z| x + (y + z * side.ysize) * side.pitch;
-            let start = side.ptr.addr() + offset(position.x, position.y, position.z);
-            let [rows, layers] = [copy.extent.height, copy.extent.depth].map(|n| n.max(1) - 1);
-            let reach = offset(copy.extent.width, rows, layers);
-            self.read_operand(Span::new(start, reach), access, unknown, facts)?;
-        }
-        Ok(())
-    }
-
-    /// Adds the facts about both ends of what a copy or a fill uses, which may lie in different buffers or mappings.
-    fn read_operand(
-        &self,
-        operand: Span,
-        access: Access,
-        unknown: Fact,
-        facts: &mut Vec<Fact>,
-    ) -> Result<()> {
-        let last = operand.start + operand.len().saturating_sub(1);
-        facts.extend(self.classify(operand.start, Some(unknown))?);
-        facts.extend(self.classify(last, None)?);
-        if access == Access::Write {
-            facts.extend([operand.start, last].map(Fact::Writes));
-        }
-        Ok(())
-    }
-
-    /// What it means that a node holds `address`. That is `unknown` if nobody has allocated it.
-    fn classify(&self, address: usize, unknown: Option<Fact>) -> Result<Option<Fact>> {
-        let mut is_the_graphs = false;
-        let byte = Span::new(address.min(usize::MAX - 1), 1);
-        (self.allocated).conflicts(byte, Access::Read, |_| is_the_graphs = true);
-        if is_the_graphs {
-            return Ok(None);
-        }
-        match (Fact::of_word(address)?, unknown) {
-            // The driver accepts such a copy, and crashes at the launch.
-            (Some(Fact::PointsIntoUnmapped(_)), Some(_)) => {
-                Resource::exposed_at(address).map_or(Ok(()), |buffer| buffer.check_awake())?;
-                Ok(Some(Fact::UsesUnallocated { bytes: 0 }))
-            }
-            (fact, _) => Ok(fact.or(unknown)),
-        }
-    }
+/// The shape of a copy, and the first address of its source and of its target.
+fn describe_copy(copy: &sys::cudaMemcpy3DParms) -> (ForeignCopy, [usize; 2]) {
+    let sys::cudaExtent {
+        width,
+        height,
+        depth,
+    } = copy.extent;
+    let offset = |side: sys::cudaPitchedPtr, x, y, z| x + (y + z * side.ysize) * side.pitch;
+    let extent = |side| offset(side, width, height.max(1) - 1, depth.max(1) - 1);
+    let start = |side: sys::cudaPitchedPtr, at: sys::cudaPos| match side.ptr.addr() {
+        0 => 0,
+        address => address + offset(side, at.x, at.y, at.z),
+    };
+    let shape = ForeignCopy {
+        rows: CopyRows {
+            width,
+            height,
+            source_pitch: copy.srcPtr.pitch,
+            target_pitch: copy.dstPtr.pitch,
+        },
+        layers: depth,
+        extents: [copy.srcPtr, copy.dstPtr].map(extent),
+        direction: copy.kind,
+    };
+    (
+        shape,
+        [
+            start(copy.srcPtr, copy.srcPos),
+            start(copy.dstPtr, copy.dstPos),
+        ],
+    )
 }
 
 fn is_undescribed(error: &Error) -> bool {

@@ -154,7 +154,7 @@ impl CaptureCursor {
 
     pub(super) fn read_back_from(&mut self, last: &[RawNode]) -> Result<Vec<ReadNode>> {
         // SAFETY: the graph is live while it is captured, and the session has the stream to itself.
-        (self.device).run_relaxed(|| unsafe { self.reading.reader.read_back_from(last) })
+        (self.device).run_relaxed(|| unsafe { self.reading.reader.facts_back_from(last) })
     }
 
     /// The stream's position, with the planned dependencies of node `index` added.
@@ -187,11 +187,10 @@ impl CaptureCursor {
             deps,
             mut data,
         } = self.position_for(plan, index)?;
-        let kind = plan.nodes[index].work.edge_kind();
         // SAFETY: as in `position_for`; the dependencies are that graph's.
         plan.device.run_relaxed(|| unsafe {
-            if kind != EdgeKind::Full {
-                data = edge_data(&deps, kind)?;
+            if plan.nodes[index].work.edge_kind() == EdgeKind::Programmatic {
+                data = edge_data(&deps, |_| true)?;
             }
             self.handles.add(plan, graph.0, index, &deps, &data)
         })?;
@@ -228,6 +227,7 @@ impl CaptureCursor {
             let add = || unsafe { watch.add_node(step, position.graph.0, &position.deps) };
             (position.deps, position.data) = (vec![self.device.run_relaxed(add)?], Vec::new());
             self.reading.reader.skip(&position.deps);
+            self.reading.reader.summary.nodes += 1;
         }
         Ok(())
     }
@@ -241,10 +241,13 @@ impl CaptureCursor {
     ) -> Result<()> {
         self.handles.nodes[index] = match position.deps[..] {
             [last] if added_nodes => last,
-            // SAFETY: as in `add`.
-            _ => (self.device).run(|| unsafe {
-                add_plain_node(position.graph.0, &Action::Empty, &position.deps)
-            })?,
+            _ => {
+                self.reading.reader.summary.nodes += 1;
+                // SAFETY: as in `add`.
+                (self.device).run(|| unsafe {
+                    add_plain_node(position.graph.0, &Action::Empty, &position.deps)
+                })?
+            }
         };
         self.move_past(index)
     }

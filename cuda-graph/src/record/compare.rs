@@ -7,7 +7,6 @@
 
 use std::sync::Arc;
 
-use super::emptied::{emptied, is_emptied};
 use super::{Recorder, RecorderMode};
 use crate::device::{MemoryKind, RecordedUses, StepKind, Stream};
 use crate::error::Result;
@@ -16,7 +15,8 @@ use crate::memory::{MemoryRef, Region, ScratchLog};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, KernelArgs, Op, may_hold_address, regions};
 use crate::plan::{
-    KeptValue, MemoryKey, Node, NodeChange, NodeChanges, OpDiff, Plan, ScratchLayout,
+    KeptValue, MemoryKey, Node, NodeChange, NodeChanges, OpDiff, Plan, PlanOrigin, ScratchLayout,
+    StandIn,
 };
 use crate::raw::RawGraph;
 use crate::runtime::{lock, next_id};
@@ -30,18 +30,13 @@ pub(crate) struct Differences {
 }
 
 impl Differences {
-    fn add(&mut self, node: usize, op: Op<'_>, child: Option<&Arc<Plan>>, diff: OpDiff) {
-        self.changes.push(node, op, child);
-        self.use_other_memory |= diff == OpDiff::Memory;
-    }
-
     fn clear(&mut self) {
         self.changes.clear();
         self.use_other_memory = false;
     }
 }
 
-/// Whether both use the same memory of those kinds whose addresses planning gives out, or keeps clear of.
+/// Whether two operations use the same memory of those kinds whose addresses planning gives out, or keeps clear of.
 fn use_same_planned_memory(old: Op<'_>, new: Op<'_>) -> bool {
     let planned = |(region, _): (&Region<'_>, _)| match region.resource() {
         Some(resource) => {
@@ -59,7 +54,7 @@ impl Recorder {
     pub(crate) fn compare_with(&mut self, previous: Option<Arc<Plan>>, stream: &Stream) {
         ScratchLog::renew(&mut self.log);
         (self.plan.id, self.mode) = match previous {
-            Some(previous) if previous.is_recorded => {
+            Some(previous) if previous.origin == PlanOrigin::Recording => {
                 (previous.id, RecorderMode::Compare(previous))
             }
             _ => (next_id(), RecorderMode::RECORD),
@@ -121,17 +116,17 @@ impl Recorder {
     }
 
     /// Counts an operation that equals the expected one, and so needs no checking.
-    pub(super) fn repeat(&mut self, op: Op<'_>) -> Option<NodeId> {
+    pub(super) fn match_op(&mut self, op: Op<'_>) -> Option<NodeId> {
         let old = self.expected()?.work.op();
         let same = old.action.same(op.action)
             && old.args.len() == op.args.len()
-            && (old.args.iter().zip(op.args)).all(|(old, new)| self.repeats(old, new));
+            && (old.args.iter().zip(op.args)).all(|(old, new)| self.matches_arg(old, new));
         same.then(|| self.count_node(op.action.nodes()))
     }
 
-    /// [`repeat`](Self::repeat) for a launch, compiled for its types of arguments.
+    /// [`match_op`](Self::match_op) for a launch, compiled for its types of arguments.
     #[inline(always)]
-    pub(crate) fn repeat_launch(
+    pub(crate) fn match_launch(
         &mut self,
         function: &Arc<KernelInfo>,
         config: &LaunchConfig,
@@ -145,15 +140,15 @@ impl Recorder {
                     old.args.len() == args.len()
                         && given.all_positions(
                             #[inline(always)]
-                            |at| self.repeats(&old.args[at], &args[at]),
+                            |at| self.matches_arg(&old.args[at], &args[at]),
                         )
                 },
             );
         same.then(|| self.count_node(1))
     }
 
-    /// [`repeat`](Self::repeat) for a child. A graph never changes, so what it uses need not be compared.
-    pub(crate) fn repeat_child(&mut self, graph: &Arc<RawGraph>) -> Option<NodeId> {
+    /// [`match_op`](Self::match_op) for a child. A graph never changes, so what it uses need not be compared.
+    pub(crate) fn match_child(&mut self, graph: &Arc<RawGraph>) -> Option<NodeId> {
         let action = &self.expected()?.work.action;
         let nodes = matches!(action, Action::Child(old) if Arc::ptr_eq(old, graph))
             .then(|| action.nodes())?;
@@ -161,7 +156,7 @@ impl Recorder {
     }
 
     #[inline(always)]
-    fn repeats(&self, old: &Arg<'_>, new: &Arg<'_>) -> bool {
+    fn matches_arg(&self, old: &Arg<'_>, new: &Arg<'_>) -> bool {
         old.same(new)
             && match (new, new.memory().map(|(region, _)| &region.memory)) {
                 (_, Some(MemoryRef::Scratch { log, .. } | MemoryRef::Condition { log, .. })) => {
@@ -192,23 +187,25 @@ impl Recorder {
         op: Op<'_>,
         child: Option<&Arc<Plan>>,
     ) -> Result<bool> {
-        let Some((diff, old)) = self
-            .diff(op)
-            .zip(self.expected().map(|node| node.work.op()))
-        else {
+        let Some((diff, old)) = self.diff(op).zip(self.expected()) else {
             return Ok(false);
         };
         match diff {
             OpDiff::Same | OpDiff::SameUpload => {}
-            OpDiff::Values | OpDiff::Memory => self.differences.add(self.count, op, child, diff),
-            OpDiff::Refused(_) if !op.does_nothing() || !old.action.same(op.action) => {
+            OpDiff::Values | OpDiff::Memory => {
+                self.differences.changes.push(self.count, op, child);
+                self.differences.use_other_memory |= diff == OpDiff::Memory;
+            }
+            OpDiff::Refused(_) if !op.does_nothing() || !old.work.action.same(op.action) => {
                 return Ok(false);
             }
-            OpDiff::Refused(_) if is_emptied(old) => {}
+            OpDiff::Refused(_) if old.work.is_stand_in => {}
             OpDiff::Refused(_) => {
-                let work = emptied(self.plan.device, old, op)?;
-                self.differences
-                    .add(self.count, work.op(), None, OpDiff::Memory);
+                let Some(work) = StandIn::for_empty(self.plan.device, old, op)? else {
+                    return Ok(false);
+                };
+                (self.differences.changes.push(self.count, work.op(), None)).is_stand_in = true;
+                self.differences.use_other_memory = true;
             }
         }
         if matches!(diff, OpDiff::Memory | OpDiff::Refused(_)) {
@@ -264,6 +261,6 @@ impl Recorder {
             return Ok(());
         };
         self.plan.layout.drops = drops[..last.drops].to_vec();
-        self.or_fail(|this| this.with_planner(|planner, plan| planner.repeat(plan, passed)))
+        self.or_fail(|this| this.with_planner(|planner, plan| planner.plan_as_before(plan, passed)))
     }
 }

@@ -20,7 +20,7 @@ use crate::track::Span;
 
 /// One call of foreign work, once its buffers have addresses.
 #[derive(Clone, Copy)]
-struct PlacedCall<'a> {
+struct AddressedCall<'a> {
     /// The position of its node.
     index: usize,
     options: &'a ForeignOptions,
@@ -56,7 +56,7 @@ impl Recorder {
         work: ForeignCall<'_>,
     ) -> Result<()> {
         let (index, op) = (self.count, Op::new(&Action::Foreign(None), args));
-        let unplaced = PlacedCall {
+        let unaddressed = AddressedCall {
             index,
             options,
             args,
@@ -74,7 +74,13 @@ impl Recorder {
         {
             let spans: &OperandSpans = &previous.spans(args).collect();
             self.step.add(None, args.iter().filter_map(Arg::as_use));
-            let foreign = self.as_child(PlacedCall { spans, ..unplaced }, work)?;
+            let foreign = self.as_child(
+                AddressedCall {
+                    spans,
+                    ..unaddressed
+                },
+                work,
+            )?;
             let all: SmallVec<[Arg<'_>; 17]> =
                 args.iter().chain(&foreign.undeclared).cloned().collect();
             let action = Action::Foreign(Some(foreign.clone()));
@@ -87,12 +93,15 @@ impl Recorder {
         self.push(NodeWork::new(op, None))?;
         if has_scratch && captured.is_some() {
             let end = self.checkpoint();
-            self.with_planner(|planner, plan| planner.repeat(plan, &[end]))?;
+            self.with_planner(|planner, plan| planner.plan_as_before(plan, &[end]))?;
         } else if has_scratch || self.is_in_capture() {
             self.plan_so_far()?;
         }
         let spans: &OperandSpans = &self.plan.spans(args).collect();
-        let call = PlacedCall { spans, ..unplaced };
+        let call = AddressedCall {
+            spans,
+            ..unaddressed
+        };
         if self.is_in_capture() {
             return self.in_place(call, work);
         }
@@ -108,7 +117,7 @@ impl Recorder {
     }
 
     /// Lets the work add its nodes straight to the capture.
-    fn in_place(&mut self, call: PlacedCall<'_>, work: ForeignCall<'_>) -> Result<()> {
+    fn in_place(&mut self, call: AddressedCall<'_>, work: ForeignCall<'_>) -> Result<()> {
         self.lent.add(call.args, call.spans, &self.plan.scratch);
         let nodes = self.with_cursor(|cursor, plan| cursor.capture_in_place(plan, call, work))?;
         let handles: Vec<_> = nodes.iter().map(|&(handle, _)| handle).collect();
@@ -123,7 +132,7 @@ impl Recorder {
     /// Captures the work as a graph of its own, unless the last recording's will do.
     fn as_child(
         &mut self,
-        call: PlacedCall<'_>,
+        call: AddressedCall<'_>,
         work: ForeignCall<'_>,
     ) -> Result<Arc<ForeignGraph>> {
         self.lent.add(call.args, call.spans, &self.plan.scratch);
@@ -145,12 +154,14 @@ impl Recorder {
         let raw = StreamCapture::of_foreign(side, self.rules, |stream| work(stream, call.spans))?;
         // SAFETY: the graph is ours alone.
         let (nodes, graph) = device.run_relaxed(|| unsafe {
-            let nodes = NodeReader::default().read(RawGraph::nodes_of(raw.raw())?)?;
+            let mut reader = NodeReader::default();
+            let nodes = reader.facts_of(RawGraph::nodes_of(raw.raw())?)?;
             call.options.check_not_empty(!nodes.is_empty())?;
             if nodes.is_empty() {
                 add_plain_node(raw.raw(), &Action::Empty, &[])?;
+                reader.summary.nodes = 1;
             }
-            Ok((nodes, RawGraph::survey(raw)?))
+            Ok((nodes, RawGraph::new(raw, reader.summary)))
         })?;
         drop(awake);
         self.check_child(&graph.summary)?;
@@ -165,7 +176,7 @@ impl Recorder {
     }
 
     /// What the last recording captured under the call's key, if every address in it still holds.
-    fn take_keyed(&mut self, call: PlacedCall<'_>) -> Option<Arc<ForeignGraph>> {
+    fn take_keyed(&mut self, call: AddressedCall<'_>) -> Option<Arc<ForeignGraph>> {
         let (previous, op) = (
             self.mode.previous()?,
             Op::new(&Action::Foreign(None), call.args),
@@ -182,7 +193,7 @@ impl Recorder {
     }
 
     /// Fails if the call's `nodes` do what no replay could.
-    fn read_call(&self, call: PlacedCall<'_>, nodes: Vec<ReadNode>) -> Result<ReadCall> {
+    fn read_call(&self, call: AddressedCall<'_>, nodes: Vec<ReadNode>) -> Result<ReadCall> {
         let id = self.plan.id_of(call.index);
         let facts = nodes.into_iter().flat_map(|(_, facts)| facts);
         let facts: Vec<_> = facts.map(|fact| (id, fact)).collect();
@@ -215,10 +226,10 @@ impl CaptureCursor {
     fn capture_in_place(
         &mut self,
         plan: &Plan,
-        call: PlacedCall<'_>,
+        call: AddressedCall<'_>,
         work: ForeignCall<'_>,
     ) -> Result<Vec<ReadNode>> {
-        let PlacedCall { index, options, .. } = call;
+        let AddressedCall { index, options, .. } = call;
         options.check_may_capture()?;
         let mut before = self.position_for(plan, index)?;
         self.note_undeclared(&before.deps)?;

@@ -19,7 +19,7 @@ type Identity = (u64, Box<[(usize, usize)]>);
 pub(super) struct KeyedForeign {
     /// The nodes before this have been passed, each in its own place.
     passed: usize,
-    /// Made when a key is first not in its place: the later nodes that have yet to be taken, in order.
+    /// The later nodes that have yet to be taken, in order. They are listed once a key is out of place.
     remaining: Option<FxHashMap<Identity, VecDeque<usize>>>,
 }
 

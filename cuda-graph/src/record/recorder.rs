@@ -15,7 +15,8 @@ use crate::memory::{Arena, MemoryRef, ScratchHandle, ScratchLog};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, InputWatch, Op, words_among};
 use crate::plan::{
-    Checkpoint, Node, NodeWork, Plan, Planner, Scope, ScratchLayout, ScratchRequest, ShapeOptions,
+    Checkpoint, Node, NodeWork, Plan, PlanOptions, PlanOrigin, Planner, Scope, ScratchLayout,
+    ScratchRequest,
 };
 use crate::raw::GraphSummary;
 use crate::runtime::lock;
@@ -29,11 +30,11 @@ pub(crate) struct Recorder {
     pub(crate) plan: Plan,
     pub(super) log: Arc<ScratchLog>,
     arena: Option<Arena>,
-    shape: ShapeOptions,
+    planning: PlanOptions,
     pub(super) rules: CaptureRules,
-    /// Whether it records for an eager queue, whose earlier operations its graph follows anyway.
+    /// Whether this records for an eager queue, whose earlier operations its graph follows anyway.
     pub(crate) runs_at_once: bool,
-    /// Made when it is first needed, which while comparing is never.
+    /// The planner, which is made on first use. A recording that only compares needs none.
     pub(super) planner: Option<Box<Planner>>,
     /// How many operations it has taken, and how many nodes those are with their children's.
     pub(super) count: usize,
@@ -135,7 +136,7 @@ impl Recorder {
     pub(crate) fn new(
         device: Device,
         arena: Option<Arena>,
-        shape: ShapeOptions,
+        planning: PlanOptions,
         rules: CaptureRules,
     ) -> Result<Self> {
         device.usable()?;
@@ -156,7 +157,7 @@ impl Recorder {
             plan: Plan::new(device),
             log,
             arena,
-            shape,
+            planning,
             rules,
             runs_at_once: false,
             planner: None,
@@ -200,7 +201,7 @@ impl Recorder {
 
     #[inline]
     pub(crate) fn submit(&mut self, op: Op<'_>, child: Option<&Arc<Plan>>) -> Result<NodeId> {
-        let id = match self.repeat(op) {
+        let id = match self.match_op(op) {
             Some(id) => id,
             None => self.submit_with_lent_scratch(op, child)?,
         };
@@ -333,7 +334,7 @@ impl Recorder {
             Box::new(Planner::new(
                 self.arena.clone(),
                 layout,
-                self.shape,
+                self.planning,
                 in_capture,
             ))
         });
@@ -429,11 +430,13 @@ impl Recorder {
         self.with_planner(Planner::finish)?;
         self.planner = None;
         self.plan.layout.names = self.log.names();
-        self.plan.is_recorded = !matches!(self.mode, RecorderMode::Capture(_));
+        if !matches!(self.mode, RecorderMode::Capture(_)) {
+            self.plan.origin = PlanOrigin::Recording;
+        }
         if let Some(previous) = self.mode.previous() {
             self.plan.keep_edges_of(previous);
         }
-        if self.plan.is_recorded && !self.shape.exact {
+        if self.plan.origin == PlanOrigin::Recording && !self.planning.exact {
             self.plan.fit_to_driver();
         }
         let fresh = Plan::new(self.plan.device);

@@ -44,7 +44,7 @@ pub(crate) struct CapturePosition {
 struct StreamState {
     status: Status,
     id: u64,
-    /// Some if the stream is in a capture that can still succeed.
+    /// Where the stream stands, if it is in a capture that can still succeed.
     position: Option<CapturePosition>,
 }
 

@@ -10,16 +10,16 @@ use crate::error::{Error, ErrorKind, Result};
 /// Calls a runtime function and checks its status. The caller supplies the `unsafe`.
 macro_rules! cuda {
     (compat::$name:ident($($arg:expr),* $(,)?)) => {
-        $crate::runtime::check(stringify!($name), cuda_graph_sys::compat::$name($($arg),*))
+        $crate::runtime::status_to_result(stringify!($name), cuda_graph_sys::compat::$name($($arg),*))
     };
     ($name:ident($($arg:expr),* $(,)?)) => {
-        $crate::runtime::check(stringify!($name), cuda_graph_sys::$name($($arg),*))
+        $crate::runtime::status_to_result(stringify!($name), cuda_graph_sys::$name($($arg),*))
     };
 }
 pub(crate) use cuda;
 
 #[inline]
-pub(crate) fn check(call: &'static str, code: Code) -> Result<()> {
+pub(crate) fn status_to_result(call: &'static str, code: Code) -> Result<()> {
     if code == Code::cudaSuccess {
         Ok(())
     } else {

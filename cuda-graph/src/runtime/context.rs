@@ -21,18 +21,18 @@ thread_local! {
 
 pub(crate) struct PrimaryContext {
     ordinal: i32,
-    /// It is retained on first use, and never released. A reset keeps the handle and changes the number.
+    /// The context and its number, retained on first use and never released. A reset keeps the handle and changes the number.
     retained: OnceCell<(RawHandle<CUctx_st>, u64)>,
 }
 
 /// Makes a context current, and restores the caller's.
 pub(crate) struct CurrentContext {
-    /// None if there is nothing to restore. It is null if the thread had no context.
+    /// The context to restore, if it differs from ours. It is null if the thread had none.
     previous: Option<CUcontext>,
     thread: PhantomData<*const ()>,
 }
 
-/// One of ours as the current context, and so as the owner of the handles that are made meanwhile.
+/// Makes a primary context current, and so the owner of the handles that are made meanwhile.
 pub(crate) struct SelectedContext {
     outer: Option<&'static PrimaryContext>,
     _current: CurrentContext,
@@ -51,7 +51,7 @@ impl PrimaryContext {
         SELECTED.get()
     }
 
-    /// Its handle. Fails if other code has ended it.
+    /// The context's handle. Fails if other code has ended the context.
     #[inline]
     pub(crate) fn raw(&self) -> Result<CUcontext> {
         let &(raw, id) = self.retained.get_or_try_init(|| self.retain())?;
@@ -70,12 +70,13 @@ impl PrimaryContext {
 
     #[inline]
     pub(crate) fn select(&'static self) -> Result<SelectedContext> {
-        let current = match self.is_current() {
-            true => CurrentContext {
+        let current = if self.is_current() {
+            CurrentContext {
                 previous: None,
                 thread: PhantomData,
-            },
-            false => self.enter()?,
+            }
+        } else {
+            self.enter()?
         };
         Ok(SelectedContext {
             outer: SELECTED.replace(Some(self)),

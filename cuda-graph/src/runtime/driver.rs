@@ -59,7 +59,7 @@ macro_rules! driver {
     ($name:ident($($arg:expr),* $(,)?)) => {
         $crate::runtime::driver_table().and_then(|table| {
             let status = table.$name.map(|function| function($($arg),*));
-            $crate::runtime::check_driver(stringify!($name), status)
+            $crate::runtime::driver_status_to_result(stringify!($name), status)
         })
     };
 }
@@ -73,7 +73,10 @@ pub(crate) fn driver_table() -> Result<&'static DriverTable> {
 
 /// `status` is `None` if the driver lacks the function.
 #[inline]
-pub(crate) fn check_driver(call: &'static str, status: Option<types::CUresult>) -> Result<()> {
+pub(crate) fn driver_status_to_result(
+    call: &'static str,
+    status: Option<types::CUresult>,
+) -> Result<()> {
     match status {
         Some(types::CUresult::CUDA_SUCCESS) => Ok(()),
         _ => Err(failure(call, status)),

@@ -20,10 +20,10 @@ mod process;
 mod raw_handles;
 mod raw_stream;
 
-pub(crate) use call::{check, cuda, list, out, pending_error, retry_once};
+pub(crate) use call::{cuda, list, out, pending_error, retry_once, status_to_result};
 pub(crate) use callback::{catch, in_callback, run_callback};
 pub(crate) use context::{CurrentContext, PrimaryContext, SelectedContext};
-pub(crate) use driver::{check_driver, driver, driver_table};
+pub(crate) use driver::{driver, driver_status_to_result, driver_table};
 pub(crate) use guard::{Relaxed, ThreadFlag};
 pub(crate) use links::{copying, unlinking};
 pub(crate) use process::{check_mode, forked, lock, may_call, next_id, watch_forks};

@@ -104,9 +104,10 @@ impl FreeRanges {
             .searched(most)
             .filter(|(_, users)| is_over(users))
             .find_map(|(&free, _)| {
-                match (free.segment, free.span.start) == (run.segment, run.span.end) {
-                    true => run.span.end = free.span.end,
-                    false => run = free,
+                if (free.segment, free.span.start) == (run.segment, run.span.end) {
+                    run.span.end = free.span.end;
+                } else {
+                    run = free;
                 }
                 (run.span.len() >= wanted.len).then(|| sized(run.segment, run.span.start))
             });

@@ -139,10 +139,12 @@ impl<S: Stamp> Intervals<S> {
             let (mut emptied, mut misses) = (SmallVec::<[_; 4]>::new(), 0);
             for (&key, stamps) in self.rest.range_mut(key(span.start)..key(span.end)) {
                 count_steps(1);
-                match empties(key.1, stamps) {
-                    true => emptied.push(key),
-                    false if misses == MOST_MISSES => break,
-                    false => misses += 1,
+                if empties(key.1, stamps) {
+                    emptied.push(key);
+                } else if misses == MOST_MISSES {
+                    break;
+                } else {
+                    misses += 1;
                 }
             }
             for key in emptied {
@@ -185,9 +187,9 @@ impl<S: Stamp> Intervals<S> {
         for (start, end) in [(old.start, cut.start), (cut.end, old.end)] {
             if start < end {
                 count_steps(stamps.len());
-                stamps
-                    .iter()
-                    .for_each(|stamp| self.insert(Span { start, end }, stamp));
+                for stamp in stamps {
+                    self.insert(Span { start, end }, stamp);
+                }
             }
         }
     }

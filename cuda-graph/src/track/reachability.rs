@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::count_steps;
 
-/// Answers are exact in a graph that is no wider than this.
+/// By default, answers are exact in a graph that is no wider than this.
 pub(crate) const CHAINS_KEPT: usize = 32;
 /// The most edges that such a walk follows.
 const LONGEST_WALK: u32 = 3;
@@ -20,7 +20,7 @@ struct ChainPosition {
     node: u32,
 }
 
-struct NodePlace {
+struct ChainedNode {
     chain: u32,
     /// The nodes that come before it, as the latest one on each chain.
     ancestors: SmallVec<[ChainPosition; 2]>,
@@ -30,22 +30,52 @@ struct NodePlace {
     followers: [u32; 2],
 }
 
-#[derive(Default)]
 pub(crate) struct Reachability {
-    nodes: Vec<NodePlace>,
+    chains_kept: usize,
+    nodes: Vec<ChainedNode>,
     /// By chain, its last node and its length.
     tails: Vec<(u32, u32)>,
     /// By chain, one more than the latest node gathered. All zero between calls.
     gathered: Vec<u32>,
 }
 
+impl Default for Reachability {
+    fn default() -> Self {
+        Self::exact_up_to(CHAINS_KEPT)
+    }
+}
+
 impl Reachability {
+    /// An empty graph, about which answers are exact while it has no more than so many chains.
+    pub(crate) fn exact_up_to(chains_kept: usize) -> Self {
+        Self {
+            chains_kept,
+            nodes: Vec::new(),
+            tails: Vec::new(),
+            gathered: Vec::new(),
+        }
+    }
+
+    pub(crate) fn chains(&self) -> usize {
+        self.tails.len()
+    }
+
+    /// The chain that `node` lies on. The nodes of one chain are all in order.
+    pub(crate) fn chain_of(&self, node: usize) -> usize {
+        self.nodes[node].chain as usize
+    }
+
+    /// Whether `earlier` is `node`, or [precedes](Self::precedes) it.
+    pub(crate) fn leads_to(&self, earlier: usize, node: usize) -> bool {
+        earlier == node || self.precedes(earlier as u32, node as u32)
+    }
+
     /// Sorts `nodes`, and removes repeats and those that come before another.
     pub(crate) fn reduce(&mut self, nodes: &mut Vec<u32>) {
         self.reduce_and_gather(nodes);
     }
 
-    /// Also returns the latest of them or their ancestors on each chain.
+    /// [Reduces](Self::reduce) `nodes`, and returns the latest of them or their ancestors on each chain.
     #[inline]
     fn reduce_and_gather(&mut self, nodes: &mut Vec<u32>) -> SmallVec<[ChainPosition; 16]> {
         count_steps(nodes.len());
@@ -62,7 +92,7 @@ impl Reachability {
         // Latest first, since only a later node can imply an earlier one.
         nodes.reverse();
         nodes.retain(|&node| {
-            let NodePlace {
+            let ChainedNode {
                 chain,
                 ref ancestors,
                 followers,
@@ -104,9 +134,9 @@ impl Reachability {
             self.gathered.push(0);
         }
         self.tails[chain as usize] = (id, self.tails[chain as usize].1 + 1);
-        let mut is_partial = latest.len() > CHAINS_KEPT;
+        let mut is_partial = latest.len() > self.chains_kept;
         for &dep in deps.iter() {
-            let NodePlace {
+            let ChainedNode {
                 followers: [first, last],
                 is_partial: theirs,
                 ..
@@ -114,9 +144,9 @@ impl Reachability {
             (*first, *last) = (if *first == 0 { id } else { *first }, id);
             is_partial |= *theirs;
         }
-        latest.truncate(CHAINS_KEPT);
+        latest.truncate(self.chains_kept);
         let ancestors = SmallVec::from_slice(&latest);
-        self.nodes.push(NodePlace {
+        self.nodes.push(ChainedNode {
             chain,
             ancestors,
             is_partial,
@@ -141,7 +171,7 @@ impl Reachability {
     }
 
     fn precedes_within(&self, earlier: u32, node: u32, walk: u32) -> bool {
-        let NodePlace {
+        let ChainedNode {
             chain,
             followers: [first, last],
             ..

@@ -30,13 +30,13 @@ beyond_sanitizer=(
     # These fault on purpose, or take long.
     faults_ soak_ scale::
     # It reports false faults in graphs with conditionals, those made in C too.
-    condition a_switch_negates a_while_loop children_and_bodies device_loop kernels::loops loops_body
+    condition a_switch_negates a_while_loop children_and_bodies device_loop graph::loops loops_body
     # In some runs of this test it prints garbled reports that name no kernel.
     model::threads_share
     # Its own calls break a capture.
     no_library_call_breaks
     # It makes calls wait for the device, which these hold still.
-    basics::completion:: a_closure_that_blocks
+    device::completion:: a_closure_that_blocks
     a_block_goes_to_another_stream_only_once_it_is_idle
     a_block_that_two_streams_used_is_reused_once_the_other_has_finished
     a_host_far_ahead_of_its_stream an_evicted_block_is_not_freed memory_freed_behind_a_held_stream

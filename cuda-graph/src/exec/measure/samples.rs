@@ -126,9 +126,9 @@ mod tests {
 
     fn of(micros: impl IntoIterator<Item = u64>) -> Timings {
         let mut samples = DurationSamples::default();
-        micros
-            .into_iter()
-            .for_each(|micros| samples.push(Duration::from_micros(micros)));
+        for micros in micros {
+            samples.push(Duration::from_micros(micros));
+        }
         assert!(samples.recent.capacity() <= WINDOW);
         samples.timings().unwrap()
     }

@@ -32,7 +32,7 @@ pub(crate) struct ExecCounters {
     counts: ExecStats,
     /// What a manager that no longer keeps the exec has already counted.
     handed_over: Box<ExecStats>,
-    /// Whether it has been launched since it was built or last changed.
+    /// Whether the exec has been launched since it was built or last changed.
     is_replay: bool,
     timer: Option<Box<LaunchTimer>>,
 }

@@ -32,9 +32,10 @@ impl<T: Pod> DeviceBuffer<T> {
         let device = stream.device();
         // Dropping the slice would free it on its stream, and so break a capture of that stream.
         let address = device.run(|| Ok(slice.leak()))? as usize;
-        let allocator = match theirs.context().has_async_alloc() {
-            true => Allocator::StreamOrdered,
-            false => Allocator::Device,
+        let allocator = if theirs.context().has_async_alloc() {
+            Allocator::StreamOrdered
+        } else {
+            Allocator::Device
         };
         // SAFETY: cudarc allocated it so, and has given it up.
         let owner = unsafe { FreeOnDrop::new(device, allocator, address, len * size_of::<T>()) };

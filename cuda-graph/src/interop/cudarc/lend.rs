@@ -6,16 +6,16 @@ use std::sync::Arc;
 use ::cudarc::driver::{CudaSlice, CudaStream};
 use bytemuck::Pod;
 
-use crate::op::{Operands, for_tuples, sealed::Shape};
+use crate::op::{Operands, for_tuples, sealed::ClosureArgs};
 
 /// [`Operands`] that [`Queue::cudarc`](crate::Queue::cudarc) can lend to cudarc as slices. All
 /// operands can be lent, but generic code needs this bound.
-pub trait CudarcOperands: Operands<Shape: Lend> {}
+pub trait CudarcOperands: Operands<ClosureArgs: Lend> {}
 
-impl<B: Operands<Shape: Lend>> CudarcOperands for B {}
+impl<B: Operands<ClosureArgs: Lend>> CudarcOperands for B {}
 
 /// A tuple with `&CudaSlice<T>` for each `&` of the operands `B`, and `&mut CudaSlice<T>` for each `&mut`.
-pub type CudaSlices<'a, B> = <<B as Operands>::Shape as Lend>::Lent<'a>;
+pub type CudaSlices<'a, B> = <<B as Operands>::ClosureArgs as Lend>::Lent<'a>;
 
 /// A slice over memory that stays ours.
 pub struct Loan<T>(ManuallyDrop<CudaSlice<T>>);
@@ -28,7 +28,7 @@ impl<T> Drop for Loan<T> {
 }
 
 /// Turns a foreign closure's pointers into `&CudaSlice` and `&mut CudaSlice`.
-pub trait Lend: Shape {
+pub trait Lend: ClosureArgs {
     type Loans;
     type Lent<'a>;
 

@@ -162,8 +162,8 @@ unsafe fn run<B: CudarcOperands>(
     // SAFETY: the caller's promise.
     unsafe {
         stream::run_on(on, ours, |stream| {
-            let mut loans = B::Shape::lend(pointers, &mut bytes.iter().copied(), stream);
-            let result = work(stream, B::Shape::lent(&mut loans)).map_err(unbox);
+            let mut loans = B::ClosureArgs::lend(pointers, &mut bytes.iter().copied(), stream);
+            let result = work(stream, B::ClosureArgs::lent(&mut loans)).map_err(unbox);
             // cudarc's destructors leave their errors in the context. One is taken even
             // after a failure, so that it does not fail an unrelated call later.
             result.and(stream.context().check_err().map_err(from_driver))

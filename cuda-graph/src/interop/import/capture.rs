@@ -6,17 +6,18 @@ use std::ffi::c_void;
 use cuda_graph_sys::{self as sys, CUgraph_st};
 use rustc_hash::FxHashMap;
 
-use super::node::{CapturedNode, CapturedWork, GRANULE};
-use super::order::CaptureOrder;
-use super::read::CaptureReader;
+use super::node::{CapturedNode, GRANULE};
+use super::order::order_of;
+use super::read::read_capture;
 use crate::device::{Device, MemoryKind, ResourceUse, Stream};
 use crate::error::{Result, bail};
+use crate::raw::{ForeignKernel, ForeignWork};
 use crate::record::{CaptureRules, ForeignCall, StreamCapture};
 use crate::runtime::{Owned, cuda, out};
-use crate::track::{Access, Span};
+use crate::track::{Access, Reachability, Span};
 
-/// Each repeat moves the temporaries a granule further, so two are nearly always enough.
-const MOST_REPEATS: usize = 8;
+/// Each later capture moves the temporaries a granule further, so two are nearly always enough.
+const MOST_LATER_CAPTURES: usize = 8;
 
 /// The captures of one closure, which all have the same nodes and edges.
 pub(super) struct Captures {
@@ -25,22 +26,22 @@ pub(super) struct Captures {
     pub(super) first: Vec<CapturedNode>,
     /// The later captures, of which there is at least one. In some of them each temporary and each buffer that
     /// moved has other low bits.
-    pub(super) repeats: Vec<Repeat>,
-    pub(super) order: CaptureOrder,
+    pub(super) later: Vec<LaterCapture>,
+    pub(super) order: Reachability,
     /// The closure's local variables lay below this address on the stack.
     pub(super) stack_top: usize,
 }
 
 /// A capture after the first.
-pub(super) struct Repeat {
+pub(super) struct LaterCapture {
     pub(super) nodes: Vec<CapturedNode>,
     pub(super) buffers: Vec<LentBuffer>,
 }
 
 impl Captures {
     /// The capture for which the closure ran last.
-    pub(super) fn last(&self) -> &Repeat {
-        self.repeats
+    pub(super) fn last(&self) -> &LaterCapture {
+        self.later
             .last()
             .expect("the closure is captured at least twice")
     }
@@ -54,9 +55,9 @@ pub(super) fn low_bits_differ(a: usize, b: usize) -> bool {
 
 /// A declared buffer, as the closure was given it.
 pub(super) struct LentBuffer {
-    /// Its real addresses, which the first capture saw.
+    /// The buffer's real addresses, which the first capture saw.
     pub(super) span: Span,
-    /// Where the repeat was told that it starts.
+    /// Where the later capture was told that it starts.
     pub(super) second_start: usize,
     pub(super) access: Access,
 }
@@ -67,37 +68,29 @@ pub(super) fn capture(
     uses: &[ResourceUse<'_>],
     call: ForeignCall<'_>,
 ) -> Result<Captures> {
-    let (stream, mut reader) = (Stream::new(&device)?, CaptureReader::new(device));
+    let stream = Stream::new(&device)?;
     let real: Vec<_> = uses
         .iter()
         .map(|one| (one.address(), one.span.len()))
         .collect();
     let graph = StreamCapture::of_foreign(&stream, rules, |raw| call(raw, &real))?;
     // SAFETY: the graph is ours alone.
-    let first = device.run_relaxed(|| unsafe { reader.read(graph.raw(), [0, 0]) })?;
+    let first = device.run_relaxed(|| unsafe { read_capture(device, graph.raw(), [0, 0]) })?;
     if first.is_empty() {
         bail!(
             Capture,
             "the closure captured nothing; it must issue its work on the stream that it is given"
         );
     }
-    let order = CaptureOrder::of(&first)?;
+    let order = order_of(&first)?;
 
-    let is_allocation = |node: &&CapturedNode| matches!(node.work, CapturedWork::Allocate { .. });
+    let is_allocation = |node: &&CapturedNode| matches!(node.work, ForeignWork::Allocate { .. });
     let mut unproven: Vec<_> = first.iter().filter(is_allocation).collect();
-    let mut repeats = Vec::new();
-    for shift in (0..MOST_REPEATS).map(|count| count * GRANULE) {
-        let repeat = capture_again(
-            &stream,
-            rules,
-            &mut reader,
-            uses,
-            (&first, &order),
-            shift,
-            call,
-        )?;
-        unproven.retain(|node| !low_bits_differ(node.word(0), repeat.nodes[node.index].word(0)));
-        repeats.push(repeat);
+    let mut later = Vec::new();
+    for shift in (0..MOST_LATER_CAPTURES).map(|count| count * GRANULE) {
+        let capture = capture_again(&stream, rules, uses, (&first, &order), shift, call)?;
+        unproven.retain(|node| !low_bits_differ(node.word(0), capture.nodes[node.index].word(0)));
+        later.push(capture);
         if unproven.is_empty() {
             break;
         }
@@ -110,7 +103,7 @@ pub(super) fn capture(
     Ok(Captures {
         graph,
         first,
-        repeats,
+        later,
         order,
         stack_top: std::ptr::from_ref(&stream).addr(),
     })
@@ -120,12 +113,11 @@ pub(super) fn capture(
 fn capture_again(
     stream: &Stream,
     rules: CaptureRules,
-    reader: &mut CaptureReader,
     uses: &[ResourceUse<'_>],
-    (first, order): (&[CapturedNode], &CaptureOrder),
+    (first, order): (&[CapturedNode], &Reachability),
     shift: usize,
     call: ForeignCall<'_>,
-) -> Result<Repeat> {
+) -> Result<LaterCapture> {
     let device = stream.device();
     let mut moved: Vec<_> = uses.iter().map(|one| (0, one.span.len())).collect();
     // CUDA gives two graphs that are both alive different addresses for their allocations.
@@ -145,7 +137,7 @@ fn capture_again(
     })?;
     let own_nodes = [decoys.nodes_before, decoys.live.len()];
     // SAFETY: the graph is ours alone.
-    let nodes = device.run_relaxed(|| unsafe { reader.read(again.raw(), own_nodes) })?;
+    let nodes = device.run_relaxed(|| unsafe { read_capture(device, again.raw(), own_nodes) })?;
     check_same_work(first, &nodes)?;
 
     let lent = |(one, (second_start, _)): (&ResourceUse<'_>, _)| LentBuffer {
@@ -153,13 +145,13 @@ fn capture_again(
         second_start,
         access: one.access,
     };
-    Ok(Repeat {
+    Ok(LaterCapture {
         nodes,
         buffers: uses.iter().zip(moved).map(lent).collect(),
     })
 }
 
-/// Allocations that the library adds to a repeat. That is never launched, so they take addresses and
+/// Allocations that the library adds to a later capture. That is never launched, so they take addresses and
 /// no memory.
 #[derive(Default)]
 struct Decoys {
@@ -261,12 +253,12 @@ fn free_all(decoys: &[*mut c_void], stream: sys::cudaStream_t) -> Result<()> {
 }
 
 /// For each size, how many holes the capture's allocations can fill at once.
-fn holes_for(nodes: &[CapturedNode], order: &CaptureOrder) -> BTreeMap<usize, usize> {
+fn holes_for(nodes: &[CapturedNode], order: &Reachability) -> BTreeMap<usize, usize> {
     let mut holes = BTreeMap::new();
     let (mut sizes, mut vacant) = (FxHashMap::default(), FxHashMap::<usize, usize>::default());
     for node in nodes {
         match node.work {
-            CapturedWork::Allocate { bytes } => {
+            ForeignWork::Allocate { bytes, .. } => {
                 let size = bytes.next_multiple_of(GRANULE);
                 sizes.insert(node.word(0), size);
                 match vacant.get_mut(&size) {
@@ -275,7 +267,7 @@ fn holes_for(nodes: &[CapturedNode], order: &CaptureOrder) -> BTreeMap<usize, us
                 }
             }
             // With branches, CUDA may be unable to give a freed range to the next allocation.
-            CapturedWork::Free if order.is_one_chain() => {
+            ForeignWork::Free if order.chains() == 1 => {
                 if let Some(size) = sizes.remove(&node.word(0)) {
                     *vacant.entry(size).or_default() += 1;
                 }
@@ -290,16 +282,19 @@ fn check_same_work(first: &[CapturedNode], again: &[CapturedNode]) -> Result<()>
     for (a, b) in first.iter().zip(again) {
         if a.work != b.work {
             if let (Some(old), Some(new)) = (a.kernel(), b.kernel())
-                && old.differs_only_in_its_l2_window(new)
+                && differ_only_in_their_l2_windows(old, new)
             {
                 return Err(a.refusal(
                     "its L2 window moved, and a window cannot follow a temporary or a declared buffer",
                 ));
             }
-            return Err(if a.work.to_string() == b.work.to_string() {
+            return Err(if a.title() == b.title() {
                 a.varies("in a later capture its shape or its value changed")
             } else {
-                a.varies(format_args!("in a later capture it was {} instead", b.work))
+                a.varies(format_args!(
+                    "in a later capture it was {} instead",
+                    b.title()
+                ))
             });
         }
         if a.sources != b.sources {
@@ -310,4 +305,11 @@ fn check_same_work(first: &[CapturedNode], again: &[CapturedNode]) -> Result<()>
         Some(extra) => Err(extra.varies("only one of two captures has it")),
         None => Ok(()),
     }
+}
+
+fn differ_only_in_their_l2_windows(a: &ForeignKernel, b: &ForeignKernel) -> bool {
+    let window = sys::cudaLaunchAttributeID::cudaLaunchAttributeAccessPolicyWindow;
+    let [in_a, in_b] =
+        [a, b].map(|kernel| kernel.attributes.iter().filter(move |one| one.0 != window));
+    (&a.function, a.config) == (&b.function, b.config) && in_a.eq(in_b)
 }

@@ -14,11 +14,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::capture::Captures;
 use super::host_memory::is_on_host;
-use super::node::{CapturedNode, CapturedWork};
-use super::order::CaptureOrder;
+use super::node::CapturedNode;
 use super::pointers::{CapturedMemory, Memory};
 use crate::error::Result;
-use crate::track::Access;
+use crate::raw::ForeignWork;
+use crate::track::{Access, Reachability};
 
 pub(super) struct Dependencies {
     /// Whether the caller vouches that each kernel's arguments show all the memory that it shares.
@@ -33,13 +33,13 @@ pub(super) struct Dependencies {
 pub(super) struct NodeDependencies {
     /// The nodes from which it gets an edge, whatever is inferred.
     pub(super) named: Vec<usize>,
-    /// Those of them whose edge is programmatic.
+    /// The named nodes whose edge is programmatic.
     pub(super) starts_early_after: Vec<usize>,
     pub(super) lets_others_start_early: bool,
     /// Temporaries whose memory must not yet be used again, though it may not point at them. They are freed next,
     /// or belong to kernels that may still run beside it.
     pub(super) holds: Vec<usize>,
-    /// Whether it works on something that others' arguments do not show, and so keeps its place among all of them.
+    /// Whether the node works on something that others' arguments do not show, and so keeps its place among all of them.
     pub(super) is_barrier: bool,
 }
 
@@ -50,7 +50,7 @@ impl Dependencies {
             concurrent: FxHashSet::default(),
             nodes: vec![NodeDependencies::default(); captures.first.len()],
         };
-        if !captures.order.is_one_chain() {
+        if captures.order.chains() > 1 {
             this.order_concurrent_users(captures, memory);
         }
         for source in captures.first.iter().flat_map(CapturedNode::early_sources) {
@@ -78,7 +78,7 @@ impl Dependencies {
             let mut named = Vec::new();
             for source in node.sources.iter().map(|edge| edge.from) {
                 match nodes[source].work {
-                    CapturedWork::Allocate { .. } | CapturedWork::Free | CapturedWork::Empty => {
+                    ForeignWork::Allocate { .. } | ForeignWork::Free | ForeignWork::Empty => {
                         named.extend(&self.nodes[source].named)
                     }
                     _ => named.push(source),
@@ -124,7 +124,7 @@ impl Dependencies {
     }
 
     /// Makes each of `users` follow, on every chain, the last of them that it followed in the capture.
-    fn name_earlier_users(&mut self, users: &[usize], order: &CaptureOrder) {
+    fn name_earlier_users(&mut self, users: &[usize], order: &Reachability) {
         let mut by_chain = BTreeMap::<usize, Vec<usize>>::new();
         for &user in users {
             for earlier in by_chain.values() {

@@ -4,10 +4,10 @@ use cuda_graph_sys::{self as sys, cudaMemoryType};
 use rustc_hash::FxHashSet;
 
 use super::capture::Captures;
-use super::node::{CapturedWork, WORD};
 use super::pointers::{CapturedMemory, Memory};
 use crate::device::Device;
 use crate::error::Result;
+use crate::raw::{ForeignWork, WORD};
 use crate::runtime::{cuda, out};
 use crate::track::{Access, Span, Usage};
 
@@ -53,7 +53,7 @@ impl PageableMemory {
     }
 }
 
-/// Whether it may be the address of a local variable of a call that this thread has since returned from.
+/// Whether `word` may be the address of a local variable of a call that this thread has since returned from.
 pub(super) fn was_on_the_stack(word: usize) -> bool {
     /// Less than a thread's stack, so that no device memory lies this close.
     const REACH: usize = 1 << 19;
@@ -61,7 +61,7 @@ pub(super) fn was_on_the_stack(word: usize) -> bool {
     std::ptr::from_ref(&local).addr().abs_diff(word) < REACH
 }
 
-/// Whether it is pinned host memory.
+/// Whether `address` is in pinned host memory.
 pub(super) fn is_on_host(address: usize) -> Result<bool> {
     Ok(attributes(address)?.type_ == cudaMemoryType::cudaMemoryTypeHost)
 }
@@ -71,7 +71,7 @@ fn attributes(address: usize) -> Result<sys::cudaPointerAttributes> {
     out(|attributes| unsafe { cuda!(cudaPointerGetAttributes(attributes, address as *const _)) })
 }
 
-/// Whether it is pinned or managed memory that the host may read even while kernels run.
+/// Whether `address` is in pinned or managed memory that the host may read even while kernels run.
 fn is_readable(device: Device, address: usize) -> Result<bool> {
     let found = attributes(address)?;
     let is_managed = found.type_ == cudaMemoryType::cudaMemoryTypeManaged;
@@ -99,8 +99,8 @@ pub(super) fn check_for_stored_addresses(
     let mut searched = FxHashSet::default();
     for (node, pointers) in captures.first.iter().zip(&memory.pointers) {
         let sources = match node.work {
-            CapturedWork::Kernel(_) => &pointers[..],
-            CapturedWork::Copy(_) => &pointers[..1],
+            ForeignWork::Kernel(_) => &pointers[..],
+            ForeignWork::Copy(_) => &pointers[..1],
             _ => continue,
         };
         for source in sources.iter().filter(|source| !source.moved) {

@@ -7,12 +7,13 @@ use cuda_graph_sys as sys;
 use super::ImportReport;
 use super::capture::capture;
 use super::dependencies::Dependencies;
+use super::order::depth_of;
 use super::pointers::CapturedMemory;
 use super::translate::translate;
 use crate::device::Device;
 use crate::error::Result;
 use crate::graph::{Graph, GraphOptions};
-use crate::op::{Action, Arg, Op, Operands, Pointers, sealed::Shape};
+use crate::op::{Action, Arg, Op, Operands, Pointers, sealed::ClosureArgs};
 use crate::record::{ForeignCall, foreign_order};
 
 /// Options for [`Graph::import`].
@@ -134,7 +135,7 @@ impl Graph {
         mut work: impl FnMut(sys::cudaStream_t, Pointers<B>) -> Result<()>,
     ) -> Result<(Self, ImportReport)> {
         let mut call = |stream, spans: &[(usize, usize)]| {
-            let pointers = B::Shape::pointers(&mut spans.iter().copied());
+            let pointers = B::ClosureArgs::pointers(&mut spans.iter().copied());
             // The closure's error is passed around `run`, since it need not be about this device.
             device.run(|| Ok(work(stream, pointers)))?
         };
@@ -170,17 +171,11 @@ fn import(
     let report = ImportReport {
         nodes_before: captures.first.len(),
         nodes_after: graph.len(),
-        depth_before: captures.order.depth,
+        depth_before: depth_of(&captures.first),
         depth_after: graph.inspect()?.depth(),
         temporaries: memory.temporaries.len(),
         pointers_moved: pointers.filter(|pointer| pointer.moved).count(),
-        scratch_bytes: graph
-            .plan
-            .layout
-            .memory
-            .uses()
-            .map(|one| one.span.len())
-            .sum(),
+        scratch_bytes: graph.plan.layout.memory.bytes(),
         peak_live_bytes: memory.peak_bytes,
     };
     Ok((graph, report))

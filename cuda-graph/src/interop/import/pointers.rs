@@ -7,12 +7,12 @@ use std::mem;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::capture::{Captures, LentBuffer, Repeat, low_bits_differ};
+use super::capture::{Captures, LaterCapture, LentBuffer, low_bits_differ};
 use super::host_memory::{PageableMemory, check_for_stored_addresses, was_on_the_stack};
-use super::node::{CapturedNode, CapturedWork, GRANULE, WORD};
+use super::node::{CapturedNode, GRANULE};
 use crate::device::{Allocation, Device};
 use crate::error::Result;
-use crate::raw::{Fact, LOWEST_ADDRESS};
+use crate::raw::{Fact, ForeignWork, LOWEST_ADDRESS, WORD, word_starts};
 use crate::track::{Access, Span};
 
 /// The size of the smallest mapping that a reserved range can have.
@@ -39,7 +39,7 @@ pub(super) struct Pointer {
     pub(super) memory: Memory,
     /// How far into the memory it points, which may be the whole length.
     pub(super) offset: usize,
-    /// Whether it moved with its memory, and so is proven to be a pointer.
+    /// Whether the word moved with its memory, and so is proven to be a pointer.
     pub(super) moved: bool,
 }
 
@@ -83,12 +83,12 @@ impl MovedMemory {
 /// What is known at one point of a walk through the nodes.
 struct PointerFinder<'a> {
     buffers: &'a [LentBuffer],
-    repeats: &'a [Repeat],
+    later: &'a [LaterCapture],
     pageable: &'a PageableMemory,
     /// The temporaries that are allocated, by their start, each with the node that allocated it.
     live: BTreeMap<usize, (MovedMemory, &'a CapturedNode)>,
     live_bytes: usize,
-    /// Those that have been freed, by their distance and their start.
+    /// The temporaries that have been freed, by their distance and their start.
     freed: BTreeMap<(usize, usize), MovedMemory>,
     /// What is known of each address that the driver has been asked about.
     outside: FxHashMap<usize, Option<Fact>>,
@@ -107,17 +107,21 @@ impl CapturedMemory {
         };
         // A value may come round again, so the first capture is compared with each of the others.
         let mut found = Self::default();
-        for repeat in &captures.repeats {
-            found = Self::compare(captures, repeat, &pageable)?;
+        for capture in &captures.later {
+            found = Self::compare(captures, capture, &pageable)?;
         }
         check_for_stored_addresses(device, captures, &found)?;
         Ok(found)
     }
 
-    fn compare(captures: &Captures, repeat: &Repeat, pageable: &PageableMemory) -> Result<Self> {
+    fn compare(
+        captures: &Captures,
+        capture: &LaterCapture,
+        pageable: &PageableMemory,
+    ) -> Result<Self> {
         let mut finder = PointerFinder {
-            buffers: &repeat.buffers,
-            repeats: &captures.repeats,
+            buffers: &capture.buffers,
+            later: &captures.later,
             pageable,
             live: BTreeMap::new(),
             live_bytes: 0,
@@ -126,16 +130,16 @@ impl CapturedMemory {
             facts: Vec::new(),
             found: Self::default(),
         };
-        for (first, second) in captures.first.iter().zip(&repeat.nodes) {
+        for (first, second) in captures.first.iter().zip(&capture.nodes) {
             let mut pointers = SmallVec::new();
             match first.work {
-                CapturedWork::Allocate { bytes } => finder.allocate(first, second, bytes)?,
-                CapturedWork::Free => finder.free(first)?,
-                CapturedWork::Kernel(_) => pointers = finder.in_kernel(first, second)?,
-                CapturedWork::Copy(_) | CapturedWork::Fill(_) => {
+                ForeignWork::Allocate { bytes, .. } => finder.allocate(first, second, bytes)?,
+                ForeignWork::Free => finder.free(first)?,
+                ForeignWork::Kernel(_) => pointers = finder.in_kernel(first, second)?,
+                ForeignWork::Copy(_) | ForeignWork::Fill(_) => {
                     pointers = finder.in_transfer(first, second)?
                 }
-                CapturedWork::Empty => {}
+                ForeignWork::Empty | ForeignWork::Child(_) | ForeignWork::Other(_) => {}
             }
             finder.found.pointers.push(pointers);
             finder.found.facts.push(mem::take(&mut finder.facts));
@@ -207,30 +211,27 @@ impl<'a> PointerFinder<'a> {
         first: &CapturedNode,
         second: &CapturedNode,
     ) -> Result<SmallVec<[Pointer; 4]>> {
-        let sizes = first
-            .kernel()
-            .map_or(&[][..], |kernel| &kernel.function.parameters);
-        let (mut pointers, mut start) = (SmallVec::new(), 0);
-        for (argument, &size) in sizes.iter().enumerate() {
+        let mut pointers = SmallVec::new();
+        for (argument, bytes) in first.argument_bytes().enumerate() {
             let changed = |at: usize| {
                 first.varies(format_args!(
                     "the bytes from {} of argument {argument} differ between two captures, and are no pointer \
                      into a temporary or a declared buffer. They may be a counter, a random seed, uninitialised \
                      padding, or a number computed from an address",
-                    at - start
+                    at - bytes.start
                 ))
             };
-            let (words_end, end) = (start + size / WORD * WORD, start + size);
-            for at in (start..words_end).step_by(WORD) {
+            for at in word_starts(bytes.clone()) {
                 let (old, new) = (first.word(at), second.word(at));
                 if old == new {
                     self.unmoved(at, old, &mut pointers)?;
                     continue;
                 }
-                let moved_low_bits =
-                    |repeat: &Repeat| low_bits_differ(old, repeat.nodes[first.index].word(at));
+                let moved_low_bits = |capture: &LaterCapture| {
+                    low_bits_differ(old, capture.nodes[first.index].word(at))
+                };
                 match self.moved(old, new)[..] {
-                    [one] if self.repeats.iter().any(moved_low_bits) => {
+                    [one] if self.later.iter().any(moved_low_bits) => {
                         pointers.push(moved_pointer(at, old, one))
                     }
                     // Libraries leave old pointers in the unused fields of their structs.
@@ -245,10 +246,10 @@ impl<'a> PointerFinder<'a> {
                     }
                 }
             }
-            if first.arguments[words_end..end] != second.arguments[words_end..end] {
-                return Err(changed(words_end));
+            let rest = bytes.end - bytes.len() % WORD..bytes.end;
+            if first.arguments[rest.clone()] != second.arguments[rest.clone()] {
+                return Err(changed(rest.start));
             }
-            start = end;
         }
         Ok(pointers)
     }
@@ -263,11 +264,12 @@ impl<'a> PointerFinder<'a> {
         for (side, &bytes) in extents.iter().enumerate() {
             let at = side * WORD;
             let (old, new) = (first.word(at), second.word(at));
-            let found = match old == new {
-                true => self.holder_of(old)?,
-                false => (self.moved(old, new).iter())
+            let found = if old == new {
+                self.holder_of(old)?
+            } else {
+                (self.moved(old, new).iter())
                     .find(|one| old < one.span.end)
-                    .map(|one| (one.memory, one.span)),
+                    .map(|one| (one.memory, one.span))
             };
             let Some((memory, span)) = found else {
                 if old != new && (self.is_in_a_temporary(old) || self.holder_of(old)?.is_some()) {

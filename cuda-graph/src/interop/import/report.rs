@@ -1,4 +1,4 @@
-//! [`ImportReport`].
+//! What an import found, and what it gained.
 
 use std::fmt;
 

@@ -1,29 +1,31 @@
 //! Issuing a capture's nodes again, to a recorder.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
 use super::dependencies::{Dependencies, NodeDependencies};
-use super::node::{CapturedKernel, CapturedNode, CapturedWork, FillRows, GRANULE, WORD};
+use super::node::{CapturedNode, GRANULE};
 use super::pointers::{CapturedMemory, Memory, Pointer, Temporary};
 use crate::device::{MemoryKind, Resource};
 use crate::error::{ErrorKind, Result, bail};
-use crate::kernel::{Builtin, CapturedLaunch, KernelInfo, LaunchConfig};
+use crate::kernel::{Builtin, KernelInfo, LaunchConfig};
 use crate::memory::{MemoryRef, Region, SharedRef};
 use crate::node_id::NodeId;
-use crate::op::{Action, Arg, CopyRows, Op, ValueBytes};
-use crate::plan::Plan;
+use crate::op::{Action, Arg, Op, ValueBytes};
+use crate::plan::{EdgeKind, Plan, PlanOrigin, Vertex};
 use crate::queue::{FillElement, with_fill};
-use crate::raw::Fact;
+use crate::raw::{CopyRows, Fact, FillRows, ForeignFunction, ForeignWork, WORD};
 use crate::record::Recorder;
+use crate::runtime::RawHandle;
 use crate::track::{Access, Span};
 
 /// The regions that stand for a capture's memory in the recording.
 struct Regions<'a> {
     buffers: Vec<(&'a Region<'a>, Access)>,
     temporaries: Vec<Region<'static>>,
-    /// It starts at address 0 and owns nothing, so a span of it is any real range of addresses.
+    /// A resource that starts at address 0 and owns nothing, so that its spans are real addresses.
     outside: Arc<Resource>,
     /// Barriers write it and all other nodes read it. There is none if there are no barriers.
     unseen_state: Option<Arc<Resource>>,
@@ -41,35 +43,46 @@ pub(super) fn translate(
     let (mut ids, mut facts) = (vec![None::<NodeId>; nodes.len()], Vec::new());
     for (node, own) in nodes.iter().zip(&dependencies.nodes) {
         let pointers = &memory.pointers[node.index];
-        let recorded = |nodes: &[usize]| -> Vec<NodeId> {
-            nodes.iter().filter_map(|&node| ids[node]).collect()
-        };
         let mut submit = |action: &Action<'_>, mut args: Vec<Arg<'_>>| {
             if !own.named.is_empty() {
-                recorder.queue().after(&recorded(&own.named));
+                let named: Vec<_> = own.named.iter().filter_map(|&node| ids[node]).collect();
+                recorder.queue().after(&named);
             }
             regions.add_ordering_only(own, &mut args);
             recorder.submit(Op::new(action, &args), None)
         };
         let id = match &node.work {
-            CapturedWork::Kernel(kernel) => {
-                let function = function_of(kernel, own, &recorded(&own.starts_early_after));
-                let action = Action::Kernel(SharedRef::Owned(function), kernel.config);
-                submit(&action, regions.kernel_args(node, kernel, pointers))
+            ForeignWork::Kernel(kernel) => {
+                let ForeignFunction {
+                    handle,
+                    name,
+                    parameters,
+                } = &*kernel.function;
+                let (handle, attributes) =
+                    (RawHandle(*handle as *mut _), kernel.attributes.clone());
+                let function = KernelInfo::of_capture(
+                    regions.outside.device,
+                    handle,
+                    name,
+                    parameters,
+                    attributes,
+                );
+                let action = Action::Kernel(SharedRef::Owned(function.into()), kernel.config);
+                submit(&action, regions.kernel_args(node, pointers))
             }
-            CapturedWork::Copy(rows) => {
+            ForeignWork::Copy(copy) => {
                 let extents = node.extents();
                 let source = Arg::Direct(regions.part(&pointers[0], extents[0]), Access::Read);
                 let target = Arg::Direct(regions.part(&pointers[1], extents[1]), Access::Write);
-                submit(&Action::Copy(strided(*rows)), vec![source, target])
+                submit(&Action::Copy(strided(copy.rows)), vec![source, target])
             }
-            CapturedWork::Fill(rows) => fill(
+            ForeignWork::Fill(rows) => fill(
                 &regions,
                 regions.part(&pointers[0], node.extents()[0]),
                 *rows,
                 submit,
             ),
-            CapturedWork::Allocate { .. } | CapturedWork::Free | CapturedWork::Empty => continue,
+            _ => continue,
         };
         let id = id.map_err(|error| match error.kind() {
             ErrorKind::InvalidArgument => node.refusal(error),
@@ -81,7 +94,20 @@ pub(super) fn translate(
     }
     let declared = regions.settle_buffers(&mut recorder, nodes, memory, dependencies.overlap)?;
     let mut plan = recorder.finish()?;
-    (plan.facts, plan.declared, plan.is_imported) = (facts, declared, true);
+    (plan.facts, plan.declared, plan.origin) = (facts, declared, PlanOrigin::Import);
+    for (own, id) in dependencies.nodes.iter().zip(&ids) {
+        let Some(id) = id else { continue };
+        let early = own
+            .starts_early_after
+            .iter()
+            .filter_map(|&source| ids[source]);
+        let early: FxHashSet<_> = early.map(|source| Vertex::Node(source.index)).collect();
+        for edge in &mut plan.nodes[id.index()].edges {
+            if early.contains(&edge.from) {
+                edge.kind = EdgeKind::Programmatic;
+            }
+        }
+    }
     Ok(plan)
 }
 
@@ -152,24 +178,19 @@ impl<'a> Regions<'a> {
         }
     }
 
-    fn kernel_args<'s>(
-        &'s self,
-        node: &'s CapturedNode,
-        kernel: &CapturedKernel,
-        pointers: &[Pointer],
-    ) -> Vec<Arg<'s>> {
-        let (mut args, mut start) = (Vec::new(), 0);
+    fn kernel_args<'s>(&'s self, node: &'s CapturedNode, pointers: &[Pointer]) -> Vec<Arg<'s>> {
+        let mut args = Vec::new();
         let mut moved = pointers.iter().filter(|pointer| pointer.moved).peekable();
-        for &size in &kernel.function.parameters {
-            let (bytes, place) = (&node.arguments[start..start + size], args.len());
+        for Range { start, end } in node.argument_bytes() {
+            let (bytes, place) = (&node.arguments[start..end], args.len());
             args.push(Arg::Value(ValueBytes::Borrowed(bytes)));
             let mut with_offsets = None::<Box<[u8]>>;
-            while let Some(pointer) = moved.next_if(|pointer| pointer.at < start + size) {
+            while let Some(pointer) = moved.next_if(|pointer| pointer.at < end) {
                 let (region, access) = (
                     self.whole(pointer.memory),
                     self.kernel_access(pointer.memory),
                 );
-                if size == WORD && pointer.offset == 0 {
+                if bytes.len() == WORD && pointer.offset == 0 {
                     args[place] = Arg::Direct(region, access);
                 } else {
                     let at = pointer.at - start;
@@ -181,7 +202,6 @@ impl<'a> Regions<'a> {
             if let Some(value) = with_offsets {
                 args[place] = Arg::Value(ValueBytes::Heap(value));
             }
-            start += size;
         }
         let unmoved = pointers.iter().filter(|pointer| !pointer.moved);
         args.extend(unmoved.map(|pointer| {
@@ -262,30 +282,6 @@ impl<'a> Regions<'a> {
     }
 }
 
-/// The kernel, with all that its launch had beyond a `LaunchConfig`.
-fn function_of(
-    kernel: &CapturedKernel,
-    node: &NodeDependencies,
-    starts_early_after: &[NodeId],
-) -> Arc<KernelInfo> {
-    let launch = CapturedLaunch {
-        attributes: kernel.attributes.clone(),
-        starts_early_after: starts_early_after.iter().map(|id| id.index).collect(),
-        lets_others_start_early: node.lets_others_start_early,
-    };
-    let plain = &kernel.function;
-    if launch == CapturedLaunch::default() {
-        return plain.clone();
-    }
-    Arc::new(KernelInfo::of_capture(
-        plain.device,
-        plain.raw,
-        &plain.name,
-        &plain.parameters,
-        launch,
-    ))
-}
-
 /// `None` for rows with no gaps between them, which are a flat copy.
 fn strided(rows: CopyRows) -> Option<CopyRows> {
     let has_gaps = rows.source_pitch != rows.width || rows.target_pitch != rows.width;
@@ -301,23 +297,15 @@ fn fill(
     let (device, elements) = (regions.outside.device, rows.width * rows.height);
     if target.span.len() == elements * rows.element as usize {
         let submit = |op: Op<'_>| submit(op.action, op.args.to_vec());
-        return match rows.element {
-            1 => with_fill(
-                device,
-                false,
-                target,
-                FillElement::of(&(rows.value as u8)),
-                submit,
-            ),
-            2 => with_fill(
-                device,
-                false,
-                target,
-                FillElement::of(&(rows.value as u16)),
-                submit,
-            ),
-            _ => with_fill(device, false, target, FillElement::of(&rows.value), submit),
-        };
+        let (value, alignment) = (rows.value.to_le_bytes(), rows.element as usize);
+        let bytes = &value[..alignment];
+        return with_fill(
+            device,
+            false,
+            target,
+            FillElement { bytes, alignment },
+            submit,
+        );
     }
     let most_threads = device.multiprocessors() as usize * 2048;
     let config = LaunchConfig::for_elements(elements.min(most_threads));

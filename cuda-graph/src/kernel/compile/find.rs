@@ -58,9 +58,10 @@ fn candidates(folders: &[PathBuf]) -> Vec<PathBuf> {
 }
 
 fn file_name(major: u32) -> String {
-    match cfg!(windows) {
-        true => format!("nvrtc64_{major}0_0.dll"),
-        false => format!("libnvrtc.so.{major}"),
+    if cfg!(windows) {
+        format!("nvrtc64_{major}0_0.dll")
+    } else {
+        format!("libnvrtc.so.{major}")
     }
 }
 

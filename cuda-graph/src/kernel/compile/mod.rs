@@ -205,15 +205,17 @@ fn explain(log: String) -> Error {
         ErrorKind::Module,
         format!("the source does not compile:\n{log}"),
     );
-    match log.contains('\u{feff}') {
-        true => error.context(
+    if log.contains('\u{feff}') {
+        error.context(
             "an included file has a byte-order mark, which NVRTC cannot read; save it without one",
-        ),
-        false if log.contains("open source file") => error.advise(
+        )
+    } else if log.contains("open source file") {
+        error.advise(
             "NVRTC has no standard headers: for <stdint.h> and its like, include <cuda/std/cstdint>. \
              Give a header of your own to CompileOptions::header",
-        ),
-        false => error,
+        )
+    } else {
+        error
     }
 }
 

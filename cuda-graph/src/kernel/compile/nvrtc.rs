@@ -83,9 +83,10 @@ impl Nvrtc {
             let mut architectures = vec![0; len as usize];
             list(architectures.as_mut_ptr());
             // NVRTC opens this by name. Outside the loader's path, that works only if it is loaded already.
-            let builtins = match cfg!(windows) {
-                true => format!("nvrtc-builtins64_{major}{minor}.dll"),
-                false => format!("libnvrtc-builtins.so.{major}.{minor}"),
+            let builtins = if cfg!(windows) {
+                format!("nvrtc-builtins64_{major}{minor}.dll")
+            } else {
+                format!("libnvrtc-builtins.so.{major}.{minor}")
             };
             std::mem::forget(Library::new(path.with_file_name(builtins).as_os_str()));
             Ok(Self {

@@ -1,6 +1,6 @@
 //! Cutting a graph into long chains, and finding when each node is wanted.
 
-use super::dag::Dag;
+use super::Order;
 use crate::plan::Vertex;
 
 /// Every vertex lies on one chain, in which each directly follows the last.
@@ -26,23 +26,23 @@ struct ChainLink {
 }
 
 impl Chains {
-    pub(crate) fn of(dag: &Dag) -> Self {
-        let mut links = vec![ChainLink::default(); dag.vertices.len()];
-        let time = |place: u32| u32::from(matches!(dag.vertices[place as usize], Vertex::Node(_)));
-        for place in dag.places() {
-            let ends = dag
+    pub(crate) fn of(order: &Order) -> Self {
+        let mut links = vec![ChainLink::default(); order.places().len()];
+        let time = |place: u32| u32::from(matches!(order.vertex_at(place), Vertex::Node(_)));
+        for place in order.places() {
+            let ends = order
                 .sources(place)
                 .iter()
                 .map(|&source| links[source as usize].earliest_start + time(source));
             links[place as usize].earliest_start = ends.max().unwrap_or(0);
         }
-        for place in dag.places().rev() {
+        for place in order.places().rev() {
             let link = &mut links[place as usize];
             let (start, height) = (
                 *link.wanted_start.get_or_insert(link.earliest_start),
                 link.height + time(place),
             );
-            for &source in dag.sources(place) {
+            for &source in order.sources(place) {
                 let (link, wanted) = (&mut links[source as usize], start - time(source));
                 link.wanted_start =
                     Some(link.wanted_start.map_or(wanted, |known| known.min(wanted)));
@@ -51,10 +51,10 @@ impl Chains {
             }
         }
         let mut lengths = Vec::new();
-        for place in dag.places() {
+        for place in order.places() {
             // A vertex's chain goes on along its longest path. Of several such chains, the deepest goes on.
             let height = links[place as usize].height + time(place);
-            let sources = dag.sources(place).iter().map(|&source| source as usize);
+            let sources = order.sources(place).iter().map(|&source| source as usize);
             let open = sources
                 .filter(|&source| !links[source].is_continued && links[source].height == height);
             let before = open

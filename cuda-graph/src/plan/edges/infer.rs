@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::order::{JOINED, NodeOrder};
+use super::order::{JOINED, Order};
 use crate::op::Action;
 use crate::plan::uses::{KeyedUse, MemoryKey};
 use crate::plan::{EdgeOrigin, Plan, Vertex};
@@ -12,11 +12,11 @@ use crate::track::{CHAINS_KEPT, Hazards};
 pub(crate) struct EdgePass {
     /// Whether the nodes are a capture's, in which the stream gives event nodes their place.
     in_capture: bool,
-    pub(crate) order: NodeOrder,
+    pub(crate) order: Order,
     scopes: Vec<ScopeOrder>,
 }
 
-/// What the next node of one scope may have to follow. The numbers are places in the [`NodeOrder`].
+/// What the next node of one scope may have to follow. The numbers are places in the [`Order`].
 #[derive(Default)]
 struct ScopeOrder {
     hazards: FxHashMap<MemoryKey, Hazards<u32>>,
@@ -63,9 +63,10 @@ impl EdgePass {
                 sources.extend(earlier.filter(|&earlier| !order.reachability.is_followed(earlier)));
             }
             let place = connect(order, plan, index, &mut sources, &inferred);
-            match is_barrier {
-                true => scope.barriers.push(place),
-                false => scope.since_barrier.push(place),
+            if is_barrier {
+                scope.barriers.push(place);
+            } else {
+                scope.since_barrier.push(place);
             }
             for &(key, span, access) in &uses {
                 let follows = |&earlier: &u32| order.reachability.precedes(earlier, place);
@@ -110,7 +111,7 @@ impl EdgePass {
 /// Gives node `index` its named edges, and those from `sources` and `inferred` that no others imply. Returns its place.
 #[inline]
 fn connect(
-    order: &mut NodeOrder,
+    order: &mut Order,
     plan: &mut Plan,
     index: usize,
     sources: &mut Vec<u32>,
@@ -145,7 +146,9 @@ fn connect(
             .edges
             .iter_mut()
             .filter(|edge| matches!(edge.from, Vertex::Node(_)));
-        from_nodes.for_each(|edge| edge.origin = EdgeOrigin::Added);
+        for edge in from_nodes {
+            edge.origin = EdgeOrigin::Added;
+        }
         for (origin, list) in [
             (EdgeOrigin::Inferred, inferred),
             (EdgeOrigin::Named, &named),

@@ -8,13 +8,14 @@
 //! Edges are added only in the order of issue, and never put work behind a gate that it did not depend on. The
 //! result depends on the plan's edges and the kinds of its nodes, and on nothing that a patch can change.
 
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
+use super::Order;
 use super::chains::Chains;
-use super::dag::Dag;
-use crate::kernel::CapturedLaunch;
+use crate::kernel::has_priority;
 use crate::op::Action;
-use crate::plan::{EdgeKind, NodeWork, Plan, Vertex};
+use crate::plan::{Node, Plan, Vertex};
 use crate::track::{Gates, count_steps};
 
 /// More lanes run tiny kernels no faster, and make a launch slower.
@@ -26,7 +27,7 @@ const FREE_LANES: usize = 2;
 const EDGES_PER_KERNEL: usize = 100;
 
 /// A node or an idle kernel of CUDA's graph, and what it follows.
-pub(crate) struct ShapedNode {
+pub(crate) struct LaneNode {
     pub(crate) vertex: Vertex,
     pub(crate) sources: SmallVec<[Vertex; 2]>,
 }
@@ -43,7 +44,7 @@ struct Lane {
 }
 
 #[derive(Default)]
-struct ShapedVertex {
+struct LaneVertex {
     lane: Option<usize>,
     /// What has finished once it has.
     clock: LaneClock,
@@ -53,55 +54,66 @@ struct ShapedVertex {
     inlined: Option<Vec<u32>>,
 }
 
-struct Shaper<'a> {
-    dag: &'a Dag,
+struct LaneDealer<'a> {
+    order: &'a Order,
     chains: Chains,
     /// By chain.
     chain_lanes: Vec<Option<usize>>,
     gates: Gates,
     lanes: Vec<Lane>,
     /// By place.
-    shaped: Vec<ShapedVertex>,
+    dealt: Vec<LaneVertex>,
 }
 
 /// The top level of `plan` as CUDA should get it, or `None` if its own edges will do.
-pub(crate) fn shape(plan: &Plan, has_idle_kernel: bool) -> Option<Vec<ShapedNode>> {
+pub(crate) fn deal_into_lanes(plan: &Plan, has_idle_kernel: bool) -> Option<Vec<LaneNode>> {
     if plan.joins.is_empty() && is_narrow(plan) {
         return None;
     }
-    let dag = Dag::of(plan, |node| node.scope == 0);
-    let chains = Chains::of(&dag);
-    let mut shaper = Shaper {
-        dag: &dag,
+    let order = Order::row_of(plan, |node| node.scope == 0);
+    let chains = Chains::of(&order);
+    let mut dealer = LaneDealer {
+        order: &order,
         chain_lanes: vec![None; chains.len()],
         chains,
         gates: Gates::default(),
         lanes: Vec::new(),
-        shaped: Vec::with_capacity(dag.vertices.len()),
+        dealt: Vec::with_capacity(order.places().len()),
     };
+    // The end of an imported kernel that starts early does not show that its source has ended.
+    let early_sources: FxHashSet<u32> = plan
+        .nodes
+        .iter()
+        .flat_map(Node::imported_early_sources)
+        .collect();
     let mut nodes = Vec::new();
-    for (place, &vertex) in dag.places().zip(&dag.vertices) {
+    for place in order.places() {
+        let vertex = order.vertex_at(place);
         let (is_node, is_gate, takes_lane) = match vertex {
             Vertex::Node(index) => {
-                let work = &plan.nodes[index as usize].work;
-                (true, work.is_gate(), takes_lane(work))
+                let node = &plan.nodes[index as usize];
+                (
+                    true,
+                    node.work.is_gate(),
+                    takes_lane(node) && !early_sources.contains(&index),
+                )
             }
             Vertex::Join(_) => {
                 let is_kernel = has_idle_kernel
-                    && saves_edges(dag.sources(place).len(), shaper.chains.followers(place));
+                    && saves_edges(order.sources(place).len(), dealer.chains.followers(place));
                 (is_kernel, false, is_kernel)
             }
         };
-        shaper.gates.push(place, is_gate, dag.sources(place));
-        let sources = shaper.add(place, takes_lane);
+        dealer.gates.push(place, is_gate, order.sources(place));
+        let sources = dealer.add(place, takes_lane);
         if is_node {
             let sources = sources
                 .iter()
-                .map(|&source| dag.vertices[source as usize])
+                .map(|&source| order.vertex_at(source))
                 .collect();
-            nodes.push(ShapedNode { vertex, sources });
+            nodes.push(LaneNode { vertex, sources });
         } else {
-            shaper.shaped[place as usize].inlined = Some(sources);
+            dealer.dealt[place as usize].inlined = Some(sources);
         }
     }
     Some(nodes)
@@ -125,26 +137,22 @@ fn is_narrow(plan: &Plan) -> bool {
 }
 
 /// Whether edges may be added to and from a node. Not if the user cares when it starts, or if it may take any time.
-fn takes_lane(work: &NodeWork) -> bool {
-    match &work.action {
-        Action::Kernel(_, config) => {
-            work.edge_kind() == EdgeKind::Full
-                && config.attributes.priority.is_none()
-                && !work
-                    .captured()
-                    .is_some_and(CapturedLaunch::cares_when_it_starts)
+fn takes_lane(node: &Node) -> bool {
+    match &node.work.action {
+        Action::Kernel(function, config) => {
+            !node.starts_early() && !has_priority(&config.attributes, &function.raw_attributes)
         }
         Action::Record(_) | Action::Conditional(..) => false,
-        _ => !work.is_gate(),
+        _ => !node.work.is_gate(),
     }
 }
 
-impl Shaper<'_> {
+impl LaneDealer<'_> {
     /// Adds the next vertex, and returns the places that it needs an edge from.
     fn add(&mut self, place: u32, takes_lane: bool) -> Vec<u32> {
         let mut sources = Vec::new();
-        for source in self.dag.sources(place) {
-            let inlined = self.shaped[*source as usize].inlined.as_deref();
+        for source in self.order.sources(place) {
+            let inlined = self.dealt[*source as usize].inlined.as_deref();
             sources.extend_from_slice(inlined.unwrap_or(std::slice::from_ref(source)));
         }
         let mut vertex = self.follow(&mut sources);
@@ -161,23 +169,23 @@ impl Shaper<'_> {
             }
             (vertex.lane, vertex.clock[lane]) = (Some(lane), place + 1);
         }
-        vertex.end += u32::from(matches!(self.dag.vertices[place as usize], Vertex::Node(_)));
+        vertex.end += u32::from(matches!(self.order.vertex_at(place), Vertex::Node(_)));
         if let Some(lane) = lane {
             self.lanes[lane].end = vertex.end;
         }
-        self.shaped.push(vertex);
+        self.dealt.push(vertex);
         sources
     }
 
     /// A vertex that takes no time and follows `sources`, from which those are taken out that others imply.
-    fn follow(&self, sources: &mut Vec<u32>) -> ShapedVertex {
+    fn follow(&self, sources: &mut Vec<u32>) -> LaneVertex {
         count_steps(sources.len());
-        let mut vertex = ShapedVertex::default();
+        let mut vertex = LaneVertex::default();
         // Latest first, since only a later vertex can imply an earlier one.
         sources.sort_unstable_by(|a, b| b.cmp(a));
         sources.dedup();
         sources.retain(|&place| {
-            let source = &self.shaped[place as usize];
+            let source = &self.dealt[place as usize];
             let is_needed = source.lane.is_none_or(|lane| vertex.clock[lane] <= place);
             if is_needed {
                 vertex.end = vertex.end.max(source.end);
@@ -191,7 +199,7 @@ impl Shaper<'_> {
     }
 
     /// The lane of the vertex's chain, which is dealt one if it has none that it may go on in.
-    fn lane_for(&mut self, place: u32, vertex: &ShapedVertex) -> Option<usize> {
+    fn lane_for(&mut self, place: u32, vertex: &LaneVertex) -> Option<usize> {
         let (chain, left) = (self.chains.chain(place), self.chains.left(place));
         if let Some(own) = self.chain_lanes[chain] {
             if self.may_join(own, place, vertex) {
@@ -212,13 +220,13 @@ impl Shaper<'_> {
         lane
     }
 
-    fn may_join(&self, lane: usize, place: u32, vertex: &ShapedVertex) -> bool {
+    fn may_join(&self, lane: usize, place: u32, vertex: &LaneVertex) -> bool {
         let last = self.lanes[lane].last;
         vertex.clock[lane] > last || self.gates.allow_edge(last, place)
     }
 
     /// The lane that is likely to delay a new chain least. It may be the next new one.
-    fn choose_lane(&self, place: u32, vertex: &ShapedVertex) -> Option<usize> {
+    fn choose_lane(&self, place: u32, vertex: &LaneVertex) -> Option<usize> {
         let all = 0..self.lanes.len();
         let unpromised = all.clone().filter(|&lane| self.lanes[lane].promised == 0);
         let is_allowed = |&lane: &usize| self.may_join(lane, place, vertex);

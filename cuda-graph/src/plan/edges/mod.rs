@@ -1,11 +1,11 @@
 //! Which nodes wait for which.
 //!
-//! `infer.rs` is the pass that gives each node the edges that its data needs. `order.rs` answers whether a path
+//! `infer.rs` is the pass that gives each node the edges that its data needs. `order.rs` and `paths.rs` say whether a path
 //! leads from one node to another. `lanes.rs` rearranges the edges into the form that the driver runs fastest,
 //! with the long chains that `chains.rs` finds.
 
 mod chains;
-mod dag;
+mod deps;
 mod infer;
 mod lanes;
 mod order;
@@ -14,6 +14,5 @@ mod paths;
 pub(crate) use infer::EdgePass;
 #[cfg(test)]
 pub(crate) use lanes::LANES;
-pub(crate) use lanes::{ShapedNode, saves_edges, shape};
-pub(crate) use order::{JOINED, NodeOrder};
-pub(crate) use paths::Paths;
+pub(crate) use lanes::{LaneNode, deal_into_lanes, saves_edges};
+pub(crate) use order::{JOINED, Order};

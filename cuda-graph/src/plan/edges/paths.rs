@@ -1,24 +1,12 @@
 //! Whether a plan's edges order two nodes.
 
-use std::cell::Cell;
-
-use super::dag::Dag;
+use super::Order;
 use crate::op::Action;
-use crate::plan::{Node, Plan, Vertex};
-use crate::track::{Gates, Reachability, count_steps};
+use crate::plan::{Node, Plan};
+use crate::track::count_steps;
 
 /// Looking at this many rivals or places costs about as much as planning one node.
 const MOST_WORK: usize = 64;
-
-/// A plan's edges, prepared for many questions.
-pub(crate) struct Paths {
-    dag: Dag,
-    reachability: Reachability,
-    /// Without the waits that every later node follows in any case.
-    gates: Gates,
-    /// How many rivals and places the questions so far have looked at.
-    work: Cell<usize>,
-}
 
 impl Plan {
     /// `scope`, and those around it from the inside out.
@@ -38,47 +26,29 @@ impl Plan {
 }
 
 impl Node {
-    /// Whether it is a gate that later nodes follow only if they need to.
+    /// Whether the node is a gate that later nodes follow only if they need to.
     pub(crate) fn is_gate_for_some(&self) -> bool {
         self.work.is_gate()
             && (self.after.is_some() || !matches!(self.work.action, Action::Wait(_)))
     }
 }
 
-impl Paths {
-    pub(crate) fn of(plan: &Plan) -> Self {
-        let dag = Dag::of(plan, |_| true);
-        let (mut reachability, mut gates, mut sources) =
-            (Reachability::default(), Gates::default(), Vec::new());
-        for (place, vertex) in dag.places().zip(&dag.vertices) {
-            dag.sources(place).clone_into(&mut sources);
-            reachability.push(&mut sources);
-            let is_gate = matches!(*vertex, Vertex::Node(node) if plan.nodes[node as usize].is_gate_for_some());
-            gates.push(place, is_gate, &sources);
-        }
-        Self {
-            dag,
-            reachability,
-            gates,
-            work: Cell::new(0),
-        }
-    }
-
+impl Order {
     /// Whether `node` is a gate, or waits for one.
     pub(crate) fn is_gated(&self, node: u32) -> bool {
-        !self.gates.is_clear(self.dag.place_of(node))
+        !self.gates.is_clear(self.place_of(node))
     }
 
     /// Whether an edge from `source` is known to put `node` behind no further gate.
     pub(crate) fn allow_edge(&self, source: u32, node: u32) -> bool {
-        let [source, node] = [source, node].map(|one| self.dag.place_of(one));
+        let [source, node] = [source, node].map(|one| self.place_of(one));
         self.gates.allow_edge(source, node) || self.reachability.precedes(source, node)
     }
 
     /// Counts `more` work, and says whether it would by now have been quicker to plan again.
     pub(crate) fn has_worked_too_long(&self, more: usize) -> bool {
         self.work.set(self.work.get() + more);
-        self.work.get() > MOST_WORK * self.dag.vertices.len().max(MOST_WORK)
+        self.work.get() > MOST_WORK * self.places().len().max(MOST_WORK)
     }
 
     pub(crate) fn forget_work(&self) {
@@ -98,12 +68,12 @@ impl Paths {
         let scope_of = |node: u32| plan.nodes[node as usize].scope;
         for outer in plan.outward(node) {
             // The rivals in this scope that need a search, each under the place that stands for it here.
-            let (here, mut doubtful) = (self.dag.place_of(outer), Vec::new());
+            let (here, mut doubtful) = (self.place_of(outer), Vec::new());
             rivals.retain(|&rival| {
                 let beside = plan
                     .outward(rival)
                     .find(|&beside| scope_of(beside) == scope_of(outer));
-                let there = beside.map(|beside| self.dag.place_of(beside));
+                let there = beside.map(|beside| self.place_of(beside));
                 let is_known = |&there: &u32| {
                     there == here || self.reachability.precedes(there.min(here), there.max(here))
                 };
@@ -138,13 +108,12 @@ impl Paths {
         self.work.set(self.work.get() + ordered.len());
         ordered[at(place)] = true;
         for later in place + 1..=high {
-            let mut sources = self.dag.sources(later).iter();
+            let mut sources = self.sources(later).iter();
             ordered[at(later)] = sources.any(|&source| source >= place && ordered[at(source)]);
         }
         for earlier in (low..=place).rev() {
             if ordered[at(earlier)] {
                 for &source in self
-                    .dag
                     .sources(earlier)
                     .iter()
                     .filter(|&&source| source >= low)

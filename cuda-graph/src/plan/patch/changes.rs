@@ -19,10 +19,16 @@ pub(crate) struct NodeChanges {
 }
 
 impl NodeChanges {
-    pub(crate) fn push(&mut self, index: usize, op: Op<'_>, child: Option<&Arc<Plan>>) {
+    pub(crate) fn push(
+        &mut self,
+        index: usize,
+        op: Op<'_>,
+        child: Option<&Arc<Plan>>,
+    ) -> &mut NodeWork {
         match self.all.get_mut(self.len) {
             Some(NodeChange { index: at, work }) => {
                 (*at, work.action, work.child) = (index, op.action.to_static(), child.cloned());
+                work.is_stand_in = false;
                 work.args.resize(op.args.len(), Arg::NOTHING);
                 for (old, new) in work.args.iter_mut().zip(op.args) {
                     old.assign(new);
@@ -34,6 +40,7 @@ impl NodeChanges {
             }),
         }
         self.len += 1;
+        &mut self.all[self.len - 1].work
     }
 
     pub(crate) fn as_slice(&self) -> &[NodeChange] {
@@ -48,7 +55,9 @@ impl NodeChanges {
     pub(crate) fn clear(&mut self) {
         for NodeChange { work, .. } in self.as_mut_slice() {
             (work.action, work.child) = (Action::Empty, None);
-            work.args.iter_mut().for_each(Arg::let_go);
+            for arg in &mut work.args {
+                arg.let_go();
+            }
         }
         self.len = 0;
     }

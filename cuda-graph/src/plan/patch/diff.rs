@@ -1,13 +1,12 @@
 //! The one comparison: whether an exec that does one thing can be patched to do another.
 
 use std::mem::discriminant;
-use std::sync::Arc;
 
 use cuda_graph_sys::cudaAccessPolicyWindow;
 use rustc_hash::FxHashMap;
 
 use crate::error::Refusal;
-use crate::kernel::{CapturedLaunch, l2_window_attribute};
+use crate::kernel::{RawAttribute, l2_window_attribute};
 use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op, regions};
@@ -17,7 +16,7 @@ use crate::plan::{Node, Plan, Vertex};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum OpDiff {
     Same,
-    /// The same, except that it uploads the same bytes from another snapshot. The node may stay as it is,
+    /// The operation differs only in that it uploads the same bytes from another snapshot. The node may stay as it is,
     /// for as long as the old snapshot is kept.
     SameUpload,
     /// A patch can make the change. It uses memory in the same way, so the node's edges stay right.
@@ -83,7 +82,7 @@ fn refusal(old: Op<'_>, new: Op<'_>) -> Option<Refusal> {
     match (old.action, new.action) {
         (Action::Kernel(f, a), Action::Kernel(g, b)) => unless(
             f.attributes(a) == g.attributes(b)
-                && f.captured == g.captured
+                && f.raw_attributes == g.raw_attributes
                 && old
                     .l2_argument()
                     .zip(new.l2_argument())
@@ -145,7 +144,7 @@ impl EdgeMatcher {
         }
     }
 
-    /// It may say no of edges that are the same once their joins are spelt out.
+    /// Whether two nodes have the same edges. The answer may be no for edges that are the same once their joins are spelt out.
     #[inline]
     pub(crate) fn same_edges(&self, old: &Node, new: &Node) -> bool {
         (old.edges.iter().map(|edge| Some(edge.from)))
@@ -156,7 +155,7 @@ impl EdgeMatcher {
 impl Plan {
     /// The L2 window of a kernel node, in the form in which a graph's summary compares attributes. A config says only
     /// which argument has the window, so without this two graphs whose windows lie apart would seem alike.
-    pub(crate) fn window_of(&self, node: &Node) -> Option<Arc<CapturedLaunch>> {
+    pub(crate) fn window_of(&self, node: &Node) -> Option<RawAttribute> {
         let own = node.work.op().l2_argument().and_then(Arg::memory);
         let own = own.map(|(region, _)| {
             l2_window_attribute(cudaAccessPolicyWindow {
@@ -165,10 +164,7 @@ impl Plan {
                 ..Default::default()
             })
         });
-        Some(Arc::new(CapturedLaunch {
-            attributes: vec![own.or(self.stream_window)?],
-            ..CapturedLaunch::default()
-        }))
+        own.or(self.stream_window)
     }
 }
 
@@ -185,7 +181,6 @@ impl PlanDiff {
         };
         let (matcher, mut reordered, mut patches) = (EdgeMatcher::new(old, new), None, Vec::new());
         for (index, (before, after)) in old.nodes.iter().zip(&new.nodes).enumerate() {
-            // The kinds of the edges follow from the launch attributes, which `OpDiff` compares.
             let same_edges =
                 matcher.same_edges(before, after) || old.deps(before) == new.deps(after);
             if !same_edges {
@@ -196,6 +191,12 @@ impl PlanDiff {
             match OpDiff::of(before.work.op(), after.work.op()) {
                 OpDiff::Refused(reason) => return refused(reason, Some(index)),
                 _ if !same_shape => return refused(Refusal::Topology, Some(index)),
+                _ if !before
+                    .imported_early_sources()
+                    .eq(after.imported_early_sources()) =>
+                {
+                    return refused(Refusal::Attributes, Some(index));
+                }
                 // No patch moves a window, so it would stay on the scratch's old address.
                 _ if (after.work.op().l2_argument().and_then(Arg::memory)).is_some_and(moved) => {
                     return refused(Refusal::Attributes, Some(index));

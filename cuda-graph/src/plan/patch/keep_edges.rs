@@ -1,7 +1,7 @@
 //! Giving a recording the edges of the one before it, so that its exec can stay.
 
 use super::diff::EdgeMatcher;
-use crate::plan::edges::Paths;
+use crate::plan::edges::Order;
 use crate::plan::verify::debug_verify;
 use crate::plan::{EdgeOrigin, Node, OpDiff, Plan, Vertex};
 
@@ -33,16 +33,16 @@ impl Plan {
         if differing.is_empty() || !pairs().all(is_patchable) {
             return;
         }
-        let (old_paths, new_paths, mut lacking) = (Paths::of(old), Paths::of(self), Vec::new());
+        let (old_order, new_order, mut lacking) = (Order::of(old), Order::of(self), Vec::new());
         for ((before, now), index) in differing {
             let (known, mut deps) = (old.deps(before), self.deps(now));
-            if old_paths.has_worked_too_long(known.len() + deps.len())
-                || !known.iter().all(|&dep| new_paths.allow_edge(dep, index))
+            if old_order.has_worked_too_long(known.len() + deps.len())
+                || !known.iter().all(|&dep| new_order.allow_edge(dep, index))
             {
                 return;
             }
             deps.retain(|dep| known.binary_search(dep).is_err());
-            if old_paths
+            if old_order
                 .first_unordered(old, index, deps.to_vec())
                 .is_some()
             {

@@ -7,8 +7,10 @@
 mod changes;
 mod diff;
 mod keep_edges;
+mod stand_in;
 mod use_index;
 
 pub(crate) use changes::{NodeChange, NodeChanges};
 pub(crate) use diff::{OpDiff, PlanDiff};
+pub(crate) use stand_in::StandIn;
 pub(crate) use use_index::UseIndex;

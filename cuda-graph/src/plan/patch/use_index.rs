@@ -7,7 +7,7 @@ use std::ops::Bound;
 use smallvec::SmallVec;
 
 use crate::op::{Action, regions};
-use crate::plan::edges::Paths;
+use crate::plan::edges::Order;
 use crate::plan::uses::MemoryKey;
 use crate::plan::{Node, NodeChange, NodeWork, Plan};
 use crate::track::{Access, Span, class_of, count_steps, starts_by_class};
@@ -16,7 +16,7 @@ use crate::track::{Access, Span, class_of, count_steps, starts_by_class};
 pub(crate) struct UseIndex {
     uses: BTreeSet<IndexedUse>,
     /// Built by the first check that finds two nodes which share data.
-    paths: OnceCell<Paths>,
+    order: OnceCell<Order>,
     has_gates: bool,
 }
 
@@ -37,7 +37,7 @@ const EMPTY: u32 = u64::BITS;
 type IndexedUses = SmallVec<[IndexedUse; 8]>;
 
 /// Given a node and its rivals, names a node that speaks against a change.
-type Objection<'a> = dyn Fn(&Paths, u32, Vec<u32>) -> Option<u32> + 'a;
+type Objection<'a> = dyn Fn(&Order, u32, Vec<u32>) -> Option<u32> + 'a;
 
 impl IndexedUse {
     fn conflicts(&self, other: &Self) -> bool {
@@ -101,7 +101,7 @@ impl UseIndex {
             .flat_map(|(index, node)| uses_of(&node.work, index));
         Self {
             uses: all.collect(),
-            paths: OnceCell::new(),
+            order: OnceCell::new(),
             has_gates: plan.nodes.iter().any(Node::is_gate_for_some),
         }
     }
@@ -159,7 +159,7 @@ impl UseIndex {
 
     /// A node with which the changed one would share data, though no path orders the two.
     pub(crate) fn unordered_rival(&mut self, plan: &Plan, change: &NodeChange) -> Option<u32> {
-        let find = |paths: &Paths, node, rivals| paths.first_unordered(plan, node, rivals);
+        let find = |order: &Order, node, rivals| order.first_unordered(plan, node, rivals);
         self.try_changes(plan, std::slice::from_ref(change), None, find)
     }
 
@@ -173,22 +173,24 @@ impl UseIndex {
                 node as usize,
             )
         };
-        let freed_from_gate = |paths: &Paths, node: u32, rivals: Vec<u32>| {
+        let freed_from_gate = |order: &Order, node: u32, rivals: Vec<u32>| {
             rivals.into_iter().find(|&rival| {
                 let has_ceased = || {
                     let [a, b] = [node, rival].map(uses_now);
-                    paths.has_worked_too_long(a.len() * b.len())
+                    order.has_worked_too_long(a.len() * b.len())
                         || !a.iter().any(|a| b.iter().any(|b| a.conflicts(b)))
                 };
-                paths.has_worked_too_long(1) || (paths.is_gated(rival.min(node)) && has_ceased())
+                order.has_worked_too_long(1) || (order.is_gated(rival.min(node)) && has_ceased())
             })
         };
-        let unordered =
-            |paths: &Paths, node, rivals: Vec<u32>| match paths.has_worked_too_long(rivals.len()) {
-                true => Some(node),
-                false => paths.first_unordered(plan, node, rivals),
-            };
-        self.paths.get().inspect(|paths| paths.forget_work());
+        let unordered = |order: &Order, node, rivals: Vec<u32>| {
+            if order.has_worked_too_long(rivals.len()) {
+                Some(node)
+            } else {
+                order.first_unordered(plan, node, rivals)
+            }
+        };
+        self.order.get().inspect(|order| order.forget_work());
         self.try_changes(
             plan,
             changes,
@@ -205,7 +207,7 @@ impl UseIndex {
         plan: &Plan,
         changes: &[NodeChange],
         ended: Option<&Objection<'_>>,
-        begun: impl Fn(&Paths, u32, Vec<u32>) -> Option<u32>,
+        begun: impl Fn(&Order, u32, Vec<u32>) -> Option<u32>,
     ) -> Option<u32> {
         let (mut gone, mut new) = Default::default();
         for NodeChange { index, work } in changes {
@@ -217,7 +219,7 @@ impl UseIndex {
         }
         let ask = |this: &Self, one: IndexedUse, objection: &Objection<'_>| {
             let rivals = Some(this.rivals(one)).filter(|rivals| !rivals.is_empty())?;
-            objection(this.paths.get_or_init(|| Paths::of(plan)), one.node, rivals)
+            objection(this.order.get_or_init(|| Order::of(plan)), one.node, rivals)
         };
         // The uses go out and in one at a time, so those in the index are always in order among themselves.
         let objection = gone.iter().find_map(|&one| {

@@ -1,8 +1,8 @@
 //! Giving a recording's scratch addresses in an arena.
 //!
-//! What fits in none of the arena's blocks goes into an open segment of no fixed size. That gets memory only
-//! when addresses are needed, so a whole recording usually grows the arena just once. If the memory is a new
-//! block, the segment is closed at that size. If it is the arena's range, the segment stays open for good.
+//! Scratch goes into an open segment of no fixed size, which gets memory only when addresses are needed. So a whole
+//! recording usually grows the arena just once. If the arena has a range, the segment lies there and stays open.
+//! Otherwise each of the arena's blocks is a segment too, and the open one is closed when it gets a new block.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -22,8 +22,8 @@ const OPEN: usize = isize::MAX as usize / 2;
 pub(crate) trait ScratchMemory: Default {
     /// The blocks that it has.
     fn blocks(&self) -> Result<Vec<Arc<Resource>>>;
-    /// Its range, if `bytes` more should go there and not into a new block.
-    fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>>;
+    /// The arena's range, if it has no blocks and takes none.
+    fn range(&self) -> Result<Option<Arc<ArenaRange>>>;
     fn add_block(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>>;
     /// Lets go of the blocks that growing has made useless.
     fn shed(&self);
@@ -35,9 +35,8 @@ impl ScratchMemory for Option<Arena> {
         self.as_ref().map_or(Ok(Vec::new()), Arena::blocks)
     }
 
-    fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
-        self.as_ref()
-            .map_or(Ok(None), |arena| arena.range_for(bytes))
+    fn range(&self) -> Result<Option<Arc<ArenaRange>>> {
+        self.as_ref().map_or(Ok(None), Arena::range)
     }
 
     fn add_block(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>> {
@@ -69,12 +68,17 @@ impl ArenaShare {
         blocks.chain(self.lease.as_deref().map(Lease::as_use))
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        let in_blocks: usize = self.blocks.iter().map(|block| block.bytes).sum();
+        in_blocks + self.lease.as_ref().map_or(0, |lease| lease.span.len())
+    }
+
     pub(crate) fn overlaps(&self, slot: u32, span: Span) -> bool {
         self.uses()
             .any(|own| own.resource.slot == slot && own.span.overlaps(span))
     }
 
-    /// Whether it keeps memory behind these addresses.
+    /// Whether the share keeps memory behind these addresses.
     pub(crate) fn holds(&self, addresses: Span) -> bool {
         let blocks = self
             .blocks
@@ -90,17 +94,15 @@ impl ArenaShare {
 pub(crate) struct AddressMap<M> {
     memory: M,
     grew: bool,
-    /// One for each segment but the open one. None for a block that was given back unused.
+    /// A block for each segment but the open one, or `None` if it was given back unused.
     blocks: Vec<Option<Arc<Resource>>>,
-    /// Where the open segment lies or will lie, once that is known to be no block.
-    range: Option<Arc<ArenaRange>>,
     lease: Option<Lease>,
     /// Empty until the first temporary is placed.
     segments: Vec<Segment>,
     /// By slot, where the bytes end that children use. Their scratch is not ours to overlap.
     avoided: HashMap<u32, usize>,
     ranges: Vec<Option<SegmentRange>>,
-    /// Those of an earlier planning, in the same segments.
+    /// Where an earlier planning put each temporary, in the same segments.
     earlier: Vec<Option<SegmentRange>>,
     /// The sum of the segments' tops.
     used: usize,
@@ -114,11 +116,6 @@ impl<M: ScratchMemory> AddressMap<M> {
         Self {
             memory,
             blocks: previous.memory.blocks.iter().cloned().map(Some).collect(),
-            range: previous
-                .memory
-                .lease
-                .as_ref()
-                .map(|lease| lease.range.clone()),
             earlier: previous.ranges.clone(),
             ..Self::default()
         }
@@ -171,27 +168,17 @@ impl<M: ScratchMemory> AddressMap<M> {
     pub(crate) fn open(&mut self) -> Result<()> {
         let unused = |capacity| Segment { capacity, top: 0 };
         if self.segments.is_empty() {
-            let others = self.memory.blocks()?.into_iter();
-            // A block that came before a preferred range could take a temporary that lay in the range.
-            if self.range.is_none() {
-                let known: HashSet<u32> = self
-                    .blocks
-                    .iter()
-                    .flatten()
-                    .map(|block| block.slot)
-                    .collect();
-                self.blocks.extend(
-                    others
-                        .filter(|block| !known.contains(&block.slot))
-                        .map(Some),
-                );
-            }
-            self.segments.extend(
-                self.blocks
-                    .iter()
-                    .flatten()
-                    .map(|block| unused(block.bytes)),
-            );
+            let known: HashSet<_> = self
+                .blocks
+                .iter()
+                .flatten()
+                .map(|block| block.slot)
+                .collect();
+            let mut others = self.memory.blocks()?;
+            others.retain(|block| !known.contains(&block.slot));
+            self.blocks.extend(others.into_iter().map(Some));
+            let sizes = self.blocks.iter().flatten().map(|block| block.bytes);
+            self.segments.extend(sizes.map(unused));
             self.close_avoided()?;
         }
         if self.segments.len() == self.blocks.len() {
@@ -225,7 +212,7 @@ impl<M: ScratchMemory> AddressMap<M> {
         Ok(self.earlier.get(scratch as usize).copied().flatten())
     }
 
-    pub(crate) fn place(&mut self, scratch: u32, range: SegmentRange) {
+    pub(crate) fn set_range(&mut self, scratch: u32, range: SegmentRange) {
         let growth = range.growth(&self.segments);
         self.segments[range.segment].top += growth;
         self.used += growth;
@@ -239,7 +226,9 @@ impl<M: ScratchMemory> AddressMap<M> {
     pub(crate) fn start_again(&mut self) {
         (self.earlier, self.used) = (mem::take(&mut self.ranges), 0);
         self.unassigned.clear();
-        self.segments.iter_mut().for_each(|segment| segment.top = 0);
+        for segment in &mut self.segments {
+            segment.top = 0;
+        }
     }
 
     /// Backs the open segment with memory, and writes the new addresses into `plan`. After an error it can
@@ -273,10 +262,7 @@ impl<M: ScratchMemory> AddressMap<M> {
         if bytes <= self.lease.as_ref().map_or(0, |lease| lease.span.len()) {
             return Ok(());
         }
-        if self.range.is_none() {
-            self.range = self.memory.range_for(bytes)?;
-        }
-        if let Some(range) = &self.range {
+        if let Some(range) = self.memory.range()? {
             // No child that comes later may reach higher, so a longer lease starts where the last one did.
             let start = self.avoided_end(&range.resource);
             self.lease = Some(range.lease(Span::new(start, bytes))?);

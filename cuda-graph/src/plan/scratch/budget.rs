@@ -32,7 +32,7 @@ pub(crate) struct Candidate<'a> {
 }
 
 /// All that the choice for one temporary depends on.
-pub(crate) struct Placement<'a> {
+pub(crate) struct RangeChoice<'a> {
     pub(crate) budget: Budget,
     /// The most bytes that are live at once, and how many have been handed out.
     pub(crate) peak: usize,
@@ -45,7 +45,7 @@ pub(crate) struct Placement<'a> {
     pub(crate) first_use: u32,
 }
 
-impl Placement<'_> {
+impl RangeChoice<'_> {
     /// Returns `None` only if the size overflows.
     pub(crate) fn choose(&self) -> Option<SegmentRange> {
         let budget = match self.budget {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::error::{Result, bail};
 use crate::memory::{ALIGNMENT, MemoryRef};
 use crate::op::regions;
-use crate::plan::edges::NodeOrder;
+use crate::plan::edges::Order;
 use crate::plan::uses::{KeyedUse, MemoryKey};
 use crate::plan::{Checkpoint, Node, Plan};
 use crate::track::{Access, Span};
@@ -50,7 +50,7 @@ pub(crate) fn scratch_of(node: &Node) -> impl Iterator<Item = (u32, Span, Access
     })
 }
 
-/// Those, and for a conditional the outer temporaries that its bodies use.
+/// The temporaries that a node uses, and for a conditional the outer temporaries that its bodies use.
 fn scratch_within(plan: &Plan, index: u32) -> SmallVec<[u32; 4]> {
     let node = &plan.nodes[index as usize];
     if node.bodies().is_empty() {
@@ -71,7 +71,7 @@ impl Lifetimes {
     pub(crate) fn look_ahead(
         &mut self,
         plan: &Plan,
-        order: &NodeOrder,
+        order: &Order,
         nodes: Range<usize>,
         end: Option<Checkpoint>,
     ) -> Result<Vec<u32>> {
@@ -107,7 +107,9 @@ impl Lifetimes {
             self.all[scratch as usize].dropped = true;
             self.uncount_if_over(scratch, nodes.start);
         }
-        nodes.for_each(|index| self.count_live_bytes(plan, index));
+        for index in nodes {
+            self.count_live_bytes(plan, index);
+        }
         Ok(dropped)
     }
 
@@ -131,8 +133,9 @@ impl Lifetimes {
             self.live = self.live.saturating_add(bytes - counted);
         }
         self.peak = self.peak.max(self.live);
-        used.into_iter()
-            .for_each(|scratch| self.uncount_if_over(scratch, index + 1));
+        for scratch in used {
+            self.uncount_if_over(scratch, index + 1);
+        }
     }
 
     fn uncount_if_over(&mut self, scratch: u32, done: usize) {

@@ -9,10 +9,10 @@ use std::mem;
 use smallvec::SmallVec;
 
 use super::addresses::{AddressMap, ScratchMemory};
-use super::budget::{Budget, Candidate, Placement};
+use super::budget::{Budget, Candidate, RangeChoice};
 use super::lifetimes::{Lifetimes, scratch_of};
 use crate::error::{Result, bail};
-use crate::plan::edges::{EdgePass, JOINED, NodeOrder};
+use crate::plan::edges::{EdgePass, JOINED, Order};
 use crate::plan::uses::{KeyedUse, MemoryKey};
 use crate::plan::{Checkpoint, EdgeOrigin, Plan, Vertex};
 use crate::track::{Access, FreeRanges, SegmentRange, Span};
@@ -45,7 +45,7 @@ struct ScopeScratch {
 #[derive(Default)]
 struct EarlierUsers {
     places: Vec<u32>,
-    /// Made for the first node that needs an edge from them, if they are many.
+    /// A join of the places, if they are many. It is made for the first node that needs it.
     join: Option<Vertex>,
 }
 
@@ -108,7 +108,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
 
     /// Notes that the last node, which has been visited, also has `uses`. It will follow their earlier users, and so
     /// needs no edges for the memory that they reused.
-    pub(crate) fn add_late_uses(&mut self, plan: &Plan, order: &NodeOrder, uses: &[KeyedUse]) {
+    pub(crate) fn add_late_uses(&mut self, plan: &Plan, order: &Order, uses: &[KeyedUse]) {
         let index = self.done as u32 - 1;
         for &(key, ..) in uses {
             if let MemoryKey::Scratch(scratch) = key {
@@ -125,7 +125,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
         let place = edges.order.place_of(index);
         for (scratch, ..) in scratch_of(&plan.nodes[self.done]) {
             if self.addresses.range(scratch).is_none() {
-                self.place(plan, edges, scratch)?;
+                self.give_range(plan, edges, scratch)?;
             }
         }
         self.done += 1;
@@ -143,14 +143,15 @@ impl<M: ScratchMemory> ScratchPass<M> {
     }
 
     /// Gives a temporary its range, at its first use.
-    fn place(&mut self, plan: &Plan, edges: &EdgePass, scratch: u32) -> Result<()> {
+    fn give_range(&mut self, plan: &Plan, edges: &EdgePass, scratch: u32) -> Result<()> {
         let home = plan.scratch[scratch as usize].scope;
-        let range = match self.keeps_addresses {
-            true => self.addresses.earlier_range(scratch)?,
-            false => self.choose(plan, edges, scratch)?,
+        let range = if self.keeps_addresses {
+            self.addresses.earlier_range(scratch)?
+        } else {
+            self.choose(plan, edges, scratch)?
         };
         let Some(range) = range else { return Ok(()) };
-        self.addresses.place(scratch, range);
+        self.addresses.set_range(scratch, range);
         for scope in plan.scopes_outward(home) {
             let ScopeScratch { free, lent } = &mut self.scopes[scope as usize];
             let heir = if scope == home {
@@ -212,7 +213,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
                 has_more_entries: !is_planned,
             });
         }
-        let placement = Placement {
+        let choice = RangeChoice {
             budget: self.budget,
             peak: self.lifetimes.peak(),
             used: self.addresses.used(),
@@ -224,14 +225,14 @@ impl<M: ScratchMemory> ScratchPass<M> {
                 .addresses
                 .room_for(scratch, request.bytes, self.budget != Budget::Least),
         };
-        match placement.choose() {
+        match choice.choose() {
             None => bail!(OutOfMemory, "the size of the graph's scratch overflows"),
             range => Ok(range),
         }
     }
 
     /// A conditional follows the earlier users of its bodies' scratch, and leaves all of that free behind it.
-    fn close_bodies(&mut self, plan: &mut Plan, order: &NodeOrder, index: u32) {
+    fn close_bodies(&mut self, plan: &mut Plan, order: &Order, index: u32) {
         let node = &plan.nodes[index as usize];
         let scope = node.scope as usize;
         for &body in node.bodies() {
@@ -251,7 +252,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
         }
     }
 
-    fn release_if_over(&mut self, plan: &Plan, order: &mut NodeOrder, scratch: u32) {
+    fn release_if_over(&mut self, plan: &Plan, order: &mut Order, scratch: u32) {
         if let Some(range) = self.addresses.range(scratch)
             && let Some(users) = self.lifetimes.release_if_over(scratch, self.done)
         {
@@ -266,7 +267,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
 
 impl EarlierUsers {
     /// Gives node `index` the edges that it needs to follow them all.
-    fn come_before(&mut self, index: u32, plan: &mut Plan, order: &NodeOrder) {
+    fn come_before(&mut self, index: u32, plan: &mut Plan, order: &Order) {
         let place = order.place_of(index);
         let mut missing = self
             .places

@@ -68,7 +68,7 @@ impl ScratchMemory for FakeArena {
         Ok(self.0.clone())
     }
 
-    fn range_for(&self, _: usize) -> Result<Option<Arc<ArenaRange>>> {
+    fn range(&self) -> Result<Option<Arc<ArenaRange>>> {
         Ok(None)
     }
 
@@ -90,11 +90,11 @@ pub(super) struct Draft {
 
 impl Draft {
     pub(super) fn new() -> Self {
-        Self::after(&ScratchLayout::default(), ShapeOptions::default())
+        Self::after(&ScratchLayout::default(), PlanOptions::default())
     }
 
     /// A draft in the memory of an earlier one.
-    pub(super) fn after(previous: &ScratchLayout, options: ShapeOptions) -> Self {
+    pub(super) fn after(previous: &ScratchLayout, options: PlanOptions) -> Self {
         let arena = FakeArena(previous.memory.blocks.clone());
         Self {
             plan: Plan::new(*DEVICE),

@@ -2,7 +2,7 @@
 
 use super::draft::*;
 use crate::memory::{ALIGNMENT, Region};
-use crate::plan::edges::shape;
+use crate::plan::edges::deal_into_lanes;
 use crate::plan::*;
 use crate::track::assert_linear;
 
@@ -15,14 +15,14 @@ fn assert_planning_is_linear(record: impl Fn(&mut Draft, usize)) {
     assert_linear(|size| {
         let mut draft = Draft::after(
             &ScratchLayout::default(),
-            ShapeOptions {
+            PlanOptions {
                 exact: false,
                 scratch_budget: Some(64 * ALIGNMENT),
             },
         );
         record(&mut draft, size);
         // Shaping goes through every edge and join, so its steps count the plan's size too.
-        drop(shape(&draft.finish(), true));
+        drop(deal_into_lanes(&draft.finish(), true));
     });
 }
 
@@ -95,8 +95,9 @@ fn temporaries_that_are_live_one_at_a_time_or_all_at_once() {
                 if plans_each {
                     draft.plan_so_far();
                 }
-                all.into_iter()
-                    .for_each(|temporary| draft.drop_scratch(temporary));
+                for temporary in all {
+                    draft.drop_scratch(temporary);
+                }
             }
         });
     }

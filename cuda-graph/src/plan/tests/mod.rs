@@ -2,7 +2,7 @@
 
 mod draft;
 mod growth;
+mod lanes;
 mod passes;
 mod patches;
 mod programs;
-mod shapes;

@@ -33,7 +33,7 @@ proptest! {
 
     #[test]
     fn an_exact_plan_has_no_edge_for_its_scratch(steps in programs()) {
-        let plan = planned(&steps, ShapeOptions { exact: true, scratch_budget: Some(0) });
+        let plan = planned(&steps, PlanOptions { exact: true, scratch_budget: Some(0) });
         let ancestors = ancestors(plan.nodes.iter().map(|node| plan.shown_deps(node)));
         for (node, before) in plan.nodes.iter().zip(ancestors) {
             prop_assert!(plan.deps(node).iter().all(|&dep| before[dep as usize]));
@@ -53,7 +53,7 @@ proptest! {
         }
         again.plan.layout.addresses.clear();
         again.plan.layout.checkpoints.clear();
-        again.planner.repeat(&mut again.plan, &first.layout.checkpoints).unwrap();
+        again.planner.plan_as_before(&mut again.plan, &first.layout.checkpoints).unwrap();
         for (now, before) in again.plan.layout.addresses.iter().zip(&first.layout.addresses) {
             prop_assert!(*now == 0 || now == before);
         }

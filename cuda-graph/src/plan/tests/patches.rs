@@ -31,7 +31,7 @@ proptest! {
         steps in programs(),
         patches in prop::collection::vec(prop::collection::vec((any::<usize>(), one_use()), 1..3), 1..6),
     ) {
-        let mut plan = planned(&steps, ShapeOptions::default());
+        let mut plan = planned(&steps, PlanOptions::default());
         let mut index = UseIndex::of(&plan);
         for picks in patches {
             let (changes, mut patched) = (changes_to(&plan, &picks), plan.clone());

@@ -52,9 +52,9 @@ pub(super) fn programs() -> impl Strategy<Value = Vec<Step>> {
     prop::collection::vec(step, 1..60)
 }
 
-pub(super) fn options() -> impl Strategy<Value = ShapeOptions> {
+pub(super) fn options() -> impl Strategy<Value = PlanOptions> {
     let budget = prop::option::weighted(0.7, (0..12usize).prop_map(|units| units * ALIGNMENT));
-    (prop::bool::weighted(0.2), budget).prop_map(|(exact, scratch_budget)| ShapeOptions {
+    (prop::bool::weighted(0.2), budget).prop_map(|(exact, scratch_budget)| PlanOptions {
         exact,
         scratch_budget,
     })
@@ -73,7 +73,7 @@ pub(super) fn arg_of(whole: &Region<'static>, (_, first, writes): Use, nth: usiz
     }
 }
 
-pub(super) fn planned(steps: &[Step], options: ShapeOptions) -> Plan {
+pub(super) fn planned(steps: &[Step], options: PlanOptions) -> Plan {
     drafted(steps, Draft::after(&ScratchLayout::default(), options)).finish()
 }
 
@@ -135,9 +135,9 @@ pub(super) fn ancestors<D: IntoIterator<Item = u32>>(
         let mut own = vec![false; count];
         for dep in Vec::from_iter(deps).into_iter().rev() {
             if !std::mem::replace(&mut own[dep as usize], true) {
-                own.iter_mut()
-                    .zip(&all[dep as usize])
-                    .for_each(|(own, theirs)| *own |= theirs);
+                for (own, theirs) in own.iter_mut().zip(&all[dep as usize]) {
+                    *own |= theirs;
+                }
             }
         }
         all.push(own);

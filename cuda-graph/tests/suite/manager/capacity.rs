@@ -4,9 +4,9 @@ use cuda_graph::prelude::*;
 use cuda_graph::{Arena, ErrorKind, ManagerOptions, PoolOptions};
 
 use super::{Did, did, manager};
-use crate::graphs::{assert_fails, cells, read, settled_use};
 use crate::heap;
 use crate::rig::test;
+use crate::support::graphs::{assert_fails, cells, read, settled_use};
 
 #[test]
 fn the_graph_used_longest_ago_is_evicted() {

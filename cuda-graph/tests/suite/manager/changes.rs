@@ -4,9 +4,9 @@ use cuda_graph::prelude::*;
 use cuda_graph::{ManagerOptions, Refusal, Result, sys};
 
 use super::{Did, did, manager};
-use crate::basics::support::{calls, count, ok};
 use crate::heap;
 use crate::rig::{Rig, test};
+use crate::support::{calls, count, ok};
 
 /// The heap allocations of one run in which `middle` changes, with so many nodes around it that do not.
 fn allocations(

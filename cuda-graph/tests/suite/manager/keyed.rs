@@ -4,8 +4,8 @@ use cuda_graph::prelude::*;
 use cuda_graph::{Arena, Buckets, Error, ErrorKind, ManagerOptions, PoolOptions, Refusal};
 
 use super::{Did, did, manager};
-use crate::graphs::{assert_fails, cells, read};
 use crate::rig::test;
+use crate::support::graphs::{assert_fails, cells, read};
 
 #[test]
 fn each_way_of_making_a_graph_runs_nothing_until_it_is_launched() {
@@ -45,7 +45,7 @@ fn a_key_keeps_its_graph_until_another_is_complete() {
         graphs.record(&0, |q| rig.add(q, &mut x, 1))?;
         let mut session = graphs.begin_capture(&0, &mut stream)?;
         rig.add(&mut session.queue(), &mut x, 500)?;
-        session.abort();
+        drop(session);
         let fail = |_: &mut Queue<'_>| Err::<(), _>(Error::other("no"));
         assert!(graphs.capture(&0, &mut stream, fail).is_err() && graphs.record(&0, fail).is_err());
         graphs.launch(&0, &stream)?;
@@ -136,7 +136,7 @@ fn buckets_share_a_few_graphs_and_one_arena() {
         for size in (1..=64).rev() {
             let size = buckets.round_up(size).unwrap();
             graphs.run(&(size as u32), &stream, |q| {
-                let mut ones = q.scratch(1024 * size)?;
+                let mut ones = q.scratch(8192 * size)?;
                 q.fill(&mut ones, 1)?;
                 rig.mix(q, &mut x.view_mut(..size)?, &ones.view(..size)?, 1, 0)
             })?;
@@ -147,7 +147,7 @@ fn buckets_share_a_few_graphs_and_one_arena() {
         );
         assert_eq!(
             (graphs.keys(), arena.bytes(), graphs.stats()?.memory.scratch),
-            (vec![4, 16, 64], 4096 * 64, 4096 * 64)
+            (vec![4, 16, 64], 4 * 8192 * 64, 4 * 8192 * 64)
         );
         Ok(())
     });

@@ -7,8 +7,8 @@ use cuda_graph::{ErrorKind, ForeignOptions, ManagerOptions, NodeKind, Profile};
 use serde_json::Value;
 
 use super::{Did, did, manager};
-use crate::graphs::{HOSTILE, assert_fails, cells, foreign_set, read};
 use crate::rig::test;
+use crate::support::graphs::{HOSTILE, assert_fails, cells, foreign_set, read};
 
 /// The trace, and its events for nodes in the order of issue.
 fn parse(profile: &Profile) -> (Value, Vec<Value>) {

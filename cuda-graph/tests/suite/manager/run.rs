@@ -9,8 +9,8 @@ use cuda_graph_sim::Fault;
 use cuda_graph_sim::kernels::Affine;
 
 use super::{Did, did, manager};
-use crate::graphs::{assert_fails, cells, foreign_set, read, settled_use};
 use crate::rig::{release_all, test};
+use crate::support::graphs::{assert_fails, cells, foreign_set, read, settled_use};
 
 #[test]
 fn values_buffers_and_sizes_are_patched_and_the_work_runs_once() {

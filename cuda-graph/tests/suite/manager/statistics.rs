@@ -6,9 +6,9 @@ use cuda_graph::prelude::*;
 use cuda_graph::{ExecOptions, ManagerOptions, Trend};
 
 use super::manager;
-use crate::graphs::cells;
 use crate::heap;
 use crate::rig::test;
+use crate::support::graphs::cells;
 
 fn timed() -> ManagerOptions {
     ManagerOptions::new().exec(ExecOptions::new().timed(true))
@@ -167,7 +167,7 @@ fn a_hostile_key_keeps_to_its_row_of_the_table() {
     test(|rig| {
         let graphs = GraphManager::<String>::new(&rig.device)?;
         assert_eq!(graphs.stats()?.to_string().lines().count(), 3);
-        graphs.record(&crate::graphs::HOSTILE.repeat(2000), |q| q.empty())?;
+        graphs.record(&crate::support::graphs::HOSTILE.repeat(2000), |q| q.empty())?;
         assert_eq!(graphs.stats()?.to_string().lines().count(), 4);
         Ok(())
     });

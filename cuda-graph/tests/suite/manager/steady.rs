@@ -5,9 +5,9 @@ use cuda_graph::{ArgList, Result, indirect};
 use cuda_graph_sim::kernels::Affine;
 
 use super::{Did, did};
-use crate::graphs::cells;
 use crate::heap;
 use crate::rig::{Rig, test};
+use crate::support::graphs::cells;
 
 /// Runs `step` with a changing value and then with a fixed one, and expects no allocation.
 #[track_caller]
@@ -86,7 +86,7 @@ fn many_and_large_arguments_allocate_nothing() {
     test(|rig| {
         let (stream, kernel) = (
             rig.stream(),
-            crate::graphs::load(
+            crate::support::graphs::load(
                 rig,
                 include_str!("../../kernels/arguments.ptx"),
                 "sum_arguments",
@@ -94,6 +94,9 @@ fn many_and_large_arguments_allocate_nothing() {
         );
         let ([mut sum], others, mut spare) =
             (cells(&stream, [0]), cells(&stream, [0; 20]), ArgList::new());
+        // Two of the values side by side then lie between the addresses that the program knows.
+        let pinned = PinnedBuffer::<u32>::new(&rig.device, 1)?;
+        assert_ne!(pinned.as_raw(), others[0].as_raw());
         assert_lean(rig, 1, |q, value| {
             let mut args = std::mem::take(&mut spare).recycle();
             args.push(&mut sum).push([value; 100]);

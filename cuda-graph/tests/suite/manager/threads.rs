@@ -5,8 +5,8 @@ use std::thread;
 use cuda_graph::{ManagerOptions, Result};
 
 use super::manager;
-use crate::graphs::{cells, read};
 use crate::rig::test;
+use crate::support::graphs::{cells, read};
 
 const THREADS: u32 = 6;
 const RUNS: u32 = 60;

@@ -5,8 +5,8 @@ use cuda_graph::{Arena, ErrorKind, ForeignOptions, GraphOptions, Result, sys};
 use cuda_graph_sim::{Config, hold_back, log_calls};
 
 use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
-use crate::basics::support::*;
 use crate::rig::{Rig, release_all, test};
+use crate::support::*;
 
 /// Two layers whose temporaries, of one and two units, are both live at the peak.
 fn layers(rig: &Rig, q: &mut Queue<'_>, out: &mut DeviceBuffer<u32>, unit: usize) -> Result<()> {
@@ -101,8 +101,8 @@ fn a_manager_that_sees_batches_grow_holds_the_largest_and_then_nothing() {
 }
 
 #[test]
-fn a_trim_takes_a_small_arenas_last_block() {
-    test(|rig| {
+fn a_trim_takes_the_last_block_of_an_arena_without_a_range() {
+    on_machine(Config::default().without_virtual_memory(), |rig| {
         let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
         let mut out = stream.zeroed(1)?;
         let (run, log) =
@@ -174,7 +174,8 @@ fn foreign_work_keeps_its_addresses_while_the_step_after_it_grows() {
         let (mut out, mut captures) = (stream.zeroed(1)?, 0);
         for mebibytes in [1, 8, 2, 24] {
             graphs.run(&0, &stream, |q| {
-                let (mut small, mut large) = (q.scratch::<u32>(64)?, q.scratch::<u32>(4 * WORDS)?);
+                let (mut small, mut large) =
+                    (q.scratch::<u32>(64)?, q.scratch::<u32>(4 * WORDS - 64)?);
                 for target in [&mut small, &mut large] {
                     let bytes = target.len() * 4;
                     // SAFETY: it writes the buffer that it is given, and depends on nothing else.
@@ -192,7 +193,7 @@ fn foreign_work_keeps_its_addresses_while_the_step_after_it_grows() {
                 }
                 add_by_scratch(rig, q, &mut out, mebibytes * WORDS, 0)?;
                 rig.mix(q, &mut out, &small.view(63..)?, 1, 0)?;
-                rig.mix(q, &mut out, &large.view(4 * WORDS - 1..)?, 1, 0)
+                rig.mix(q, &mut out, &large.view(large.len() - 1..)?, 1, 0)
             })?;
         }
         assert_eq!(stream.download(&out)?, [8 * 0x0101_0101]);

@@ -2,8 +2,8 @@
 
 use cuda_graph::prelude::*;
 
-use crate::basics::support::*;
 use crate::rig::{Mode, test};
+use crate::support::*;
 
 #[test]
 fn work_through_two_types_is_ordered_by_its_bytes_in_every_mode() {
@@ -44,7 +44,7 @@ fn a_cast_checks_the_size_and_the_real_address() {
             (2, bytes.as_raw().wrapping_add(8))
         );
         assert_eq!(tail.cast::<u64>()?.len(), 1);
-        let memory = crate::foreign::other::RawMemory::new()?;
+        let memory = crate::support::other::RawMemory::new()?;
         let start = memory.ptr().cast::<u8>().wrapping_add(2);
         // SAFETY: the owner holds these bytes, and no work uses them.
         let shifted = unsafe { DeviceBuffer::from_raw(&rig.device, start, 8, memory) }?;

@@ -6,8 +6,8 @@ use cuda_graph::{Arena, ManagedBuffer, Result};
 use cuda_graph_sim::Config;
 
 use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
-use crate::basics::support::*;
 use crate::rig::{Rig, test};
+use crate::support::*;
 
 /// Runs one key for each size, with that many mebibytes of scratch.
 fn warm(

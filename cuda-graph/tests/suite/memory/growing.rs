@@ -6,8 +6,8 @@ use cuda_graph::{GrowingBuffer, Outcome, Result};
 use cuda_graph_sim::Config;
 
 use super::{WORDS, limited};
-use crate::basics::support::*;
 use crate::rig::{Mode, Rig, release_all, test};
+use crate::support::*;
 
 /// Adds `amount` to the first `len` elements, with the whole buffer as the argument.
 ///

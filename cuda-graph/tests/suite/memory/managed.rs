@@ -6,8 +6,8 @@ use cuda_graph::{Advice, Location, ManagedBuffer, sys};
 use cuda_graph_sim::Config;
 
 use super::WORDS;
-use crate::basics::support::*;
 use crate::rig::{Mode, test};
+use crate::support::*;
 
 #[test]
 fn kernels_copies_fills_and_host_functions_take_it_in_every_mode() {

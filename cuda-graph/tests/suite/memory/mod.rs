@@ -1,12 +1,16 @@
-//! Memory under pressure, and the kinds of it beyond plain buffers.
+//! Pools, guards, arenas and each kind of buffer, with room to spare and under pressure.
 
 mod arenas;
 mod casts;
 mod eviction;
 mod growing;
+mod guards;
 mod managed;
+pub mod pool;
 mod pressure;
 mod registered;
+mod reuse;
+mod scratch;
 mod server;
 #[cfg(unix)]
 mod sharing;
@@ -16,8 +20,8 @@ mod threads;
 use cuda_graph::prelude::*;
 use cuda_graph::{Arena, GraphOptions, ManagerOptions, PoolOptions, Result, Target};
 
-use crate::basics::support::MIB;
 use crate::rig::Rig;
+use crate::support::MIB;
 
 /// The `u32`s in a mebibyte.
 const WORDS: usize = MIB / 4;

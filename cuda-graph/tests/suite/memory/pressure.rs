@@ -8,8 +8,8 @@ use cuda_graph::{Arena, ExecOptions, Outcome, PoolOptions, Result};
 use cuda_graph_sim::{Child, Config, Fault, hold_back, kernels};
 
 use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
-use crate::basics::support::*;
 use crate::rig::{Rig, test};
+use crate::support::*;
 
 /// Runs a key on a fresh mebibyte of ones, which it then drops.
 fn run_on_fresh_input(

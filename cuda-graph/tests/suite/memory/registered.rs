@@ -7,8 +7,8 @@ use cuda_graph::prelude::*;
 use cuda_graph::{Rejected, Result, sys};
 use cuda_graph_sim::Fault;
 
-use crate::basics::support::*;
 use crate::rig::{Mode, Rig, test};
+use crate::support::*;
 
 fn register<O: AsMut<[u32]> + Send + 'static>(rig: &Rig, owner: O) -> Result<PinnedBuffer<u32>> {
     PinnedBuffer::register(&rig.device, owner).map_err(Rejected::into_error)

@@ -5,9 +5,9 @@ use cuda_graph::{Arena, Contents, GrowingBuffer, ManagerOptions, Result};
 use cuda_graph_sim::{hold_back, live, seed};
 
 use super::{WORDS, add_by_scratch, limited};
-use crate::basics::support::MIB;
 use crate::heap;
 use crate::rig::{Rig, test};
+use crate::support::MIB;
 
 const LIMIT: usize = 24;
 /// Sizes are multiples of this many elements, which is a quarter of a mebibyte.

@@ -6,8 +6,8 @@ use cuda_graph::prelude::*;
 use cuda_graph::{ImportedPool, PoolOptions, Result};
 use cuda_graph_sim::Config;
 
-use crate::basics::support::*;
 use crate::rig::{Mode, Rig, release_all, test};
+use crate::support::*;
 
 const LEN: usize = 100_000;
 /// Set in the importing process, to the tickets in JSON.

@@ -6,8 +6,8 @@ use cuda_graph::{Arena, Contents, GraphOptions, GrowingBuffer, Outcome, Result};
 use cuda_graph_sim::{Config, Fault};
 
 use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
-use crate::basics::support::*;
 use crate::rig::{Mode, test};
+use crate::support::*;
 
 /// Four mebibytes of sevens, in two mappings.
 fn cache(pool: &MemoryPool, stream: &Stream) -> Result<GrowingBuffer<u32>> {
@@ -134,15 +134,15 @@ fn an_arena_sleeps_under_a_manager_and_wakes_to_what_its_graphs_then_need() {
         arena.sleep()?;
         assert_eq!(
             (arena.is_asleep(), arena.bytes(), pool.stats()?.in_use),
-            (true, 256, 256)
+            (true, 0, 0)
         );
-        // A graph in a block, one in pages, and two new ones.
+        // Two graphs that it has, and two new ones.
         for len in [64, 8 * WORDS, 32, 40 * WORDS] {
             fails(run(len), Asleep, "the arena \"decode\" is asleep");
         }
         graphs.remove(&(32 * WORDS));
         arena.wake()?;
-        assert_eq!((arena.is_asleep(), arena.bytes()), (false, 8 * MIB + 256));
+        assert_eq!((arena.is_asleep(), arena.bytes()), (false, 8 * MIB));
         assert_eq!([run(64)?, run(8 * WORDS)?], [Outcome::Unchanged; 2]);
         assert_eq!(stream.download(&out)?, [5]);
         Ok(())

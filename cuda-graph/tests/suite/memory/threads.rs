@@ -8,8 +8,8 @@ use cuda_graph::{Arena, GrowingBuffer, Result};
 use cuda_graph_sim::seed;
 
 use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
-use crate::basics::support::*;
 use crate::rig::test;
+use crate::support::*;
 
 #[test]
 fn two_threads_both_wait_for_dropped_memory() {

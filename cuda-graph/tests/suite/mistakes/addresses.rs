@@ -6,9 +6,9 @@ use cuda_graph::{
     ManagerOptions, Outcome, Result,
 };
 
-use crate::basics::support::{SLOW, fails, run_once};
-use crate::foreign::other::{GRAPHS, N, Other, RawMemory, RawStream, add_weights, raw_copy};
 use crate::rig::{Mode, Rig, test};
+use crate::support::other::{GRAPHS, N, Other, RawMemory, RawStream, add_weights, raw_copy};
+use crate::support::{SLOW, fails, run_once};
 
 #[test]
 fn foreign_work_is_ordered_with_its_neighbours_by_the_buffer_that_it_does_not_declare() {

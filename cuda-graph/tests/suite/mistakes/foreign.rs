@@ -9,11 +9,11 @@ use cuda_graph::{
     ManagerOptions, Result,
 };
 
-use crate::basics::support::{assert_usable, fails, run_once};
-use crate::foreign::other::{
+use crate::rig::{Mode, Rig, release_all, test};
+use crate::support::other::{
     BYTES, GRAPHS, N, Other, RawMemory, RawStream, add_weights, allocate, call, made, raw_copy,
 };
-use crate::rig::{Mode, Rig, release_all, test};
+use crate::support::{assert_usable, fails, run_once};
 
 /// Other code, which is given a stream and one buffer to write.
 type Work<'a> = &'a dyn Fn(cudaStream_t, *mut u32) -> Result<()>;

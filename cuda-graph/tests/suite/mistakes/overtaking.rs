@@ -7,9 +7,9 @@ use std::thread;
 use cuda_graph::prelude::*;
 use cuda_graph::{ErrorKind, ForeignOptions, GraphBuilder, GraphOptions, Outcome, Result};
 
-use crate::basics::support::{fails, run_once};
-use crate::foreign::other::{GRAPHS, N, Other, RawMemory, add_weights};
 use crate::rig::{Mode, test};
+use crate::support::other::{GRAPHS, N, Other, RawMemory, add_weights};
+use crate::support::{fails, run_once};
 
 #[track_caller]
 fn overtakes<T>(result: Result<T>) {

@@ -8,9 +8,9 @@ use cuda_graph::{
     Arena, Contents, ErrorKind, GraphBuilder, GraphOptions, GrowingBuffer, ManagerOptions, Result,
 };
 
-use crate::basics::support::{MIB, fails, run_once};
-use crate::foreign::other::{N, raw_copy};
 use crate::rig::{Rig, test};
+use crate::support::other::{N, raw_copy};
+use crate::support::{MIB, fails, run_once};
 
 #[track_caller]
 fn asleep<T>(result: Result<T>) {

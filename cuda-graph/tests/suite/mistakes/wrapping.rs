@@ -5,9 +5,9 @@ use std::sync::Arc;
 use cuda_graph::prelude::*;
 use cuda_graph::{ErrorKind, Outcome, Result};
 
-use crate::basics::support::{SLOW, fails, invalid};
-use crate::foreign::other::{N, RawMemory, survives};
 use crate::rig::{Mode, Rig, test};
+use crate::support::other::{N, RawMemory, survives};
+use crate::support::{SLOW, fails, invalid};
 
 /// Wraps `len` elements from `start` on, with no owner.
 fn wrap(rig: &Rig, memory: &RawMemory, start: usize, len: usize) -> Result<DeviceBuffer<u32>> {

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::program::*;
-use crate::foreign::other::GRAPHS;
+use crate::support::other::GRAPHS;
 
 /// Often small, so that conditions go both ways.
 fn value() -> impl Strategy<Value = u32> {

@@ -10,8 +10,8 @@ use super::issue::raw_mix;
 use super::program::*;
 use super::sequential::{Effect, FACTOR, Memory, ramp};
 use super::world::{Lane, World, ensure, is_arena_clash};
-use crate::foreign::other::{call, made};
 use crate::rig::Mode;
+use crate::support::other::{call, made};
 
 /// The kinds of error with which the library refuses a mistake.
 const REFUSALS: [ErrorKind; 5] = [

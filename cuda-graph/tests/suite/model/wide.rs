@@ -5,8 +5,8 @@ use cuda_graph::{ForeignOptions, GraphOptions, ManagerOptions, Result, View, Vie
 use proptest::prelude::*;
 
 use super::{cases, runner};
-use crate::basics::support::ok;
 use crate::rig::{Rig, test};
+use crate::support::ok;
 
 const ROWS: usize = 4;
 /// The elements of a row. No phase has more nodes.
@@ -202,13 +202,11 @@ fn run(
         .iter()
         .map(|row| stream.upload(row))
         .collect::<Result<Vec<_>>>()?;
-    let (mut options, mut managed) = (
-        GraphOptions::new().exact(exact),
-        ManagerOptions::new().exact(exact),
-    );
+    let mut options = GraphOptions::new().exact(exact);
     if let Some(bytes) = budget {
-        (options, managed) = (options.scratch_budget(bytes), managed.scratch_budget(bytes));
+        options = options.scratch_budget(bytes);
     }
+    let managed = ManagerOptions::new().graph(options.clone());
     let mut issue = |q: &mut Queue<'_>, phases: &[Phase]| {
         phases.iter().for_each(|phase| phase.apply(&mut model));
         phases

@@ -11,7 +11,7 @@ use cuda_graph::prelude::*;
 use cuda_graph::{GraphOptions, Result, sys};
 use cuda_graph_sim::{Child, is_simulated};
 
-use crate::basics::support::{PATIENCE, in_child};
+use crate::support::{PATIENCE, in_child};
 
 const THREADS: u32 = 4;
 

@@ -78,7 +78,7 @@ pub fn captured(t: &Trial, rig: &Rig) -> Result<()> {
     t.step(|| {
         let mut session = stream.begin_capture()?;
         rig.add(&mut session.queue(), &mut all.x, 1)?;
-        session.abort();
+        drop(session);
         Ok(())
     })?;
     let graph = t.step(|| stream.capture(|q| all.issue(rig, q)))?;

@@ -120,7 +120,7 @@ pub fn allocations(t: &Trial, rig: &Rig) -> Result<()> {
     t.expect(&stream, &x, &[1])?;
     drop((exec, graph));
     t.step(|| rig.device.allocation_node_bytes())?;
-    t.step(|| rig.device.trim_allocation_nodes())
+    t.step(|| rig.device.trim())
 }
 
 pub fn raw_graphs(t: &Trial, rig: &Rig) -> Result<()> {

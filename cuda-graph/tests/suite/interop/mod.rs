@@ -1,0 +1,4 @@
+//! Other code's work in a graph.
+
+mod foreign;
+mod import;

@@ -1,0 +1,6 @@
+//! A recording's edges, lanes and scratch.
+
+mod budget;
+mod edges;
+mod lanes;
+mod scratch;
