@@ -1,6 +1,8 @@
 //! A `__global__` function, compiled by nvcc, as a node of a safe graph.
 
-use cuda_graph::{Device, ErrorKind, Graph, Kernel, LaunchConfig, Queue, Result, Stream};
+use cuda_graph::{
+    CaptureStream, Device, ErrorKind, Graph, Kernel, LaunchConfig, Queue, Result, Stream,
+};
 use cuda_graph_consumer::consumer_axpy_symbol;
 
 fn axpy(device: &Device) -> Result<Kernel> {
