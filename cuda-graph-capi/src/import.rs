@@ -7,12 +7,12 @@ use cuda_graph::binding::WithAddresses;
 use cuda_graph::sys::CUgraph_st;
 use cuda_graph::{Error, Graph};
 
-use crate::arguments::{Pending, cgr_access};
 use crate::buffer::cgr_buffer;
 use crate::foreign::{cgr_addressed_work, cgr_foreign_flags, options_of};
 use crate::graph::cgr_graph;
 use crate::handle::{create, device_of, get, put};
 use crate::options::{Choices, cgr_options};
+use crate::pending::{Pending, cgr_access};
 use crate::status::{Failure, boundary, cgr_status};
 
 /// Turns unchanged code, such as `<<<>>>` launches, cuBLAS and `cudaMallocAsync`, into an ordinary graph. Its

@@ -2,39 +2,13 @@
 
 use std::mem;
 
-use cuda_graph::{LaunchConfig, Priority};
+use cuda_graph::LaunchConfig;
 
 use crate::handle::get;
 use crate::kernel::cgr_kernel;
+use crate::pending::LaunchOptions;
 use crate::queue::{cgr_queue, issue, on_queue};
 use crate::status::cgr_status;
-
-/// What has been chosen for the next launch.
-#[derive(Default, PartialEq)]
-pub(crate) struct LaunchOptions {
-    cluster: Option<[u32; 3]>,
-    priority: Option<i32>,
-    l2_window: Option<(usize, f32)>,
-    cooperative: bool,
-    programmatic: bool,
-}
-
-impl LaunchOptions {
-    fn apply(self, mut config: LaunchConfig) -> LaunchConfig {
-        if let Some(blocks) = self.cluster {
-            config = config.cluster(blocks);
-        }
-        if let Some(level) = self.priority {
-            config = config.priority(Priority::Level(level));
-        }
-        if let Some((argument, hit_ratio)) = self.l2_window {
-            config = config.l2_window(argument, hit_ratio);
-        }
-        config
-            .cooperative(self.cooperative)
-            .programmatic(self.programmatic)
-    }
-}
 
 fn choose(queue: *mut cgr_queue, choice: impl FnOnce(&mut LaunchOptions)) -> cgr_status {
     on_queue(queue, |_, next| {

@@ -40,6 +40,8 @@ mod kernel;
 
 mod queue;
 
+mod pending;
+
 mod arguments;
 
 mod launch;
@@ -75,6 +77,6 @@ mod header;
 pub use self::{
     arena::*, arguments::*, buffer::*, control::*, event::*, exec::*, foreign::*, graph::*,
     growing::*, import::*, kernel::*, launch::*, manager::*, node::*, operations::*, options::*,
-    owner::cgr_destructor, patch::*, pinned::*, pool::*, profile::*, queue::*, status::*,
-    stream::*, string::*,
+    owner::cgr_destructor, patch::*, pending::*, pinned::*, pool::*, profile::*, queue::*,
+    status::*, stream::*, string::*,
 };

@@ -6,12 +6,12 @@ use std::ptr;
 use cuda_graph::binding::{self, node_from_number};
 use cuda_graph::{LaunchConfig, Refusal};
 
-use crate::arguments::{Declared, Number, cgr_access, cgr_number, struct_with, writes};
 use crate::buffer::cgr_buffer;
 use crate::exec::cgr_exec;
 use crate::graph::cgr_graph;
 use crate::handle::{get, raw_bytes, slice_of};
 use crate::node::cgr_node;
+use crate::pending::{Declared, Number, cgr_access, cgr_number, struct_with, writes};
 use crate::status::{boundary, cgr_status};
 
 /// Replaces a kernel's argument number `index`, counted from 0, with a value of the same size. The value must hold

@@ -4,10 +4,10 @@ use std::ffi::c_void;
 
 use cuda_graph::{PinnedBuffer, binding};
 
-use crate::arguments::{cgr_access, writes};
 use crate::buffer::{Memory, cgr_buffer};
 use crate::handle::{create, device_of, get, put, raw_bytes};
 use crate::owner::{Owner, cgr_destructor};
+use crate::pending::{cgr_access, writes};
 use crate::status::{Failure, Result, boundary, cgr_status};
 
 /// Allocates zeroed host memory that the device can reach, so that copies to and from it do not block.

@@ -6,9 +6,9 @@ use cuda_graph::Profile;
 
 use crate::exec::cgr_exec;
 use crate::handle::{create, destroy, get, nanoseconds, put};
-use crate::status::{Failure, boundary, cgr_status};
+use crate::status::{Failure, boundary, c_string, cgr_status};
 use crate::stream::cgr_stream;
-use crate::string::{c_string, give_string};
+use crate::string::give_string;
 
 /// When each node of one launch ran.
 pub struct cgr_profile {

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cuda_graph::{NodeId, Queue};
 
-use crate::arguments::Pending;
 use crate::handle::{get, put};
 use crate::owner::{Owner, cgr_destructor};
+use crate::pending::Pending;
 use crate::status::{CGR_WRONG_CONTEXT, Failure, Result, boundary, catching, cgr_status};
 use crate::stream::cgr_stream;
 

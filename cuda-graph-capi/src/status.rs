@@ -6,8 +6,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cuda_graph::{Error, ErrorKind};
 
-use crate::string::c_string;
-
 /// The release that this header came from, as `major * 1000000 + minor * 1000 + patch`.
 pub const CGR_RELEASE: u32 = 2000;
 
@@ -177,6 +175,10 @@ impl From<Error> for Failure {
         }
         Self::new(status, message)
     }
+}
+
+pub(crate) fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
 }
 
 /// Turns a panic into a failure.

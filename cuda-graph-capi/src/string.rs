@@ -4,11 +4,7 @@ use std::ffi::{CString, c_char};
 use std::ptr;
 
 use crate::handle::put;
-use crate::status::{Result, boundary, cgr_status};
-
-pub(crate) fn c_string(text: &str) -> CString {
-    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
-}
+use crate::status::{Result, boundary, c_string, cgr_status};
 
 /// The whole of a function that gives text. `out` is null after a failure.
 ///

@@ -1,4 +1,4 @@
-// Kernels for tests. Their twins and their documentation are in src/kernels.rs.
+// Kernels for tests. src/kernels.rs describes them, and their twins are in src/model/twin/ready_made.rs.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;

@@ -1,4 +1,4 @@
-// A kernel for tests that sets a conditional handle. Its twin is in src/kernels.rs.
+// A kernel for tests that sets a conditional handle. Its twin is in src/model/twin/ready_made.rs.
 
 extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
 

@@ -1,4 +1,4 @@
-// Kernels for tests that use a module's variables. Their twins are in src/kernels.rs.
+// Kernels for tests that use a module's variables. Their twins are in src/model/twin/ready_made.rs.
 
 typedef unsigned int u32;
 

@@ -1,5 +1,5 @@
 // arch: compute_90
-// Kernels for tests that need compute capability 9.0. Their twins are in src/kernels.rs.
+// Kernels for tests that need compute capability 9.0. Their twins are in src/model/twin/ready_made.rs.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;

@@ -147,16 +147,17 @@ mod harness;
 #[doc(hidden)]
 pub mod kernels;
 mod model;
-mod twin;
 mod violation;
+mod watch;
 
 #[doc(hidden)]
 pub use api::{devices_with_a_context, in_simulated_call};
 pub use config::Config;
 pub use harness::backend::{hold_back, init, is_simulated, reseed, seed};
-pub use harness::calls::{Fault, count_calls, log_calls};
+pub use harness::calls::{count_calls, log_calls};
 pub use harness::child::Child;
 pub use harness::exclusive::{exclusive, take_violations};
 pub use harness::live::{Live, leak_checked, live};
-pub use twin::{Launch, Written, register};
+pub use model::twin::{Launch, Written, register};
 pub use violation::{Violation, ViolationKind};
+pub use watch::Fault;

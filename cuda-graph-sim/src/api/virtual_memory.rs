@@ -12,12 +12,12 @@ use cuda_graph_sys::driver::{
 use super::argument::{Argument, Out};
 use super::driver::enter;
 use super::memory::free_now;
-use crate::harness::calls::observe;
 use crate::model::Lock;
 use crate::model::error::{Code, INVALID, Result, ensure, unmodelled};
 use crate::model::mappings::{PAGE, Physical};
 use crate::model::memory::{Source, already_freed};
 use crate::model::thread::LAST_ERROR;
+use crate::watch::observe;
 
 /// The runtime's interception does not see the driver's calls, so this shows them to its observer.
 fn observed(name: &'static str, call: impl FnOnce(&mut Lock) -> Result) -> CUresult {

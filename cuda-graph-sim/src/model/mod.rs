@@ -22,6 +22,7 @@ pub mod schedule;
 pub mod stream;
 pub mod thread;
 pub mod transfer;
+pub mod twin;
 pub mod update;
 pub mod variable;
 pub mod work;

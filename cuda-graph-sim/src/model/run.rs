@@ -6,8 +6,8 @@ use super::error::Code;
 use super::history::{Actor, Label};
 use super::host::Job;
 use super::schedule::{Origin, Point};
+use super::twin::{self, Ending};
 use super::work::{Branch, Work};
-use crate::twin::{self, Ending};
 use crate::{Violation, ViolationKind};
 
 /// A loop that gets this far is taken to be endless.

@@ -2,6 +2,7 @@
 
 mod builtin;
 mod launch;
+mod ready_made;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -22,7 +23,7 @@ type Twin = Arc<dyn Fn(&Launch<'_>) + Send + Sync>;
 pub(crate) type Pair = (&'static str, fn(&Launch<'_>));
 
 static TWINS: LazyLock<RwLock<HashMap<String, Twin>>> = LazyLock::new(|| {
-    let known = builtin::TWINS.iter().chain(crate::kernels::TWINS);
+    let known = builtin::TWINS.iter().chain(ready_made::TWINS);
     RwLock::new(
         known
             .map(|&(name, twin)| (name.to_owned(), Arc::new(twin) as Twin))
