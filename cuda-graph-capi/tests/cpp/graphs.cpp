@@ -86,8 +86,8 @@ TEST(an_import_has_no_allocations_and_takes_new_inputs) {
 }
 
 TEST(an_audit_finds_memory_that_was_not_declared) {
-    auto x = rig.cell(0);
-    uint32_t *address = x.data();
+    const auto cell = foreign_cell();
+    uint32_t *address = cell.get();
     const auto graph =
         Graph::record(0, [&](Queue &q) { q.foreign([&](CUstream_st *on) { return set_bytes(on, address, 1); }); });
     CHECK(graph.stat(CGR_GRAPH_OUTSIDE_ALLOCATIONS) == 1 && graph.stat(CGR_GRAPH_FREED_ALLOCATIONS) == 0);

@@ -34,8 +34,9 @@ use crate::runtime::{forked, lock};
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 ///
-/// An arena takes memory in pages of 2 MiB, at addresses that it reserves. If it can reserve none, as on a device
-/// without virtual memory, it takes blocks from its pool instead. It then holds more if small graphs are made
+/// An arena takes memory in pages of 2 MiB. While it is so small that whole pages would waste much,
+/// which is never the case above 6.4 MiB, it takes blocks from its pool instead. On a device
+/// without virtual memory it always takes blocks, and then holds more if small graphs are made
 /// before large ones.
 #[derive(Clone)]
 pub struct Arena(Arc<ArenaInner>);
@@ -47,10 +48,9 @@ struct ArenaInner {
 
 #[derive(Default)]
 struct ArenaState {
-    /// Reserved when the first graph needs memory.
-    range: Option<Arc<ArenaRange>>,
     blocks: Vec<Arc<Resource>>,
-    /// Whether the arena must do without a range, and so has blocks.
+    range: Option<Arc<ArenaRange>>,
+    /// Whether the arena must do without a range.
     only_blocks: bool,
     name: Option<Box<str>>,
     asleep: bool,
@@ -103,7 +103,7 @@ impl Arena {
     }
 
     /// Puts the arena to sleep: waits for the launches of its graphs, and gives its pages back to
-    /// the device.
+    /// the device. It keeps the few blocks that it took from its pool.
     ///
     /// Until the arena is [woken](Self::wake), launching or making a graph that has scratch in it
     /// fails with [`Asleep`](crate::ErrorKind::Asleep). The library does not see launches of a raw
@@ -124,13 +124,14 @@ impl Arena {
         }
         // If it is asleep already, another thread may still be waiting to give the pages back, so go on.
         state.asleep = true;
-        let work = match &state.range {
-            Some(range) => device.begin_sleep(&range.resource),
-            None => Ok(Points::new()),
-        };
+        let work: Result<Vec<Points>> = state
+            .resources()
+            .map(|one| device.begin_sleep(one))
+            .collect();
         let wakes = state.wakes;
         drop(state);
-        let waited = work.and_then(|work| device.run(|| work.iter().try_for_each(Point::wait)));
+        let waited =
+            work.and_then(|work| device.run(|| work.iter().flatten().try_for_each(Point::wait)));
         let mut state = lock(&self.0.state);
         match (&waited, &state.range) {
             _ if state.wakes != wakes => {}
@@ -172,12 +173,23 @@ impl Arena {
         state.check_awake().map(|()| state.blocks.clone())
     }
 
-    /// The range in which scratch goes, or `None` if it goes in blocks.
-    pub(crate) fn range(&self) -> Result<Option<Arc<ArenaRange>>> {
+    /// The range, if that is a better place than a new block for `bytes` more of a graph's scratch.
+    pub(crate) fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
         let mut state = self.state()?;
         state.check_awake()?;
-        if state.range.is_none() && !state.only_blocks {
-            state.range = ArenaRange::reserve(self.pool())?;
+        if state.only_blocks || state.uses_range() {
+            return Ok(state.range.clone());
+        }
+        let Some(page) = page_size(self.device())? else {
+            return Ok(None);
+        };
+        // Blocks will do while pages would hold a quarter more than they.
+        let in_blocks = bytes + state.blocks.iter().map(|block| block.bytes).sum::<usize>();
+        if in_blocks + in_blocks / 4 < bytes.next_multiple_of(page) {
+            return Ok(None);
+        }
+        if state.range.is_none() {
+            state.range = ArenaRange::reserve(self.pool(), page)?;
             state.only_blocks = state.range.is_none();
             if let (Some(range), Some(name)) = (&state.range, &state.name) {
                 range.resource.set_name(name);
@@ -192,6 +204,7 @@ impl Arena {
             .allocate(self.device().service()?, bytes, MemoryKind::Arena)?;
         block.leave_to_graphs();
         let mut state = self.state()?;
+        state.check_awake()?;
         if let Some(name) = &state.name {
             block.set_name(name);
         }
@@ -199,10 +212,11 @@ impl Arena {
         Ok(block)
     }
 
-    /// Lets go of the blocks that no graph uses, except the largest.
+    /// Lets go of the blocks that no graph uses, except the largest while the range is empty.
     pub(crate) fn shed(&self) {
+        let in_range = self.peek(|state| state.uses_range());
         let largest = self.peek(|state| state.blocks.iter().map(|block| block.bytes).max());
-        self.0.drop_unused_blocks(largest);
+        self.0.drop_unused_blocks(largest.filter(|_| !in_range));
     }
 
     fn state(&self) -> Result<MutexGuard<'_, ArenaState>> {
@@ -226,6 +240,11 @@ impl ArenaState {
             .chain(self.range.iter().map(|range| &range.resource))
     }
 
+    /// Whether some graph has scratch in the range.
+    fn uses_range(&self) -> bool {
+        self.range.as_ref().is_some_and(|range| range.needed() > 0)
+    }
+
     fn check_awake(&self) -> Result<()> {
         if self.asleep {
             return Err(MemoryKind::Arena.asleep_error(self.name.as_deref()));
@@ -236,6 +255,9 @@ impl ArenaState {
     fn wake(&mut self) -> Result<()> {
         if let Some(range) = &self.range {
             range.wake()?;
+        }
+        for block in &self.blocks {
+            block.set_asleep(false);
         }
         (self.asleep, self.wakes) = (false, self.wakes + 1);
         Ok(())

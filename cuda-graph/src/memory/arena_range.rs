@@ -9,10 +9,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::MemoryPool;
-use super::pages::page_size;
 use super::range::ReservedRange;
 use crate::device::{MemoryKind, ReleaseAfter, Resource, SharedUse};
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::runtime::lock;
 use crate::track::{Access, Span};
 
@@ -39,20 +38,13 @@ pub(crate) struct Lease {
 struct EndedLease(Arc<ArenaRange>, usize);
 
 impl ArenaRange {
-    /// A range as large as the pool could ever fill, or `None` if no addresses can be had.
-    pub(super) fn reserve(pool: &MemoryPool) -> Result<Option<Arc<Self>>> {
-        let Some(page) = page_size(pool.device())? else {
-            return Ok(None);
-        };
+    /// A range as large as the pool could ever fill, or `None` if arenas have their share of addresses.
+    pub(super) fn reserve(pool: &MemoryPool, page: usize) -> Result<Option<Arc<Self>>> {
         let bytes = pool.capacity().next_multiple_of(page);
         if RESERVED.load(Ordering::Relaxed) + bytes > MOST_RESERVED {
             return Ok(None);
         }
-        let (range, resource) = match ReservedRange::reserve(pool, MemoryKind::Arena, bytes, page) {
-            // As under `ulimit -v`.
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(None),
-            reserved => reserved?,
-        };
+        let (range, resource) = ReservedRange::reserve(pool, MemoryKind::Arena, bytes, page)?;
         RESERVED.fetch_add(bytes, Ordering::Relaxed);
         resource.leave_to_graphs();
         Ok(Some(Arc::new(Self {

@@ -132,17 +132,24 @@ fn default_value(id: Id) -> [u8; size_of::<Value>()] {
 /// # Safety
 /// `function` is loaded.
 unsafe fn describe(function: CUfunction) -> Result<ForeignFunction> {
-    // SAFETY: the caller's promise; the outputs are valid places. The name is a C string that the driver owns.
+    // SAFETY: the caller's promise; the outputs are valid places.
     unsafe {
-        let name = CStr::from_ptr(out(|name| driver!(cuFuncGetName(name, function)))?);
         Ok(ForeignFunction {
             handle: function.addr(),
-            name: name.to_string_lossy().into_owned(),
+            name: name_of(function)?,
             parameters: parameter_layout(|index, offset, bytes| {
                 driver!(cuFuncGetParamInfo(function, index, offset, bytes))
             })?,
         })
     }
+}
+
+/// # Safety
+/// `function` is loaded.
+unsafe fn name_of(function: CUfunction) -> Result<String> {
+    // SAFETY: the caller's promise; the output is a valid place. The name is a C string that the driver owns.
+    let name = unsafe { CStr::from_ptr(out(|name| driver!(cuFuncGetName(name, function)))?) };
+    Ok(name.to_string_lossy().into_owned())
 }
 
 /// The arguments end to end, with no padding between them.
@@ -201,7 +208,10 @@ unsafe fn packed_arguments(launch: &KernelParams) -> Option<&[u8]> {
 /// # Safety
 /// `node` is a live kernel node, and no other thread uses its graph.
 pub(crate) unsafe fn kernel_name(node: RawNode) -> Option<String> {
-    // SAFETY: the caller's promise.
-    let (kernel, _) = unsafe { KernelReader::default().read(node) }.ok()?;
-    Some(kernel.function.name.clone())
+    // SAFETY: the caller's promise. The node keeps its function loaded.
+    unsafe {
+        let launch: KernelParams =
+            out(|launch| driver!(cuGraphKernelNodeGetParams(node.0, launch))).ok()?;
+        name_of(launch.func).ok()
+    }
 }

@@ -6,9 +6,9 @@ impl KernelArgs for Mine {} //~ E0277
 
 impl KernelArg for Mine {} //~ E0277
 
-impl Operands for Mine { type Shape = (); } //~ E0277
+impl Operands for Mine { type ClosureArgs = (); } //~ E0277
 
-impl Operand for Mine { type Shape = (); } //~ E0277
+impl Operand for Mine { type ClosureArgs = (); } //~ E0277
 
 impl Source<Mine> for View<'_, u8> {} //~ E0277
 

@@ -3,14 +3,13 @@
 use cuda_graph::prelude::*;
 use cuda_graph::{Error, GraphBuilder, Strides, sys};
 
-use cuda_graph_sim::{Config, Fault};
+use cuda_graph_sim::Fault;
 
 use crate::rig::test;
-use crate::support::on_machine;
 
 #[test]
 fn an_arena_lets_go_of_blocks_that_its_graphs_have_outgrown() {
-    on_machine(Config::default().without_virtual_memory(), |rig| {
+    test(|rig| {
         const STEP: usize = 1024;
         const STEPS: usize = 40;
         let stream = rig.stream();

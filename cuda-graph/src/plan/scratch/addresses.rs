@@ -1,8 +1,8 @@
 //! Giving a recording's scratch addresses in an arena.
 //!
-//! Scratch goes into an open segment of no fixed size, which gets memory only when addresses are needed. So a whole
-//! recording usually grows the arena just once. If the arena has a range, the segment lies there and stays open.
-//! Otherwise each of the arena's blocks is a segment too, and the open one is closed when it gets a new block.
+//! What fits in none of the arena's blocks goes into an open segment of no fixed size. That gets memory only
+//! when addresses are needed, so a whole recording usually grows the arena just once. If the memory is a new
+//! block, the segment is closed at that size. If it is the arena's range, the segment stays open for good.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -22,8 +22,8 @@ const OPEN: usize = isize::MAX as usize / 2;
 pub(crate) trait ScratchMemory: Default {
     /// The blocks that it has.
     fn blocks(&self) -> Result<Vec<Arc<Resource>>>;
-    /// The arena's range, if it has no blocks and takes none.
-    fn range(&self) -> Result<Option<Arc<ArenaRange>>>;
+    /// The arena's range, if `bytes` more should go there and not into a new block.
+    fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>>;
     fn add_block(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>>;
     /// Lets go of the blocks that growing has made useless.
     fn shed(&self);
@@ -35,8 +35,9 @@ impl ScratchMemory for Option<Arena> {
         self.as_ref().map_or(Ok(Vec::new()), Arena::blocks)
     }
 
-    fn range(&self) -> Result<Option<Arc<ArenaRange>>> {
-        self.as_ref().map_or(Ok(None), Arena::range)
+    fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
+        self.as_ref()
+            .map_or(Ok(None), |arena| arena.range_for(bytes))
     }
 
     fn add_block(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>> {
@@ -96,6 +97,8 @@ pub(crate) struct AddressMap<M> {
     grew: bool,
     /// A block for each segment but the open one, or `None` if it was given back unused.
     blocks: Vec<Option<Arc<Resource>>>,
+    /// Where the open segment lies or will lie, once that is known to be no block.
+    range: Option<Arc<ArenaRange>>,
     lease: Option<Lease>,
     /// Empty until the first temporary is placed.
     segments: Vec<Segment>,
@@ -116,6 +119,11 @@ impl<M: ScratchMemory> AddressMap<M> {
         Self {
             memory,
             blocks: previous.memory.blocks.iter().cloned().map(Some).collect(),
+            range: previous
+                .memory
+                .lease
+                .as_ref()
+                .map(|lease| lease.range.clone()),
             earlier: previous.ranges.clone(),
             ..Self::default()
         }
@@ -175,7 +183,8 @@ impl<M: ScratchMemory> AddressMap<M> {
                 .map(|block| block.slot)
                 .collect();
             let mut others = self.memory.blocks()?;
-            others.retain(|block| !known.contains(&block.slot));
+            // A block that came before a preferred range could take a temporary that lay in the range.
+            others.retain(|block| self.range.is_none() && !known.contains(&block.slot));
             self.blocks.extend(others.into_iter().map(Some));
             let sizes = self.blocks.iter().flatten().map(|block| block.bytes);
             self.segments.extend(sizes.map(unused));
@@ -262,7 +271,10 @@ impl<M: ScratchMemory> AddressMap<M> {
         if bytes <= self.lease.as_ref().map_or(0, |lease| lease.span.len()) {
             return Ok(());
         }
-        if let Some(range) = self.memory.range()? {
+        if self.range.is_none() {
+            self.range = self.memory.range_for(bytes)?;
+        }
+        if let Some(range) = &self.range {
             // No child that comes later may reach higher, so a longer lease starts where the last one did.
             let start = self.avoided_end(&range.resource);
             self.lease = Some(range.lease(Span::new(start, bytes))?);

@@ -68,7 +68,7 @@ impl ScratchMemory for FakeArena {
         Ok(self.0.clone())
     }
 
-    fn range(&self) -> Result<Option<Arc<ArenaRange>>> {
+    fn range_for(&self, _: usize) -> Result<Option<Arc<ArenaRange>>> {
         Ok(None)
     }
 

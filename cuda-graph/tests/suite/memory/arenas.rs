@@ -101,8 +101,8 @@ fn a_manager_that_sees_batches_grow_holds_the_largest_and_then_nothing() {
 }
 
 #[test]
-fn a_trim_takes_the_last_block_of_an_arena_without_a_range() {
-    on_machine(Config::default().without_virtual_memory(), |rig| {
+fn a_trim_takes_a_small_arenas_last_block() {
+    test(|rig| {
         let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
         let mut out = stream.zeroed(1)?;
         let (run, log) =
@@ -174,8 +174,7 @@ fn foreign_work_keeps_its_addresses_while_the_step_after_it_grows() {
         let (mut out, mut captures) = (stream.zeroed(1)?, 0);
         for mebibytes in [1, 8, 2, 24] {
             graphs.run(&0, &stream, |q| {
-                let (mut small, mut large) =
-                    (q.scratch::<u32>(64)?, q.scratch::<u32>(4 * WORDS - 64)?);
+                let (mut small, mut large) = (q.scratch::<u32>(64)?, q.scratch::<u32>(4 * WORDS)?);
                 for target in [&mut small, &mut large] {
                     let bytes = target.len() * 4;
                     // SAFETY: it writes the buffer that it is given, and depends on nothing else.

@@ -63,8 +63,8 @@ fn a_block_that_two_streams_used_is_reused_once_the_other_has_finished() {
 }
 
 #[test]
-fn buffers_are_rounded_up_for_reuse_and_an_arenas_blocks_are_not() {
-    on_machine(Config::default().without_virtual_memory(), |rig| {
+fn buffers_are_rounded_up_for_reuse_and_arenas_are_not() {
+    test(|rig| {
         let (stream, pool) = (rig.stream(), caching(rig, PoolOptions::new())?);
         let arena = Arena::new(&pool);
         Graph::record_with(&rig.device, GraphOptions::new().arena(&arena), |q| {

@@ -93,7 +93,7 @@ fn forks_do_not_share_scratch_or_wait_for_it() {
 fn graphs_that_share_an_arena_take_turns_and_it_never_moves() {
     test(|rig| {
         let mut streams = [rig.stream(), rig.stream(), rig.stream()];
-        for lengths in [[MIB / 2, 512, 64], [64, 512, MIB / 2]] {
+        for (lengths, most) in [([4096, 512, 64], 4096), ([64, 512, 4096], 4672)] {
             let pool = MemoryPool::new(&rig.device)?;
             let (arena, mut all) = (Arena::new(&pool), Vec::new());
             for (stream, len) in streams.iter_mut().zip(lengths) {
@@ -103,7 +103,7 @@ fn graphs_that_share_an_arena_take_turns_and_it_never_moves() {
                 })?;
                 all.push((graph.instantiate()?, out));
             }
-            assert_eq!(arena.bytes(), 2 * MIB);
+            assert!((4 * 4096..=4 * most).contains(&arena.bytes()), "{arena:?}");
             assert_eq!(pool.stats()?.in_use, arena.bytes());
             drop(arena);
             for ((exec, _), stream) in all.iter().zip(&streams).cycle().take(9) {

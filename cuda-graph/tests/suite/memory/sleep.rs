@@ -134,15 +134,15 @@ fn an_arena_sleeps_under_a_manager_and_wakes_to_what_its_graphs_then_need() {
         arena.sleep()?;
         assert_eq!(
             (arena.is_asleep(), arena.bytes(), pool.stats()?.in_use),
-            (true, 0, 0)
+            (true, 256, 256)
         );
-        // Two graphs that it has, and two new ones.
+        // A graph in a block, one in pages, and two new ones.
         for len in [64, 8 * WORDS, 32, 40 * WORDS] {
             fails(run(len), Asleep, "the arena \"decode\" is asleep");
         }
         graphs.remove(&(32 * WORDS));
         arena.wake()?;
-        assert_eq!((arena.is_asleep(), arena.bytes()), (false, 8 * MIB));
+        assert_eq!((arena.is_asleep(), arena.bytes()), (false, 8 * MIB + 256));
         assert_eq!([run(64)?, run(8 * WORDS)?], [Outcome::Unchanged; 2]);
         assert_eq!(stream.download(&out)?, [5]);
         Ok(())

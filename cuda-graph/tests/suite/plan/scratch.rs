@@ -8,8 +8,6 @@ use crate::support::graphs::{assert_fails, cells, read, record};
 
 const LEN: usize = 1024;
 const BYTES: usize = 4 * LEN;
-/// A shared arena takes whole pages.
-const PAGE: usize = 2 << 20;
 
 /// `out += value`, by way of scratch whose fill depends on nothing.
 fn add_through_scratch(
@@ -62,10 +60,7 @@ fn branches_get_scratch_of_their_own_and_chains_reuse_it() {
 fn a_childs_scratch_is_apart_from_its_parents() {
     test(|rig| {
         let (stream, arena) = (rig.stream(), Arena::new(rig.device.pool()?));
-        for (options, each) in [
-            (GraphOptions::new(), BYTES),
-            (GraphOptions::new().arena(&arena), PAGE),
-        ] {
+        for options in [GraphOptions::new(), GraphOptions::new().arena(&arena)] {
             let [mut inner, mut outer] = cells(&stream, [0; 2]);
             let (child, _) = Graph::record_with(&rig.device, options.clone(), |q| {
                 add_through_scratch(rig, q, &mut inner, 1)
@@ -77,7 +72,7 @@ fn a_childs_scratch_is_apart_from_its_parents() {
                 let last = q.child(&child)?;
                 q.after(&[last]).copy(&live.view(..1)?, &mut outer)
             })?;
-            assert_eq!(parent.memory().scratch, 2 * each);
+            assert_eq!(parent.memory().scratch, 2 * BYTES);
             parent.instantiate()?.launch(&stream)?;
             assert_eq!(read(&stream, [&inner, &outer]), [2, 7]);
         }
@@ -101,10 +96,7 @@ fn graphs_in_one_arena_share_its_bytes_and_take_turns() {
                 .instantiate()?,
             );
         }
-        assert_eq!(
-            (arena.bytes(), rig.device.pool()?.stats()?.in_use),
-            (PAGE, BYTES + 2 * 4)
-        );
+        assert_eq!(arena.bytes(), BYTES);
         drop(arena);
         (0..40).try_for_each(|turn| execs[turn % 2].launch(&streams[turn % 2]))?;
         assert_eq!(read(&streams[0], outs.each_ref()), [20, 2000]);
