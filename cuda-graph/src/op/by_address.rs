@@ -33,9 +33,10 @@ pub(crate) fn words_among(args: &[Arg<'_>]) -> impl Iterator<Item = usize> {
 }
 
 /// Whether a kernel's by-value argument could hold the address of one of the library's buffers.
-#[inline]
+#[inline(always)]
 pub(crate) fn may_hold_address(value: &[u8]) -> bool {
-    words_of(value).any(is_exposed)
+    // With the length known, as in a typed launch, a small number then costs nothing.
+    value.len() >= size_of::<usize>() && words_of(value).any(is_exposed)
 }
 
 impl KernelInfo {

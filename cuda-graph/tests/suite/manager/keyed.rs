@@ -147,7 +147,7 @@ fn buckets_share_a_few_graphs_and_one_arena() {
         );
         assert_eq!(
             (graphs.keys(), arena.bytes(), graphs.stats()?.memory.scratch),
-            (vec![4, 16, 64], 4 * 8192 * 64, 4 * 8192 * 64)
+            (vec![4, 16, 64], 4096 * 64, 4096 * 64)
         );
         Ok(())
     });
