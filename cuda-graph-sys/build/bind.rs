@@ -32,6 +32,7 @@ const DRIVER_FUNCTIONS: &[&str] = &[
     "cuGraphAddKernelNode_v12000",
     "cuGraphExecKernelNodeSetParams_v12000",
     "cuGraphKernelNodeGetParams_v12000",
+    "cuLaunchKernelEx_v11060",
     "cuMemAddressFree_v10020",
     "cuMemAddressReserve_v10020",
     "cuMemCreate_v10020",

@@ -44,7 +44,11 @@ fn build() -> Result<(), String> {
     } else {
         let requested =
             variable("CUDA_GRAPH_LINK").map(|text| Link::parse(&text.to_string_lossy()));
-        (find_toolkit(&target)?, requested.transpose()?)
+        let by_feature = cfg!(feature = "load").then_some(Link::Load);
+        (
+            find_toolkit(&target)?,
+            requested.transpose()?.or(by_feature),
+        )
     };
     let toolkit = toolkit.as_ref();
     let link = Link::choose(requested, toolkit, &target, loader_finds)?;

@@ -144,7 +144,7 @@ pub use crate::graph::{
     CaptureSession, CaptureStream, Condition, ConditionHandle, Graph, GraphBuilder, GraphMemory,
     GraphOptions, NodeInfo, NodeKind, Topology,
 };
-pub use crate::interop::{Audit, ImportOptions, ImportReport};
+pub use crate::interop::{Audit, ImportOptions, ImportReport, Launch};
 #[cfg(feature = "cudarc")]
 pub use crate::interop::{CudaSlices, CudarcOperands, CudarcStream};
 #[cfg(feature = "nvrtc")]

@@ -12,7 +12,7 @@ use cuda_graph_sys::driver::{
 
 use super::argument::{Argument, Out, array, pointer};
 use super::graph::kernel_of;
-use super::{context, exec, graph, library, virtual_memory};
+use super::{context, exec, graph, launch, library, virtual_memory};
 use crate::model::error::{Result, unmodelled};
 use crate::model::{Lock, thread};
 
@@ -51,6 +51,7 @@ pub unsafe fn entry_point(
         b"cuGraphKernelNodeGetParams" => {
             function!(kernel_params as PFN_cuGraphKernelNodeGetParams_v12000)
         }
+        b"cuLaunchKernelEx" => function!(launch_kernel as PFN_cuLaunchKernelEx_v11060),
         b"cuPointerGetAttributes" => {
             function!(pointer_attributes as PFN_cuPointerGetAttributes_v7000)
         }
@@ -175,6 +176,27 @@ unsafe extern "C" fn set_kernel(
             node.addr(),
             Some(&mut for_runtime(&*params)),
         )
+    })
+}
+
+/// # Safety
+///
+/// As for [`launch::extended`].
+unsafe extern "C" fn launch_kernel(
+    config: *const types::CUlaunchConfig,
+    function: types::CUfunction,
+    arguments: *mut *mut c_void,
+    _extra: *mut *mut c_void,
+) -> CUresult {
+    // SAFETY: the caller's promise.
+    enter("cuLaunchKernelEx", |sim| unsafe {
+        let (config, size) = (&*config, |x, y, z| sys::dim3 { x, y, z });
+        let mut same = sys::cudaLaunchConfig_t::default();
+        same.gridDim = size(config.gridDimX, config.gridDimY, config.gridDimZ);
+        same.blockDim = size(config.blockDimX, config.blockDimY, config.blockDimZ);
+        (same.dynamicSmemBytes, same.stream) = (config.sharedMemBytes as usize, config.hStream);
+        (same.attrs, same.numAttrs) = (config.attrs.cast(), config.numAttrs);
+        launch::extended(sim, Some(&same), function.addr(), arguments)
     })
 }
 

@@ -9,7 +9,7 @@ use super::exec::ExecState;
 use crate::device::SharedUse;
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
-use crate::kernel::{ArgKind, KernelInfo, LaunchConfig};
+use crate::kernel::{ArgKind, Kernel, KernelInfo, LaunchConfig};
 use crate::memory::{Region, Source, Target};
 use crate::node_id::NodeId;
 use crate::op::{
@@ -63,6 +63,33 @@ impl GraphExec {
         })
     }
 
+    /// Replaces the kernel, the shape and the arguments of the launch at `node`, for later launches.
+    ///
+    /// # Errors
+    /// As for [`set_args`](Self::set_args) and [`set_config`](Self::set_config).
+    ///
+    /// # Safety
+    /// The launch meets the contract of [`Queue::launch`](crate::Queue::launch).
+    pub unsafe fn set_launch(
+        &self,
+        node: NodeId,
+        new: &Kernel,
+        config: LaunchConfig,
+        args: impl KernelArgs,
+    ) -> Result<()> {
+        args.with_kernel_args(|given| {
+            Op::check_real(given)?;
+            self.set(node, |old| {
+                let action = new.action(replacing(launch(old)?.1, config));
+                if !args.kinds_fit(&new.0) {
+                    args.check(&new.0)?;
+                }
+                let work = |args: &[Arg<'_>]| NodeWork::new(Op::new(&action, args), None);
+                Ok(new.0.with_implied(given, work))
+            })
+        })
+    }
+
     /// Replaces one argument of the kernel at `node`, for later launches. `index` counts the
     /// arguments that the kernel was given, from 0.
     ///
@@ -84,12 +111,8 @@ impl GraphExec {
     ///
     /// # Safety
     /// The launch still meets the contract of [`Queue::launch`](crate::Queue::launch).
-    pub unsafe fn set_config(&self, node: NodeId, mut config: LaunchConfig) -> Result<()> {
-        self.change_config(node, |current| {
-            // A capture may have given it the stream's.
-            config.attributes.priority = config.attributes.priority.or(current.attributes.priority);
-            *current = config;
-        })
+    pub unsafe fn set_config(&self, node: NodeId, config: LaunchConfig) -> Result<()> {
+        self.change_config(node, |current| *current = replacing(current, config))
     }
 
     pub(crate) fn change_config(
@@ -174,9 +197,19 @@ impl GraphExec {
     }
 }
 
+/// `new`, with the priority of `old` if it names none. A capture may have given `old` its stream's priority.
+fn replacing(old: &LaunchConfig, mut new: LaunchConfig) -> LaunchConfig {
+    new.attributes.priority = new.attributes.priority.or(old.attributes.priority);
+    new
+}
+
 fn kernel(work: &NodeWork) -> Result<&KernelInfo> {
+    launch(work).map(|(kernel, _)| kernel)
+}
+
+fn launch(work: &NodeWork) -> Result<(&KernelInfo, &LaunchConfig)> {
     match &work.action {
-        Action::Kernel(kernel, _) => Ok(kernel),
+        Action::Kernel(kernel, config) => Ok((kernel, config)),
         _ => Err(Error::refused(
             Refusal::NodeKind,
             "it is not one of the library's kernel nodes",

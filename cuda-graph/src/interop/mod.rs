@@ -11,7 +11,7 @@ mod import;
 mod raw_graphs;
 
 pub use audit::Audit;
-pub use import::{ImportOptions, ImportReport};
+pub use import::{ImportOptions, ImportReport, Launch};
 
 #[cfg(feature = "cudarc")]
 pub use self::cudarc::{CudaSlices, CudarcOperands, CudarcStream};

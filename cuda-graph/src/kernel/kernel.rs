@@ -9,7 +9,9 @@ use cuda_graph_sys::{self as sys, cudaError_t};
 
 use super::contents::KernelFacts;
 use super::parameter::Parameter;
-use super::{Attributes, Dim3, KernelResources, KindSet, LaunchConfig, Module, RawAttribute};
+use super::{
+    Attributes, Dim3, DriverFunction, KernelResources, KindSet, LaunchConfig, Module, RawAttribute,
+};
 use crate::device::{Device, Resource};
 use crate::error::{Result, bail};
 use crate::runtime::{RawHandle, check_mode, cuda, out};
@@ -24,7 +26,7 @@ pub struct Kernel(pub(crate) Arc<KernelInfo>);
 
 pub(crate) struct KernelInfo {
     pub(crate) raw: RawHandle<c_void>,
-    /// Whether `raw` is a `CUfunction` that was read from a capture. The runtime takes none of those.
+    /// Whether `raw` is the driver's `CUfunction`, which the runtime does not take.
     pub(crate) is_driver_function: bool,
     /// What other code launched it with that a `LaunchConfig` cannot hold. An exec can change none of it.
     pub(crate) raw_attributes: Vec<RawAttribute>,
@@ -86,6 +88,23 @@ impl Kernel {
                 KernelOrigin::default(),
             )
         })
+    }
+
+    /// Wraps a function that other code loaded with the driver's API, such as one of cudarc's.
+    ///
+    /// As with [`from_symbol`](Self::from_symbol), declare the variables that it uses. The code that loaded it
+    /// also stays in charge of its attributes, such as how much shared memory it may have.
+    ///
+    /// # Safety
+    /// `function` is a `CUfunction` of the primary context of `device`. It stays loaded while anything uses it.
+    #[doc(alias = "CUfunction")]
+    pub unsafe fn from_function(device: &Device, function: *const c_void) -> Result<Self> {
+        if function.is_null() {
+            bail!(InvalidArgument, "the function's handle is null");
+        }
+        // SAFETY: the caller's promise.
+        let function = device.run_relaxed(|| unsafe { DriverFunction::of(function as _) })?;
+        Ok(function.kernel(*device, Vec::new()))
     }
 
     /// # Safety
@@ -159,15 +178,15 @@ impl Kernel {
         &self.0.parameters
     }
 
-    /// Returns the raw handle, as `cudaLaunchKernel` takes it. Ownership does not pass to the
-    /// caller.
+    /// Returns the raw handle, as `cudaLaunchKernel` takes it, or the `CUfunction` if the kernel was
+    /// made from one. Ownership does not pass to the caller.
     pub fn as_raw(&self) -> *const c_void {
         self.0.raw.0
     }
 }
 
 /// Where each parameter of a kernel lies, given the call that asks for the offset and the size of one.
-pub(crate) fn parameter_layout(
+pub(super) fn parameter_layout(
     ask: impl Fn(usize, &mut usize, &mut usize) -> Result<()>,
 ) -> Result<Vec<Range<usize>>> {
     let mut layout = Vec::new();
@@ -182,38 +201,34 @@ pub(crate) fn parameter_layout(
     }
 }
 
-impl KernelInfo {
-    /// The kernel of a captured launch. CUDA has accepted that launch, so the kernel's own limits are not asked for.
-    pub(crate) fn of_capture(
-        device: Device,
-        function: RawHandle<c_void>,
-        name: &str,
-        parameters: &[Range<usize>],
-        raw_attributes: Vec<RawAttribute>,
-    ) -> Self {
-        let threads_per_block = device.limits().threads_per_block;
-        Self {
-            raw: function,
+impl DriverFunction {
+    /// The function as a kernel. Its own limits are not asked for, and are left to CUDA to check.
+    pub(crate) fn kernel(&self, device: Device, raw_attributes: Vec<RawAttribute>) -> Kernel {
+        Kernel(Arc::new(KernelInfo {
+            raw: RawHandle(self.handle as *mut c_void),
             is_driver_function: true,
             raw_attributes,
             device,
-            name: name.into(),
-            parameters: parameters.iter().map(Range::len).collect(),
+            name: self.name.as_str().into(),
+            parameters: self.parameters.iter().map(Range::len).collect(),
             required_cluster: None,
             resources: KernelResources {
-                threads_per_block,
+                threads_per_block: device.limits().threads_per_block,
                 ..KernelResources::default()
             },
-            quick_threads: threads_per_block,
+            // The quick launch goes through the runtime.
+            quick_threads: 0,
             kinds: Box::default(),
             refused_kinds: KindSet::default(),
             variables: Box::default(),
             never_waits: false,
             shared_allowed: AtomicU32::new(u32::MAX),
             _module: None,
-        }
+        }))
     }
+}
 
+impl KernelInfo {
     #[inline]
     pub(crate) fn same(&self, other: &Self) -> bool {
         (self.raw, self.device) == (other.raw, other.device)
@@ -228,5 +243,14 @@ impl KernelInfo {
         }
     }
 }
+
+/// Kernels are equal if they are the same code on the same device, and carry the same attributes.
+impl PartialEq for Kernel {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.same(&other.0)
+    }
+}
+
+impl Eq for Kernel {}
 
 debug_as!(Kernel, |this| name: this.0.name, device: this.0.device);

@@ -1,7 +1,7 @@
 //! What a kernel takes of a multiprocessor, and how many of its blocks fit there.
 
 use super::{Kernel, KernelInfo, LaunchConfig};
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::runtime::{cuda, out};
 
 /// The registers and memory that the compiler assigned to a kernel, from [`Kernel::resources`].
@@ -48,7 +48,8 @@ pub enum OccupancyLimit {
 }
 
 impl Kernel {
-    /// Returns the registers, shared memory and local memory that the kernel uses.
+    /// Returns the registers, shared memory and local memory that the kernel uses. They are not
+    /// known for a kernel that was made from a [`CUfunction`](Self::from_function), and are then 0.
     #[doc(alias = "cudaFuncGetAttributes")]
     pub fn resources(&self) -> KernelResources {
         self.0.resources
@@ -118,6 +119,12 @@ impl Kernel {
 
 impl KernelInfo {
     pub(super) fn resident_blocks(&self, threads: u32, shared_bytes: u32) -> Result<u32> {
+        if self.is_driver_function {
+            bail!(
+                Unsupported,
+                "the occupancy of a CUfunction is not known; ask the code that loaded it"
+            );
+        }
         // SAFETY: the kernel is loaded, and the output is a valid place.
         let ask = |blocks: &mut i32| unsafe {
             cuda!(cudaOccupancyMaxActiveBlocksPerMultiprocessor(

@@ -10,9 +10,9 @@ use super::kernel_call::launch_attributes;
 use super::{Action, Arg, Op, may_hold_address, sealed::KernelArgs};
 use crate::device::{EnqueueKind, ResourceUse, Stream, is_device_full};
 use crate::error::Result;
-use crate::kernel::{KernelInfo, LaunchConfig};
+use crate::kernel::{KernelInfo, LaunchConfig, as_attribute};
 use crate::memory::SharedRef;
-use crate::runtime::cuda;
+use crate::runtime::{cuda, driver};
 use crate::track::Span;
 
 /// Checks and issues the usual launch in one pass over its arguments, since a program makes thousands
@@ -91,7 +91,7 @@ pub(super) unsafe fn launch(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        if config.attributes.is_plain() {
+        if config.attributes.is_plain() && !function.is_driver_function {
             launch_without_attributes(function, config, args, stream)
         } else {
             launch_with_attributes(function, config, args, l2_window, stream)
@@ -141,6 +141,17 @@ unsafe fn launch_with_attributes(
         };
         attribute.val.programmaticStreamSerializationAllowed = 1;
         attributes.push(attribute);
+    }
+    if function.is_driver_function {
+        attributes.extend(function.raw_attributes.iter().map(as_attribute));
+        let mut raw = sys::driver::CUlaunchConfig::default();
+        [raw.gridDimX, raw.gridDimY, raw.gridDimZ] = config.grid.0;
+        [raw.blockDimX, raw.blockDimY, raw.blockDimZ] = config.block.0;
+        (raw.sharedMemBytes, raw.hStream) = (config.shared_bytes, stream);
+        (raw.attrs, raw.numAttrs) = (attributes.as_mut_ptr().cast(), attributes.len() as u32);
+        let (function, no_extras) = (function.raw.0.cast(), std::ptr::null_mut());
+        // SAFETY: the caller's promise. The driver and the runtime lay an attribute out alike.
+        return unsafe { driver!(cuLaunchKernelEx(&raw, function, args, no_extras)) };
     }
     let mut raw = sys::cudaLaunchConfig_t::default();
     (raw.gridDim, raw.blockDim) = (config.grid.raw(), config.block.raw());

@@ -2,21 +2,20 @@
 //! functions, and not kernels from a module or from cuBLAS.
 
 use std::collections::hash_map::Entry;
-use std::ffi::CStr;
 use std::sync::Arc;
 use std::{mem, slice};
 
 use cuda_graph_sys::driver::{
     CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as BUFFER_POINTER,
     CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as BUFFER_SIZE, CU_LAUNCH_PARAM_END_AS_INT as END,
-    CUDA_KERNEL_NODE_PARAMS_v2 as KernelParams, CUfunction,
+    CUDA_KERNEL_NODE_PARAMS_v2 as KernelParams,
 };
 use cuda_graph_sys::{cudaError_t, cudaLaunchAttributeID as Id, cudaLaunchAttributeValue as Value};
 use rustc_hash::FxHashMap;
 
-use super::{ForeignFunction, ForeignKernel, RawNode};
+use super::{ForeignKernel, RawNode};
 use crate::error::Result;
-use crate::kernel::{Dim3, LaunchConfig, RawAttribute, parameter_layout};
+use crate::kernel::{Dim3, DriverFunction, LaunchConfig, RawAttribute};
 use crate::runtime::{cuda, driver, out};
 
 /// CUDA cannot list a node's attributes, so every number below this is tried. CUDA 13.0 uses half of them.
@@ -24,7 +23,7 @@ const ATTRIBUTE_IDS: u32 = 32;
 
 pub(super) struct KernelReader {
     /// The functions so far, by the addresses of their handles.
-    functions: FxHashMap<usize, Arc<ForeignFunction>>,
+    functions: FxHashMap<usize, Arc<DriverFunction>>,
     /// The attributes that are wanted, less those that CUDA has refused to read.
     attribute_ids: Vec<Id>,
 }
@@ -61,7 +60,9 @@ impl KernelReader {
                 out(|launch| driver!(cuGraphKernelNodeGetParams(node.0, launch)))?;
             let function = match self.functions.entry(launch.func.addr()) {
                 Entry::Occupied(known) => known.get().clone(),
-                Entry::Vacant(new) => new.insert(Arc::new(describe(launch.func)?)).clone(),
+                Entry::Vacant(new) => new
+                    .insert(Arc::new(DriverFunction::of(launch.func)?))
+                    .clone(),
             };
             let grid = [launch.gridDimX, launch.gridDimY, launch.gridDimZ];
             let block = [launch.blockDimX, launch.blockDimY, launch.blockDimZ];
@@ -129,34 +130,11 @@ fn default_value(id: Id) -> [u8; size_of::<Value>()] {
     bytes
 }
 
-/// # Safety
-/// `function` is loaded.
-unsafe fn describe(function: CUfunction) -> Result<ForeignFunction> {
-    // SAFETY: the caller's promise; the outputs are valid places.
-    unsafe {
-        Ok(ForeignFunction {
-            handle: function.addr(),
-            name: name_of(function)?,
-            parameters: parameter_layout(|index, offset, bytes| {
-                driver!(cuFuncGetParamInfo(function, index, offset, bytes))
-            })?,
-        })
-    }
-}
-
-/// # Safety
-/// `function` is loaded.
-unsafe fn name_of(function: CUfunction) -> Result<String> {
-    // SAFETY: the caller's promise; the output is a valid place. The name is a C string that the driver owns.
-    let name = unsafe { CStr::from_ptr(out(|name| driver!(cuFuncGetName(name, function)))?) };
-    Ok(name.to_string_lossy().into_owned())
-}
-
 /// The arguments end to end, with no padding between them.
 ///
 /// # Safety
 /// `launch` was read from a node of `function` that is still live.
-unsafe fn arguments_of(launch: &KernelParams, function: &ForeignFunction) -> Vec<u8> {
+unsafe fn arguments_of(launch: &KernelParams, function: &DriverFunction) -> Vec<u8> {
     // SAFETY: the caller's promise.
     let (packed, mut all) = (unsafe { packed_arguments(launch) }, Vec::new());
     for (index, parameter) in function.parameters.iter().enumerate() {
@@ -212,6 +190,6 @@ pub(crate) unsafe fn kernel_name(node: RawNode) -> Option<String> {
     unsafe {
         let launch: KernelParams =
             out(|launch| driver!(cuGraphKernelNodeGetParams(node.0, launch))).ok()?;
-        name_of(launch.func).ok()
+        DriverFunction::name_of(launch.func).ok()
     }
 }

@@ -34,8 +34,7 @@ pub(crate) use finding::{cases_of, refuse_unsafe_copies};
 pub(crate) use graph::{RawGraph, RawNode, add_missing_edges, node_type};
 pub(crate) use kernel_reader::kernel_name;
 pub(crate) use node::{
-    CopyRows, FillRows, ForeignCopy, ForeignFunction, ForeignKernel, ForeignNode, ForeignWork,
-    WORD, word_starts,
+    CopyRows, FillRows, ForeignCopy, ForeignKernel, ForeignNode, ForeignWork, WORD, word_starts,
 };
 pub(crate) use outside::OutsideAllocations;
 pub(crate) use reader::{NodeReader, ReadNode};

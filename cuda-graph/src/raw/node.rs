@@ -7,7 +7,7 @@ use cuda_graph_sys::{cudaGraphNodeType, cudaMemcpyKind};
 use smallvec::{SmallVec, smallvec};
 
 use super::RawNode;
-use crate::kernel::{LaunchConfig, RawAttribute};
+use crate::kernel::{DriverFunction, LaunchConfig, RawAttribute};
 
 /// The size of an address.
 pub(crate) const WORD: usize = size_of::<usize>();
@@ -41,19 +41,10 @@ pub(crate) enum ForeignWork {
 
 #[derive(PartialEq)]
 pub(crate) struct ForeignKernel {
-    pub(crate) function: Arc<ForeignFunction>,
+    pub(crate) function: Arc<DriverFunction>,
     pub(crate) config: LaunchConfig,
     /// The attributes that `config` cannot hold, unless they have their default value.
     pub(crate) attributes: Vec<RawAttribute>,
-}
-
-#[derive(PartialEq, Eq)]
-pub(crate) struct ForeignFunction {
-    /// The address of the driver's `CUfunction`.
-    pub(crate) handle: usize,
-    pub(crate) name: String,
-    /// Where each parameter lies when the arguments are packed into one block.
-    pub(crate) parameters: Vec<Range<usize>>,
 }
 
 /// A copy of `layers` stacks of rows. A side that is a CUDA array has the address 0.

@@ -42,6 +42,7 @@ table! {
     cuGraphAddKernelNode: PFN_cuGraphAddKernelNode_v12000,
     cuGraphExecKernelNodeSetParams: PFN_cuGraphExecKernelNodeSetParams_v12000,
     cuGraphKernelNodeGetParams: PFN_cuGraphKernelNodeGetParams_v12000,
+    cuLaunchKernelEx: PFN_cuLaunchKernelEx_v11060,
     cuMemAddressFree: PFN_cuMemAddressFree_v10020,
     cuMemAddressReserve: PFN_cuMemAddressReserve_v10020,
     cuMemCreate: PFN_cuMemCreate_v10020,

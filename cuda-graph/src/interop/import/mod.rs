@@ -26,6 +26,7 @@ mod capture;
 mod dependencies;
 mod host_memory;
 mod import;
+mod launches;
 mod node;
 mod order;
 mod pointers;
@@ -34,4 +35,5 @@ mod report;
 mod translate;
 
 pub use import::ImportOptions;
+pub use launches::Launch;
 pub use report::ImportReport;

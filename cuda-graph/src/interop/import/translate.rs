@@ -3,22 +3,22 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytemuck::bytes_of;
 use rustc_hash::FxHashSet;
 
 use super::dependencies::{Dependencies, NodeDependencies};
 use super::node::{CapturedNode, GRANULE};
 use super::pointers::{CapturedMemory, Memory, Pointer, Temporary};
-use crate::device::{MemoryKind, Resource};
+use crate::device::{Device, MemoryKind, Resource};
 use crate::error::{ErrorKind, Result, bail};
-use crate::kernel::{Builtin, KernelInfo, LaunchConfig};
-use crate::memory::{MemoryRef, Region, SharedRef};
+use crate::kernel::{Builtin, Kernel, LaunchConfig};
+use crate::memory::{MemoryRef, Region};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, Op, ValueBytes};
 use crate::plan::{EdgeKind, Plan, PlanOrigin, Vertex};
 use crate::queue::{FillElement, with_fill};
-use crate::raw::{CopyRows, Fact, FillRows, ForeignFunction, ForeignWork, WORD};
+use crate::raw::{CopyRows, Fact, FillRows, ForeignWork, WORD};
 use crate::record::Recorder;
-use crate::runtime::RawHandle;
 use crate::track::{Access, Span};
 
 /// The regions that stand for a capture's memory in the recording.
@@ -53,21 +53,9 @@ pub(super) fn translate(
         };
         let id = match &node.work {
             ForeignWork::Kernel(kernel) => {
-                let ForeignFunction {
-                    handle,
-                    name,
-                    parameters,
-                } = &*kernel.function;
-                let (handle, attributes) =
-                    (RawHandle(*handle as *mut _), kernel.attributes.clone());
-                let function = KernelInfo::of_capture(
-                    regions.outside.device,
-                    handle,
-                    name,
-                    parameters,
-                    attributes,
-                );
-                let action = Action::Kernel(SharedRef::Owned(function.into()), kernel.config);
+                let own =
+                    (kernel.function).kernel(regions.outside.device, kernel.attributes.clone());
+                let action = own.action(kernel.config);
                 submit(&action, regions.kernel_args(node, pointers))
             }
             ForeignWork::Copy(copy) => {
@@ -307,15 +295,25 @@ fn fill(
             submit,
         );
     }
+    let (kernel, config) = fill_kernel(device, &rows)?;
+    let mut args = vec![Arg::Direct(target, Access::Write)];
+    args.extend(fill_values(&rows).map(|value| Arg::Value(ValueBytes::Borrowed(value))));
+    submit(&kernel.action(config), args)
+}
+
+/// The launch that fills any rows. Its arguments are the target's address, and then [`fill_values`].
+pub(super) fn fill_kernel(device: Device, rows: &FillRows) -> Result<(Kernel, LaunchConfig)> {
     let most_threads = device.multiprocessors() as usize * 2048;
-    let config = LaunchConfig::for_elements(elements.min(most_threads));
-    let args = vec![
-        Arg::Direct(target, Access::Write),
-        Arg::value(&rows.width),
-        Arg::value(&rows.height),
-        Arg::value(&rows.pitch),
-        Arg::value(&rows.value),
-        Arg::value(&rows.element),
-    ];
-    submit(&Builtin::FillRows.on(device)?.action(config), args)
+    let config = LaunchConfig::for_elements((rows.width * rows.height).min(most_threads));
+    Ok((Builtin::FillRows.on(device)?.clone(), config))
+}
+
+pub(super) fn fill_values(rows: &FillRows) -> [&[u8]; 5] {
+    [
+        bytes_of(&rows.width),
+        bytes_of(&rows.height),
+        bytes_of(&rows.pitch),
+        bytes_of(&rows.value),
+        bytes_of(&rows.element),
+    ]
 }

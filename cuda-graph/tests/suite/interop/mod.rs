@@ -2,3 +2,4 @@
 
 mod foreign;
 mod import;
+mod launches;
