@@ -2,11 +2,11 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{Device, Module, Result, Tensor, bail};
 
-use crate::{Options, Outputs, Stats};
+use crate::{Options, Outputs, Stats, lock};
 
 /// The wrapped function with its types erased. It is shared with the thread that captures it.
 pub(crate) type Function = Arc<Mutex<dyn FnMut(&[&Tensor]) -> Result<Vec<Tensor>> + Send>>;
@@ -138,11 +138,6 @@ pub(crate) fn call_eagerly(
 ) -> Result<Vec<Tensor>> {
     stats.eager_calls += 1;
     lock(function)(inputs)
-}
-
-/// A panic in the function leaves nothing of ours half changed, so poison is ignored.
-pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Module for Graphed<1> {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
-use crate::graphed::lock;
+use crate::lock;
 
 /// A decoder's keys and values in tensors of a fixed size, so that every step has the same shapes.
 ///

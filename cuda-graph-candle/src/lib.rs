@@ -27,16 +27,27 @@
 #[cfg(feature = "cuda")]
 mod cuda;
 mod graphed;
+#[cfg(feature = "cuda")]
+mod hooks;
 mod kv_cache;
 mod not_graphable;
 mod options;
 mod outputs;
+mod traced;
 
 pub use graphed::Graphed;
 pub use kv_cache::{KvCache, KvStep};
 pub use not_graphable::NotGraphable;
 pub use options::{Options, Stats};
 pub use outputs::Outputs;
+pub use traced::{Traced, TracedStats};
+
+/// A panic in a wrapped function leaves nothing of ours half changed, so poison is ignored.
+fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/candle.md")]

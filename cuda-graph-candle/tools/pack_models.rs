@@ -7,7 +7,7 @@
 
 #[path = "../examples/common/mod.rs"]
 mod common;
-#[path = "../examples/generate/decoder.rs"]
+#[path = "../examples/fixed_shapes/decoder.rs"]
 mod decoder;
 #[path = "../examples/embed/encoder.rs"]
 mod encoder;

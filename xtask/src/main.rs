@@ -92,7 +92,7 @@ enum Task {
         #[arg(long)]
         matrix: bool,
     },
-    /// Lint cuda-graph-candle and test it on the CPU
+    /// Lint cuda-graph-candle, and test it on the CPU and on the simulator
     Candle {
         /// Instead, build it for CUDA and put its programs and models in this folder
         #[arg(long, value_name = "DIR")]

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use cuda_graph_candle::{Graphed, Options};
 
 use crate::by_hand::ByHand;
@@ -80,7 +80,7 @@ pub fn measure<const N: usize>(
     })
 }
 
-fn bits(output: &Tensor) -> Result<Vec<u32>> {
-    let values = output.flatten_all()?.to_vec1()?;
+pub fn bits(output: &Tensor) -> Result<Vec<u32>> {
+    let values = output.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
     Ok(values.into_iter().map(f32::to_bits).collect())
 }

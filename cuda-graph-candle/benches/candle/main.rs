@@ -8,15 +8,21 @@ mod calls;
 #[path = "../../examples/common/mod.rs"]
 mod common;
 #[allow(dead_code, reason = "the rest is for the example")]
-#[path = "../../examples/generate/decoder.rs"]
+#[path = "../../examples/fixed_shapes/decoder.rs"]
 mod decoder;
 #[allow(dead_code, reason = "the rest is for the example")]
 #[path = "../../examples/embed/encoder.rs"]
 mod encoder;
 mod import;
+#[allow(dead_code, reason = "the rest is for the tests")]
+#[path = "../../tests/suite/made_up.rs"]
+mod made_up;
 mod models;
-#[path = "../../examples/generate/seeded.rs"]
+#[path = "../../examples/common/seeded.rs"]
 mod seeded;
+#[path = "../../examples/generate/stock.rs"]
+mod stock;
+mod traced;
 
 use std::path::PathBuf;
 
@@ -27,6 +33,9 @@ use clap::Parser;
 /// Measures candle models on a GPU
 #[derive(Parser)]
 struct Args {
+    /// Measure only the rows of this wrapper
+    #[arg(value_parser = ["traced", "graphed"])]
+    only: Option<String>,
     /// Also write a line for each row to this file: id, ratio, ours, baseline
     #[arg(long)]
     tsv: Option<PathBuf>,
@@ -87,7 +96,17 @@ fn main() -> Result<()> {
         "row", "ours", "baseline", "ratio"
     );
 
-    let minilm = models::minilm(device)?;
+    if args.only.as_deref() != Some("graphed") {
+        tsv += &traced::rows(device)?;
+    }
+    if args.only.as_deref() != Some("traced") {
+        tsv += &graphed_rows(device)?;
+    }
+    Ok(args.tsv.map_or(Ok(()), |path| std::fs::write(path, tsv))?)
+}
+
+fn graphed_rows(device: &Device) -> Result<String> {
+    let (mut tsv, minilm) = (String::new(), models::minilm(device)?);
     for (suffix, shape) in [("", (1, 16)), ("_8x64", (8, 64))] {
         let times = calls::measure(&minilm, device, || models::minilm_inputs(shape, device))?;
         let target = |bound| suffix.is_empty().then_some(bound);
@@ -131,5 +150,5 @@ fn main() -> Result<()> {
     );
     let cost = import::time(&step, &models::decoder_inputs(device)?)?;
     tsv += &row("import_cost", cost, Ratio::Cost(Some(4.0)));
-    Ok(args.tsv.map_or(Ok(()), |path| std::fs::write(path, tsv))?)
+    Ok(tsv)
 }

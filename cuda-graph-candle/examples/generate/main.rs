@@ -1,31 +1,35 @@
-//! Continues a prompt with a small language model, each step of which runs as a graph.
+//! Continues a prompt with one of candle-transformers' own decoders, with and without `Traced`.
 
 #[path = "../common/mod.rs"]
 mod common;
-mod decoder;
+#[path = "../common/seeded.rs"]
 mod seeded;
+mod stock;
 
-use std::io::{Write, stdout};
+use std::fs::File;
+use std::io::{BufReader, Write, stdout};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
-use candle_core::{Device, Error, Tensor};
+use anyhow::{Context, Result, ensure};
+use candle_core::{Device, Tensor};
 use candle_transformers::models::llama::{LlamaConfig, LlamaEosToks};
 use clap::Parser;
-use cuda_graph_candle::{Graphed, Options};
+use cuda_graph_candle::Traced;
 
-use decoder::Decoder;
-
-/// The prompt, two warm-ups and the capture come first, and are not timed.
-const UNTIMED_TOKENS: usize = 4;
+use stock::Decoder;
 
 /// Continues a prompt, always with the likeliest token
 #[derive(Parser)]
 struct Args {
-    /// A folder with config.json, tokenizer.json and model.safetensors, or a name on the model hub
-    #[arg(long, default_value = decoder::MODEL)]
+    /// A folder with a Llama's config.json, tokenizer.json and model.safetensors, or a name on the model hub
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
+    /// Take the weights from a GGUF file of a Llama or a Qwen3, and only the tokenizer from the model.
+    /// It is a path, or owner/model/file on the hub
+    #[arg(long, conflicts_with = "seeded")]
+    gguf: Option<PathBuf>,
     /// The most tokens to add
     #[arg(long, default_value = "128")]
     tokens: NonZeroUsize,
@@ -46,54 +50,95 @@ fn main() -> Result<()> {
     } else {
         Device::cuda_if_available(0)?
     };
-    let config: LlamaConfig = common::load_config(&args.model)?;
     let tokenizer = common::load_tokenizer(&args.model)?;
-    let prompt = tokenizer
-        .encode(args.prompt.as_str(), true)
-        .map_err(anyhow::Error::msg)?;
+    let prompt = (tokenizer.encode(args.prompt.as_str(), true)).map_err(anyhow::Error::msg)?;
     ensure!(!prompt.is_empty(), "the prompt is empty");
-    let weights = match args.seeded {
-        true => seeded::seeded_weights(device.bf16_default_to_f32(), &device),
-        false => common::load_weights(&args.model, device.bf16_default_to_f32(), &device)?,
+    let (mut model, ends) = load(&args, &device)?;
+    let task = Task {
+        prompt: prompt.get_ids(),
+        most_tokens: args.tokens.get(),
+        ends,
+        device: &device,
     };
-    let decoder = Decoder::load(
-        &weights,
-        &config,
-        prompt.len().saturating_add(args.tokens.get()),
-    )?;
-    let cache = decoder.cache.clone();
 
-    let options = Options::new().import(true);
-    // SAFETY: all that varies is in the inputs, and in the cache, which is updated in place. The kernels are candle's.
-    let step = unsafe {
-        Graphed::with_options(&device, options, move |[tokens, at]| {
-            decoder.forward(tokens, at)
-        })
-    }?;
+    let mut text = tokenizer.decode_stream(true);
+    print!("{}", args.prompt);
+    let traced = Traced::new(&device)?;
+    let mut wrapped = |tokens: &Tensor, position| traced.call(|| model(tokens, position));
+    let (tokens, first) = task.run(&mut wrapped, |token| {
+        let piece = text.step(token).map_err(anyhow::Error::msg)?;
+        print!("{}", piece.unwrap_or_default());
+        Ok(stdout().flush()?)
+    })?;
+    println!();
+    let (_, again) = task.run(&mut wrapped, |_| Ok(()))?;
+    let (plain_tokens, plain) = task.run(&mut model, |_| Ok(()))?;
+    ensure!(tokens == plain_tokens, "plain candle gave other tokens");
+    if let (Some(plain), Some(first), Some(again)) = (plain, first, again) {
+        eprintln!(
+            "tokens a second: {plain:.0} plain; traced, {first:.0} at first and then {again:.0}"
+        );
+    }
+    eprintln!("{:?}: {}", device.location(), traced.stats());
+    Ok(())
+}
 
-    let ends = match config.eos_token_id {
-        Some(LlamaEosToks::Single(end)) => vec![end],
-        Some(LlamaEosToks::Multiple(ends)) => ends,
+/// The model, and the tokens that end its text.
+fn load(args: &Args, device: &Device) -> Result<(Decoder, Vec<u32>)> {
+    if let Some(gguf) = &args.gguf {
+        let path = match gguf.to_str().and_then(|name| name.rsplit_once('/')) {
+            Some((model, file)) if !gguf.exists() => common::model_file(model, file)?,
+            _ => gguf.clone(),
+        };
+        let load = || stock::gguf(&mut BufReader::new(File::open(&path)?), device);
+        let (model, end) = load().with_context(|| format!("cannot load {}", path.display()))?;
+        return Ok((model, Vec::from_iter(end)));
+    }
+    let config: LlamaConfig = common::load_config(&args.model)?;
+    let weights = if args.seeded {
+        seeded::seeded_weights(device.bf16_default_to_f32(), device)
+    } else {
+        common::load_weights(&args.model, device.bf16_default_to_f32(), device)?
+    };
+    let ends = match &config.eos_token_id {
+        Some(LlamaEosToks::Single(end)) => vec![*end],
+        Some(LlamaEosToks::Multiple(ends)) => ends.clone(),
         None => Vec::new(),
     };
-    let (mut text, mut times) = (tokenizer.decode_stream(true), Vec::new());
-    print!("{}", args.prompt);
-    let take = |token| {
-        times.push(Instant::now());
-        print!(
-            "{}",
-            text.step(token).map_err(Error::msg)?.unwrap_or_default()
-        );
-        stdout().flush()?;
-        Ok(times.len() < args.tokens.get() && !ends.contains(&token))
-    };
-    let forward = |tokens: &Tensor, at: &Tensor| step.call([tokens, at]);
-    decoder::generate(prompt.get_ids(), &cache, &device, forward, take)?;
-    println!();
-    if let Some(timed @ [first, .., last]) = times.get(UNTIMED_TOKENS - 1..) {
-        let rate = (timed.len() - 1) as f64 / (*last - *first).as_secs_f64();
-        eprintln!("{rate:.1} tokens a second, after the first {UNTIMED_TOKENS}");
+    Ok((stock::llama(&weights, &config)?, ends))
+}
+
+struct Task<'a> {
+    prompt: &'a [u32],
+    most_tokens: usize,
+    ends: Vec<u32>,
+    device: &'a Device,
+}
+
+impl Task<'_> {
+    /// Hands each new token to `show`. Returns them all, and how many came in a second after the first two. Those
+    /// include the prompt, and loading the kernels.
+    fn run(
+        &self,
+        model: &mut impl FnMut(&Tensor, usize) -> candle_core::Result<Tensor>,
+        mut show: impl FnMut(u32) -> Result<()>,
+    ) -> Result<(Vec<u32>, Option<f64>)> {
+        let (mut tokens, mut position, mut times) = (self.prompt.to_vec(), 0, Vec::new());
+        while times.len() < self.most_tokens {
+            let input = Tensor::new(&tokens[position..], self.device)?.unsqueeze(0)?;
+            let token = stock::likeliest(&model(&input, position)?)?;
+            times.push(Instant::now());
+            position = tokens.len();
+            tokens.push(token);
+            show(token)?;
+            if self.ends.contains(&token) {
+                break;
+            }
+        }
+        let rate = match times[..] {
+            [_, second, .., last] => Some((times.len() - 2) as f64 / (last - second).as_secs_f64()),
+            _ => None,
+        };
+        Ok((tokens, rate))
     }
-    eprintln!("{:?}: {}", device.location(), step.stats());
-    Ok(())
 }

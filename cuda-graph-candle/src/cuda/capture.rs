@@ -6,14 +6,14 @@ use std::sync::Arc;
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{Result, Tensor};
 use cuda_graph::{
-    Arena, Device, ErrorKind, ExecOptions, FindingKind, ForeignOptions, Graph, GraphOptions,
+    Arena, CaptureStream, Device, ErrorKind, ExecOptions, FindingKind, ForeignOptions, Graph, GraphOptions,
     ImportOptions, ImportReport, Stream,
 };
 
 use super::replay::Replay;
 use super::{Signature, cuda_error, tensors};
-use crate::NotGraphable;
-use crate::graphed::{Function, lock};
+use crate::graphed::Function;
+use crate::{NotGraphable, lock};
 
 /// How a capture ended.
 pub(super) enum Captured {

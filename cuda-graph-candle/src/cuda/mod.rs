@@ -21,6 +21,7 @@ mod turns;
 mod worker;
 
 pub(crate) use runner::Runner;
+pub(crate) use worker::is_preparing;
 
 use growth::Growth;
 use tensors::Signature;
@@ -41,7 +42,14 @@ enum Stage {
     Refuse(NotGraphable),
 }
 
+/// Whether the user has turned the wrappers off.
+pub(crate) fn is_eager() -> bool {
+    std::env::var_os("CUDA_GRAPH_EAGER").is_some_and(|value| value == "1")
+}
+
 /// Carries an error of cuda-graph or cudarc as candle's.
-fn cuda_error(error: impl std::error::Error + Send + Sync + 'static) -> candle_core::Error {
+pub(crate) fn cuda_error(
+    error: impl std::error::Error + Send + Sync + 'static,
+) -> candle_core::Error {
     candle_core::Error::Cuda(Box::new(error))
 }

@@ -13,9 +13,9 @@ use super::kept::KeptGraphs;
 use super::replay::Launched;
 use super::turns::Turns;
 use super::worker::{Preparing, Worker, is_preparing};
-use super::{Signature, Stage, cuda_error, tensors};
-use crate::graphed::{Function, call_eagerly, lock};
-use crate::{NotGraphable, Options, Stats};
+use super::{Signature, Stage, cuda_error, is_eager, tensors};
+use crate::graphed::{Function, call_eagerly};
+use crate::{NotGraphable, Options, Stats, hooks, lock};
 
 /// How many sets of shapes that have no graph are remembered, for each graph that there is room for.
 const STAGES_PER_GRAPH: usize = 16;
@@ -43,8 +43,7 @@ fn ruined() -> Error {
 impl Runner {
     /// Gives `None` where there are to be no graphs.
     pub(crate) fn new(device: &Device, options: Options) -> Result<Option<Self>> {
-        let eager = std::env::var_os("CUDA_GRAPH_EAGER").is_some_and(|value| value == "1");
-        let (Device::Cuda(cuda), false) = (device, eager) else {
+        let (Device::Cuda(cuda), false) = (device, is_eager()) else {
             return Ok(None);
         };
         let stream = cuda.cuda_stream();
@@ -74,7 +73,7 @@ impl Runner {
         if self.ruined {
             return Err(ruined());
         }
-        if is_preparing() {
+        if is_preparing() || hooks::is_in_call() {
             return call_eagerly(function, inputs, stats);
         }
         self.turns.stream()?;

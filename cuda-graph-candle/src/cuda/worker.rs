@@ -20,7 +20,7 @@ thread_local! {
 
 /// Whether this thread is inside a wrapped function that is on its way to becoming a graph. Another
 /// wrapped function that it calls then just runs, and so becomes part of that graph.
-pub(super) fn is_preparing() -> bool {
+pub(crate) fn is_preparing() -> bool {
     PREPARING.get()
 }
 

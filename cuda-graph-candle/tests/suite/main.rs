@@ -1,13 +1,19 @@
-//! The crate's behaviour. Tests that need a GPU are ignored, and run with `--include-ignored`.
+//! The crate's behaviour. With the feature `cuda`, most of `traced` runs on the simulator if there is no GPU. Tests
+//! that need a real one are ignored, and run with `--include-ignored`.
 
 #[path = "../../examples/common/mod.rs"]
 mod common;
-#[path = "../../examples/generate/decoder.rs"]
+#[path = "../../examples/fixed_shapes/decoder.rs"]
 mod decoder;
 #[path = "../../examples/embed/encoder.rs"]
 mod encoder;
-#[path = "../../examples/generate/seeded.rs"]
+#[path = "../../examples/common/seeded.rs"]
 mod seeded;
+#[path = "../../examples/generate/stock.rs"]
+mod stock;
+
+#[cfg(feature = "cuda")]
+mod made_up;
 
 mod calls;
 mod import;
@@ -15,4 +21,7 @@ mod kv_cache;
 mod memory;
 mod models;
 mod refusals;
+#[cfg(feature = "cuda")]
+mod simulated;
 mod support;
+mod traced;

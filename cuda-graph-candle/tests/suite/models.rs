@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
-use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
+use candle_transformers::models::llama::LlamaConfig;
 use cuda_graph_candle::{NotGraphable, Options};
 
 use crate::common::{load_config, load_tokenizer, load_weights, model_file};
@@ -45,15 +45,10 @@ fn llama_step(
     weights: &VarBuilder<'_>,
     config: &LlamaConfig,
 ) -> Result<impl FnMut(&Tensor) -> candle_core::Result<Tensor> + use<>> {
-    let config = config.clone().into_config(false);
-    let llama = Llama::load(weights.clone(), &config)?;
-    let (mut cache, mut position) = (
-        Cache::new(true, weights.dtype(), &config, weights.device())?,
-        0,
-    );
+    let (mut llama, mut position) = (crate::stock::llama(weights, config)?, 0);
     Ok(move |tokens: &Tensor| {
         position += tokens.dim(1)?;
-        llama.forward(tokens, position - tokens.dim(1)?, &mut cache)
+        llama(tokens, position - tokens.dim(1)?)
     })
 }
 

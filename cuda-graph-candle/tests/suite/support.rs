@@ -1,20 +1,20 @@
 //! What the tests share.
 
-use std::sync::{Mutex, PoisonError};
-
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use cuda_graph_candle::{Graphed, Options, Outputs};
 
-/// Runs a test alone on the GPU, since the wrapper watches the whole device's memory. Then checks that
+/// Runs a test alone on the GPU or the simulator, since the wrapper watches the whole device's memory. Then checks that
 /// candle still works.
 pub fn on_gpu(body: impl FnOnce(&Device) -> Result<()>) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    let device = Device::new_cuda(0).unwrap();
-    body(&device).unwrap();
-    let x = vector(3.0, 4, &device).unwrap();
-    assert_eq!(values(&x.sqr().unwrap()).unwrap(), [9.0; 4]);
+    cuda_graph_sim::exclusive(|| {
+        #[cfg(feature = "cuda")]
+        crate::simulated::install();
+        let device = Device::new_cuda(0).unwrap();
+        body(&device).unwrap();
+        let x = vector(3.0, 4, &device).unwrap();
+        assert_eq!(values(&x.sqr().unwrap()).unwrap(), [9.0; 4]);
+    });
 }
 
 /// Defines each test for the CPU, and for the GPU.

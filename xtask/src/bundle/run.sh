@@ -135,7 +135,7 @@ case $task in
     examples | bench)
         for program in "$here/$task"/*; do
             # Its model is too large to bundle.
-            [ "${program##*/}" = generate ] && made_up=(--seeded) || made_up=()
+            case ${program##*/} in generate | fixed_shapes) made_up=(--seeded) ;; *) made_up=() ;; esac
             run "${program##*/}" "$program" "${made_up[@]}" "$@"
             [ "${program##*/}" != cublas ] || run "cublas, checked" env CUDA_GRAPH_CHECK=1 "$program" "$@"
         done

@@ -18,33 +18,40 @@ use crate::wheels;
 /// Hopper. The kernels are PTX, so later GPUs run them too.
 const DEFAULT_COMPUTE_CAPABILITY: &str = "90";
 
-/// Lints both sets of features, and runs the tests that need no GPU. No kernel is compiled.
+/// Lints both sets of features, and runs the tests that need no GPU: on the CPU, and with real candle on the simulator.
 pub fn check() -> Result<()> {
-    let build = Build::new()?;
+    let build = Build::new("simulated")?;
     heading("candle: rustfmt");
     build.cargo("fmt --check").run()?;
     heading("candle: the tests, on the CPU");
     build.cargo("test --locked").run()?;
+    heading("candle: the tests, on the simulator");
+    (build.cargo("test --locked --features cuda --lib --test suite -- hooks:: traced::"))
+        .env("LD_LIBRARY_PATH", build.libraries())
+        .env("CUDA_GRAPH_SIMULATE", "1")
+        .run()?;
     heading("candle: clippy, without and with CUDA");
     build.cargo("clippy --locked -- -D warnings").run()?;
-    build.without_kernels("clippy --locked --features cuda --all-targets -- -D warnings")?;
+    (build.cargo("clippy --locked --features cuda --all-targets -- -D warnings")).run()?;
     heading("candle: rustdoc");
-    build.without_kernels("doc --locked --features cuda --no-deps")
+    (build.cargo("doc --locked --features cuda --no-deps"))
+        .env("RUSTDOCFLAGS", "-D warnings")
+        .run()
 }
 
 /// Puts the tests, the examples, the benchmark and their models in `dir`.
 pub fn bundle(dir: &Path) -> Result<()> {
-    let (build, dir) = (Build::new()?, &std::path::absolute(dir)?);
+    let (build, dir) = (Build::new("gpu")?, &std::path::absolute(dir)?);
     bundle::prepare(dir).with_context(|| format!("cannot make a bundle in {}", dir.display()))?;
-    stand_ins::write(
-        &mut build.cargo("metadata --locked --features cuda --format-version 1"),
-        &build.libraries(),
-    )?;
     heading("candle: building for CUDA, which takes many minutes the first time");
-    let release = "--locked --release --features cuda";
+    let release = "--locked --release --features cuda,candle-core/cudnn";
     for (targets, kind, folder) in [
         ("--test suite", "test", "tests"),
-        ("--example embed --example generate", "example", "examples"),
+        (
+            "--example embed --example fixed_shapes --example generate",
+            "example",
+            "examples",
+        ),
         ("--bench candle", "bench", "bench"),
     ] {
         for program in artifacts::build(
@@ -71,16 +78,24 @@ pub fn bundle(dir: &Path) -> Result<()> {
 struct Build {
     setup: Setup,
     target: PathBuf,
+    /// Which of candle's kernels `nvcc.sh` compiles.
+    kernels: &'static str,
 }
 
 impl Build {
-    fn new() -> Result<Self> {
+    fn new(kernels: &'static str) -> Result<Self> {
         let build = Self {
             setup: Setup::pinned(&wheels::CUDA_13_0_NVCC, None)?,
             target: target_dir().join("candle"),
+            kernels,
         };
         fs::create_dir_all(build.libraries())?;
         write_script(&build.nvcc(), include_str!("nvcc.sh"))?;
+        stand_ins::write(
+            &mut build.cargo("metadata --locked --features cuda --format-version 1"),
+            (build.setup.shared_library()).context("the toolkit has no shared runtime")?,
+            &build.libraries(),
+        )?;
         Ok(build)
     }
 
@@ -90,12 +105,6 @@ impl Build {
 
     fn libraries(&self) -> PathBuf {
         self.target.join("tools/lib")
-    }
-
-    fn without_kernels(&self, line: &str) -> Result<()> {
-        (self.cargo(line).env("SKIP_ALL_KERNELS", "1"))
-            .env("RUSTDOCFLAGS", "-D warnings")
-            .run()
     }
 
     fn cargo(&self, line: &str) -> Command {
@@ -110,6 +119,7 @@ impl Build {
             .current_dir(workspace().join("cuda-graph-candle"))
             .env("CARGO_TARGET_DIR", &self.target)
             .env("NVCC", self.nvcc())
+            .env("KERNELS", self.kernels)
             .envs(real_nvcc.map(|nvcc| ("REAL_NVCC", nvcc)))
             .env("CUDA_COMPUTE_CAP", capability)
             .env("CUDARC_CUDA_VERSION", "13000")

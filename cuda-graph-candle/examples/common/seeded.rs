@@ -22,9 +22,10 @@ impl SimpleBackend for Seeded {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        let &[_, columns] = shape.dims() else {
+        if shape.rank() < 2 {
             return Tensor::ones(shape, dtype, device);
-        };
+        }
+        let columns: usize = shape.dims()[1..].iter().product();
         let mut hasher = DefaultHasher::new();
         name.hash(&mut hasher);
         let mut random = fastrand::Rng::with_seed(hasher.finish());

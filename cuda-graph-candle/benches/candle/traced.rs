@@ -1,0 +1,141 @@
+//! Stock models under `Traced`, beside plain candle.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use candle_core::cuda::cudarc::driver::sys::{self as driver, CUmemPool_attribute as Attribute};
+use candle_core::{Device, Tensor};
+use cuda_graph_candle::Traced;
+
+use crate::calls::bits;
+use crate::made_up::{self, Size};
+use crate::stock::{Decoder, likeliest};
+use crate::{Ratio, median, models, row};
+
+const TOKENS: usize = 256;
+const QWEN3_0_6B: Size = (28, 151_936);
+
+pub fn rows(device: &Device) -> Result<String> {
+    let llama = token_times(made_up::llama(device)?, device)?;
+    let mut tsv = row("traced_llama", llama, Ratio::Gain(Some(2.2)));
+    let quantized = token_times(made_up::quantized_qwen3(QWEN3_0_6B, device)?, device)?;
+    tsv += &row("traced_quantized", quantized, Ratio::Gain(Some(2.4)));
+    tsv += &row(
+        "traced_lengths",
+        changing_lengths(device)?,
+        Ratio::Gain(Some(1.6)),
+    );
+    tsv += &row(
+        "traced_memory",
+        peak_memory(device)?,
+        Ratio::Cost(Some(1.5)),
+    );
+    Ok(tsv)
+}
+
+fn call<T>(traced: Option<&Traced>, work: impl FnOnce() -> candle_core::Result<T>) -> Result<T> {
+    Ok(match traced {
+        Some(traced) => traced.call(work)?,
+        None => work()?,
+    })
+}
+
+/// Continues a prompt of so many tokens, and reads each new one. Returns the mean time of those, and a hash of the
+/// bits of all their scores.
+fn generate(
+    model: &mut Decoder,
+    traced: Option<&Traced>,
+    prompt: u32,
+    device: &Device,
+) -> Result<(f64, u64)> {
+    let (mut tokens, mut position) = (Vec::from_iter(100..100 + prompt), 0);
+    let (mut seconds, mut hash) = (0.0, DefaultHasher::new());
+    for step in 0..=TOKENS {
+        let start = Instant::now();
+        let input = Tensor::new(&tokens[position..], device)?.unsqueeze(0)?;
+        let scores = call(traced, || model(&input, position))?;
+        position = tokens.len();
+        tokens.push(likeliest(&scores)?);
+        if step > 0 {
+            seconds += start.elapsed().as_secs_f64();
+        }
+        bits(&scores)?.hash(&mut hash);
+    }
+    Ok((seconds * 1e6 / TOKENS as f64, hash.finish()))
+}
+
+/// Each round has a prompt of another length, and the first is the warm-up.
+fn token_times(mut model: Decoder, device: &Device) -> Result<[f64; 2]> {
+    let (traced, mut times) = (Traced::new(device)?, [const { Vec::new() }; 2]);
+    for prompt in [16, 9, 23, 12] {
+        let (plain, expected) = generate(&mut model, None, prompt, device)?;
+        let (ours, actual) = generate(&mut model, Some(&traced), prompt, device)?;
+        ensure!(actual == expected, "the results differ");
+        times[0].push(ours);
+        times[1].push(plain);
+    }
+    println!(
+        "# the first sequence took {:.0}; {}",
+        times[0][0],
+        traced.stats()
+    );
+    Ok(times.map(|mut times| median(&mut times[1..])))
+}
+
+fn changing_lengths(device: &Device) -> Result<[f64; 2]> {
+    const WARM_UP: usize = 300;
+    let (minilm, traced) = (models::minilm(device)?, Traced::new(device)?);
+    let (mut times, mut length) = ([const { Vec::new() }; 2], 0);
+    for round in 0..WARM_UP + 400 {
+        length = (length + fastrand::usize(1..60)) % 60;
+        let (inputs, mut results) = (models::minilm_inputs((1, 5 + length), device)?, Vec::new());
+        for way in [round % 2, 1 - round % 2] {
+            device.synchronize()?;
+            let start = Instant::now();
+            let output = call((way == 0).then_some(&traced), || minilm(inputs.each_ref()))?;
+            device.synchronize()?;
+            times[way].push(start.elapsed().as_secs_f64() * 1e6);
+            results.push(bits(&output)?);
+        }
+        ensure!(results[0] == results[1], "the results differ");
+    }
+    println!("# {}", traced.stats());
+    Ok(times.map(|mut times| median(&mut times[WARM_UP..])))
+}
+
+/// The most that candle's pool has held beyond the weights, in KiB. The wrapper's heap lies in that pool.
+fn peak_memory(device: &Device) -> Result<[f64; 2]> {
+    let mut model = made_up::qwen3(QWEN3_0_6B, device)?;
+    let mut pool = std::ptr::null_mut();
+    // SAFETY: the output is a valid place.
+    unsafe { driver::cuDeviceGetMemPool(&mut pool, 0) }.result()?;
+    let read = |attribute| {
+        let mut bytes = 0u64;
+        // SAFETY: the pool is the device's, and the attributes that are read here have 64 bits.
+        unsafe { driver::cuMemPoolGetAttribute(pool, attribute, (&raw mut bytes).cast()) }
+            .result()?;
+        anyhow::Ok(bytes)
+    };
+    let mut peak = |traced| {
+        // This drops the cache of the last sequence.
+        model(&Tensor::new(&[[1u32]], device)?, 0)?;
+        device.synchronize()?;
+        let before = read(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+        let (most, mut zero) = (Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, 0u64);
+        // SAFETY: as above. Zero resets it.
+        unsafe { driver::cuMemPoolSetAttribute(pool, most, (&raw mut zero).cast()) }.result()?;
+        let (time, hash) = generate(&mut model, traced, 2048, device)?;
+        anyhow::Ok(((read(most)? - before) as f64 / 1024.0, time, hash))
+    };
+    let traced = Traced::new(device)?;
+    let (plain, ours) = (peak(None)?, peak(Some(&traced))?);
+    ensure!(ours.2 == plain.2, "the results differ");
+    println!(
+        "# a token took {:.0}, and plainly {:.0}; {}",
+        ours.1,
+        plain.1,
+        traced.stats()
+    );
+    Ok([ours.0, plain.0])
+}

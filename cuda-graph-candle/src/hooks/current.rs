@@ -1,0 +1,166 @@
+//! The wrapped call that this thread is in, and what the hooks do with it or without one.
+
+use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+
+use super::call::Call;
+use super::products::Product;
+use super::recorder::Recorder;
+use super::stream::{Context, PER_THREAD};
+use super::symbols::Forward;
+use super::{Address, CAPTURE_INVALIDATED, Handle, OUT_OF_MEMORY, SUCCESS, Status, gate, heap};
+
+thread_local! {
+    /// It has no destructor, so hooks can use it while the thread ends.
+    static CALL: RefCell<ManuallyDrop<Option<Call>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+    static HAS_FREED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the hooks see the free of what `allocate` gives.
+pub(crate) fn see<T, E>(allocate: impl FnOnce() -> Result<T, E>) -> Result<bool, E> {
+    HAS_FREED.set(false);
+    drop(allocate()?);
+    Ok(HAS_FREED.get())
+}
+
+/// Gives `None` outside a call, and inside this function, so that the calls that we make ourselves are only forwarded.
+#[inline]
+fn with_call<T>(action: impl FnOnce(&mut Call) -> T) -> Option<T> {
+    CALL.with(|call| call.try_borrow_mut().ok()?.as_mut().map(action))
+}
+
+/// Makes `call` this thread's, and gives the one that was.
+pub(crate) fn replace_call(call: Option<Call>) -> Option<Call> {
+    CALL.with_borrow_mut(|current| std::mem::replace(&mut **current, call))
+}
+
+pub(crate) fn is_in_call() -> bool {
+    with_call(|_| ()).is_some()
+}
+
+/// The current context, if this thread is in a call in that context.
+pub(super) fn context_of_call() -> Option<Context> {
+    with_call(|call| call.context()).filter(|&context| context == Context::current())
+}
+
+/// Runs `work` with this thread's call, if it has one, recording nothing.
+pub(crate) fn without_recording<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            with_call(|call| call.set_recording(self.0));
+        }
+    }
+    let _restore = with_call(|call| Restore(call.set_recording(false)));
+    work()
+}
+
+/// Issues the work that this thread's call has recorded, if it has one.
+pub(super) fn flush() {
+    with_call(Call::flush);
+}
+
+/// Makes a call of the runtime or of a library, once all earlier work has been issued.
+pub(super) fn after_flush(forward: Forward<'_>) -> Status {
+    flush();
+    forward()
+}
+
+/// The same for a call of the driver. It fails once work has been lost, which stops the closure.
+pub(super) fn flushed(forward: Forward<'_>) -> Status {
+    flush();
+    unless_failed(forward, CAPTURE_INVALIDATED)
+}
+
+/// The same for a call of the driver after which the GPU is idle.
+pub(super) fn waited(forward: Forward<'_>) -> Status {
+    with_call(Call::start_with_short_chunks);
+    flushed(forward)
+}
+
+fn unless_failed(forward: Forward<'_>, otherwise: Status) -> Status {
+    if with_call(|call| call.has_failed()) == Some(true) {
+        otherwise
+    } else {
+        forward()
+    }
+}
+
+/// Records an operation of the driver's if `add` can, and otherwise forwards it.
+#[inline]
+pub(super) fn record(
+    stream: Handle,
+    forward: Forward<'_>,
+    add: impl FnOnce(&mut Recorder) -> bool,
+) -> Status {
+    match with_call(|call| call.record(stream, add)) {
+        None => forward(),
+        Some(true) => SUCCESS,
+        Some(false) => unless_failed(forward, CAPTURE_INVALIDATED),
+    }
+}
+
+/// The same for the runtime. Once work has been lost, the operation is left out, since its inputs may be junk.
+pub(super) fn record_quietly(
+    stream: Handle,
+    forward: Forward<'_>,
+    add: impl FnOnce(&mut Recorder) -> bool,
+) -> Status {
+    match with_call(|call| call.record(stream, add)) {
+        Some(true) => SUCCESS,
+        _ => unless_failed(forward, SUCCESS),
+    }
+}
+
+/// `describe` gives the product and its stream.
+pub(super) fn multiply(
+    forward: Forward<'_>,
+    describe: impl FnOnce() -> Option<(Product, Handle)>,
+) -> Status {
+    match with_call(|call| call.multiply(describe)) {
+        Some(true) => SUCCESS,
+        _ => forward(),
+    }
+}
+
+pub(super) fn allocate(
+    address: &mut Address,
+    bytes: usize,
+    stream: Handle,
+    forward: Forward<'_>,
+) -> Status {
+    if let Some(block) = with_call(|call| call.allocate(bytes, stream)).flatten() {
+        *address = block;
+        return SUCCESS;
+    }
+    match forward() {
+        OUT_OF_MEMORY => {
+            with_call(Call::release_spare);
+            heap::release_all_spare(stream);
+            forward()
+        }
+        status => status,
+    }
+}
+
+pub(super) fn free(address: Address, stream: Handle, forward: Forward<'_>) -> Status {
+    HAS_FREED.set(true);
+    if with_call(|call| call.free(address, stream)) == Some(true) {
+        return SUCCESS;
+    }
+    heap::give_back(address, stream).unwrap_or_else(forward)
+}
+
+/// A free that names no stream. For memory that was allocated in a stream's order, CUDA takes its work to be done.
+pub(super) fn free_now(address: Address, forward: Forward<'_>) -> Status {
+    flush();
+    heap::give_back(address, PER_THREAD).unwrap_or_else(forward)
+}
+
+/// Destroys something, which makes CUDA wait for the whole device, as soon as that breaks no guard.
+pub(super) fn destroy(job: impl FnOnce() -> Status + Send + 'static) -> Status {
+    flush();
+    let context = Context::current();
+    gate::once_unguarded(move || _ = context.run(job));
+    SUCCESS
+}

@@ -1,0 +1,66 @@
+//! The hooks on the driver: each call of cudarc's that puts work on a stream, waits for it, or frees what it uses.
+
+use std::ffi::c_void;
+
+use cuda_graph::LaunchConfig;
+
+use super::current::{allocate, flushed, free, free_now, record, waited};
+use super::recorder::{Function, forget_functions};
+use super::symbols::hooks;
+use super::{Address, CAPTURE_UNSUPPORTED, Handle, Status, current, events, gate};
+
+hooks! {
+    fn cuMemAllocAsync(address: *mut Address, bytes: usize, stream: Handle) =>
+        |forward| allocate(&mut *address, bytes, stream, forward);
+    fn cuMemFreeAsync(address: Address, stream: Handle) => |forward| free(address, stream, forward);
+    fn cuMemFree_v2(address: Address) => |forward| free_now(address, forward);
+
+    fn cuLaunchKernel(
+        function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        shared: u32, stream: Handle, arguments: *const *const u8, extra: *mut *mut c_void,
+    ) => |forward| record(stream, forward, |recorder| {
+        let config = LaunchConfig::new([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        extra.is_null() && recorder.launch(Function::Driver(function), config, shared, arguments)
+    });
+    fn cuMemcpyHtoDAsync_v2(target: Address, source: *const u8, bytes: usize, stream: Handle) =>
+        |forward| record(stream, forward, |recorder| recorder.upload(target, source, bytes));
+    fn cuMemcpyDtoDAsync_v2(target: Address, source: Address, bytes: usize, stream: Handle) =>
+        |forward| record(stream, forward, |recorder| recorder.copy(target, source, bytes));
+    fn cuMemsetD8Async(target: Address, value: u8, bytes: usize, stream: Handle) =>
+        |forward| record(stream, forward, |recorder| recorder.fill(target, value, bytes));
+
+    fn cuEventCreate(event: *mut Handle, flags: u32) => |forward| events::create(event, flags, forward);
+    fn cuEventDestroy_v2(event: Handle) => |forward| events::destroy(event, forward);
+
+    fn cuMemcpyDtoHAsync_v2(target: *mut u8, source: Address, bytes: usize, stream: Handle) => waited;
+    fn cuMemcpyDtoH_v2(target: *mut u8, source: Address, bytes: usize) => waited;
+    fn cuStreamSynchronize(stream: Handle) => waited;
+    fn cuEventSynchronize(event: Handle) => waited;
+    fn cuCtxSynchronize() => |forward| waited(&|| gate::without_guards(forward).unwrap_or(CAPTURE_UNSUPPORTED));
+
+    fn cuModuleUnload(module: Handle) => |_| current::destroy(move || {
+        forget_functions();
+        real::cuModuleUnload(module)
+    });
+
+    fn cuEventQuery(event: Handle) => flushed;
+    fn cuEventRecord(event: Handle, stream: Handle) => flushed;
+    fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) => flushed;
+    fn cuGraphLaunch(exec: Handle, stream: Handle) => flushed;
+    fn cuLaunchHostFunc(stream: Handle, function: Handle, data: Handle) => flushed;
+    fn cuMemAllocFromPoolAsync(address: *mut Address, bytes: usize, pool: Handle, stream: Handle) => flushed;
+    fn cuMemAllocManaged(address: *mut Address, bytes: usize, flags: u32) => flushed;
+    fn cuMemAlloc_v2(address: *mut Address, bytes: usize) => flushed;
+    fn cuMemFreeHost(pointer: Handle) => flushed;
+    fn cuMemHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => flushed;
+    fn cuMemcpyDtoD_v2(target: Address, source: Address, bytes: usize) => flushed;
+    fn cuMemcpyHtoD_v2(target: Address, source: *const u8, bytes: usize) => flushed;
+    fn cuMemcpyPeerAsync(target: Address, to: Handle, source: Address, from: Handle, bytes: usize, stream: Handle) => flushed;
+    fn cuMemsetD8_v2(target: Address, value: u8, bytes: usize) => flushed;
+    fn cuModuleLoad(module: *mut Handle, path: Handle) => flushed;
+    fn cuModuleLoadData(module: *mut Handle, image: Handle) => flushed;
+    fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) => flushed;
+    fn cuStreamIsCapturing(stream: Handle, status: *mut u32) => flushed;
+    fn cuStreamQuery(stream: Handle) => flushed;
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => flushed;
+}

@@ -1,0 +1,272 @@
+//! The memory of the tensors that are made inside wrapped calls.
+//!
+//! A recorded launch runs later than its tensors are allocated and freed, so the driver's allocator cannot serve
+//! them. A [`Heap`] takes segments from that allocator, and cuts them into blocks.
+//!
+//! Tensors outlive calls, wrappers and threads, so heaps belong to the process, and a wrapper only has a [`Lease`].
+//!
+//! # Invariants
+//!
+//! - A block that the heap's own call frees can be used again at once, since all of the call's work is in one order.
+//! - Any other use of the heap's memory is followed by a *mark*: an event on the stream that used it. A stream waits
+//!   for all marks before it reuses or releases anything, which is to *take over* the heap.
+
+mod blocks;
+
+use std::collections::BTreeMap;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+
+use candle_core::cuda::cudarc::driver::CudaContext;
+use cuda_graph::{Result, sys};
+
+use super::stream::{Context, PER_THREAD, StreamName};
+use super::{Address, Handle, INVALID_VALUE, SUCCESS, Status, cuda};
+use crate::lock;
+use blocks::Blocks;
+pub(super) use blocks::{Life, Request, SMALLEST};
+
+/// A segment that so many calls in a row have left empty goes back to the driver.
+const IDLE_CALLS: u64 = 32;
+
+static HEAPS: Mutex<Vec<&'static Heap>> = Mutex::new(Vec::new());
+
+/// The end and the heap of every segment, by its start.
+static SEGMENTS: RwLock<BTreeMap<Address, (Address, &'static Heap)>> = RwLock::new(BTreeMap::new());
+
+/// Spares a program that wraps nothing the lock.
+static IS_USED: AtomicBool = AtomicBool::new(false);
+
+struct Heap {
+    context: Context,
+    /// Keeps the context alive.
+    _owner: Arc<CudaContext>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    blocks: Blocks,
+    /// Blocks that were freed outside the heap's own call, and wait for it to be taken over.
+    returned: Vec<Address>,
+    /// At most one for each stream.
+    marks: Vec<(StreamName, Handle)>,
+    spare_events: Vec<Handle>,
+    is_leased: bool,
+    is_in_call: bool,
+}
+
+/// The right to allocate from a heap. Its methods need the heap's context to be bound.
+pub(super) struct Lease(&'static Heap);
+
+impl Lease {
+    /// Takes a heap that an earlier wrapper has left, if there is one. Tensors may still live in it.
+    pub(super) fn new(owner: &Arc<CudaContext>) -> Self {
+        let (mut heaps, context) = (lock(&HEAPS), Context(owner.cu_ctx() as Handle));
+        let is_free = |heap: &&Heap| heap.context == context && !heap.lock().is_leased;
+        let heap = heaps.iter().copied().find(is_free).unwrap_or_else(|| {
+            let heap = Box::leak(Box::new(Heap {
+                context,
+                _owner: owner.clone(),
+                state: Mutex::default(),
+            }));
+            heaps.push(heap);
+            heap
+        });
+        heap.lock().is_leased = true;
+        Self(heap)
+    }
+
+    pub(super) fn context(&self) -> Context {
+        self.0.context
+    }
+
+    /// The memory that the heap holds, in use or not.
+    pub(super) fn bytes(&self) -> usize {
+        self.0.lock().blocks.bytes
+    }
+
+    pub(super) fn begin_call(&self, stream: StreamName) -> Result<()> {
+        let mut state = self.0.lock();
+        state.take_over(stream)?;
+        state.blocks.begin_call();
+        state.is_in_call = true;
+        Ok(())
+    }
+
+    /// All of the call's work has been issued.
+    pub(super) fn end_call(&self, stream: StreamName) -> Result<()> {
+        let mut state = self.0.lock();
+        state.is_in_call = false;
+        release(state.blocks.remove_idle(IDLE_CALLS), stream).and(state.mark(stream))
+    }
+
+    /// Gives `None` if the heap must [grow](Self::grow).
+    pub(super) fn allocate(&self, request: Request) -> Option<Address> {
+        self.0.lock().blocks.allocate(request)
+    }
+
+    /// Makes room for `request`, and allocates it. The call's work so far has been issued.
+    pub(super) fn grow(&self, request: Request, stream: StreamName) -> Result<Address> {
+        let mut state = self.0.lock();
+        state.take_over(stream)?;
+        if let Some(address) = state.blocks.allocate(request) {
+            return Ok(address);
+        }
+        release(state.blocks.remove_outgrown(request), stream)?;
+        let [wanted, needed] = state.blocks.segment_sizes(request);
+        // Making room takes the locks of other heaps.
+        drop(state);
+        let allocate = |bytes| {
+            let mut start = ptr::null_mut();
+            // SAFETY: the stream is live, and the output is a valid place.
+            unsafe { cuda!(cudaMallocAsync(&mut start, bytes, stream.raw())) }?;
+            Ok::<_, cuda_graph::Error>((start as Address, bytes))
+        };
+        let (start, bytes) = allocate(wanted).or_else(|_| {
+            self.release_spare(stream);
+            release_all_spare(stream.handle);
+            allocate(needed)
+        })?;
+        IS_USED.store(true, Ordering::Relaxed);
+        (SEGMENTS.write().unwrap_or_else(PoisonError::into_inner))
+            .insert(start, (start + bytes as Address, self.0));
+        let mut state = self.0.lock();
+        state.blocks.add_segment(request, start, bytes);
+        Ok(state
+            .blocks
+            .allocate(request)
+            .expect("the new segment has room"))
+    }
+
+    /// Whether `address` is a block of this heap, and if so whether it is one of the [`SMALLEST`].
+    pub(super) fn is_smallest(&self, address: Address) -> Option<bool> {
+        self.0.lock().blocks.is_smallest(address)
+    }
+
+    /// Frees blocks in the order of the heap's own call.
+    pub(super) fn free(&self, addresses: impl IntoIterator<Item = Address>) {
+        let mut state = self.0.lock();
+        for address in addresses {
+            state.blocks.free(address);
+        }
+    }
+
+    /// Gives every empty segment back. The call's work so far has been issued.
+    pub(super) fn release_spare(&self, stream: StreamName) {
+        self.0.lock().release_spare(stream);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (mut state, stream) = (self.0.lock(), StreamName::of(PER_THREAD));
+        state.is_leased = false;
+        self.0.context.run(|| state.release_spare(stream));
+    }
+}
+
+impl Heap {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}
+
+impl State {
+    fn mark(&mut self, stream: StreamName) -> Result<()> {
+        let known = self.marks.iter().position(|&(name, _)| name == stream);
+        let event = match (known, self.spare_events.last()) {
+            (Some(at), _) => self.marks[at].1,
+            (None, Some(&spare)) => spare,
+            (None, None) => {
+                let mut event = ptr::null_mut();
+                // SAFETY: the output is a valid place.
+                unsafe {
+                    cuda!(cudaEventCreateWithFlags(
+                        &mut event,
+                        sys::cudaEventDisableTiming
+                    ))
+                }?;
+                self.spare_events.push(event as Handle);
+                event as Handle
+            }
+        };
+        // SAFETY: the stream is live, and the heap's events are never destroyed.
+        unsafe { cuda!(cudaEventRecord(event as _, stream.raw())) }?;
+        if known.is_none() {
+            self.spare_events.pop();
+            self.marks.push((stream, event));
+        }
+        Ok(())
+    }
+
+    /// The caller must leave a mark afterwards, which then stands for the marks that it has waited for.
+    fn take_over(&mut self, stream: StreamName) -> Result<()> {
+        for &(_, event) in &self.marks {
+            // SAFETY: as in `mark`.
+            unsafe { cuda!(cudaStreamWaitEvent(stream.raw(), event as _, 0)) }?;
+        }
+        (self.spare_events).extend(self.marks.drain(..).map(|(_, event)| event));
+        for address in self.returned.drain(..) {
+            self.blocks.free(address);
+        }
+        Ok(())
+    }
+
+    /// If `stream` cannot take work, the memory stays for the heap's next user.
+    fn release_spare(&mut self, stream: StreamName) {
+        if stream.is_capturing().is_ok_and(|is| !is) && self.take_over(stream).is_ok() {
+            let _ = release(self.blocks.remove_idle(0), stream);
+            let _ = self.mark(stream);
+        }
+    }
+}
+
+/// Frees segments, in the order of the stream that has taken over their heap.
+fn release(starts: Vec<Address>, stream: StreamName) -> Result<()> {
+    for start in starts {
+        (SEGMENTS.write().unwrap_or_else(PoisonError::into_inner)).remove(&start);
+        // SAFETY: the segment is ours and holds no block, and the stream follows all the work that has used it.
+        unsafe { cuda!(cudaFreeAsync(start as _, stream.raw())) }?;
+    }
+    Ok(())
+}
+
+/// Frees a block in the order of `stream`, from outside its heap's own call. Gives `None` for memory of no heap.
+pub(super) fn give_back(address: Address, stream: Handle) -> Option<Status> {
+    if !IS_USED.load(Ordering::Relaxed) {
+        return None;
+    }
+    let segments = SEGMENTS.read().unwrap_or_else(PoisonError::into_inner);
+    let (_, &(end, heap)) = segments.range(..=address).next_back()?;
+    drop(segments);
+    if address >= end {
+        return None;
+    }
+    let (mut state, stream) = (heap.lock(), StreamName::of(stream));
+    let freed = heap.context.run(|| {
+        // The driver, too, refuses to free older memory in a capture.
+        if state.blocks.is_smallest(address).is_none() || stream.is_capturing()? {
+            return Ok(INVALID_VALUE);
+        }
+        state.mark(stream)?;
+        state.returned.push(address);
+        if !state.is_leased {
+            state.release_spare(stream);
+        }
+        Ok::<_, cuda_graph::Error>(SUCCESS)
+    });
+    Some(freed.unwrap_or_else(|error| error.code().unwrap_or(INVALID_VALUE)))
+}
+
+/// Gives back the empty segments of every heap in the current context that is not in a call.
+pub(super) fn release_all_spare(stream: Handle) {
+    let (context, stream) = (Context::current(), StreamName::of(stream));
+    for heap in lock(&HEAPS).iter().filter(|heap| heap.context == context) {
+        let mut state = heap.lock();
+        if !state.is_in_call {
+            state.release_spare(stream);
+        }
+    }
+}

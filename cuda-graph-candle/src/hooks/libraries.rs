@@ -1,0 +1,87 @@
+//! The hooks on cuBLAS, cuRAND and cuDNN: the calls of candle's that run kernels or wait for the device.
+
+use std::collections::BTreeSet;
+use std::ffi::c_void;
+use std::sync::Mutex;
+
+use super::current::{after_flush, destroy, multiply};
+use super::products::{Matrix, Product, Shape};
+use super::symbols::{Forward, hooks};
+use super::{Address, Handle, SUCCESS, Status, gate};
+use crate::lock;
+
+type Pointer = *const c_void;
+
+hooks! {
+    fn cublasGemmStridedBatchedEx(
+        handle: Handle, transpose_a: u32, transpose_b: u32, m: i32, n: i32, k: i32, alpha: Pointer,
+        a: Address, type_a: u32, leading_a: i32, stride_a: i64,
+        b: Address, type_b: u32, leading_b: i32, stride_b: i64, beta: Pointer,
+        c: Address, type_c: u32, leading_c: i32, stride_c: i64, batch: i32, compute: u32, algorithm: i32,
+    ) => |forward| multiply(forward, || {
+        let shape = Shape { transposes: [transpose_a, transpose_b], sizes: [m, n, k], batch, compute, algorithm };
+        let matrices = [
+            Matrix { address: a, element: type_a, leading: leading_a, stride: stride_a },
+            Matrix { address: b, element: type_b, leading: leading_b, stride: stride_b },
+            Matrix { address: c, element: type_c, leading: leading_c, stride: stride_c },
+        ];
+        Product::of(handle, shape, matrices, [alpha, beta])
+    });
+    fn cublasDgemmStridedBatched(
+        handle: Handle, transpose_a: u32, transpose_b: u32, m: i32, n: i32, k: i32, alpha: Pointer,
+        a: Address, leading_a: i32, stride_a: i64, b: Address, leading_b: i32, stride_b: i64, beta: Pointer,
+        c: Address, leading_c: i32, stride_c: i64, batch: i32,
+    ) => after_flush;
+    fn cublasCreate_v2(handle: *mut Handle) => after_flush;
+    fn cublasDestroy_v2(handle: Handle) => |_| destroy(move || real::cublasDestroy_v2(handle));
+
+    fn curandGenerateNormal(generator: Handle, target: Address, len: usize, mean: f32, deviation: f32) =>
+        |forward| generate(generator, forward);
+    fn curandGenerateNormalDouble(generator: Handle, target: Address, len: usize, mean: f64, deviation: f64) =>
+        |forward| generate(generator, forward);
+    fn curandGenerateUniform(generator: Handle, target: Address, len: usize) =>
+        |forward| generate(generator, forward);
+    fn curandGenerateUniformDouble(generator: Handle, target: Address, len: usize) =>
+        |forward| generate(generator, forward);
+    fn curandCreateGenerator(generator: *mut Handle, kind: u32) => after_flush;
+    fn curandSetPseudoRandomGeneratorSeed(generator: Handle, seed: u64) => |forward| {
+        lock(&STARTED).remove(&generator);
+        after_flush(forward)
+    };
+    fn curandDestroyGenerator(generator: Handle) => |_| {
+        lock(&STARTED).remove(&generator);
+        destroy(move || real::curandDestroyGenerator(generator))
+    };
+
+    fn cudnnCreate(handle: *mut Handle) => after_flush;
+    fn cudnnDestroy(handle: Handle) => |_| destroy(move || real::cudnnDestroy(handle));
+    fn cudnnGetConvolutionForwardAlgorithm_v7(
+        handle: Handle, x: Handle, filter: Handle, convolution: Handle, y: Handle, wanted: i32, found: Pointer, results: Pointer,
+    ) => after_flush;
+    fn cudnnGetConvolutionForwardWorkspaceSize(
+        handle: Handle, x: Handle, filter: Handle, convolution: Handle, y: Handle, algorithm: u32, bytes: Pointer,
+    ) => after_flush;
+    fn cudnnConvolutionForward(
+        handle: Handle, alpha: Pointer, x_shape: Handle, x: Address, filter_shape: Handle, filter: Address,
+        convolution: Handle, algorithm: u32, workspace: Address, workspace_bytes: usize, beta: Pointer,
+        y_shape: Handle, y: Address,
+    ) => after_flush;
+}
+
+/// The generators that have made numbers since they were seeded.
+static STARTED: Mutex<BTreeSet<Handle>> = Mutex::new(BTreeSet::new());
+
+/// A generator sets itself up the first time, and waits for the whole device as it does.
+fn generate(generator: Handle, forward: Forward<'_>) -> Status {
+    const LAUNCH_FAILURE: Status = 201;
+    after_flush(&|| {
+        if lock(&STARTED).contains(&generator) {
+            return forward();
+        }
+        let status = gate::without_guards(forward).unwrap_or(LAUNCH_FAILURE);
+        if status == SUCCESS {
+            lock(&STARTED).insert(generator);
+        }
+        status
+    })
+}

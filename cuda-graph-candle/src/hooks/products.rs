@@ -1,0 +1,222 @@
+//! Remembers which kernels cuBLAS launches for each matrix product.
+//!
+//! Choosing them takes cuBLAS several times as long as a launch. So a product is captured the first time that its
+//! arguments are seen, and afterwards its launches are only copied.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use candle_core::cuda::cudarc::cublas::sys as cublas;
+use cuda_graph::{Device, Error, Launch, Result, Stream};
+use lru::LruCache;
+use rustc_hash::FxBuildHasher;
+
+use super::guard::Capture;
+use super::libraries::real;
+use super::{Address, Handle, SUCCESS, current};
+use crate::TracedStats;
+
+/// Enough for a model with a hundred products at each of 256 lengths. Each takes a kilobyte or two of host memory.
+const MOST_REMEMBERED: usize = 1 << 15;
+
+// The hooks take cuBLAS's enums as numbers, since a later release may have values that cudarc does not know.
+unsafe extern "C" {
+    fn cublasGetMathMode(handle: Handle, mode: *mut u32) -> u32;
+    fn cublasSetMathMode(handle: Handle, mode: u32) -> u32;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Shape {
+    pub(super) transposes: [u32; 2],
+    pub(super) sizes: [i32; 3],
+    pub(super) batch: i32,
+    pub(super) compute: u32,
+    pub(super) algorithm: i32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Matrix {
+    pub(super) address: Address,
+    pub(super) element: u32,
+    pub(super) leading: i32,
+    pub(super) stride: i64,
+}
+
+/// All that decides what a call of `cublasGemmStridedBatchedEx` launches.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Product {
+    shape: Shape,
+    matrices: [Matrix; 3],
+    /// The bytes of alpha and beta.
+    scalars: [u32; 2],
+    math_mode: u32,
+}
+
+impl Product {
+    /// A call's product, and its stream. Gives `None` for types and settings that candle does not use.
+    ///
+    /// # Safety
+    /// The arguments are those of a call of `cublasGemmStridedBatchedEx`.
+    pub(super) unsafe fn of(
+        handle: Handle,
+        shape: Shape,
+        matrices: [Matrix; 3],
+        scalars: [*const c_void; 2],
+    ) -> Option<(Self, Handle)> {
+        use cublas::cublasComputeType_t::*;
+        use cublas::cublasPointerMode_t::*;
+        use cublas::cudaDataType_t::*;
+        let is_real = [CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF]
+            .map(|element| element as u32)
+            .contains(&matrices[2].element);
+        let (_, scalar_bytes) = [
+            (CUBLAS_COMPUTE_32F, 4),
+            (CUBLAS_COMPUTE_32F_FAST_TF32, 4),
+            (CUBLAS_COMPUTE_32F_FAST_16BF, 4),
+            (CUBLAS_COMPUTE_16F, 2),
+        ]
+        .into_iter()
+        .find(|&(compute, _)| is_real && compute as u32 == shape.compute)?;
+
+        let (mut stream, mut math_mode) = (ptr::null_mut(), 0);
+        let (mut pointers, mut multiprocessors) = (CUBLAS_POINTER_MODE_DEVICE, 0);
+        // SAFETY: the caller's promise, and each output is a valid place.
+        let statuses = unsafe {
+            [
+                cublas::cublasGetStream_v2(handle as _, &mut stream) as u32,
+                cublas::cublasGetPointerMode_v2(handle as _, &mut pointers) as u32,
+                cublas::cublasGetSmCountTarget(handle as _, &mut multiprocessors) as u32,
+                cublasGetMathMode(handle, &mut math_mode),
+            ]
+        };
+        if statuses != [SUCCESS; 4] || pointers != CUBLAS_POINTER_MODE_HOST || multiprocessors != 0
+        {
+            return None;
+        }
+        let scalars = scalars.map(|scalar| {
+            let mut bytes = [0; 4];
+            // SAFETY: in this mode each scalar is on the host, and has the compute type.
+            unsafe { ptr::copy_nonoverlapping(scalar.cast(), bytes.as_mut_ptr(), scalar_bytes) };
+            u32::from_ne_bytes(bytes)
+        });
+        let product = Self {
+            shape,
+            matrices,
+            scalars,
+            math_mode,
+        };
+        Some((product, stream as Handle))
+    }
+
+    /// # Safety
+    /// `handle` is live, and no other thread uses it.
+    unsafe fn issue(&self, handle: Handle) -> Result<()> {
+        let (shape, [a, b, c]) = (self.shape, self.matrices);
+        let ([transpose_a, transpose_b], [m, n, k]) = (shape.transposes, shape.sizes);
+        let [alpha, beta] = self.scalars.each_ref().map(|one| ptr::from_ref(one).cast());
+        // SAFETY: the caller's promise. The other arguments are those that the program gave.
+        unsafe {
+            Error::check_status(
+                "cublasSetMathMode",
+                cublasSetMathMode(handle, self.math_mode),
+            )?;
+            #[rustfmt::skip]
+            let status = real::cublasGemmStridedBatchedEx(
+                handle, transpose_a, transpose_b, m, n, k, alpha,
+                a.address, a.element, a.leading, a.stride,
+                b.address, b.element, b.leading, b.stride, beta,
+                c.address, c.element, c.leading, c.stride, shape.batch, shape.compute, shape.algorithm,
+            );
+            Error::check_status("cublasGemmStridedBatchedEx", status)
+        }
+    }
+}
+
+pub(super) struct Products {
+    /// A product that is no chain of launches, has `None`.
+    known: LruCache<Product, Option<Vec<Launch>>, FxBuildHasher>,
+    /// A handle of our own. With no workspace of its own, a captured handle would allocate one on each launch.
+    handle: Handle,
+    /// It is only ever captured.
+    stream: Stream,
+}
+
+impl Products {
+    /// The workspace that a handle has by default. cuBLAS's choice of kernels, and so the bits, depend on it.
+    pub(super) fn workspace_bytes(device: &Device) -> usize {
+        // Its form is `:KiB:count`, once or more.
+        let setting = std::env::var("CUBLAS_WORKSPACE_CONFIG").unwrap_or_default();
+        let sizes = setting.split(':').skip(1).step_by(2);
+        let chosen = sizes.filter_map(|size| size.parse::<usize>().ok()?.checked_mul(1 << 10));
+        let is_hopper_or_later = device.compute_capability().0 >= 9;
+        (chosen.max()).unwrap_or(if is_hopper_or_later {
+            32 << 20
+        } else {
+            4 << 20
+        })
+    }
+
+    /// # Safety
+    /// `workspace` has [`workspace_bytes`](Self::workspace_bytes), which only these products use.
+    pub(super) unsafe fn new(device: &Device, workspace: Address) -> Result<Self> {
+        let (stream, mut handle) = (Stream::new(device)?, 0);
+        // SAFETY: the output is a valid place.
+        Error::check_status("cublasCreate", unsafe {
+            real::cublasCreate_v2(&mut handle)
+        })?;
+        let products = Self {
+            known: LruCache::unbounded_with_hasher(FxBuildHasher),
+            handle,
+            stream,
+        };
+        let (stream, bytes) = (
+            products.stream.as_raw().cast(),
+            Self::workspace_bytes(device),
+        );
+        // SAFETY: the caller's promise, and the stream outlives the handle's last product. Setting it resets the workspace.
+        unsafe {
+            Error::check_status(
+                "cublasSetStream",
+                cublas::cublasSetStream_v2(handle as _, stream) as u32,
+            )?;
+            let status = cublas::cublasSetWorkspace_v2(handle as _, workspace as _, bytes);
+            Error::check_status("cublasSetWorkspace", status as u32)?;
+        }
+        Ok(products)
+    }
+
+    /// The launches of `product`, if it can be recorded.
+    ///
+    /// # Safety
+    /// The caller holds a permit of the gate.
+    pub(super) unsafe fn launches(
+        &mut self,
+        product: Product,
+        stats: &mut TracedStats,
+    ) -> Option<&[Launch]> {
+        if self.known.len() > MOST_REMEMBERED {
+            self.known.pop_lru();
+        }
+        let (stream, handle) = (&self.stream, self.handle);
+        let capture = || {
+            // SAFETY: the caller's promise; the stream and the handle are ours.
+            let (captured, issued) =
+                unsafe { Capture::of(stream.as_raw(), || product.issue(handle)) }?;
+            stats.products_captured += 1;
+            issued.and_then(|()| captured.launches(&stream.device()))
+        };
+        // After an error the program's own call reports it, and the next call tries again.
+        self.known
+            .try_get_or_insert(product, capture)
+            .ok()?
+            .as_deref()
+    }
+}
+
+impl Drop for Products {
+    fn drop(&mut self) {
+        let handle = self.handle;
+        // SAFETY: the handle is ours, and is not used again.
+        current::destroy(move || unsafe { real::cublasDestroy_v2(handle) });
+    }
+}

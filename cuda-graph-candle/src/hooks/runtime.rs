@@ -1,0 +1,107 @@
+//! The hooks on the runtime, which candle's quantized and mixture-of-experts kernels call, as does other CUDA C++
+//! that is linked into the program.
+//!
+//! nvcc adds `_ptsz` or `_ptds` to a name where stream 0 means the thread's own stream.
+
+use cuda_graph::LaunchConfig;
+use cuda_graph::sys::dim3;
+
+use super::current::{after_flush, allocate, free, free_now, record_quietly};
+use super::recorder::Function;
+use super::stream::PER_THREAD;
+use super::symbols::{Forward, hooks};
+use super::{Address, CAPTURE_UNSUPPORTED, Handle, Status, gate};
+
+type Arguments = *const *const u8;
+
+hooks! {
+    // CUDA 13 launches a kernel by its handle, and CUDA 12 by its symbol.
+    fn __cudaLaunchKernel(kernel: Handle, grid: dim3, block: dim3, arguments: Arguments, shared: usize, stream: Handle) =>
+        |forward| launch(Function::Kernel(kernel), [grid, block], arguments, shared, stream, forward);
+    fn __cudaLaunchKernel_ptsz(kernel: Handle, grid: dim3, block: dim3, arguments: Arguments, shared: usize, stream: Handle) =>
+        |forward| launch(Function::Kernel(kernel), [grid, block], arguments, shared, own(stream), forward);
+    fn cudaLaunchKernel(symbol: Handle, grid: dim3, block: dim3, arguments: Arguments, shared: usize, stream: Handle) =>
+        |forward| launch(Function::Symbol(symbol), [grid, block], arguments, shared, stream, forward);
+    fn cudaLaunchKernel_ptsz(symbol: Handle, grid: dim3, block: dim3, arguments: Arguments, shared: usize, stream: Handle) =>
+        |forward| launch(Function::Symbol(symbol), [grid, block], arguments, shared, own(stream), forward);
+
+    fn cudaMemsetAsync(target: Address, value: i32, bytes: usize, stream: Handle) =>
+        |forward| record_quietly(stream, forward, |recorder| recorder.fill(target, value as u8, bytes));
+    fn cudaMemsetAsync_ptsz(target: Address, value: i32, bytes: usize, stream: Handle) =>
+        |forward| record_quietly(own(stream), forward, |recorder| recorder.fill(target, value as u8, bytes));
+
+    fn cudaMallocAsync(address: *mut Address, bytes: usize, stream: Handle) =>
+        |forward| allocate(&mut *address, bytes, stream, forward);
+    fn cudaMallocAsync_ptsz(address: *mut Address, bytes: usize, stream: Handle) =>
+        |forward| allocate(&mut *address, bytes, own(stream), forward);
+    fn cudaFreeAsync(address: Address, stream: Handle) => |forward| free(address, stream, forward);
+    fn cudaFreeAsync_ptsz(address: Address, stream: Handle) => |forward| free(address, own(stream), forward);
+    fn cudaFree(address: Address) => |forward| free_now(address, forward);
+
+    fn cudaDeviceSynchronize() =>
+        |forward| after_flush(&|| gate::without_guards(forward).unwrap_or(CAPTURE_UNSUPPORTED));
+
+    fn cudaEventQuery(event: Handle) => after_flush;
+    fn cudaEventRecord(event: Handle, stream: Handle) => after_flush;
+    fn cudaEventRecord_ptsz(event: Handle, stream: Handle) => after_flush;
+    fn cudaEventSynchronize(event: Handle) => after_flush;
+    fn cudaFreeHost(pointer: Handle) => after_flush;
+    fn cudaFuncSetAttribute(symbol: Handle, attribute: u32, value: i32) => after_flush;
+    fn cudaHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => after_flush;
+    fn cudaMalloc(address: *mut Address, bytes: usize) => after_flush;
+    fn cudaMallocHost(pointer: *mut Handle, bytes: usize) => after_flush;
+    fn cudaMallocManaged(address: *mut Address, bytes: usize, flags: u32) => after_flush;
+    fn cudaMemcpy(target: Handle, source: Handle, bytes: usize, kind: u32) => after_flush;
+    fn cudaMemcpy_ptds(target: Handle, source: Handle, bytes: usize, kind: u32) => after_flush;
+    fn cudaMemcpyAsync(target: Handle, source: Handle, bytes: usize, kind: u32, stream: Handle) => after_flush;
+    fn cudaMemcpyAsync_ptsz(target: Handle, source: Handle, bytes: usize, kind: u32, stream: Handle) => after_flush;
+    fn cudaMemset(target: Address, value: i32, bytes: usize) => after_flush;
+    fn cudaMemset_ptds(target: Address, value: i32, bytes: usize) => after_flush;
+    fn cudaStreamQuery(stream: Handle) => after_flush;
+    fn cudaStreamQuery_ptsz(stream: Handle) => after_flush;
+    fn cudaStreamSynchronize(stream: Handle) => after_flush;
+    fn cudaStreamSynchronize_ptsz(stream: Handle) => after_flush;
+    fn cudaStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => after_flush;
+    fn cudaStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) => after_flush;
+}
+
+// These are the program's own runtime, which need not be the copy that the core has loaded. Calling them also keeps
+// that library linked in a program that otherwise uses only its hooked functions.
+unsafe extern "C" {
+    fn cudaGetFuncBySymbol(function: *mut Handle, symbol: Handle) -> Status;
+    safe fn cudaGetLastError() -> Status;
+}
+
+fn own(stream: Handle) -> Handle {
+    if stream == 0 { PER_THREAD } else { stream }
+}
+
+/// # Safety
+/// As for `cudaLaunchKernel`.
+unsafe fn launch(
+    function: Function,
+    sizes: [dim3; 2],
+    arguments: Arguments,
+    shared: usize,
+    stream: Handle,
+    forward: Forward<'_>,
+) -> Status {
+    let [grid, block] = sizes.map(|dim3 { x, y, z }| [x, y, z]);
+    let shared = shared.try_into().unwrap_or(u32::MAX);
+    record_quietly(stream, forward, |recorder| {
+        // SAFETY: the caller's promise.
+        unsafe { recorder.launch(function, LaunchConfig::new(grid, block), shared, arguments) }
+    })
+}
+
+/// The driver's function for a `__global__` symbol.
+pub(super) fn function_of(symbol: Handle) -> Option<Handle> {
+    let mut function = 0;
+    // SAFETY: the output is a valid place, and the runtime only looks the symbol up.
+    let status = unsafe { cudaGetFuncBySymbol(&mut function, symbol) };
+    if status != super::SUCCESS {
+        cudaGetLastError();
+        return None;
+    }
+    Some(function)
+}

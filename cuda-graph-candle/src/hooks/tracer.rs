@@ -1,0 +1,155 @@
+//! What a wrapper keeps from one call to the next.
+
+use std::sync::Arc;
+
+use candle_core::cuda::cudarc::driver::CudaContext;
+use cuda_graph::{BorrowedStream, Result, Stream};
+use rustc_hash::FxHashMap;
+
+use super::execs::Execs;
+use super::heap::{self, Lease, Life};
+use super::products::Products;
+use super::recorder::Recorder;
+use super::stream::{PER_THREAD, StreamName};
+use super::{Address, Handle, current};
+use crate::TracedStats;
+
+/// One call at a time uses it, on any thread.
+pub(crate) struct Tracer {
+    /// Made by the first call that records.
+    graphs: Option<Graphs>,
+    pub(super) lives: Lives,
+    pub(super) heap: Lease,
+    last_stream: Option<StreamName>,
+}
+
+// SAFETY: all but the borrowed stream is `Send`. That is borrowed anew for another thread's call, and is not used
+// between calls.
+unsafe impl Send for Tracer {}
+
+pub(super) struct Graphs {
+    pub(super) recorder: Recorder,
+    /// Made for the first matrix product, with the block that is their workspace.
+    pub(super) products: Option<(Products, Address)>,
+    execs: Execs,
+    stream: (StreamName, BorrowedStream<'static>),
+}
+
+impl Tracer {
+    pub(crate) fn new(context: &Arc<CudaContext>) -> Box<Self> {
+        Box::new(Self {
+            graphs: None,
+            lives: Lives::default(),
+            heap: Lease::new(context),
+            last_stream: None,
+        })
+    }
+
+    /// Whether its last call was on this stream. A call on another must wait for that one's work.
+    pub(crate) fn was_last_on(&self, stream: Handle) -> bool {
+        self.last_stream == Some(StreamName::of(stream))
+    }
+
+    /// The size of its heap.
+    pub(crate) fn bytes(&self) -> usize {
+        self.heap.bytes()
+    }
+
+    pub(super) fn begin_call(&mut self, stream: StreamName, is_recording: bool) -> Result<()> {
+        // SAFETY: the wrapper keeps the stream alive, and no other thread uses it during a call that records.
+        let borrow = || unsafe { Stream::borrow_raw(stream.raw()) }.map(|own| (stream, own));
+        match &mut self.graphs {
+            Some(graphs) if graphs.stream.0 != stream => graphs.stream = borrow()?,
+            None if is_recording => {
+                let stream = borrow()?;
+                self.graphs = Some(Graphs {
+                    recorder: Recorder::new(&stream.1.device())?,
+                    products: None,
+                    execs: Execs::new(),
+                    stream,
+                });
+            }
+            _ => {}
+        }
+        self.last_stream = Some(stream);
+        self.lives.begin_call();
+        self.heap.begin_call(stream)
+    }
+
+    pub(super) fn graphs(&mut self) -> &mut Graphs {
+        self.graphs
+            .as_mut()
+            .expect("a call that records has made them")
+    }
+}
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
+        // This may happen inside another wrapper's call, whose stream is needed below.
+        current::flush();
+        let graphs = self.graphs.take();
+        self.heap.context().run(|| {
+            if let Some((_, workspace)) = graphs.and_then(|graphs| graphs.products) {
+                heap::give_back(workspace, PER_THREAD);
+            }
+        });
+    }
+}
+
+impl Graphs {
+    pub(super) fn stream(&self) -> &Stream {
+        &self.stream.1
+    }
+
+    /// Drops every graph if a module has been unloaded.
+    pub(super) fn forget_if_stale(&mut self) {
+        if self.recorder.forget_if_stale() {
+            self.execs = Execs::new();
+        }
+    }
+
+    /// Issues the recorder's chunk, which starts at this `position` in its call.
+    pub(super) fn issue(&mut self, position: usize, stats: &mut TracedStats) -> Result<()> {
+        let chunk = self.recorder.finish();
+        // SAFETY: the program asked for these launches, and no module is unloaded while the call holds a permit.
+        let issued = unsafe { self.execs.issue(position, chunk, &self.stream.1, stats) };
+        chunk.clear();
+        issued
+    }
+}
+
+/// Guesses whether an allocation will outlive its call, from the one in the same place of the last call.
+#[derive(Default)]
+pub(super) struct Lives {
+    /// The places of the last call's allocations that outlived it, from the last to the first.
+    survivors: Vec<usize>,
+    /// The places of this call's allocations that are live.
+    live: FxHashMap<Address, usize>,
+    allocations: usize,
+}
+
+impl Lives {
+    fn begin_call(&mut self) {
+        self.survivors = self.live.drain().map(|(_, place)| place).collect();
+        self.survivors.sort_unstable_by(|a, b| b.cmp(a));
+        self.allocations = 0;
+    }
+
+    pub(super) fn expected(&self) -> Life {
+        if self.survivors.last() == Some(&self.allocations) {
+            Life::Longer
+        } else {
+            Life::Call
+        }
+    }
+
+    pub(super) fn allocated(&mut self, address: Address) {
+        self.survivors.pop_if(|place| *place == self.allocations);
+        self.live.insert(address, self.allocations);
+        self.allocations += 1;
+    }
+
+    pub(super) fn freed(&mut self, address: Address) {
+        self.live.remove(&address);
+    }
+}

@@ -1,0 +1,100 @@
+//! The heap, as a program sees it.
+
+use candle_core::cuda::cudarc::driver::sys::{self as driver, CUmemPool_attribute};
+use candle_core::{DType, Device, Tensor};
+use cuda_graph_candle::Traced;
+use cuda_graph_sim::{Child, Config};
+
+use super::{count_up, cuda_tests};
+use crate::support::{on_gpu, values, vector};
+
+/// The bytes that candle and the wrappers have from the driver's pool.
+pub fn allocated(device: &Device) -> anyhow::Result<u64> {
+    device.synchronize()?;
+    let (mut pool, mut bytes) = (std::ptr::null_mut(), 0u64);
+    let used = CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
+    // SAFETY: each output is a valid place of the right type.
+    unsafe {
+        driver::cuDeviceGetMemPool(&mut pool, 0).result()?;
+        driver::cuMemPoolGetAttribute(pool, used, (&raw mut bytes).cast()).result()?;
+    }
+    Ok(bytes)
+}
+
+fn mebibytes(count: usize, device: &Device) -> candle_core::Result<Tensor> {
+    Tensor::zeros(count << 20, DType::U8, device)
+}
+
+cuda_tests! {
+    fn a_result_outlives_its_wrapper_and_then_all_memory_comes_back(device) {
+        // An earlier test may have left a heap, which this wrapper then empties.
+        Traced::new(device)?.call(|| Ok(()))?;
+        let (before, traced) = (allocated(device)?, Traced::new(device)?);
+        let x = vector(1.0, 4, device)?.reshape((2, 2))?;
+        let y = traced.call(|| count_up(&x.matmul(&x)?, 6))?;
+        drop((traced, x));
+        assert!(allocated(device)? <= before + (128 << 10));
+        let other = Traced::new(device)?;
+        assert_eq!(values(&other.call(|| count_up(&vector(0.0, 4, device)?, 9))?)?, [9.0; 4]);
+        drop(other);
+        assert_eq!(values(&y)?, [8.0; 4]);
+        drop(y);
+        assert!(allocated(device)? <= before);
+        Ok(())
+    }
+
+    fn results_of_many_short_lived_wrappers_share_their_memory(device) {
+        let before = allocated(device)?;
+        let result = |value| Traced::new(device)?.call(|| vector(value as f32, 1, device));
+        let results = (0..100).map(result).collect::<candle_core::Result<Vec<_>>>()?;
+        assert!(allocated(device)? <= before + (256 << 10));
+        assert_eq!(values(&Tensor::cat(&results, 0)?)?, Vec::from_iter((0..100).map(|value| value as f32)));
+        Ok(())
+    }
+
+    fn memory_that_a_large_call_needed_goes_back_after_some_small_ones(device) {
+        let traced = Traced::new(device)?;
+        traced.call(|| Ok([mebibytes(3, device)?, mebibytes(8, device)?]).map(drop))?;
+        assert!(traced.stats().bytes >= 11 << 20);
+        for _ in 0..40 {
+            traced.call(|| count_up(&vector(0.0, 4, device)?, 4))?;
+        }
+        assert!(traced.stats().bytes < 1 << 20, "{}", traced.stats());
+        Ok(())
+    }
+
+    fn an_older_tensor_that_is_dropped_in_a_call_lasts_until_its_readers_have_run(device) {
+        let (traced, other) = (Traced::new(device)?, Traced::new(device)?);
+        for _ in 0..4 {
+            let older = [vector(1.0, 100, device)?, other.call(|| vector(2.0, 100, device))?];
+            let y = traced.call(move || {
+                let sum = count_up(&(&older[0] + &older[1])?, 4)?;
+                drop(older);
+                count_up(&sum, 3)
+            })?;
+            other.call(|| vector(9.0, 100, device))?;
+            assert_eq!(values(&y)?, [10.0; 100]);
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn a_full_gpu_takes_spare_memory_from_every_heap_and_then_gives_candles_own_error() {
+    Child::simulated(Config::default().memory(96 << 20)).run(|| {
+        on_gpu(|device| {
+            let many = |count, size| (0..count).map(|_| mebibytes(size, device)).collect();
+            let fill = |traced: &Traced, count, size| traced.call::<Vec<_>>(|| many(count, size));
+            let (first, second) = (Traced::new(device)?, Traced::new(device)?);
+            fill(&first, 8, 8)?;
+            fill(&second, 4, 16)?;
+            drop(mebibytes(64, device)?);
+            fill(&first, 16, 4)?;
+            fill(&first, 1, 64)?;
+            let error = fill(&first, 16, 8).unwrap_err().to_string();
+            assert!(error.contains("CUDA_ERROR_OUT_OF_MEMORY"), "{error}");
+            fill(&second, 8, 8)?;
+            Ok(())
+        });
+    });
+}

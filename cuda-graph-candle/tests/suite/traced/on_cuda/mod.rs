@@ -1,0 +1,26 @@
+//! `Traced` on a CUDA device.
+
+mod calls;
+mod memory;
+mod models;
+mod other_code;
+mod programs;
+mod threads;
+
+use candle_core::{Result, Tensor};
+
+/// Defines tests that run on a GPU, or else on the simulator.
+macro_rules! cuda_tests {
+    ($(fn $name:ident($device:ident) $body:block)*) => {$(
+        #[test]
+        fn $name() {
+            crate::support::on_gpu(|$device| $body);
+        }
+    )*};
+}
+use cuda_tests;
+
+/// Adds `steps` to each element, in as many kernels.
+fn count_up(x: &Tensor, steps: usize) -> Result<Tensor> {
+    (0..steps).try_fold(x.clone(), |x, _| x + 1.0)
+}
