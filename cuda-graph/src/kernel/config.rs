@@ -158,7 +158,7 @@ impl LaunchConfig {
     #[inline(always)]
     pub(crate) fn same(&self, other: &Self) -> bool {
         // One word at a time: a wider load of a config that was only just built would stall.
-        let same = |a: Dim3, b: Dim3| (0..3).all(|axis| a.0[axis] == b.0[axis]);
+        let same = |Dim3(a), Dim3(b)| a[0] == b[0] && a[1] == b[1] && a[2] == b[2];
         same(self.grid, other.grid)
             && same(self.block, other.block)
             && self.shared_bytes == other.shared_bytes
