@@ -1,8 +1,11 @@
-//! Runs a [candle](candle_core) model as a CUDA graph, in one call.
+//! Runs [candle](candle_core) code as CUDA graphs, unchanged.
 //!
 //! A small model spends most of its time starting hundreds of short kernels one by one. A CUDA graph
-//! remembers that sequence and starts it all at once. Wrap a function from tensors to tensors in
-//! [`Graphed`], and call it as before:
+//! remembers that sequence and starts it all at once. There are two wrappers.
+//!
+//! [`Traced`] takes any code, such as a stock decoder or a training step: `traced.call(|| model.forward(&x))`.
+//!
+//! [`Graphed`] takes a function of its input tensors alone, and then skips its Rust code too:
 //!
 //! ```
 //! use candle_core::{DType, Device, Module, Tensor};
@@ -21,8 +24,7 @@
 //! ```
 //!
 //! Graphs need this crate's feature `cuda`. Without it, or on a device that is not a CUDA GPU, the
-//! function is simply called. A graph needs the same shapes on every call, so for a decoder, use
-//! [`KvCache`] in place of a cache that grows.
+//! function is simply called.
 
 #[cfg(feature = "cuda")]
 mod cuda;

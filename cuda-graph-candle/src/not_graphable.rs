@@ -31,7 +31,7 @@ pub enum NotGraphable {
     /// Each call leaves more device memory allocated.
     #[error(
         "the function cannot be a graph, because it keeps {bytes} more bytes of tensors after each call, as \
-         a cache that grows by concatenation does; use a KvCache, which has a fixed size"
+         a cache that grows by concatenation does; use Traced, or a KvCache, which has a fixed size"
     )]
     #[non_exhaustive]
     Grows {
