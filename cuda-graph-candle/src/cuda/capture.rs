@@ -6,8 +6,8 @@ use std::sync::Arc;
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{Result, Tensor};
 use cuda_graph::{
-    Arena, CaptureStream, Device, ErrorKind, ExecOptions, FindingKind, ForeignOptions, Graph, GraphOptions,
-    ImportOptions, ImportReport, Stream,
+    Arena, CaptureStream, Device, ErrorKind, ExecOptions, FindingKind, ForeignOptions, Graph,
+    GraphOptions, ImportOptions, ImportReport, Stream,
 };
 
 use super::replay::Replay;

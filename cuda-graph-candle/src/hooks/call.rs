@@ -3,7 +3,7 @@
 use cuda_graph::{Error, Result};
 
 use super::driver::real;
-use super::gate::{self, Permit};
+use super::gate::{Gate, Permit};
 use super::guard::Capture;
 use super::heap::{self, Life, Request, SMALLEST};
 use super::products::{Product, Products};
@@ -21,9 +21,13 @@ const MOST_OPERATIONS: usize = 128;
 /// A larger tensor comes from the driver, which can move its pages about. Its kernels outlast any launch.
 const LARGEST_BLOCK: usize = 32 << 20;
 
+/// Bounds the memory of a wrapper whose closures draw random numbers in ever new places.
+const MOST_RANDOM_PLACES: usize = 1 << 12;
+
 pub(crate) struct Call {
     tracer: Box<Tracer>,
     stream: StreamName,
+    gate: &'static Gate,
     is_recording: bool,
     /// Open while the chunk holds work.
     guard: Option<(Capture, Permit)>,
@@ -49,8 +53,11 @@ impl Call {
         is_recording: bool,
     ) -> Result<Self> {
         let stream = StreamName::of(stream);
+        // Libraries set themselves up in their first call, in ways that a guard may forbid.
+        let is_recording = is_recording && tracer.has_been_called();
         tracer.begin_call(stream, is_recording)?;
         Ok(Self {
+            gate: Gate::of(tracer.heap.context()),
             tracer,
             stream,
             is_recording,
@@ -147,7 +154,7 @@ impl Call {
 
     /// Says whether an operation on `stream` can be recorded now. If so, the guard is open and empty.
     fn prepare(&mut self, stream: Handle) -> bool {
-        if !self.is_recording || !self.is_own(stream) || gate::is_wanted() {
+        if !self.is_recording || !self.is_own(stream) || self.gate.is_wanted() {
             return false;
         }
         if let Some((guard, permit)) = self.guard.take_if(|(guard, _)| !guard.is_untouched()) {
@@ -156,7 +163,7 @@ impl Call {
         }
         self.guard.is_some()
             || (!self.is_captured_by_others()
-                && Permit::take().is_some_and(|permit| self.open(permit)))
+                && self.gate.permit().is_some_and(|permit| self.open(permit)))
     }
 
     /// Says whether it has opened the guard. If not, all earlier work has been issued.
@@ -193,20 +200,30 @@ impl Call {
     }
 
     fn count(&mut self, is_recorded: bool) -> bool {
-        if !self.is_recording {
-            return false;
-        }
-        self.tracer.graphs().recorder.set_untouched(None);
-        if !is_recorded {
-            self.flush();
+        if self.is_recording {
+            self.tracer.graphs().recorder.set_untouched(None);
         }
         self.operations += 1;
+        if !is_recorded || self.tracer.random_places.contains(&self.operations) {
+            self.flush();
+        }
         if self.operations >= self.chunk_end {
             self.cut();
             self.chunk_length = (2 * self.chunk_length).min(MOST_OPERATIONS);
             self.chunk_end = self.operations + self.chunk_length;
         }
         is_recorded
+    }
+
+    /// Notes a call of cuRAND, so that later calls have closed their guard by the time that they come here.
+    ///
+    /// candle takes a lock before such a call. Its holder may be at the gate, waiting for this very guard.
+    pub(super) fn note_random(&mut self) {
+        let places = &mut self.tracer.random_places;
+        if places.len() == MOST_RANDOM_PLACES {
+            places.clear();
+        }
+        places.insert(self.operations);
     }
 
     /// The GPU is about to be idle.
@@ -297,10 +314,12 @@ impl Call {
         true
     }
 
-    /// Gives the heap's empty segments back, when the GPU is full.
+    /// Gives the heap's empty segments back when the GPU is full, and waits until others can have them.
     pub(super) fn release_spare(&mut self) {
         self.flush();
-        self.context()
-            .run(|| self.tracer.heap.release_spare(self.stream));
+        self.context().run(|| {
+            self.tracer.heap.release_spare(self.stream);
+            self.stream.wait();
+        });
     }
 }

@@ -4,11 +4,12 @@ use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 
 use super::call::Call;
+use super::gate::Gate;
 use super::products::Product;
 use super::recorder::Recorder;
 use super::stream::{Context, PER_THREAD};
 use super::symbols::Forward;
-use super::{Address, CAPTURE_INVALIDATED, Handle, OUT_OF_MEMORY, SUCCESS, Status, gate, heap};
+use super::{Address, CAPTURE_INVALIDATED, Handle, OUT_OF_MEMORY, SUCCESS, Status, heap};
 
 thread_local! {
     /// It has no destructor, so hooks can use it while the thread ends.
@@ -60,22 +61,43 @@ pub(super) fn flush() {
     with_call(Call::flush);
 }
 
-/// Makes a call of the runtime or of a library, once all earlier work has been issued.
+/// Makes a call once all earlier work has been issued.
 pub(super) fn after_flush(forward: Forward<'_>) -> Status {
     flush();
     forward()
 }
 
-/// The same for a call of the driver. It fails once work has been lost, which stops the closure.
-pub(super) fn flushed(forward: Forward<'_>) -> Status {
-    flush();
-    unless_failed(forward, CAPTURE_INVALIDATED)
+/// The same for a call after which the GPU is idle.
+pub(super) fn wait(forward: Forward<'_>) -> Status {
+    with_call(Call::start_with_short_chunks);
+    after_flush(forward)
 }
 
-/// The same for a call of the driver after which the GPU is idle.
-pub(super) fn waited(forward: Forward<'_>) -> Status {
-    with_call(Call::start_with_short_chunks);
-    flushed(forward)
+/// The same for a download. It fails once work has been lost, so that the closure never sees junk.
+pub(super) fn download(forward: Forward<'_>) -> Status {
+    wait(&|| unless_failed(forward, CAPTURE_INVALIDATED))
+}
+
+/// The same for a call of cuRAND.
+pub(super) fn random(forward: Forward<'_>) -> Status {
+    with_call(Call::note_random);
+    after_flush(forward)
+}
+
+/// The same for a call of the driver or the runtime that takes memory on the GPU.
+pub(super) fn taking_memory(forward: Forward<'_>) -> Status {
+    retry_if_full(OUT_OF_MEMORY, forward)
+}
+
+/// Makes a call after a flush. If its status is `full`, the heaps give back what they can spare, and it is made again.
+pub(super) fn retry_if_full(full: Status, forward: Forward<'_>) -> Status {
+    let status = after_flush(forward);
+    if status != full || !heap::is_used() {
+        return status;
+    }
+    with_call(Call::release_spare);
+    heap::release_all_spare();
+    forward()
 }
 
 fn unless_failed(forward: Forward<'_>, otherwise: Status) -> Status {
@@ -133,14 +155,7 @@ pub(super) fn allocate(
         *address = block;
         return SUCCESS;
     }
-    match forward() {
-        OUT_OF_MEMORY => {
-            with_call(Call::release_spare);
-            heap::release_all_spare(stream);
-            forward()
-        }
-        status => status,
-    }
+    taking_memory(forward)
 }
 
 pub(super) fn free(address: Address, stream: Handle, forward: Forward<'_>) -> Status {
@@ -161,6 +176,6 @@ pub(super) fn free_now(address: Address, forward: Forward<'_>) -> Status {
 pub(super) fn destroy(job: impl FnOnce() -> Status + Send + 'static) -> Status {
     flush();
     let context = Context::current();
-    gate::once_unguarded(move || _ = context.run(job));
+    Gate::of(context).once_unguarded(move || _ = context.run(job));
     SUCCESS
 }

@@ -4,7 +4,9 @@ use std::ffi::c_void;
 
 use cuda_graph::LaunchConfig;
 
-use super::current::{allocate, flushed, free, free_now, record, waited};
+use super::current::{
+    after_flush, allocate, download, free, free_now, record, taking_memory, wait,
+};
 use super::recorder::{Function, forget_functions};
 use super::symbols::hooks;
 use super::{Address, CAPTURE_UNSUPPORTED, Handle, Status, current, events, gate};
@@ -32,35 +34,37 @@ hooks! {
     fn cuEventCreate(event: *mut Handle, flags: u32) => |forward| events::create(event, flags, forward);
     fn cuEventDestroy_v2(event: Handle) => |forward| events::destroy(event, forward);
 
-    fn cuMemcpyDtoHAsync_v2(target: *mut u8, source: Address, bytes: usize, stream: Handle) => waited;
-    fn cuMemcpyDtoH_v2(target: *mut u8, source: Address, bytes: usize) => waited;
-    fn cuStreamSynchronize(stream: Handle) => waited;
-    fn cuEventSynchronize(event: Handle) => waited;
-    fn cuCtxSynchronize() => |forward| waited(&|| gate::without_guards(forward).unwrap_or(CAPTURE_UNSUPPORTED));
+    fn cuMemcpyDtoHAsync_v2(target: *mut u8, source: Address, bytes: usize, stream: Handle) => download;
+    fn cuMemcpyDtoH_v2(target: *mut u8, source: Address, bytes: usize) => download;
+    fn cuStreamSynchronize(stream: Handle) => wait;
+    fn cuEventSynchronize(event: Handle) => wait;
+    fn cuCtxSynchronize() => |forward| wait(&|| gate::without_guards(forward).unwrap_or(CAPTURE_UNSUPPORTED));
 
     fn cuModuleUnload(module: Handle) => |_| current::destroy(move || {
         forget_functions();
         real::cuModuleUnload(module)
     });
+    // The libraries' handles that use the stream may still be waiting to be destroyed.
+    fn cuStreamDestroy_v2(stream: Handle) => |_| current::destroy(move || real::cuStreamDestroy_v2(stream));
 
-    fn cuEventQuery(event: Handle) => flushed;
-    fn cuEventRecord(event: Handle, stream: Handle) => flushed;
-    fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) => flushed;
-    fn cuGraphLaunch(exec: Handle, stream: Handle) => flushed;
-    fn cuLaunchHostFunc(stream: Handle, function: Handle, data: Handle) => flushed;
-    fn cuMemAllocFromPoolAsync(address: *mut Address, bytes: usize, pool: Handle, stream: Handle) => flushed;
-    fn cuMemAllocManaged(address: *mut Address, bytes: usize, flags: u32) => flushed;
-    fn cuMemAlloc_v2(address: *mut Address, bytes: usize) => flushed;
-    fn cuMemFreeHost(pointer: Handle) => flushed;
-    fn cuMemHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => flushed;
-    fn cuMemcpyDtoD_v2(target: Address, source: Address, bytes: usize) => flushed;
-    fn cuMemcpyHtoD_v2(target: Address, source: *const u8, bytes: usize) => flushed;
-    fn cuMemcpyPeerAsync(target: Address, to: Handle, source: Address, from: Handle, bytes: usize, stream: Handle) => flushed;
-    fn cuMemsetD8_v2(target: Address, value: u8, bytes: usize) => flushed;
-    fn cuModuleLoad(module: *mut Handle, path: Handle) => flushed;
-    fn cuModuleLoadData(module: *mut Handle, image: Handle) => flushed;
-    fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) => flushed;
-    fn cuStreamIsCapturing(stream: Handle, status: *mut u32) => flushed;
-    fn cuStreamQuery(stream: Handle) => flushed;
-    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => flushed;
+    fn cuEventQuery(event: Handle) => after_flush;
+    fn cuEventRecord(event: Handle, stream: Handle) => after_flush;
+    fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) => after_flush;
+    fn cuGraphLaunch(exec: Handle, stream: Handle) => after_flush;
+    fn cuLaunchHostFunc(stream: Handle, function: Handle, data: Handle) => after_flush;
+    fn cuMemAllocFromPoolAsync(address: *mut Address, bytes: usize, pool: Handle, stream: Handle) => taking_memory;
+    fn cuMemAllocManaged(address: *mut Address, bytes: usize, flags: u32) => after_flush;
+    fn cuMemAlloc_v2(address: *mut Address, bytes: usize) => taking_memory;
+    fn cuMemFreeHost(pointer: Handle) => after_flush;
+    fn cuMemHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => after_flush;
+    fn cuMemcpyDtoD_v2(target: Address, source: Address, bytes: usize) => after_flush;
+    fn cuMemcpyHtoD_v2(target: Address, source: *const u8, bytes: usize) => after_flush;
+    fn cuMemcpyPeerAsync(target: Address, to: Handle, source: Address, from: Handle, bytes: usize, stream: Handle) => after_flush;
+    fn cuMemsetD8_v2(target: Address, value: u8, bytes: usize) => after_flush;
+    fn cuModuleLoad(module: *mut Handle, path: Handle) => taking_memory;
+    fn cuModuleLoadData(module: *mut Handle, image: Handle) => taking_memory;
+    fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) => after_flush;
+    fn cuStreamIsCapturing(stream: Handle, status: *mut u32) => after_flush;
+    fn cuStreamQuery(stream: Handle) => after_flush;
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => after_flush;
 }

@@ -4,13 +4,17 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-use super::current::{after_flush, destroy, multiply};
+use super::current::{after_flush, destroy, multiply, random, retry_if_full};
 use super::products::{Matrix, Product, Shape};
 use super::symbols::{Forward, hooks};
 use super::{Address, Handle, SUCCESS, Status, gate};
 use crate::lock;
 
 type Pointer = *const c_void;
+
+const CUBLAS_FULL: Status = 3;
+const CURAND_FULL: Status = 102;
+const CURAND_LAUNCH_FAILURE: Status = 201;
 
 hooks! {
     fn cublasGemmStridedBatchedEx(
@@ -32,7 +36,7 @@ hooks! {
         a: Address, leading_a: i32, stride_a: i64, b: Address, leading_b: i32, stride_b: i64, beta: Pointer,
         c: Address, leading_c: i32, stride_c: i64, batch: i32,
     ) => after_flush;
-    fn cublasCreate_v2(handle: *mut Handle) => after_flush;
+    fn cublasCreate_v2(handle: *mut Handle) => |forward| retry_if_full(CUBLAS_FULL, forward);
     fn cublasDestroy_v2(handle: Handle) => |_| destroy(move || real::cublasDestroy_v2(handle));
 
     fn curandGenerateNormal(generator: Handle, target: Address, len: usize, mean: f32, deviation: f32) =>
@@ -43,7 +47,7 @@ hooks! {
         |forward| generate(generator, forward);
     fn curandGenerateUniformDouble(generator: Handle, target: Address, len: usize) =>
         |forward| generate(generator, forward);
-    fn curandCreateGenerator(generator: *mut Handle, kind: u32) => after_flush;
+    fn curandCreateGenerator(generator: *mut Handle, kind: u32) => random;
     fn curandSetPseudoRandomGeneratorSeed(generator: Handle, seed: u64) => |forward| {
         lock(&STARTED).remove(&generator);
         after_flush(forward)
@@ -73,12 +77,12 @@ static STARTED: Mutex<BTreeSet<Handle>> = Mutex::new(BTreeSet::new());
 
 /// A generator sets itself up the first time, and waits for the whole device as it does.
 fn generate(generator: Handle, forward: Forward<'_>) -> Status {
-    const LAUNCH_FAILURE: Status = 201;
-    after_flush(&|| {
+    random(&|| {
         if lock(&STARTED).contains(&generator) {
             return forward();
         }
-        let status = gate::without_guards(forward).unwrap_or(LAUNCH_FAILURE);
+        let status = gate::without_guards(|| retry_if_full(CURAND_FULL, forward));
+        let status = status.unwrap_or(CURAND_LAUNCH_FAILURE);
         if status == SUCCESS {
             lock(&STARTED).insert(generator);
         }

@@ -3,6 +3,8 @@
 //! Each method says whether it has recorded its operation. What it declines goes to the real function, after a
 //! flush. So CUDA itself handles what is rare, and reports each mistake where plain candle would.
 
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
@@ -13,6 +15,9 @@ use rustc_hash::FxHashMap;
 use super::chunk::Chunk;
 use super::uploads::Uploads;
 use super::{Address, Handle, runtime};
+use crate::lock;
+
+const TRANSFERS: &str = include_str!("../../kernels/transfers.ptx");
 
 /// How many modules have been unloaded.
 static UNLOADS: AtomicU64 = AtomicU64::new(0);
@@ -51,8 +56,14 @@ pub(super) struct Recorder {
 
 impl Recorder {
     pub(super) fn new(device: &Device) -> Result<Self> {
-        // SAFETY: the PTX is this crate's own.
-        let module = unsafe { Module::load(device, include_str!("../../kernels/transfers.ptx")) }?;
+        // They are loaded once, and never unloaded, which would wait for the whole device.
+        static MODULES: Mutex<BTreeMap<usize, Module>> = Mutex::new(BTreeMap::new());
+        let mut modules = lock(&MODULES);
+        let module = match modules.entry(device.ordinal()) {
+            Entry::Occupied(loaded) => loaded.into_mut(),
+            // SAFETY: the PTX is this crate's own.
+            Entry::Vacant(place) => place.insert(unsafe { Module::load(device, TRANSFERS) }?),
+        };
         Ok(Self {
             chunk: Chunk::default(),
             early_uploads: Uploads::new(),

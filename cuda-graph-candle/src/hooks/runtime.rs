@@ -3,10 +3,12 @@
 //!
 //! nvcc adds `_ptsz` or `_ptds` to a name where stream 0 means the thread's own stream.
 
+use std::cell::Cell;
+
 use cuda_graph::LaunchConfig;
 use cuda_graph::sys::dim3;
 
-use super::current::{after_flush, allocate, free, free_now, record_quietly};
+use super::current::{after_flush, allocate, free, free_now, record_quietly, taking_memory};
 use super::recorder::Function;
 use super::stream::PER_THREAD;
 use super::symbols::{Forward, hooks};
@@ -31,9 +33,10 @@ hooks! {
         |forward| record_quietly(own(stream), forward, |recorder| recorder.fill(target, value as u8, bytes));
 
     fn cudaMallocAsync(address: *mut Address, bytes: usize, stream: Handle) =>
-        |forward| allocate(&mut *address, bytes, stream, forward);
+        |forward| allocate(&mut *address, bytes, stream, &clearing_errors(forward));
     fn cudaMallocAsync_ptsz(address: *mut Address, bytes: usize, stream: Handle) =>
-        |forward| allocate(&mut *address, bytes, own(stream), forward);
+        |forward| allocate(&mut *address, bytes, own(stream), &clearing_errors(forward));
+    fn cudaMalloc(address: *mut Address, bytes: usize) => |forward| taking_memory(&clearing_errors(forward));
     fn cudaFreeAsync(address: Address, stream: Handle) => |forward| free(address, stream, forward);
     fn cudaFreeAsync_ptsz(address: Address, stream: Handle) => |forward| free(address, own(stream), forward);
     fn cudaFree(address: Address) => |forward| free_now(address, forward);
@@ -48,7 +51,6 @@ hooks! {
     fn cudaFreeHost(pointer: Handle) => after_flush;
     fn cudaFuncSetAttribute(symbol: Handle, attribute: u32, value: i32) => after_flush;
     fn cudaHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => after_flush;
-    fn cudaMalloc(address: *mut Address, bytes: usize) => after_flush;
     fn cudaMallocHost(pointer: *mut Handle, bytes: usize) => after_flush;
     fn cudaMallocManaged(address: *mut Address, bytes: usize, flags: u32) => after_flush;
     fn cudaMemcpy(target: Handle, source: Handle, bytes: usize, kind: u32) => after_flush;
@@ -70,6 +72,17 @@ hooks! {
 unsafe extern "C" {
     fn cudaGetFuncBySymbol(function: *mut Handle, symbol: Handle) -> Status;
     safe fn cudaGetLastError() -> Status;
+}
+
+/// For a call that may be made twice. Thrust would take the first try's error for one of its next launch.
+fn clearing_errors(forward: Forward<'_>) -> impl Fn() -> Status {
+    let is_retry = Cell::new(false);
+    move || {
+        if is_retry.replace(true) {
+            cudaGetLastError();
+        }
+        forward()
+    }
 }
 
 fn own(stream: Handle) -> Handle {

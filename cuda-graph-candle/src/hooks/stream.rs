@@ -69,6 +69,14 @@ impl StreamName {
         self.handle as _
     }
 
+    /// Waits for the stream's work, unless it is being captured.
+    pub(super) fn wait(self) {
+        if self.is_capturing().is_ok_and(|is| !is) {
+            // SAFETY: as below.
+            let _ = unsafe { cuda!(cudaStreamSynchronize(self.raw())) };
+        }
+    }
+
     pub(super) fn is_capturing(self) -> Result<bool> {
         let mut status = sys::cudaStreamCaptureStatus::cudaStreamCaptureStatusNone;
         // SAFETY: a name is made from a live stream, for the length of a hook or a call. The output is a valid place.

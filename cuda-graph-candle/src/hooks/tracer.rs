@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::CudaContext;
 use cuda_graph::{BorrowedStream, Result, Stream};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::execs::Execs;
 use super::heap::{self, Lease, Life};
@@ -19,6 +19,8 @@ pub(crate) struct Tracer {
     /// Made by the first call that records.
     graphs: Option<Graphs>,
     pub(super) lives: Lives,
+    /// After how many of their operations calls have used cuRAND.
+    pub(super) random_places: FxHashSet<usize>,
     pub(super) heap: Lease,
     last_stream: Option<StreamName>,
 }
@@ -40,6 +42,7 @@ impl Tracer {
         Box::new(Self {
             graphs: None,
             lives: Lives::default(),
+            random_places: FxHashSet::default(),
             heap: Lease::new(context),
             last_stream: None,
         })
@@ -48,6 +51,10 @@ impl Tracer {
     /// Whether its last call was on this stream. A call on another must wait for that one's work.
     pub(crate) fn was_last_on(&self, stream: Handle) -> bool {
         self.last_stream == Some(StreamName::of(stream))
+    }
+
+    pub(super) fn has_been_called(&self) -> bool {
+        self.last_stream.is_some()
     }
 
     /// The size of its heap.

@@ -39,6 +39,9 @@ pub use stats::TracedStats;
 /// wrapper of its own. Any number of threads may call one wrapper at once. A call inside another wrapper's
 /// call becomes part of that one.
 ///
+/// As in plain candle, call `device.synchronize()` before another thread uses a tensor. That holds inside the
+/// closure too, where the tensor's work may not even have been issued yet.
+///
 /// On a CPU, or without this crate's feature `cuda`, a call just runs the closure.
 pub struct Traced {
     #[cfg(feature = "cuda")]

@@ -23,7 +23,10 @@ pub fn llama(device: &Device) -> Result<Decoder> {
         "num_attention_heads": 9, "num_key_value_heads": 3, "rms_norm_eps": 1e-5, "rope_theta": 100_000.0,
         "max_position_embeddings": 8192, "tie_word_embeddings": true,
     }))?;
-    stock::llama(&seeded_weights(DType::BF16, device), &config)
+    stock::llama(
+        &seeded_weights(device.bf16_default_to_f32(), device),
+        &config,
+    )
 }
 
 /// It has the settings of Qwen3-MoE too.
@@ -41,7 +44,7 @@ fn qwen3_config((layers, tokens): Size) -> serde_json::Value {
 pub fn qwen3(size: Size, device: &Device) -> Result<Decoder> {
     let (config, weights) = (
         from_value(qwen3_config(size))?,
-        seeded_weights(DType::BF16, device),
+        seeded_weights(device.bf16_default_to_f32(), device),
     );
     Ok(with_own_cache!(qwen3::ModelForCausalLM::new(
         &config, weights
@@ -51,7 +54,7 @@ pub fn qwen3(size: Size, device: &Device) -> Result<Decoder> {
 pub fn qwen3_moe(size: Size, device: &Device) -> Result<Decoder> {
     let (config, weights) = (
         from_value(qwen3_config(size))?,
-        seeded_weights(DType::BF16, device),
+        seeded_weights(device.bf16_default_to_f32(), device),
     );
     Ok(with_own_cache!(qwen3_moe::ModelForCausalLM::new(
         &config, weights
@@ -144,7 +147,7 @@ pub fn gemma3((layers, tokens): Size, device: &Device) -> Result<Decoder> {
         sliding_window_pattern: 6,
         max_position_embeddings: 4096,
     };
-    let weights = seeded_weights(DType::BF16, device);
+    let weights = seeded_weights(device.bf16_default_to_f32(), device);
     Ok(with_own_cache!(gemma3::Model::new(
         false, &config, weights
     )?))

@@ -191,11 +191,14 @@ unsafe extern "C" fn launch_kernel(
     // SAFETY: the caller's promise.
     enter("cuLaunchKernelEx", |sim| unsafe {
         let (config, size) = (&*config, |x, y, z| sys::dim3 { x, y, z });
-        let mut same = sys::cudaLaunchConfig_t::default();
-        same.gridDim = size(config.gridDimX, config.gridDimY, config.gridDimZ);
-        same.blockDim = size(config.blockDimX, config.blockDimY, config.blockDimZ);
-        (same.dynamicSmemBytes, same.stream) = (config.sharedMemBytes as usize, config.hStream);
-        (same.attrs, same.numAttrs) = (config.attrs.cast(), config.numAttrs);
+        let same = sys::cudaLaunchConfig_t {
+            gridDim: size(config.gridDimX, config.gridDimY, config.gridDimZ),
+            blockDim: size(config.blockDimX, config.blockDimY, config.blockDimZ),
+            dynamicSmemBytes: config.sharedMemBytes as usize,
+            stream: config.hStream,
+            attrs: config.attrs.cast(),
+            numAttrs: config.numAttrs,
+        };
         launch::extended(sim, Some(&same), function.addr(), arguments)
     })
 }

@@ -64,7 +64,7 @@ struct Segment {
     /// The length of each free range, by its start.
     holes: BTreeMap<Address, usize>,
     blocks: usize,
-    /// The last call that took a block from it.
+    /// The last call during or after which a block was taken from it or given back.
     last_call: u64,
 }
 
@@ -101,6 +101,7 @@ impl Blocks {
             && let Some(segment) = pool.iter_mut().find(|one| one.addresses.contains(&address))
         {
             segment.give_back(address, request.bytes);
+            segment.last_call = self.call;
         }
     }
 

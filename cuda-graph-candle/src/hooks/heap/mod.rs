@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 
 use candle_core::cuda::cudarc::driver::CudaContext;
-use cuda_graph::{Result, sys};
+use cuda_graph::{Device, Result, Stream, sys};
 
 use super::stream::{Context, PER_THREAD, StreamName};
 use super::{Address, Handle, INVALID_VALUE, SUCCESS, Status, cuda};
@@ -52,6 +52,8 @@ struct State {
     returned: Vec<Address>,
     /// At most one for each stream.
     marks: Vec<(StreamName, Handle)>,
+    /// The marks that the stream which has taken over has waited for, until its own mark stands for them.
+    awaited: Vec<Handle>,
     spare_events: Vec<Handle>,
     is_leased: bool,
     is_in_call: bool,
@@ -99,7 +101,7 @@ impl Lease {
     pub(super) fn end_call(&self, stream: StreamName) -> Result<()> {
         let mut state = self.0.lock();
         state.is_in_call = false;
-        release(state.blocks.remove_idle(IDLE_CALLS), stream).and(state.mark(stream))
+        release(state.blocks.remove_idle(IDLE_CALLS), stream).and(state.hand_back(stream))
     }
 
     /// Gives `None` if the heap must [grow](Self::grow).
@@ -126,7 +128,7 @@ impl Lease {
         };
         let (start, bytes) = allocate(wanted).or_else(|_| {
             self.release_spare(stream);
-            release_all_spare(stream.handle);
+            release_all_spare();
             allocate(needed)
         })?;
         IS_USED.store(true, Ordering::Relaxed);
@@ -155,7 +157,10 @@ impl Lease {
 
     /// Gives every empty segment back. The call's work so far has been issued.
     pub(super) fn release_spare(&self, stream: StreamName) {
-        self.0.lock().release_spare(stream);
+        let mut state = self.0.lock();
+        if state.take_over(stream).is_ok() {
+            let _ = release(state.blocks.remove_idle(0), stream);
+        }
     }
 }
 
@@ -201,26 +206,49 @@ impl State {
         Ok(())
     }
 
-    /// The caller must leave a mark afterwards, which then stands for the marks that it has waited for.
+    /// The caller must [hand it back](Self::hand_back).
     fn take_over(&mut self, stream: StreamName) -> Result<()> {
-        for &(_, event) in &self.marks {
-            // SAFETY: as in `mark`.
-            unsafe { cuda!(cudaStreamWaitEvent(stream.raw(), event as _, 0)) }?;
+        if stream.handle == PER_THREAD && self.marks.iter().any(|&(name, _)| name != stream) {
+            // The driver can hang if a thread ends while its stream is busy. This makes the thread wait first.
+            Stream::per_thread(&Device::current()?)?;
         }
-        (self.spare_events).extend(self.marks.drain(..).map(|(_, event)| event));
+        wait_for(self.marks.iter().map(|(_, event)| event), stream)?;
+        (self.awaited).extend(self.marks.drain(..).map(|(_, event)| event));
         for address in self.returned.drain(..) {
             self.blocks.free(address);
         }
         Ok(())
     }
 
-    /// If `stream` cannot take work, the memory stays for the heap's next user.
+    fn hand_back(&mut self, stream: StreamName) -> Result<()> {
+        self.mark(stream)?;
+        self.spare_events.append(&mut self.awaited);
+        Ok(())
+    }
+
+    /// Gives empty segments back, from outside the heap's own call. If `stream` cannot take work, they stay.
     fn release_spare(&mut self, stream: StreamName) {
-        if stream.is_capturing().is_ok_and(|is| !is) && self.take_over(stream).is_ok() {
+        if stream.is_capturing().unwrap_or(true) {
+            return;
+        }
+        if self.is_in_call {
+            // The call's work may not have been issued yet, so what it has touched must stay.
+            if wait_for(&self.awaited, stream).is_ok() {
+                let _ = release(self.blocks.remove_idle(1), stream);
+            }
+        } else if self.take_over(stream).is_ok() {
             let _ = release(self.blocks.remove_idle(0), stream);
-            let _ = self.mark(stream);
+            let _ = self.hand_back(stream);
         }
     }
+}
+
+fn wait_for<'a>(events: impl IntoIterator<Item = &'a Handle>, stream: StreamName) -> Result<()> {
+    for &event in events {
+        // SAFETY: the stream is live, and a heap's events are never destroyed.
+        unsafe { cuda!(cudaStreamWaitEvent(stream.raw(), event as _, 0)) }?;
+    }
+    Ok(())
 }
 
 /// Frees segments, in the order of the stream that has taken over their heap.
@@ -233,9 +261,14 @@ fn release(starts: Vec<Address>, stream: StreamName) -> Result<()> {
     Ok(())
 }
 
+/// Whether any heap has ever held memory.
+pub(super) fn is_used() -> bool {
+    IS_USED.load(Ordering::Relaxed)
+}
+
 /// Frees a block in the order of `stream`, from outside its heap's own call. Gives `None` for memory of no heap.
 pub(super) fn give_back(address: Address, stream: Handle) -> Option<Status> {
-    if !IS_USED.load(Ordering::Relaxed) {
+    if !is_used() {
         return None;
     }
     let segments = SEGMENTS.read().unwrap_or_else(PoisonError::into_inner);
@@ -260,13 +293,11 @@ pub(super) fn give_back(address: Address, stream: Handle) -> Option<Status> {
     Some(freed.unwrap_or_else(|error| error.code().unwrap_or(INVALID_VALUE)))
 }
 
-/// Gives back the empty segments of every heap in the current context that is not in a call.
-pub(super) fn release_all_spare(stream: Handle) {
-    let (context, stream) = (Context::current(), StreamName::of(stream));
+/// Gives back the empty segments of every heap in the current context, and waits until any allocator can have them.
+pub(super) fn release_all_spare() {
+    let (context, stream) = (Context::current(), StreamName::of(PER_THREAD));
     for heap in lock(&HEAPS).iter().filter(|heap| heap.context == context) {
-        let mut state = heap.lock();
-        if !state.is_in_call {
-            state.release_spare(stream);
-        }
+        heap.lock().release_spare(stream);
     }
+    stream.wait();
 }

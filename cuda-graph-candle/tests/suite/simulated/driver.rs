@@ -27,7 +27,8 @@ unsafe fn driver(name: &CStr, [a, b, c, d]: [usize; 4]) -> u32 {
             0,
             null_mut(),
         );
-        std::mem::transmute::<Pointer, Function>(function)(a, b, c, d)
+        let function = std::mem::transmute::<Pointer, Option<Function>>(function);
+        function.expect("the simulator has it")(a, b, c, d)
     }
 }
 
@@ -93,6 +94,7 @@ bodies! {
     __cudaLaunchKernel(kernel: Pointer, grid: dim3, block: dim3, arguments: *mut Pointer, shared: usize, stream: Stream) =>
         sys::cudaLaunchKernel(kernel, grid, block, arguments, shared, stream).0;
     cudaMalloc(address: *mut Pointer, bytes: usize) => sys::cudaMalloc(address, bytes).0;
+    cudaGetLastError() => sys::cudaGetLastError().0;
     cudaFree(address: Pointer) => sys::cudaFree(address).0;
     cudaMemcpyAsync(to: Pointer, from: Pointer, bytes: usize, kind: sys::cudaMemcpyKind, stream: Stream) =>
         sys::cudaMemcpyAsync(to, from, bytes, kind, stream).0;

@@ -6,12 +6,12 @@ use candle_core::cuda::cudarc::driver::{LaunchConfig, PushKernelArg};
 use candle_core::{DType, Device, Tensor, bail};
 use cuda_graph_candle::{Options, Traced};
 
-use super::{count_up, cuda_tests};
+use super::{count_up, cuda_tests, recording};
 use crate::support::{bits, values, vector, wrap};
 
 cuda_tests! {
     fn a_repeated_call_is_all_graphs_and_only_what_changes_is_patched(device) {
-        let (traced, x) = (Traced::new(device)?, vector(0.0, 8, device)?);
+        let (traced, x) = (recording(device)?, vector(0.0, 8, device)?);
         let call = |last: f64| traced.call(|| count_up(&x, 299)? + last).and_then(|y| values(&y));
         for _ in 0..5 {
             assert_eq!(call(1.0)?, [300.0; 8]);
@@ -31,7 +31,7 @@ cuda_tests! {
     }
 
     fn a_product_is_captured_once_for_each_set_of_arguments(device) {
-        let traced = Traced::new(device)?;
+        let traced = recording(device)?;
         let weights = Tensor::arange(0f32, 25.0, device)?.reshape((5, 5))?.sin()?;
         let model = |rows| (0..6).try_fold(weights.narrow(0, 0, rows)?, |x, _| x.matmul(&weights)?.sin());
         let mut captured = Vec::new();
@@ -45,7 +45,7 @@ cuda_tests! {
     }
 
     fn a_download_in_the_middle_sees_the_work_before_it(device) {
-        let traced = Traced::new(device)?;
+        let traced = recording(device)?;
         for start in 0..4 {
             let y = traced.call(|| {
                 let x = count_up(&vector(start as f32, 2, device)?, 10)?;
@@ -58,7 +58,7 @@ cuda_tests! {
     }
 
     fn uploads_copies_and_fills_of_any_size_and_alignment_are_exact(device) {
-        let (traced, stream) = (Traced::new(device)?, device.as_cuda_device()?.cuda_stream());
+        let (traced, stream) = (recording(device)?, device.as_cuda_device()?.cuda_stream());
         for len in [1, 3, 16, 33, 256, 257, 3984, 3985, 70_001] {
             for offset in [0, 1, 4, 16] {
                 let data: Vec<u8> = (0..len).map(|at| (at % 251 + 1) as u8).collect();
@@ -84,7 +84,7 @@ cuda_tests! {
     }
 
     fn more_small_uploads_than_one_launch_holds_all_arrive(device) {
-        let traced = Traced::new(device)?;
+        let traced = recording(device)?;
         for call in 0..3 {
             let upload = |at| vector((at + call) as f32, 64, device);
             let all: Vec<_> = traced.call(|| (0..300).map(upload).collect())?;
@@ -96,7 +96,7 @@ cuda_tests! {
     }
 
     fn an_upload_from_pinned_memory_follows_the_work_that_writes_it(device) {
-        let (traced, stream) = (Traced::new(device)?, device.as_cuda_device()?.cuda_stream());
+        let (traced, stream) = (recording(device)?, device.as_cuda_device()?.cuda_stream());
         // SAFETY: the first copy fills it.
         let mut pinned = unsafe { stream.context().alloc_pinned::<f32>(4) }?;
         for value in [1.0, 2.0, 3.0] {
@@ -110,7 +110,7 @@ cuda_tests! {
     }
 
     fn a_launch_that_cuda_refuses_fails_where_it_would_and_the_call_goes_on(device) {
-        let (traced, cuda) = (Traced::new(device)?, device.as_cuda_device()?);
+        let (traced, cuda) = (recording(device)?, device.as_cuda_device()?);
         let kernel = cuda.get_or_load_custom_func("add_scalar", "basic", cuda_graph_sim::kernels::BASIC)?;
         for (grid, block, shared) in [(0, 1, 0), (1, 2048, 0), (1, 1, 1 << 20)] {
             let y = traced.call(|| {
@@ -126,7 +126,7 @@ cuda_tests! {
     }
 
     fn the_work_before_an_error_or_a_panic_has_run(device) {
-        let (traced, state) = (Traced::new(device)?, vector(0.0, 2, device)?);
+        let (traced, state) = (recording(device)?, vector(0.0, 2, device)?);
         let step = || state.slice_set(&count_up(&state, 10)?, 0, 0);
         for round in 1..=3 {
             let error = traced.call::<()>(|| { step()?; bail!("the closure's own") }).unwrap_err();
@@ -140,7 +140,7 @@ cuda_tests! {
     }
 
     fn seeded_random_numbers_are_plain_candles(device) {
-        let traced = Traced::new(device)?;
+        let traced = recording(device)?;
         let model = || count_up(&Tensor::randn(0f32, 1.0, 6, device)?, 5)? * Tensor::rand(0f32, 1.0, 6, device)?;
         for seed in 0..4 {
             device.set_seed(seed)?;
@@ -152,7 +152,7 @@ cuda_tests! {
     }
 
     fn wrappers_of_both_kinds_nest_either_way(device) {
-        let (outer, inner) = (Traced::new(device)?, std::sync::Arc::new(Traced::new(device)?));
+        let (outer, inner) = (recording(device)?, std::sync::Arc::new(recording(device)?));
         let shared = inner.clone();
         let graphed = wrap(device, Options::new(), move |[x]| shared.call(|| count_up(x, 5)))?;
         let starts = Tensor::arange(0f32, 5.0, device)?;
@@ -192,7 +192,7 @@ cuda_tests! {
     }
 
     fn a_device_that_is_made_and_dropped_in_each_call_leaves_no_stale_kernel(device) {
-        let traced = Traced::new(device)?;
+        let traced = recording(device)?;
         for call in 0..4 {
             let y = traced.call(|| {
                 let x = vector(2.0, 2, &Device::new_cuda(0)?)?;

@@ -5,7 +5,8 @@ use candle_core::{DType, Device, Tensor};
 use cuda_graph_candle::Traced;
 use cuda_graph_sim::{Child, Config};
 
-use super::{count_up, cuda_tests};
+use super::other_code::{cudaFree, cudaMalloc};
+use super::{count_up, cuda_tests, recording};
 use crate::support::{on_gpu, values, vector};
 
 /// The bytes that candle and the wrappers have from the driver's pool.
@@ -28,13 +29,13 @@ fn mebibytes(count: usize, device: &Device) -> candle_core::Result<Tensor> {
 cuda_tests! {
     fn a_result_outlives_its_wrapper_and_then_all_memory_comes_back(device) {
         // An earlier test may have left a heap, which this wrapper then empties.
-        Traced::new(device)?.call(|| Ok(()))?;
-        let (before, traced) = (allocated(device)?, Traced::new(device)?);
+        recording(device)?;
+        let (before, traced) = (allocated(device)?, recording(device)?);
         let x = vector(1.0, 4, device)?.reshape((2, 2))?;
         let y = traced.call(|| count_up(&x.matmul(&x)?, 6))?;
         drop((traced, x));
         assert!(allocated(device)? <= before + (128 << 10));
-        let other = Traced::new(device)?;
+        let other = recording(device)?;
         assert_eq!(values(&other.call(|| count_up(&vector(0.0, 4, device)?, 9))?)?, [9.0; 4]);
         drop(other);
         assert_eq!(values(&y)?, [8.0; 4]);
@@ -45,7 +46,7 @@ cuda_tests! {
 
     fn results_of_many_short_lived_wrappers_share_their_memory(device) {
         let before = allocated(device)?;
-        let result = |value| Traced::new(device)?.call(|| vector(value as f32, 1, device));
+        let result = |value| recording(device)?.call(|| vector(value as f32, 1, device));
         let results = (0..100).map(result).collect::<candle_core::Result<Vec<_>>>()?;
         assert!(allocated(device)? <= before + (256 << 10));
         assert_eq!(values(&Tensor::cat(&results, 0)?)?, Vec::from_iter((0..100).map(|value| value as f32)));
@@ -53,7 +54,7 @@ cuda_tests! {
     }
 
     fn memory_that_a_large_call_needed_goes_back_after_some_small_ones(device) {
-        let traced = Traced::new(device)?;
+        let traced = recording(device)?;
         traced.call(|| Ok([mebibytes(3, device)?, mebibytes(8, device)?]).map(drop))?;
         assert!(traced.stats().bytes >= 11 << 20);
         for _ in 0..40 {
@@ -64,7 +65,7 @@ cuda_tests! {
     }
 
     fn an_older_tensor_that_is_dropped_in_a_call_lasts_until_its_readers_have_run(device) {
-        let (traced, other) = (Traced::new(device)?, Traced::new(device)?);
+        let (traced, other) = (recording(device)?, recording(device)?);
         for _ in 0..4 {
             let older = [vector(1.0, 100, device)?, other.call(|| vector(2.0, 100, device))?];
             let y = traced.call(move || {
@@ -85,7 +86,7 @@ fn a_full_gpu_takes_spare_memory_from_every_heap_and_then_gives_candles_own_erro
         on_gpu(|device| {
             let many = |count, size| (0..count).map(|_| mebibytes(size, device)).collect();
             let fill = |traced: &Traced, count, size| traced.call::<Vec<_>>(|| many(count, size));
-            let (first, second) = (Traced::new(device)?, Traced::new(device)?);
+            let (first, second) = (recording(device)?, recording(device)?);
             fill(&first, 8, 8)?;
             fill(&second, 4, 16)?;
             drop(mebibytes(64, device)?);
@@ -94,6 +95,21 @@ fn a_full_gpu_takes_spare_memory_from_every_heap_and_then_gives_candles_own_erro
             let error = fill(&first, 16, 8).unwrap_err().to_string();
             assert!(error.contains("CUDA_ERROR_OUT_OF_MEMORY"), "{error}");
             fill(&second, 8, 8)?;
+            let mut address = std::ptr::null_mut();
+            // SAFETY: the output is a valid place, and is freed once.
+            unsafe {
+                assert_eq!(
+                    [cudaMalloc(&mut address, 64 << 20), cudaFree(address)],
+                    [0; 2]
+                )
+            };
+
+            fill(&second, 8, 8)?;
+            second.call(|| {
+                count_up(&vector(0.0, 4, device)?, 4)?;
+                let large = || mebibytes(64, device).map(drop);
+                std::thread::scope(|scope| scope.spawn(large).join().unwrap())
+            })?;
             Ok(())
         });
     });

@@ -7,7 +7,8 @@ mod other_code;
 mod programs;
 mod threads;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result, Tensor};
+use cuda_graph_candle::Traced;
 
 /// Defines tests that run on a GPU, or else on the simulator.
 macro_rules! cuda_tests {
@@ -23,4 +24,11 @@ use cuda_tests;
 /// Adds `steps` to each element, in as many kernels.
 fn count_up(x: &Tensor, steps: usize) -> Result<Tensor> {
     (0..steps).try_fold(x.clone(), |x, _| x + 1.0)
+}
+
+/// A wrapper that has had its first call, which records nothing.
+fn recording(device: &Device) -> Result<Traced> {
+    let traced = Traced::new(device)?;
+    traced.call(|| Ok(()))?;
+    Ok(traced)
 }

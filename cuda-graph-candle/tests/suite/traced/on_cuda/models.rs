@@ -179,11 +179,12 @@ gpu_tests! {
     fn ten_thousand_tokens_over_many_prompts_leave_memory_flat(device) {
         let (mut model, traced) = (made_up::qwen3((2, 4096), device)?, Traced::new(device)?);
         let (mut random, mut halves) = (fastrand::Rng::with_seed(1), Vec::new());
+        let mut prompts = Vec::from_iter((0..100).map(|at| 1 + at / 2 * 4));
         for _ in 0..2 {
-            for _ in 0..100 {
-                generate(&mut model, &mut |work| Ok(traced.call(work)?), [random.u32(1..200), 50], device)?;
+            random.shuffle(&mut prompts);
+            for &prompt in prompts.iter().chain([&100]) {
+                generate(&mut model, &mut |work| Ok(traced.call(work)?), [prompt, 50], device)?;
             }
-            generate(&mut model, &mut |work| Ok(traced.call(work)?), [100, 50], device)?;
             halves.push(memory_in_use(device)?);
             eprintln!("{:?}; {}", halves[halves.len() - 1], traced.stats());
         }

@@ -9,13 +9,11 @@ use std::ptr::null_mut;
 use anyhow::Result;
 use candle_core::cuda::cudarc::driver::DevicePtr;
 use candle_core::{Device, Storage, Tensor};
-use cuda_graph::sys::{
-    self, cudaStreamPerThread as STREAM, dim3,
-};
+use cuda_graph::sys::{self, cudaStreamPerThread as STREAM, dim3};
 use cuda_graph::{Kernel, Module};
 use cuda_graph_candle::Traced;
 
-use super::{count_up, cuda_tests};
+use super::{count_up, cuda_tests, recording};
 use crate::support::{values, vector};
 
 const ANY_WAY: sys::cudaMemcpyKind = sys::cudaMemcpyKind::cudaMemcpyDefault;
@@ -39,8 +37,8 @@ unsafe extern "C" {
         shared: usize,
         stream: sys::cudaStream_t,
     ) -> sys::cudaError_t;
-    fn cudaMalloc(address: *mut Pointer, bytes: usize) -> u32;
-    fn cudaFree(address: Pointer) -> u32;
+    pub fn cudaMalloc(address: *mut Pointer, bytes: usize) -> u32;
+    pub fn cudaFree(address: Pointer) -> u32;
     fn cudaMemcpyAsync(
         to: Pointer,
         from: Pointer,
@@ -119,7 +117,7 @@ fn between_kernels(
 
 cuda_tests! {
     fn an_unhooked_kernel_joins_the_graph_in_its_place(device) {
-        let (traced, add) = (Traced::new(device)?, AddTwice::load()?);
+        let (traced, add) = (recording(device)?, AddTwice::load()?);
         for _ in 0..4 {
             assert_eq!(between_kernels(&traced, device, |x| add.unhooked(x, x))?, [15.0; 4]);
         }
@@ -133,7 +131,7 @@ cuda_tests! {
     }
 
     fn unhooked_copies_and_allocations_keep_their_order(device) {
-        let (traced, add) = (Traced::new(device)?, AddTwice::load()?);
+        let (traced, add) = (recording(device)?, AddTwice::load()?);
         // SAFETY: the temporary and the tensor have four elements.
         let operation = |x: &Tensor| unsafe {
             let mut copy = null_mut();
@@ -150,7 +148,7 @@ cuda_tests! {
     }
 
     fn linked_code_may_allocate_wait_and_download_as_thrust_does(device) {
-        let (traced, add) = (Traced::new(device)?, AddTwice::load()?);
+        let (traced, add) = (recording(device)?, AddTwice::load()?);
         // SAFETY: the temporary, the array and the tensor have four elements.
         let operation = |x: &Tensor| unsafe {
             let (mut temporary, mut seen) = (null_mut(), [0f32; 4]);
@@ -171,7 +169,7 @@ cuda_tests! {
     }
 
     fn unhooked_work_that_cannot_be_recorded_is_an_error_and_runs_without_graphs(device) {
-        let (traced, plain, host) = (Traced::new(device)?, Traced::without_graphs(device)?, [7f32; 4]);
+        let (traced, plain, host) = (recording(device)?, Traced::without_graphs(device)?, [7f32; 4]);
         // SAFETY: the array and the tensor have four elements, and the temporary is freed once.
         let operations: [(&dyn Fn(&Tensor), f32); 4] = unsafe {
             [
@@ -195,8 +193,12 @@ cuda_tests! {
     }
 
     fn nothing_can_be_downloaded_once_work_has_been_lost(device) {
-        let traced = Traced::new(device)?;
+        let traced = recording(device)?;
+        let context = device.as_cuda_device()?.cuda_stream().context().clone();
         let lossy = |x: &Tensor| {
+            // SAFETY: it is never read. cudarc would keep an error of its drop for the next operation.
+            let _pinned = unsafe { context.alloc_pinned::<f32>(4) }.unwrap();
+            let x = &count_up(x, 1).unwrap();
             // SAFETY: the stream is this thread's.
             let _ = unsafe { sys::cudaStreamSynchronize(STREAM) };
             assert!(values(x).is_err());

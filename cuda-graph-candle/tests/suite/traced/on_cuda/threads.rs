@@ -11,7 +11,7 @@ use cuda_graph_candle::Traced;
 
 use super::memory::allocated;
 use super::other_code::address_of;
-use super::{count_up, cuda_tests};
+use super::{count_up, cuda_tests, recording};
 use crate::support::{values, vector};
 
 /// Calls a model with a product in it, and checks the result.
@@ -65,7 +65,7 @@ fn in_mid_call<T: Send>(
 
 cuda_tests! {
     fn threads_call_one_wrapper_and_two_at_once(device) {
-        let wrappers = [Traced::new(device)?, Traced::new(device)?];
+        let wrappers = [recording(device)?, recording(device)?];
         thread::scope(|scope| {
             for thread in 0..4 {
                 let traced = &wrappers[thread % 2];
@@ -77,7 +77,7 @@ cuda_tests! {
     }
 
     fn threads_that_end_with_their_work_still_running_share_one_heap(device) {
-        let (traced, state) = (Traced::new(device)?, vector(0.0, 2, device)?);
+        let (traced, state) = (recording(device)?, vector(0.0, 2, device)?);
         device.synchronize()?;
         let step = || traced.call(|| state.slice_set(&count_up(&state, 20)?, 0, 0));
         for _ in 0..10 {
@@ -89,7 +89,7 @@ cuda_tests! {
     }
 
     fn a_result_is_not_reused_while_the_thread_that_dropped_it_still_reads_it(device) {
-        let (traced, (sender, receiver)) = (Traced::new(device)?, mpsc::sync_channel::<Tensor>(0));
+        let (traced, (sender, receiver)) = (recording(device)?, mpsc::sync_channel::<Tensor>(0));
         let before = allocated(device)?;
         thread::scope(|scope| {
             let reader = scope.spawn(move || {
@@ -113,7 +113,7 @@ cuda_tests! {
     }
 
     fn other_threads_use_candle_seed_it_and_drop_devices(device) {
-        let traced = Traced::new(device)?;
+        let traced = recording(device)?;
         beside(&traced, device, || {
             for seed in 0..6 {
                 let own = Device::new_cuda(0)?;
@@ -128,8 +128,26 @@ cuda_tests! {
         })
     }
 
+    fn threads_seed_and_draw_random_numbers_inside_their_calls(device) {
+        let traced = Traced::new(device)?;
+        let serve = || (0..40).try_for_each(|request| traced.call(|| {
+            let x = count_up(&vector(0.0, 4, device)?, 5)?;
+            if request % 4 == 0 {
+                device.set_seed(request)?;
+            }
+            assert_eq!(values(&(x + (Tensor::randn(0f32, 1.0, 4, device)? * 0.0)?)?)?, [5.0; 4]);
+            Ok(())
+        }));
+        thread::scope(|scope| {
+            let threads = [scope.spawn(serve), scope.spawn(serve), scope.spawn(serve)];
+            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+        })?;
+        assert!(traced.stats().graph_launches > 0);
+        Ok(())
+    }
+
     fn a_closure_may_wait_for_a_thread_that_uses_candle_and_drops_a_device(device) {
-        let (traced, own) = (Traced::new(device)?, Device::new_cuda(0)?);
+        let (traced, own) = (recording(device)?, Device::new_cuda(0)?);
         let seen = in_mid_call(&traced, device, move || values(&count_up(&vector(1.0, 1, &own)?, 2)?))?;
         assert_eq!(seen?, [3.0]);
         Ok(())
@@ -137,7 +155,7 @@ cuda_tests! {
 
     fn a_closure_that_waits_for_a_thread_that_needs_the_whole_gpu_does_not_hang(device) {
         let context = device.as_cuda_device()?.cuda_stream().context().clone();
-        assert!(in_mid_call(&Traced::new(device)?, device, || context.synchronize())?.is_err());
+        assert!(in_mid_call(&recording(device)?, device, || context.synchronize())?.is_err());
         Ok(context.synchronize()?)
     }
 
