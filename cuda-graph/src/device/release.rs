@@ -108,11 +108,12 @@ impl<T: Send + 'static> Drop for UserValue<T> {
 impl Device {
     /// Drops `value` when that is safe. Callable anywhere but under the tracker's lock.
     pub(crate) fn retire(&self, after: ReleaseAfter, value: impl Send + 'static) {
-        self.enqueue(PendingRelease {
-            after,
-            blocking: None,
-            _value: Box::new(value),
-        });
+        self.enqueue(after, None, Box::new(value));
+    }
+
+    /// Calls `release` at the time when a [retired](Self::retire) value would be dropped.
+    pub(crate) fn run_after(&self, after: ReleaseAfter, release: impl FnOnce() + Send + 'static) {
+        self.retire(after, scopeguard::guard((), |()| release()));
     }
 
     /// [Retires](Self::retire) a value whose destructor waits for the whole device.
@@ -122,11 +123,7 @@ impl Device {
         bytes: usize,
         value: impl Send + 'static,
     ) {
-        self.enqueue(PendingRelease {
-            after,
-            blocking: Some(bytes),
-            _value: Box::new(value),
-        });
+        self.enqueue(after, Some(bytes), Box::new(value));
     }
 
     #[inline]
@@ -215,7 +212,12 @@ impl Device {
         result
     }
 
-    fn enqueue(&self, item: PendingRelease) {
+    fn enqueue(&self, after: ReleaseAfter, blocking: Option<usize>, _value: Box<dyn Send>) {
+        let item = PendingRelease {
+            after,
+            blocking,
+            _value,
+        };
         if forked() {
             return mem::forget(item);
         }

@@ -483,22 +483,17 @@ impl Drop for Resource {
             ResourceOrigin::Fresh | ResourceOrigin::Cache(_) => {}
             // The same bytes may be wrapped again, and must then find the work that is still in this slot.
             origin @ ResourceOrigin::Wrapped(_) => {
-                let ended = (exposure, SlotRelease(self.device, self.slot), origin);
-                (self.device).retire(ReleaseAfter::Uses(self.slot, Span::ALL), ended);
+                let (device, slot) = (self.device, self.slot);
+                device.run_after(ReleaseAfter::Uses(slot, Span::ALL), move || {
+                    drop(exposure);
+                    device.retire(ReleaseAfter::Slot(slot), ());
+                    drop(origin);
+                });
             }
             origin => {
                 drop(exposure);
                 self.device.retire(ReleaseAfter::Slot(self.slot), origin);
             }
         }
-    }
-}
-
-/// Gives up a slot when it is dropped.
-struct SlotRelease(Device, u32);
-
-impl Drop for SlotRelease {
-    fn drop(&mut self) {
-        self.0.retire(ReleaseAfter::Slot(self.1), ());
     }
 }

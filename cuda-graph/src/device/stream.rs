@@ -382,26 +382,17 @@ pub(super) unsafe fn describe(raw: sys::cudaStream_t) -> Result<(Device, i32)> {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let closing = ClosingStream {
-            line: self.line.clone(),
-            capture: self.take_capture(),
+        let (line, capture) = (self.line.clone(), self.take_capture());
+        let close = move || {
+            drop(capture);
+            // If this fails, the stream stays with its timeline, which can still mark it on demand.
+            let _ = retry_once(|| line.close());
         };
         if forked() || in_callback() {
-            self.device().retire(ReleaseAfter::Now, closing);
+            self.device().run_after(ReleaseAfter::Now, close);
+        } else {
+            close();
         }
-    }
-}
-
-struct ClosingStream {
-    line: Arc<Timeline>,
-    capture: Option<Box<dyn Any + Send>>,
-}
-
-impl Drop for ClosingStream {
-    fn drop(&mut self) {
-        self.capture = None;
-        // If this fails, the stream stays with its timeline, which can still mark it on demand.
-        let _ = retry_once(|| self.line.close());
     }
 }
 

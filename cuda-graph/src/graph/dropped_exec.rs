@@ -31,11 +31,9 @@ struct DroppedExecState {
     frees: bool,
 }
 
-/// Destroys the exec when it is dropped, if the last launch is known to have finished.
-struct DestroyOnDrop(DroppedExec);
-
 impl DroppedExec {
-    /// Keeps `exec`. The result goes on the release queue, to be dropped after `last`.
+    /// Keeps `exec`. The result goes on the release queue, to be dropped after `last`. That destroys the
+    /// exec, if the last launch is known to have finished.
     pub(crate) fn keep(
         &self,
         exec: RawExec,
@@ -45,7 +43,7 @@ impl DroppedExec {
         let mut state = lock(&self.0);
         state.frees |= !unfreed.0.is_empty();
         state.exec = Some((exec, unfreed, last));
-        DestroyOnDrop(self.clone())
+        scopeguard::guard(self.clone(), |this| this.destroy_if_finished())
     }
 
     pub(crate) fn wait_and_destroy(&self, device: Device) -> Result<()> {
@@ -74,11 +72,5 @@ impl DroppedExec {
                 .exec
                 .take_if(|(.., last)| last.iter().all(Point::is_known_past)),
         );
-    }
-}
-
-impl Drop for DestroyOnDrop {
-    fn drop(&mut self) {
-        self.0.destroy_if_finished();
     }
 }

@@ -34,9 +34,6 @@ pub(crate) struct Lease {
     pub(crate) span: Span,
 }
 
-/// A lease that counts until the launches that used it have finished.
-struct EndedLease(Arc<ArenaRange>, usize);
-
 impl ArenaRange {
     /// A range as large as the pool could ever fill, or `None` if arenas have their share of addresses.
     pub(super) fn reserve(pool: &MemoryPool, page: usize) -> Result<Option<Arc<Self>>> {
@@ -65,6 +62,19 @@ impl ArenaRange {
                 span,
             })
         })
+    }
+
+    /// Stops counting a lease, once the launches that used it have finished.
+    fn end_lease(&self, end: usize) {
+        let mut leases = lock(&self.leases);
+        if let Entry::Occupied(mut count) = leases.entry(end) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+        // SAFETY: all work in the range lies within a lease, which counts until that work has finished.
+        unsafe { self.range.shrink_to(highest(&leases)) };
     }
 
     /// The end of the highest lease.
@@ -122,23 +132,10 @@ impl Drop for Lease {
     fn drop(&mut self) {
         // Every launch of its graph counts as writing the last byte, and no smaller graph's does.
         let (resource, last_byte) = (&self.range.resource, Span::new(self.span.end - 1, 1));
-        let ended = EndedLease(self.range.clone(), self.span.end);
+        let after = ReleaseAfter::Uses(resource.slot, last_byte);
+        let (range, end) = (self.range.clone(), self.span.end);
         resource
             .device
-            .retire(ReleaseAfter::Uses(resource.slot, last_byte), ended);
-    }
-}
-
-impl Drop for EndedLease {
-    fn drop(&mut self) {
-        let mut leases = lock(&self.0.leases);
-        if let Entry::Occupied(mut count) = leases.entry(self.1) {
-            *count.get_mut() -= 1;
-            if *count.get() == 0 {
-                count.remove();
-            }
-        }
-        // SAFETY: all work in the range lies within a lease, which counts until that work has finished.
-        unsafe { self.0.range.shrink_to(highest(&leases)) };
+            .run_after(after, move || range.end_lease(end));
     }
 }

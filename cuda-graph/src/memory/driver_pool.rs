@@ -35,27 +35,6 @@ pub(super) struct DriverPool {
 /// The id of the stream's timeline, and a number that no other eviction has.
 type EvictionKey = (u64, u64);
 
-/// Is dropped as soon as CUDA may be called, and decides how its block is freed.
-struct EvictedBlock(Arc<DriverPool>, Option<Block>);
-
-impl Drop for EvictedBlock {
-    fn drop(&mut self) {
-        if let Some(block) = self.1.take() {
-            self.0.free_stream_ordered(block);
-        }
-    }
-}
-
-/// Is dropped when an evicted block's work has finished, and frees the block if that is still to do.
-struct Eviction(Arc<DriverPool>, EvictionKey);
-
-impl Drop for Eviction {
-    fn drop(&mut self) {
-        let block = lock(&self.0.evicted).remove(&self.1);
-        drop(block);
-    }
-}
-
 impl DriverPool {
     pub(super) fn new(device: Device, options: &PoolOptions) -> Result<Arc<Self>> {
         let mut properties = sys::cudaMemPoolProps {
@@ -163,9 +142,10 @@ impl DriverPool {
     /// Frees a block behind its work.
     pub(super) fn free(self: &Arc<Self>, block: Block) {
         if self.raw.is_some() {
-            return self
-                .device
-                .retire(ReleaseAfter::Now, EvictedBlock(self.clone(), Some(block)));
+            // How it is freed is decided as soon as CUDA may be called.
+            let pool = self.clone();
+            let free = move || pool.free_stream_ordered(block);
+            return self.device.run_after(ReleaseAfter::Now, free);
         }
         let after = ReleaseAfter::Slot(block.slot);
         FreeOnDrop::of(block, Allocator::Device, Some(self.clone())).drop_after(after);
@@ -181,7 +161,12 @@ impl DriverPool {
         };
         let key = (line.id(), next_id());
         lock(&self.evicted).insert(key, block);
-        self.device.retire(after, Eviction(self.clone(), key));
+        // Once its work has finished, the block is freed if that is still to do.
+        let pool = self.clone();
+        self.device.run_after(after, move || {
+            let block = lock(&pool.evicted).remove(&key);
+            drop(block);
+        });
         // If this fails, the block waits for its work instead.
         let _ = self.device.run_relaxed(|| {
             self.free_evicted_on(line, |free| line.issue_if_reachable(free));

@@ -116,25 +116,11 @@ pub(super) unsafe fn run_on(
     }
     // SAFETY: the caller's promise, and `stream` keeps the other.
     unsafe { order_streams(ours, theirs) }?;
-    let mut fork = Fork(Some([theirs, ours]));
+    // SAFETY: as above.
+    let join = || unsafe { order_streams(theirs, ours) };
+    // A panic joins them too, since work may have been issued before it.
+    let on_panic = scopeguard::guard((), |()| drop(join()));
     let result = work(stream);
-    result.and(fork.join())
-}
-
-/// cudarc's stream and ours, until they are joined. A drop joins them too, since work may have been
-/// issued before a panic.
-struct Fork(Option<[sys::cudaStream_t; 2]>);
-
-impl Fork {
-    fn join(&mut self) -> Result<()> {
-        // SAFETY: both streams outlive the fork.
-        let join = |[theirs, ours]: [_; 2]| unsafe { order_streams(theirs, ours) };
-        self.0.take().map_or(Ok(()), join)
-    }
-}
-
-impl Drop for Fork {
-    fn drop(&mut self) {
-        let _ = self.join();
-    }
+    scopeguard::ScopeGuard::into_inner(on_panic);
+    result.and(join())
 }
