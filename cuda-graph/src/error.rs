@@ -190,6 +190,13 @@ impl Error {
         }))
     }
 
+    /// Out of line, so that checks add little to the code around them.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, message.to_string())
+    }
+
     #[cold]
     pub(crate) fn refused(refusal: Refusal, advice: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Refused, format!("{refusal}: {advice}")).with_refusal(refusal)
@@ -250,15 +257,6 @@ impl Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
-    }
-}
-
-impl Error {
-    /// Out of line, so that checks add little to the code around them.
-    #[cold]
-    #[inline(never)]
-    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
-        Self::new(kind, message.to_string())
     }
 }
 

@@ -12,28 +12,22 @@ use super::{Resource, may_be_recording};
 use crate::error::{Result, bail};
 
 /// While this lives, the resources that it was made for keep their pages.
-pub(crate) struct KeptAwake<'a>(SmallVec<[RwLockReadGuard<'a, ()>; 2]>);
+pub(crate) struct KeptAwake<'a> {
+    _guards: SmallVec<[RwLockReadGuard<'a, ()>; 2]>,
+}
 
 impl<'a> KeptAwake<'a> {
     /// Fails if any of `resources` is asleep, or is about to be. It never waits.
     #[inline]
     pub(crate) fn all(resources: impl Iterator<Item = &'a Resource>) -> Result<Self> {
-        let mut kept = Self(SmallVec::new());
+        let mut guards = SmallVec::new();
         for resource in resources {
-            kept.add(resource)?;
-        }
-        Ok(kept)
-    }
-
-    #[inline]
-    pub(crate) fn add(&mut self, resource: &'a Resource) -> Result<()> {
-        if let Some(pages) = resource.pages_lock() {
-            match pages.try_read() {
-                Ok(guard) => self.0.push(guard),
-                Err(_) => return Err(resource.asleep_error()),
+            if let Some(pages) = resource.pages_lock() {
+                guards.push(pages.try_read().map_err(|_| resource.asleep_error())?);
             }
+            resource.check_awake()?;
         }
-        resource.check_awake()
+        Ok(Self { _guards: guards })
     }
 }
 

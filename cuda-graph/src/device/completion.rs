@@ -96,14 +96,10 @@ unsafe fn signal_after(stream: sys::cudaStream_t) -> Result<Arc<Mutex<Completion
         let _ = run_callback(|| {
             // SAFETY: CUDA calls this exactly once, with the reference that it was given below.
             let signal = unsafe { Arc::from_raw(data.cast::<Mutex<CompletionSignal>>()) };
-            let waker = std::mem::replace(
-                &mut *lock(&signal),
-                CompletionSignal {
-                    status: Some(status),
-                    waker: None,
-                },
-            )
-            .waker;
+            let mut state = lock(&signal);
+            state.status = Some(status);
+            let waker = state.waker.take();
+            drop(state);
             if let Some(waker) = waker {
                 waker.wake();
             }

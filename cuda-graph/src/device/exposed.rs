@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::{Device, Resource};
-use crate::runtime::{forked, lock};
+use crate::runtime::{forked, lock, lock_unless_forked};
 use crate::track::Span;
 
 /// By their first addresses. No two overlap.
@@ -53,7 +53,7 @@ pub(crate) fn is_exposed(word: usize) -> bool {
 
 #[cold]
 fn look_up(address: usize) -> Option<Weak<Resource>> {
-    let table = (!forked()).then(|| lock(&EXPOSED))?;
+    let table = lock_unless_forked(&EXPOSED)?;
     let (_, entry) = table.range(..=address).next_back()?;
     (address < entry.addresses.end).then(|| entry.resource.clone())
 }

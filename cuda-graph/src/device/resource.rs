@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, RwLock};
 use super::exposed::EndedExposure;
 use super::{Allocation, Device, MemoryKind, Point, Points, PoolId, ReleaseAfter, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::{forked, lock};
+use crate::runtime::{forked, lock, lock_unless_forked};
 use crate::track::{Access, Span};
 
 /// In place of a timeline's id: more than one has used the resource.
@@ -354,11 +354,7 @@ impl Resource {
     }
 
     pub(crate) fn name(&self) -> Option<Box<str>> {
-        if forked() {
-            None
-        } else {
-            lock(&self.name).clone()
-        }
+        lock_unless_forked(&self.name)?.clone()
     }
 
     pub(crate) fn set_name(&self, name: &str) {

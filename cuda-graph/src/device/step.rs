@@ -9,6 +9,7 @@
 //! recording only counts its operations, and their uses are looked up when somebody asks.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -20,7 +21,7 @@ use crate::runtime::{forked, lock, next_id};
 use crate::track::{Access, Span, Usage, count_steps};
 
 /// The state of every recorder's step, whether or not it is running, by its address.
-static STEPS: Mutex<Option<FxHashMap<usize, Arc<StepState>>>> = Mutex::new(None);
+static STEPS: Mutex<BTreeMap<usize, Arc<StepState>>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
     static THREAD_ID: Cell<u64> = const { Cell::new(0) };
@@ -116,9 +117,7 @@ impl Step {
             uses: Mutex::default(),
         });
         let key = Arc::as_ptr(&state).addr();
-        lock(&STEPS)
-            .get_or_insert_default()
-            .insert(key, state.clone());
+        lock(&STEPS).insert(key, state.clone());
         Self(state)
     }
 
@@ -216,7 +215,7 @@ impl Step {
         if forked() {
             return;
         }
-        for step in lock(&STEPS).iter().flat_map(|steps| steps.values()) {
+        for step in lock(&STEPS).values() {
             if lock(&step.uses).recording == recording {
                 step.gave_null_address.store(true, Relaxed);
             }
@@ -233,8 +232,7 @@ impl Drop for Step {
     fn drop(&mut self) {
         if !forked() {
             self.end();
-            let key = Arc::as_ptr(&self.0).addr();
-            lock(&STEPS).as_mut().and_then(|steps| steps.remove(&key));
+            lock(&STEPS).remove(&Arc::as_ptr(&self.0).addr());
         }
     }
 }
@@ -303,7 +301,7 @@ impl Resource {
     #[inline]
     pub(crate) fn outlive_steps(self: &Arc<Self>) {
         if self.exposed.load(Relaxed) && may_be_recording() && !forked() {
-            for step in lock(&STEPS).iter().flat_map(|steps| steps.values()) {
+            for step in lock(&STEPS).values() {
                 if step.thread.load(Relaxed) == thread_id() {
                     lock(&step.uses).dropped.push(self.clone());
                 }
@@ -360,7 +358,7 @@ impl Device {
         ask: &dyn Fn(&StepUses) -> Result<()>,
     ) -> Result<()> {
         let (steps, mut running_here) = (lock(&STEPS), 0);
-        for step in steps.iter().flat_map(|steps| steps.values()) {
+        for step in steps.values() {
             let thread = step.thread.load(Relaxed);
             let is_here = thread == thread_id();
             running_here += usize::from(is_here);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::{Device, Priority, Stream};
 use crate::error::{Result, bail};
-use crate::runtime::{forked, lock, next_id};
+use crate::runtime::{lock, lock_unless_forked, next_id};
 
 /// Identifies a stream in a [`StreamPool`]. Ids are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,11 +53,7 @@ impl StreamPool {
 
     /// Returns the stream with this id, if it is in the pool.
     pub fn get(&self, id: StreamId) -> Option<Arc<Stream>> {
-        if forked() {
-            None
-        } else {
-            lock(&self.streams).get(&id).cloned()
-        }
+        lock_unless_forked(&self.streams)?.get(&id).cloned()
     }
 
     /// Returns the stream of this priority that has the fewest operations left to run. Idle streams
@@ -90,20 +86,12 @@ impl StreamPool {
 
     /// Takes a stream out of the pool. Work that was issued on the stream still runs.
     pub fn remove(&self, id: StreamId) -> Option<Arc<Stream>> {
-        if forked() {
-            None
-        } else {
-            lock(&self.streams).remove(&id)
-        }
+        lock_unless_forked(&self.streams)?.remove(&id)
     }
 
     /// The number of streams.
     pub fn len(&self) -> usize {
-        if forked() {
-            0
-        } else {
-            lock(&self.streams).len()
-        }
+        lock_unless_forked(&self.streams).map_or(0, |streams| streams.len())
     }
 
     /// Whether the pool has no streams.

@@ -17,7 +17,7 @@ use crate::error::{Result, bail};
 use crate::exec::{ExecOptions, GraphExec};
 use crate::graph::{Graph, GraphOptions};
 use crate::memory::{Arena, MemoryPool, PoolOptions};
-use crate::runtime::{forked, lock};
+use crate::runtime::{lock, lock_unless_forked};
 
 /// How many keys that have no graph yet are remembered, for each graph that there is room for.
 const SIGHTINGS_PER_GRAPH: usize = 16;
@@ -266,11 +266,7 @@ impl<K: Hash + Eq> GraphManager<K> {
 
     /// For what works even on a lost device. A forked child sees an empty manager.
     pub(super) fn peek<T: Default>(&self, look: impl FnOnce(&mut ManagerStore<K>) -> T) -> T {
-        if forked() {
-            T::default()
-        } else {
-            look(&mut lock(&self.store))
-        }
+        lock_unless_forked(&self.store).map_or_else(T::default, |mut store| look(&mut store))
     }
 }
 

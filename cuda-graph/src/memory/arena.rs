@@ -6,7 +6,7 @@ use super::pages::page_size;
 use super::{ArenaRange, MemoryPool};
 use crate::device::{Device, MemoryKind, Point, Points, PoolId, Resource, Spare, SpareHolder};
 use crate::error::{Result, bail};
-use crate::runtime::{forked, lock};
+use crate::runtime::{lock, lock_unless_forked};
 
 /// The device memory that holds graphs' temporary buffers, their [scratch](crate::Queue::scratch).
 /// Graphs that do not need to run at the same time can share one arena.
@@ -225,11 +225,7 @@ impl Arena {
 
     /// For what works even on a lost device. A forked child sees an empty arena.
     fn peek<T: Default>(&self, look: impl FnOnce(&mut ArenaState) -> T) -> T {
-        if forked() {
-            T::default()
-        } else {
-            look(&mut lock(&self.0.state))
-        }
+        lock_unless_forked(&self.0.state).map_or_else(T::default, |mut state| look(&mut state))
     }
 }
 

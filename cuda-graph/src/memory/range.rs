@@ -6,7 +6,7 @@ use super::MemoryPool;
 use super::pages::{Mapping, Reservation};
 use crate::device::{Backing, BlockCache, MemoryKind, PoolId, Resource};
 use crate::error::{Result, bail};
-use crate::runtime::{forked, lock};
+use crate::runtime::{lock, lock_unless_forked};
 
 /// No mapping of an arena is larger than a page, or than what lies below it divided by this. So an arena that
 /// shrinks keeps at most that share too much.
@@ -171,11 +171,7 @@ impl Backing for ReservedRange {
     }
 
     fn usable_and_mapped(&self) -> (usize, usize) {
-        if forked() {
-            return (0, 0);
-        }
-        let state = lock(&self.state);
-        (state.usable, self.mapped(&state))
+        lock_unless_forked(&self.state).map_or((0, 0), |state| (state.usable, self.mapped(&state)))
     }
 }
 

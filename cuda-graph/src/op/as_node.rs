@@ -12,7 +12,7 @@ use crate::error::{Error, Refusal, Result};
 use crate::kernel::{KernelInfo, LaunchConfig, as_attribute};
 use crate::memory::Region;
 use crate::raw::{CopyRows, RawNode};
-use crate::runtime::{RawHandle, cuda, driver, out, unlinking};
+use crate::runtime::{RawHandle, cuda, driver, first_or_null, out, unlinking};
 
 /// What a node does, in the form of the API that can take it.
 pub(crate) enum NodeParams<'a> {
@@ -55,17 +55,13 @@ pub(crate) fn with_params<T>(
         (Action::Copy(rows), _) => {
             let len = op.region(0).span.len();
             // A pitch of 0 is how CUDA spells a flat copy, which has no limit on its width.
-            let CopyRows {
-                width,
-                height,
-                source_pitch,
-                target_pitch,
-            } = rows.unwrap_or(CopyRows {
+            let rows = rows.unwrap_or(CopyRows {
                 width: len,
                 height: 1,
                 source_pitch: 0,
                 target_pitch: 0,
             });
+            let CopyRows { width, height, .. } = rows;
             let pitched = |ptr, pitch| sys::cudaPitchedPtr {
                 ptr,
                 pitch,
@@ -73,8 +69,8 @@ pub(crate) fn with_params<T>(
                 ysize: height,
             };
             let mut copy = sys::cudaMemcpyNodeParams::default();
-            copy.copyParams.srcPtr = pitched(pointer(0), source_pitch);
-            copy.copyParams.dstPtr = pitched(pointer(1), target_pitch);
+            copy.copyParams.srcPtr = pitched(pointer(0), rows.source_pitch);
+            copy.copyParams.dstPtr = pitched(pointer(1), rows.target_pitch);
             copy.copyParams.extent = sys::cudaExtent {
                 width,
                 height,
@@ -167,10 +163,7 @@ impl NodeParams<'_> {
         deps: &[RawNode],
         data: &[sys::cudaGraphEdgeData],
     ) -> Result<RawNode> {
-        fn first<T>(list: &[T]) -> *const T {
-            list.first().map_or(ptr::null(), |_| list.as_ptr())
-        }
-        let (from, count) = (first(deps).cast(), deps.len());
+        let (from, count) = (first_or_null(deps).cast(), deps.len());
         // SAFETY: the caller's promise; a `RawHandle` has the layout of its pointer.
         let node = unsafe {
             match self {
@@ -179,7 +172,7 @@ impl NodeParams<'_> {
                         node,
                         graph,
                         from,
-                        first(data),
+                        first_or_null(data),
                         count,
                         *params
                     ))

@@ -12,7 +12,8 @@ use crate::device::Timeline;
 use crate::error::{Error, ErrorKind, Result};
 use crate::raw::RawNode;
 use crate::runtime::{
-    Owned, RawHandle, cuda, forked, new_stream, order_streams, pending_error, retry_once, unlinking,
+    Owned, RawHandle, cuda, first_or_null, forked, new_stream, order_streams, pending_error,
+    retry_once, unlinking,
 };
 
 /// The advice for a call that CUDA forbids during a capture.
@@ -188,16 +189,7 @@ impl StreamCapture {
         if self.private.is_some() {
             deps.clone_into(&mut self.moved_to);
         }
-        let first = if deps.is_empty() {
-            ptr::null_mut()
-        } else {
-            deps.as_ptr().cast_mut().cast()
-        };
-        let data = if data.is_empty() {
-            ptr::null()
-        } else {
-            data.as_ptr()
-        };
+        let (first, data) = (first_or_null(deps).cast_mut().cast(), first_or_null(data));
         let flags =
             sys::cudaStreamUpdateCaptureDependenciesFlags::cudaStreamSetCaptureDependencies.0 as _;
         for stream in [self.raw()].into_iter().chain(self.private_stream()) {

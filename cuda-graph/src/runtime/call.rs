@@ -49,6 +49,11 @@ pub(crate) fn list<T: Default + Clone>(
     Ok(items)
 }
 
+/// The start of a list as CUDA takes it, which for an empty one is null.
+pub(crate) fn first_or_null<T>(list: &[T]) -> *const T {
+    list.first().map_or(ptr::null(), |_| list.as_ptr())
+}
+
 /// Gives a call a second try, where nobody could be told of its failure or do better. A failed call has
 /// changed nothing, and a lost device stays lost.
 #[inline(always)]

@@ -20,12 +20,16 @@ mod process;
 mod raw_handles;
 mod raw_stream;
 
-pub(crate) use call::{cuda, list, out, pending_error, retry_once, status_to_result};
+pub(crate) use call::{
+    cuda, first_or_null, list, out, pending_error, retry_once, status_to_result,
+};
 pub(crate) use callback::{catch, in_callback, run_callback};
 pub(crate) use context::{CurrentContext, PrimaryContext, SelectedContext};
 pub(crate) use driver::{driver, driver_status_to_result, driver_table};
 pub(crate) use guard::{Relaxed, ThreadFlag};
 pub(crate) use links::{copying, unlinking};
-pub(crate) use process::{check_mode, forked, lock, may_call, next_id, watch_forks};
+pub(crate) use process::{
+    check_mode, forked, lock, lock_unless_forked, may_call, next_id, watch_forks,
+};
 pub(crate) use raw_handles::{Owned, RawHandle, release_orphans};
 pub(crate) use raw_stream::{new_stream, order_streams};

@@ -65,3 +65,9 @@ pub(crate) fn next_id() -> u64 {
 pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// [Locks](lock), except in a forked child, where the thread that held the lock may be gone.
+#[inline]
+pub(crate) fn lock_unless_forked<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    (!forked()).then(|| lock(mutex))
+}
