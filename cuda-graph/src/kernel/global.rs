@@ -124,7 +124,7 @@ impl Module {
                 "the variable {name:?} has a buffer already; use that one, or drop it first"
             );
         }
-        Ok(DeviceBuffer::of_variable(resource.clone(), claim.clone()).named(name))
+        Ok(DeviceBuffer::of_shared(resource.clone(), Some(claim.clone())).named(name))
     }
 
     /// The resources that stand for the variables of these mangled names.

@@ -37,7 +37,7 @@ pub(crate) struct Lease {
 impl ArenaRange {
     /// A range as large as the pool could ever fill, or `None` if arenas have their share of addresses.
     pub(super) fn reserve(pool: &MemoryPool, page: usize) -> Result<Option<Arc<Self>>> {
-        let bytes = pool.capacity().next_multiple_of(page);
+        let bytes = pool.0.capacity().next_multiple_of(page);
         if RESERVED.load(Ordering::Relaxed) + bytes > MOST_RESERVED {
             return Ok(None);
         }

@@ -34,14 +34,11 @@ pub struct DeviceBuffer<T> {
 enum BufferStorage {
     Real(ManuallyDrop<Arc<Resource>>),
     Scratch(ScratchHandle),
-    /// A module's variable. The module refuses a second handle while this one's claim lives.
-    Variable {
-        resource: Arc<Resource>,
-        _claim: Arc<()>,
-    },
-    /// Other code's memory. The resource keeps the owner for at least as long as this share of it lives.
-    Wrapped {
-        _owner: Option<Owner>,
+    /// A module's variable, or other code's memory.
+    Shared {
+        /// For a variable, a claim: the module refuses a second handle while that lives. For other code's memory,
+        /// its owner, which the resource keeps for at least as long as this share of it lives.
+        _share: Option<Owner>,
         resource: Arc<Resource>,
     },
 }
@@ -55,7 +52,7 @@ impl Drop for BufferStorage {
                 // SAFETY: the field is not used again.
                 unsafe { ManuallyDrop::take(resource) }.release();
             }
-            Self::Wrapped { resource, .. } if !forked() => {
+            Self::Shared { resource, .. } if resource.is_wrapped() && !forked() => {
                 resource.outlive_steps();
                 resource.leave_to_graphs();
             }
@@ -73,16 +70,9 @@ impl<T> DeviceBuffer<T> {
         }
     }
 
-    pub(crate) fn of_variable(resource: Arc<Resource>, _claim: Arc<()>) -> Self {
+    pub(crate) fn of_shared(resource: Arc<Resource>, _share: Option<Owner>) -> Self {
         Self {
-            storage: BufferStorage::Variable { resource, _claim },
-            element: PhantomData,
-        }
-    }
-
-    pub(super) fn of_wrapped(resource: Arc<Resource>, _owner: Option<Owner>) -> Self {
-        Self {
-            storage: BufferStorage::Wrapped { resource, _owner },
+            storage: BufferStorage::Shared { resource, _share },
             element: PhantomData,
         }
     }
@@ -102,9 +92,7 @@ impl<T> DeviceBuffer<T> {
     pub fn device(&self) -> Device {
         match &self.storage {
             BufferStorage::Real(resource) => resource.device,
-            BufferStorage::Variable { resource, .. } | BufferStorage::Wrapped { resource, .. } => {
-                resource.device
-            }
+            BufferStorage::Shared { resource, .. } => resource.device,
             BufferStorage::Scratch(handle) => handle.log.device,
         }
     }
@@ -113,9 +101,7 @@ impl<T> DeviceBuffer<T> {
     pub fn named(self, name: &str) -> Self {
         match &self.storage {
             BufferStorage::Real(resource) => resource.set_name(name),
-            BufferStorage::Variable { resource, .. } | BufferStorage::Wrapped { resource, .. } => {
-                resource.set_name(name)
-            }
+            BufferStorage::Shared { resource, .. } => resource.set_name(name),
             BufferStorage::Scratch(handle) => handle.set_name(name),
         }
         self
@@ -140,9 +126,7 @@ impl<T> sealed::Memory for DeviceBuffer<T> {
     fn region(&self) -> Region<'_> {
         match &self.storage {
             BufferStorage::Real(resource) => Region::whole(resource),
-            BufferStorage::Variable { resource, .. } | BufferStorage::Wrapped { resource, .. } => {
-                Region::whole(resource)
-            }
+            BufferStorage::Shared { resource, .. } => Region::whole(resource),
             BufferStorage::Scratch(handle) => Region {
                 memory: MemoryRef::Scratch {
                     log: handle.log.id,

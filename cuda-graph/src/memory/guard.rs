@@ -30,18 +30,21 @@ impl GuardClaim<'_> {
 /// Lets the host read a [`PinnedBuffer`](crate::PinnedBuffer) or a
 /// [`ManagedBuffer`](crate::ManagedBuffer) as a slice. While the guard lives, issuing work that
 /// writes the buffer fails with [`Busy`](crate::ErrorKind::Busy).
-pub struct ReadGuard<'a, T>(pub(super) GuardClaim<'a>, pub(super) PhantomData<&'a [T]>);
+pub struct ReadGuard<'a, T>(GuardClaim<'a>, PhantomData<&'a [T]>);
 
 /// Lets the host use a [`PinnedBuffer`](crate::PinnedBuffer) or a
 /// [`ManagedBuffer`](crate::ManagedBuffer) as a mutable slice. While the guard lives, issuing work
 /// that uses the buffer fails with [`Busy`](crate::ErrorKind::Busy).
-pub struct WriteGuard<'a, T>(
-    pub(super) GuardClaim<'a>,
-    pub(super) PhantomData<&'a mut [T]>,
-);
+pub struct WriteGuard<'a, T>(GuardClaim<'a>, PhantomData<&'a mut [T]>);
 
 macro_rules! guards {
     ($($guard:ident)*) => {$(
+        impl<'a, T> $guard<'a, T> {
+            pub(super) fn of(claim: GuardClaim<'a>) -> Self {
+                Self(claim, PhantomData)
+            }
+        }
+
         impl<T> Deref for $guard<'_, T> {
             type Target = [T];
 

@@ -42,25 +42,23 @@ impl GuardedMemory {
 
     pub(super) fn wait_for(&self, access: Access) -> Result<GuardClaim<'_>> {
         let (claim, points) = self.claim(access)?;
-        self.resource
-            .device
-            .run(|| points.iter().try_for_each(Point::wait))?;
-        self.report(points).map(|()| claim)
+        self.has_finished(points, true).map(|_| claim)
     }
 
     pub(super) fn poll_for(&self, access: Access) -> Result<Option<GuardClaim<'_>>> {
         let (claim, points) = self.claim(access)?;
-        if !self.resource.device.run(|| Point::poll_all(&points))? {
-            return Ok(None);
-        }
-        self.report(points).map(|()| Some(claim))
+        Ok(self.has_finished(points, false)?.then_some(claim))
     }
 
     /// Whether the work so far that conflicts with `access` is done, after waiting for it if asked to.
     pub(super) fn is_free(&self, access: Access, wait: bool) -> Result<bool> {
         let device = self.resource.device;
         let points = device.run(|| device.work_before_host(&self.resource, access))?;
-        let is_done = device.run(|| {
+        self.has_finished(points, wait)
+    }
+
+    fn has_finished(&self, points: Points, wait: bool) -> Result<bool> {
+        let is_done = self.resource.device.run(|| {
             if wait {
                 points.iter().try_for_each(Point::wait).map(|()| true)
             } else {
@@ -105,42 +103,29 @@ macro_rules! guard_methods {
         /// Waits for the work that writes the buffer, and returns a guard through which the host
         /// can read it.
         pub fn read(&self) -> Result<ReadGuard<'_, T>> {
-            self.memory
-                .wait_for(Access::Read)
-                .map(|claim| ReadGuard(claim, PhantomData))
+            self.memory.wait_for(Access::Read).map(ReadGuard::of)
         }
 
         /// Waits for all work that uses the buffer, and returns a guard through which the host can
         /// write it.
         pub fn write(&mut self) -> Result<WriteGuard<'_, T>> {
-            self.memory
-                .wait_for(Access::Write)
-                .map(|claim| WriteGuard(claim, PhantomData))
+            self.memory.wait_for(Access::Write).map(WriteGuard::of)
         }
 
         /// Returns a guard as [`read`](Self::read) does, or `None` if that would mean waiting.
         pub fn try_read(&self) -> Result<Option<ReadGuard<'_, T>>> {
-            Ok(self
-                .memory
-                .poll_for(Access::Read)?
-                .map(|claim| ReadGuard(claim, PhantomData)))
+            Ok(self.memory.poll_for(Access::Read)?.map(ReadGuard::of))
         }
 
         /// Returns a guard as [`write`](Self::write) does, or `None` if that would mean waiting.
         pub fn try_write(&mut self) -> Result<Option<WriteGuard<'_, T>>> {
-            Ok(self
-                .memory
-                .poll_for(Access::Write)?
-                .map(|claim| WriteGuard(claim, PhantomData)))
+            Ok(self.memory.poll_for(Access::Write)?.map(WriteGuard::of))
         }
 
         /// Returns a guard as [`read`](Self::read) does, but waits asynchronously. From its first
         /// poll, the future keeps work from the buffer just as the guard does.
         pub async fn read_async(&self) -> Result<ReadGuard<'_, T>> {
-            self.memory
-                .await_for(Access::Read)
-                .await
-                .map(|claim| ReadGuard(claim, PhantomData))
+            self.memory.await_for(Access::Read).await.map(ReadGuard::of)
         }
 
         /// Returns a guard as [`write`](Self::write) does, but waits asynchronously. From its first
@@ -149,7 +134,7 @@ macro_rules! guard_methods {
             self.memory
                 .await_for(Access::Write)
                 .await
-                .map(|claim| WriteGuard(claim, PhantomData))
+                .map(WriteGuard::of)
         }
     };
 }

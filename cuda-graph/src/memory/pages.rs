@@ -10,6 +10,7 @@ use once_cell::sync::OnceCell;
 use crate::device::{Device, PerDevice};
 use crate::error::Result;
 use crate::runtime::{driver, out};
+use crate::track::Span;
 
 /// The size of a page, or `None` if the device has no virtual memory.
 pub(super) fn page_size(device: Device) -> Result<Option<usize>> {
@@ -80,8 +81,7 @@ impl Drop for Reservation {
 /// Unmapping does not wait for the GPU, so whoever holds this drops it only when no work uses it.
 pub(super) struct Mapping {
     device: Device,
-    address: usize,
-    bytes: usize,
+    pub(super) addresses: Span,
 }
 
 impl Mapping {
@@ -99,30 +99,20 @@ impl Mapping {
             // A fault is noted at once, or the release that follows would be reported as its cause.
             let mapped = device.note(driver!(cuMemMap(address as _, bytes, 0, pages, 0)));
             device.release("memory", || driver!(cuMemRelease(pages)));
-            let this = mapped.map(|()| Self {
-                device,
-                address,
-                bytes,
-            })?;
+            let addresses = Span::new(address, bytes);
+            let this = mapped.map(|()| Self { device, addresses })?;
             device
                 .note(driver!(cuMemSetAccess(address as _, bytes, &access, 1)))
                 .map(|()| this)
         })
     }
-
-    pub(super) fn end(&self) -> usize {
-        self.address + self.bytes
-    }
-
-    pub(super) fn start(&self) -> usize {
-        self.address
-    }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        let (address, bytes) = (self.addresses.start, self.addresses.len());
         // SAFETY: the mapping is ours and idle.
-        let unmap = || unsafe { driver!(cuMemUnmap(self.address as _, self.bytes)) };
+        let unmap = || unsafe { driver!(cuMemUnmap(address as _, bytes)) };
         self.device
             .release("memory", || self.device.run_relaxed(unmap));
     }

@@ -139,21 +139,14 @@ impl MemoryPool {
         self.0.device.usable()?;
         let reserved = self.0.driver.reserved()?;
         let state = self.0.inventory.lock();
-        let InventoryState {
-            in_use,
-            peak,
-            hits,
-            misses,
-            ..
-        } = *state;
         Ok(PoolStats {
-            in_use,
-            peak,
+            in_use: state.in_use,
+            peak: state.peak,
             reserved: reserved + state.mapped,
             free_blocks: state.free.blocks,
             free_bytes: state.free.bytes,
-            hits,
-            misses,
+            hits: state.hits,
+            misses: state.misses,
         })
     }
 
@@ -173,11 +166,6 @@ impl MemoryPool {
 
     pub(super) fn id(&self) -> PoolId {
         self.0.inventory.id()
-    }
-
-    /// The most that it could ever have in use.
-    pub(super) fn capacity(&self) -> usize {
-        self.0.capacity()
     }
 
     #[inline]
@@ -218,7 +206,8 @@ impl MemoryPool {
 }
 
 impl PoolInner {
-    fn capacity(&self) -> usize {
+    /// The most that it could ever have in use.
+    pub(super) fn capacity(&self) -> usize {
         self.limit.min(self.device.properties().totalGlobalMem)
     }
 

@@ -124,7 +124,7 @@ impl ReservedRange {
         let end = self.reservation.address + bytes;
         let kept = state
             .mappings
-            .partition_point(|mapping| mapping.start() < end);
+            .partition_point(|mapping| mapping.addresses.start < end);
         state.mappings.truncate(kept);
         state.usable = usable;
         self.count_held_by_graphs(&state, -(fewer as isize));
@@ -161,7 +161,7 @@ impl ReservedRange {
 
     fn mapped(&self, state: &RangeState) -> usize {
         let last = state.mappings.last();
-        last.map_or(0, |last| last.end() - self.reservation.address)
+        last.map_or(0, |last| last.addresses.end - self.reservation.address)
     }
 }
 

@@ -56,30 +56,19 @@ impl<T: Pod> DeviceBuffer<T> {
             .then(|| Arc::new(Mutex::new(UserValue::new(*device, owner))) as Owner);
 
         let unowned = allocation.filter(|_| owner.is_none());
-        let wrap = || resource_for(*device, addresses, unowned, &owner);
+        let wrap = || -> Result<_> {
+            // Dropping another wrapping's last share runs its owner's destructor, which may wrap memory too.
+            let _later = device.defer_releases();
+            let _wrapping = lock(&WRAPPING);
+            let resource = resource_for(*device, addresses, unowned)?;
+            resource.add_owner(owner.clone());
+            resource.expose();
+            Ok(resource)
+        };
         // A dropped exec keeps its buffers until its last launch has finished, so one of those may be in the way.
         let resource = wrap().or_else(|_| device.release_all(true).and_then(|()| wrap()))?;
-        Ok(Self::of_wrapped(resource, owner))
+        Ok(Self::of_shared(resource, owner))
     }
-}
-
-/// The one resource for `addresses`, which is new unless they are wrapped already.
-fn resource_for(
-    device: Device,
-    addresses: Span,
-    unowned: Option<Allocation>,
-    owner: &Option<Owner>,
-) -> Result<Arc<Resource>> {
-    // Dropping another wrapping's last share runs its owner's destructor, which may wrap memory too.
-    let _later = device.defer_releases();
-    let _wrapping = lock(&WRAPPING);
-    let resource = match earlier_uses(device, addresses)? {
-        EarlierUses::Twin(resource) => resource,
-        EarlierUses::Work(work) => Resource::wrapping(device, addresses, unowned, work),
-    };
-    resource.add_owner(owner.clone());
-    resource.expose();
-    Ok(resource)
 }
 
 /// The allocation that holds all of `addresses`. There is none for ordinary host memory that the device can reach.
@@ -102,15 +91,13 @@ fn allocation_of(device: Device, addresses: Span) -> Result<Option<Allocation>> 
     }
 }
 
-/// What the library has already done with some bytes that are about to be wrapped.
-enum EarlierUses {
-    /// The given resource wraps exactly those bytes.
-    Twin(Arc<Resource>),
-    /// No resource has them now, but dropped ones may have left this work running.
-    Work(Points),
-}
-
-fn earlier_uses(device: Device, addresses: Span) -> Result<EarlierUses> {
+/// The one resource for `addresses`, which is new unless they are wrapped already.
+fn resource_for(
+    device: Device,
+    addresses: Span,
+    unowned: Option<Allocation>,
+) -> Result<Arc<Resource>> {
+    // The work that dropped resources have left running on these bytes.
     let mut work = Points::new();
     for exposure in Exposure::of(addresses) {
         if exposure.device != device {
@@ -125,7 +112,7 @@ fn earlier_uses(device: Device, addresses: Span) -> Result<EarlierUses> {
             continue;
         }
         if other.is_wrapped() && other.addresses() == addresses {
-            return Ok(EarlierUses::Twin(other));
+            return Ok(other);
         }
         bail!(
             InvalidArgument,
@@ -135,5 +122,5 @@ fn earlier_uses(device: Device, addresses: Span) -> Result<EarlierUses> {
             other.address
         );
     }
-    Ok(EarlierUses::Work(work))
+    Ok(Resource::wrapping(device, addresses, unowned, work))
 }

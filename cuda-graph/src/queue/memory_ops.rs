@@ -259,12 +259,15 @@ impl Queue<'_> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the lengths differ.
     pub fn upload<T: Pod>(&mut self, data: &[T], target: &mut impl Target<T>) -> Result<NodeId> {
         self.operation(|destination| {
-            let (data, target) = (bytemuck::cast_slice(data), target.region());
+            let (data, target) = (bytemuck::cast_slice::<T, u8>(data), target.region());
             check_lengths::<T>(data.len(), target.span.len())?;
             if let Destination::Stream(stream) = destination
                 && data.len() > MOST_STAGED
             {
-                return stream.upload_directly(data, target).map(|()| NodeId::EAGER);
+                let (target, host) = (Arg::Direct(target, Access::Write), data.as_ptr().cast_mut());
+                // SAFETY: `data` is as long as the region, borrowed until the copy has ended, and only read.
+                return unsafe { stream.copy_and_wait(target, host.cast()) }
+                    .map(|()| NodeId::EAGER);
             }
             let snapshot = snapshot(destination.device(), data)?;
             with_copy::<T, _>(Region::whole(&snapshot), target, |op| {

@@ -8,7 +8,7 @@ use cuda_graph_sys::cudaMemcpyKind;
 use super::memory_ops::{check_lengths, copy_args};
 use crate::device::{Stream, issue_across_devices};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::memory::{DeviceBuffer, MemoryPool, Region, Source, Target};
+use crate::memory::{DeviceBuffer, MemoryPool, Source, Target};
 use crate::op::{Arg, Op};
 use crate::runtime::{cuda, retry_once};
 use crate::track::Access;
@@ -76,21 +76,11 @@ impl Stream {
         unsafe { self.copy_and_wait(Arg::Direct(source, Access::Read), data.as_mut_ptr().cast()) }
     }
 
-    pub(super) fn upload_directly(&self, data: &[u8], target: Region<'_>) -> Result<()> {
-        // SAFETY: as in `download_into`; the slice is only read.
-        unsafe {
-            self.copy_and_wait(
-                Arg::Direct(target, Access::Write),
-                data.as_ptr().cast_mut().cast(),
-            )
-        }
-    }
-
     /// Copies between `arg` and the host, in the direction that its access gives.
     ///
     /// # Safety
     /// `host` is valid for that, for the length of the region, until this returns.
-    unsafe fn copy_and_wait(&self, arg: Arg<'_>, host: *mut c_void) -> Result<()> {
+    pub(super) unsafe fn copy_and_wait(&self, arg: Arg<'_>, host: *mut c_void) -> Result<()> {
         let (line, device) = (self.ready()?, self.device());
         Op::check_real(std::slice::from_ref(&arg))?;
         let Some(one) = arg.as_use().filter(|one| !one.span.is_empty()) else {
