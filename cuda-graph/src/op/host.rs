@@ -11,7 +11,6 @@ use crate::runtime::{lock, run_callback};
 type Closure = Box<dyn FnMut(&[(usize, usize)]) + Send>;
 
 pub(crate) struct HostFn {
-    device: Device,
     /// Every graph that holds the closure writes this, so its runs come in program order.
     pub(crate) token: Arc<Resource>,
     closure: Mutex<UserValue<Closure>>,
@@ -23,7 +22,6 @@ impl HostFn {
     pub(crate) fn new(device: Device, closure: Closure) -> Arc<Self> {
         let closure = Mutex::new(UserValue::new(device, closure));
         Arc::new(Self {
-            device,
             token: Resource::token(device),
             closure,
             expected: Mutex::default(),
@@ -64,7 +62,7 @@ impl HostCall {
         let Self { function, spans } = unsafe { &*data.cast::<Self>() };
         let at = lock(&function.expected).pop_front();
         if let Err(message) = run_callback(|| lock(&function.closure).get_mut()(spans)) {
-            function.device.log_panic(at, &message);
+            function.token.device.log_panic(at, &message);
         }
     }
 }

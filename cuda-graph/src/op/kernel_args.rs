@@ -3,13 +3,12 @@
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
-use bytemuck::{NoUninit, Pod};
+use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
 use super::{Arg, Operand, Operands, ValueBytes, for_tuples, sealed};
 use crate::error::Result;
 use crate::kernel::{ArgKind, KernelInfo, KindSet};
-use crate::memory::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, View, ViewMut};
 use crate::track::Access;
 
 /// One argument of a kernel.
@@ -48,42 +47,6 @@ impl<T: NoUninit> sealed::KernelArg for T {
         ArgKind::of_value::<T>()
     }
 }
-
-macro_rules! buffers {
-    ($kind:expr; $($operand:ty),*) => {$(
-        impl<T: Pod> sealed::KernelArg for $operand {
-            #[inline]
-            fn kernel_arg(&self) -> Arg<'_> {
-                sealed::Operand::arg(self)
-            }
-
-            #[inline(always)]
-            fn kind(&self) -> Option<ArgKind> {
-                $kind
-            }
-        }
-    )*};
-}
-
-buffers!(
-    Some(ArgKind::Input);
-    &DeviceBuffer<T>,
-    &GrowingBuffer<T>,
-    &ManagedBuffer<T>,
-    &PinnedBuffer<T>,
-    &View<'_, T>,
-    &ViewMut<'_, T>,
-    View<'_, T>
-);
-buffers!(
-    None;
-    &mut DeviceBuffer<T>,
-    &mut GrowingBuffer<T>,
-    &mut ManagedBuffer<T>,
-    &mut PinnedBuffer<T>,
-    &mut ViewMut<'_, T>,
-    ViewMut<'_, T>
-);
 
 /// A buffer that a kernel uses without being passed it; see [`indirect`].
 #[derive(Debug)]

@@ -89,49 +89,10 @@ pub(super) unsafe fn launch(
     l2_window: Span,
     stream: sys::cudaStream_t,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if config.attributes.is_plain() && !function.is_driver_function {
-            launch_without_attributes(function, config, args, stream)
-        } else {
-            launch_with_attributes(function, config, args, l2_window, stream)
-        }
+    if config.attributes.is_plain() && !function.is_driver_function {
+        // SAFETY: the caller's promise.
+        return unsafe { launch_without_attributes(function, config, args, stream) };
     }
-}
-
-/// # Safety
-/// As for [`launch`].
-#[inline(always)]
-unsafe fn launch_without_attributes(
-    function: &KernelInfo,
-    config: &LaunchConfig,
-    args: *mut *mut c_void,
-    stream: sys::cudaStream_t,
-) -> Result<()> {
-    let (grid, block) = (config.grid.raw(), config.block.raw());
-    let shared = config.shared_bytes as usize;
-    // SAFETY: the caller's promise.
-    unsafe {
-        cuda!(cudaLaunchKernel(
-            function.raw.0,
-            grid,
-            block,
-            args,
-            shared,
-            stream
-        ))
-    }
-}
-
-/// # Safety
-/// As for [`launch`].
-unsafe fn launch_with_attributes(
-    function: &KernelInfo,
-    config: &LaunchConfig,
-    args: *mut *mut c_void,
-    l2_window: Span,
-    stream: sys::cudaStream_t,
-) -> Result<()> {
     let mut attributes = launch_attributes(&config.attributes, function.device, l2_window)?;
     if config.attributes.programmatic {
         let id = sys::cudaLaunchAttributeID::cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -159,4 +120,28 @@ unsafe fn launch_with_attributes(
     (raw.attrs, raw.numAttrs) = (attributes.as_mut_ptr(), attributes.len() as u32);
     // SAFETY: the caller's promise; `attributes` outlives the call.
     unsafe { cuda!(cudaLaunchKernelExC(&raw, function.raw.0, args)) }
+}
+
+/// # Safety
+/// As for [`launch`].
+#[inline(always)]
+unsafe fn launch_without_attributes(
+    function: &KernelInfo,
+    config: &LaunchConfig,
+    args: *mut *mut c_void,
+    stream: sys::cudaStream_t,
+) -> Result<()> {
+    let (grid, block) = (config.grid.raw(), config.block.raw());
+    let shared = config.shared_bytes as usize;
+    // SAFETY: the caller's promise.
+    unsafe {
+        cuda!(cudaLaunchKernel(
+            function.raw.0,
+            grid,
+            block,
+            args,
+            shared,
+            stream
+        ))
+    }
 }

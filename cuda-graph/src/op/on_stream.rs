@@ -45,8 +45,7 @@ impl Op<'_> {
         let _relaxed = blocks.then(|| device.relax()).transpose()?;
         let watch = InputWatch::of(device, self, &|region| region.address().unwrap_or(0))?;
         // SAFETY: the stream is ready, and `issue` holds the memory, which `check` fitted to the action.
-        let enqueue =
-            || unsafe { InputWatch::around(watch.as_ref(), line.raw(), || self.enqueue(line)) };
+        let enqueue = || unsafe { InputWatch::around(watch.as_ref(), line, || self.enqueue(line)) };
         if has_peers {
             return device.run(|| issue_across_devices(line, &mut uses, &mut &enqueue));
         }
@@ -74,7 +73,7 @@ impl Op<'_> {
     /// # Safety
     /// The stream is live, and the operation is checked. Whoever made a kernel launch vouched for it.
     #[inline]
-    unsafe fn enqueue(self, line: &Arc<Timeline>) -> Result<()> {
+    pub(super) unsafe fn enqueue(self, line: &Arc<Timeline>) -> Result<()> {
         let address = |region: &Region<'_>| region.address().unwrap_or(0);
         let pointer = |index| address(self.region(index)) as *mut c_void;
         let (stream, kind) = (line.raw(), cudaMemcpyKind::cudaMemcpyDefault);

@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 
 use super::{Arg, sealed};
+use crate::kernel::ArgKind;
 use crate::memory::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, View, ViewMut};
 use crate::track::Access;
 
@@ -79,6 +80,18 @@ macro_rules! operands {
 
         impl<T: Pod> Operand for $operand {
             type ClosureArgs = $shape;
+        }
+
+        impl<T: Pod> sealed::KernelArg for $operand {
+            #[inline]
+            fn kernel_arg(&self) -> Arg<'_> {
+                sealed::Operand::arg(self)
+            }
+
+            #[inline(always)]
+            fn kind(&self) -> Option<ArgKind> {
+                matches!(Access::$access, Access::Read).then_some(ArgKind::Input)
+            }
         }
     )*};
 }

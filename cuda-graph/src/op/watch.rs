@@ -3,15 +3,12 @@
 //! A kernel of the library's hashes those buffers just before the work and just after it. In a graph the three
 //! become one child node, so the plan, its edges and its patches are the same as without the check.
 
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use cuda_graph_sys as sys;
 
-use super::kernel_call::with_pointers;
-use super::launch::launch;
 use super::{Action, Arg, NodeParams, Op, given, regions, set_attributes, with_params};
-use crate::device::Device;
+use crate::device::{Device, Timeline};
 use crate::error::Result;
 use crate::kernel::{Builtin, Kernel, LaunchConfig};
 use crate::memory::Region;
@@ -41,10 +38,10 @@ pub(crate) enum WatchStep {
 impl InputWatch {
     /// Loads the kernel, if it will be needed. That cannot wait until a node is set, under an exec's lock.
     pub(crate) fn prepare(device: Device) -> Result<()> {
-        check_mode()
-            .then(|| Builtin::Watch.on(device))
-            .transpose()
-            .map(drop)
+        if check_mode() {
+            Builtin::Watch.on(device)?;
+        }
+        Ok(())
     }
 
     /// Whether `op` is checked when it is issued, or first made into a node.
@@ -119,42 +116,30 @@ impl InputWatch {
         Ok(Self { kernel, list })
     }
 
-    fn with_op<T>(&self, step: WatchStep, call: impl FnOnce(Op<'_>, LaunchConfig) -> T) -> T {
+    fn with_op<T>(&self, step: WatchStep, call: impl FnOnce(Op<'_>) -> T) -> T {
         let mut list = [[0usize; 3]; MOST_WATCHED];
         list[..self.list.len()].copy_from_slice(&self.list);
         let config = LaunchConfig::new((BLOCKS_PER_BUFFER, self.list.len().max(1) as u32), 256);
         let step = step as u32;
-        call(
-            Op::new(
-                &self.kernel.action(config),
-                &[Arg::value(&list), Arg::value(&step)],
-            ),
-            config,
-        )
+        let args = [Arg::value(&list), Arg::value(&step)];
+        call(Op::new(&self.kernel.action(config), &args))
     }
 
-    /// Runs `work`, which issues the operation on `stream`, between the two steps of `watch` if there is one.
+    /// Runs `work`, which issues the operation on `line`, between the two steps of `watch` if there is one.
     ///
     /// # Safety
     /// The stream is live, and the caller holds the buffers for it.
     #[inline]
     pub(crate) unsafe fn around<T>(
         watch: Option<&Self>,
-        stream: sys::cudaStream_t,
+        line: &Arc<Timeline>,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let Some(watch) = watch.filter(|watch| !watch.list.is_empty()) else {
             return work();
         };
-        let issue = |step| {
-            watch.with_op(step, |op, config| {
-                // SAFETY: the caller's promise. The kernel reads only the buffers, and writes only their flags.
-                let issue = |args: *mut *mut c_void| unsafe {
-                    launch(&watch.kernel.0, &config, args, Span::new(0, 0), stream)
-                };
-                with_pointers(op.args, &|_| 0, issue)
-            })
-        };
+        // SAFETY: the caller's promise. The kernel reads only the buffers, and writes only their flags.
+        let issue = |step| watch.with_op(step, |op| unsafe { op.enqueue(line) });
         issue(WatchStep::Before)?;
         let value = work()?;
         // The work has been issued, so an error now would invite the caller to issue it twice. The next wait
@@ -175,7 +160,7 @@ impl InputWatch {
     ) -> Result<RawNode> {
         // SAFETY: the caller's promise.
         let add = |mut params: NodeParams<'_>| unsafe { params.add_node(graph, deps, &[]) };
-        self.with_op(step, |op, _| with_params(op, &|_| 0, add))
+        self.with_op(step, |op| with_params(op, &|_| 0, add))
     }
 
     /// A graph of three nodes, to take the place of `op`: it, and the steps on either side.

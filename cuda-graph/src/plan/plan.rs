@@ -173,12 +173,7 @@ impl NodeWork {
     }
 
     pub(crate) fn empty() -> Self {
-        Self {
-            action: Action::Empty,
-            args: Vec::new(),
-            child: None,
-            is_stand_in: false,
-        }
+        Self::new(Op::new(&Action::Empty, &[]), None)
     }
 
     #[inline]

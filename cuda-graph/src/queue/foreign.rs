@@ -122,9 +122,7 @@ fn issue(stream: &Stream, args: &[Arg<'_>], call: ForeignCall<'_>) -> Result<()>
     device.run(|| {
         device.issue(line, &uses, EnqueueKind::Foreign, || {
             // SAFETY: the stream is ready, and `issue` holds the buffers.
-            Ok(unsafe {
-                InputWatch::around(watch.as_ref(), line.raw(), || call(line.raw(), &spans))
-            })
+            Ok(unsafe { InputWatch::around(watch.as_ref(), line, || call(line.raw(), &spans)) })
         })
     })?
 }

@@ -12,11 +12,11 @@ pub(crate) struct Chains {
 
 /// Times are in units of one node.
 #[derive(Clone, Default)]
-struct ChainLink {
-    chain: usize,
+pub(super) struct ChainLink {
+    pub(super) chain: usize,
     /// How many vertices its chain has from here on.
-    left: u32,
-    followers: usize,
+    pub(super) left: u32,
+    pub(super) followers: usize,
     /// The earliest that it can start, and the latest that delays nothing after it.
     earliest_start: u32,
     wanted_start: Option<u32>,
@@ -81,17 +81,8 @@ impl Chains {
         self.count
     }
 
-    pub(crate) fn chain(&self, place: u32) -> usize {
-        self.links[place as usize].chain
-    }
-
-    /// How many vertices the chain has from `place` on.
-    pub(crate) fn left(&self, place: u32) -> u32 {
-        self.links[place as usize].left
-    }
-
-    pub(crate) fn followers(&self, place: u32) -> usize {
-        self.links[place as usize].followers
+    pub(super) fn at(&self, place: u32) -> &ChainLink {
+        &self.links[place as usize]
     }
 
     /// The latest start that would delay nothing, if every node took one unit of time.

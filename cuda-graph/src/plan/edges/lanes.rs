@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::Order;
-use super::chains::Chains;
+use super::chains::{ChainLink, Chains};
 use crate::kernel::has_priority;
 use crate::op::Action;
 use crate::plan::{Node, Plan, Vertex};
@@ -100,7 +100,10 @@ pub(crate) fn deal_into_lanes(plan: &Plan, has_idle_kernel: bool) -> Option<Vec<
             }
             Vertex::Join(_) => {
                 let is_kernel = has_idle_kernel
-                    && saves_edges(order.sources(place).len(), dealer.chains.followers(place));
+                    && saves_edges(
+                        order.sources(place).len(),
+                        dealer.chains.at(place).followers,
+                    );
                 (is_kernel, false, is_kernel)
             }
         };
@@ -156,7 +159,7 @@ impl LaneDealer<'_> {
             sources.extend_from_slice(inlined.unwrap_or(std::slice::from_ref(source)));
         }
         let mut vertex = self.follow(&mut sources);
-        let chain = self.chains.chain(place);
+        let chain = self.chains.at(place).chain;
         let lane = takes_lane.then(|| self.lane_for(place, &vertex)).flatten();
         if let Some(own) = self.chain_lanes[chain] {
             self.lanes[own].promised -= 1;
@@ -200,7 +203,7 @@ impl LaneDealer<'_> {
 
     /// The lane of the vertex's chain, which is dealt one if it has none that it may go on in.
     fn lane_for(&mut self, place: u32, vertex: &LaneVertex) -> Option<usize> {
-        let (chain, left) = (self.chains.chain(place), self.chains.left(place));
+        let &ChainLink { chain, left, .. } = self.chains.at(place);
         if let Some(own) = self.chain_lanes[chain] {
             if self.may_join(own, place, vertex) {
                 return Some(own);
