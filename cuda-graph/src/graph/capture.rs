@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use cuda_graph_sys as sys;
 
-use super::unknown_nodes::{NodeOrigin, add_unknown_nodes};
+use super::unknown_nodes::add_unknown_nodes;
 use super::{BuiltGraph, Graph, GraphOptions};
 use crate::device::Stream;
 use crate::error::Result;
@@ -121,10 +121,8 @@ impl CaptureSession<'_> {
         };
         let (raw, mut handles) = (cursor.capture.end()?, cursor.handles);
         // SAFETY: the graph is ours alone, and the handles were made in it.
-        let summary = unsafe {
-            let origin = NodeOrigin::Capture(cursor.reading);
-            add_unknown_nodes(raw.raw(), &mut plan, &mut handles, origin)
-        }?;
+        let summary =
+            unsafe { add_unknown_nodes(raw.raw(), &mut plan, &mut handles, cursor.reading, None) }?;
         Ok(Graph {
             built: BuiltGraph::new(raw, summary, handles),
             plan: Arc::new(plan),

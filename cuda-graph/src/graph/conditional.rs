@@ -1,6 +1,6 @@
 //! Control flow on the device.
 
-use super::conditional_node::{BodyRecorder, Conditional, new_handle};
+use super::conditional_node::{BodyRecorder, Conditional};
 use super::{Graph, GraphOptions};
 use crate::error::{Result, bail};
 use crate::memory::{
@@ -102,8 +102,7 @@ impl Queue<'_> {
         condition: impl Into<Condition>,
         body: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<NodeId> {
-        let mut body = Some(body);
-        let body = &mut |q: &mut Queue<'_>, _| call_once(&mut body, q);
+        let body = &mut only_body(body);
         self.conditional(condition.into().of(ConditionalKind::If, 1), body)
     }
 
@@ -175,8 +174,7 @@ impl Queue<'_> {
         max_turns: Option<u32>,
         body: impl FnOnce(&mut Queue<'_>) -> Result<T>,
     ) -> Result<NodeId> {
-        let mut body = Some(body);
-        let body = &mut |q: &mut Queue<'_>, _| call_once(&mut body, q);
+        let body = &mut only_body(body);
         let conditional = Conditional {
             cap: max_turns,
             ..condition.into().of(ConditionalKind::While, 1)
@@ -249,10 +247,7 @@ impl Queue<'_> {
             cap: Some(cap),
             counter: Some(sealed::Memory::region(counter).to_static()),
         };
-        let mut body = Some(|q: &mut Queue<'_>| body(q, counter));
-        self.conditional(conditional, &mut |q: &mut Queue<'_>, _| {
-            call_once(&mut body, q)
-        })
+        self.conditional(conditional, &mut only_body(|q| body(q, counter)))
     }
 
     /// Gives `work` a condition that your own kernels set, with `cudaGraphSetConditional`. That
@@ -289,7 +284,7 @@ impl Queue<'_> {
         work: impl FnOnce(&mut Queue<'_>, &ConditionHandle) -> Result<T>,
     ) -> Result<T> {
         self.in_graph(|recorder| {
-            let (index, handle) = new_handle(recorder)?;
+            let (index, handle) = recorder.condition()?;
             recorder.or_fail(|recorder| {
                 let value = work(&mut recorder.queue(), &ConditionHandle(handle))?;
                 if !recorder.conditions_taken[index] {
@@ -330,11 +325,11 @@ impl Queue<'_> {
 }
 
 /// Records the only body of a conditional.
-fn call_once<T>(
-    body: &mut Option<impl FnOnce(&mut Queue<'_>) -> Result<T>>,
-    q: &mut Queue<'_>,
-) -> Result<()> {
-    body.take().map_or(Ok(()), |body| body(q).map(drop))
+fn only_body<T>(
+    body: impl FnOnce(&mut Queue<'_>) -> Result<T>,
+) -> impl FnMut(&mut Queue<'_>, usize) -> Result<()> {
+    let mut body = Some(body);
+    move |q, _| body.take().map_or(Ok(()), |body| body(q).map(drop))
 }
 
 debug_as!(Condition, |_|);

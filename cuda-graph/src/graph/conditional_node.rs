@@ -7,7 +7,7 @@ use crate::node_id::NodeId;
 use crate::op::{Action, Arg, ConditionalKind, Op};
 use crate::queue::Queue;
 use crate::record::Recorder;
-use crate::track::{Access, Span};
+use crate::track::Access;
 
 /// Records the body with the given number.
 pub(super) type BodyRecorder<'a> = &'a mut dyn FnMut(&mut Queue<'_>, usize) -> Result<()>;
@@ -26,7 +26,7 @@ pub(super) struct Conditional {
 impl Conditional {
     pub(super) fn record(self, recorder: &mut Recorder, body: BodyRecorder<'_>) -> Result<NodeId> {
         self.check(recorder)?;
-        let named = recorder.named_dependencies();
+        let named = recorder.next.after().unwrap_or_default().to_vec();
         recorder.or_fail(|recorder| {
             let (handle, bodies) = recorder
                 .without_annotations(|recorder| self.record_bodies(recorder, &named, body))?;
@@ -106,7 +106,7 @@ impl Conditional {
                 recorder.record_bodies(self.cases, None, record)?,
             ));
         }
-        let (_, handle) = new_handle(recorder)?;
+        let (_, handle) = recorder.condition()?;
         let setter = Builtin::SetCondition.on(recorder.plan.device)?;
         let setter = setter.action(LaunchConfig::new(1, 1));
         let own_counter = match (self.cap, &self.counter) {
@@ -146,10 +146,4 @@ impl Conditional {
 
 fn arg_or_null<'a>(region: &Option<Region<'a>>, access: Access) -> Arg<'a> {
     (region.clone()).map_or(Arg::value(&0usize), |region| Arg::Direct(region, access))
-}
-
-pub(super) fn new_handle(recorder: &mut Recorder) -> Result<(usize, Region<'static>)> {
-    let index = recorder.conditions_taken.len();
-    let (memory, span) = (recorder.condition()?, Span::new(0, 1));
-    Ok((index, Region { memory, span }))
 }

@@ -1,5 +1,6 @@
 //! A graph as a picture.
 
+use std::cmp::min_by_key;
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Write;
 
@@ -155,13 +156,10 @@ impl<'a> DotWriter<'a> {
 
     fn edge(&mut self, earlier: &NodeUses<'a>, later: &NodeUses<'a>, from: usize, to: usize) {
         // Only the shorter of each two lists is gone through, since one node may have many uses and many edges.
-        let keys = if earlier.len() < later.len() {
-            earlier
-        } else {
-            later
-        }
-        .keys();
-        let both = keys.filter_map(|key| earlier.get(key).zip(later.get(key)));
+        let shorter = min_by_key(earlier, later, |uses| uses.len());
+        let both = shorter
+            .keys()
+            .filter_map(|key| earlier.get(key).zip(later.get(key)));
         let mut shared: Vec<_> = both
             .filter(|(a, b)| a.usage.conflicts_with(&b.usage))
             .map(|(_, later)| later)
@@ -221,10 +219,8 @@ fn escape(text: &str) -> String {
             c => escaped.push(c),
         }
     }
+    if text.chars().nth(MOST_CHARS).is_some() {
+        escaped.push_str("...");
+    }
     escaped
-        + if text.chars().nth(MOST_CHARS).is_some() {
-            "..."
-        } else {
-            ""
-        }
 }

@@ -9,7 +9,7 @@ use super::Graph;
 use crate::error::{Error, ErrorKind, Result};
 use crate::node_id::NodeId;
 use crate::op::{Action, ConditionalKind};
-use crate::plan::{Node, PlanOrigin};
+use crate::plan::PlanOrigin;
 use crate::raw::{RawGraph, RawNode, kernel_name, node_type};
 use crate::runtime::{cuda, out};
 
@@ -125,23 +125,7 @@ impl Graph {
         };
         let handles = &self.built.handles.nodes;
         // SAFETY: the graph is live and locked, and the handles are its nodes.
-        let (deps, mut nodes) = self.with_raw(|raw| unsafe {
-            let describe = |(index, node): (usize, &Node)| {
-                Ok(NodeInfo {
-                    id: plan.id_of(index),
-                    kind: NodeKind::of(&node.work.action),
-                    label: node.label.as_deref().map(Into::into),
-                    kernel: match &node.work.action {
-                        Action::Kernel(function, _) => Some(function.name.to_string()),
-                        action @ Action::Opaque(_) if NodeKind::of(action) == NodeKind::Kernel => {
-                            kernel_name(handles[index])
-                        }
-                        _ => None,
-                    },
-                    body_of: body_of(node.scope),
-                    dependencies: Vec::new(),
-                })
-            };
+        let (deps, kernels) = self.with_raw(|raw| unsafe {
             // CUDA's graph of a recording may have other edges, and other code may have added some to a capture.
             let asks_cuda = plan.origin == PlanOrigin::Stream;
             let mut deps = if asks_cuda {
@@ -149,18 +133,32 @@ impl Graph {
             } else {
                 vec![Vec::new(); plan.nodes.len()]
             };
-            for (deps, node) in deps.iter_mut().zip(&plan.nodes) {
+            let mut kernels = Vec::new();
+            for (index, node) in plan.nodes.iter().enumerate() {
                 if !asks_cuda || node.scope != 0 {
-                    deps.extend(plan.shown_deps(node).into_iter().map(|dep| dep as usize));
+                    deps[index].extend(plan.shown_deps(node).into_iter().map(|dep| dep as usize));
                 }
+                kernels.push(match &node.work.action {
+                    Action::Kernel(function, _) => Some(function.name.to_string()),
+                    action if NodeKind::of(action) == NodeKind::Kernel => {
+                        kernel_name(handles[index])
+                    }
+                    _ => None,
+                });
             }
-            let nodes = plan.nodes.iter().enumerate().map(describe);
-            Ok((deps, nodes.collect::<Result<Vec<_>>>()?))
+            Ok((deps, kernels))
         })?;
-        let mut levels = Vec::new();
         let distances = levels_of(&deps).map_err(|at| cycle().at(plan.id_of(at)))?;
-        for (index, (info, node)) in nodes.iter_mut().zip(&plan.nodes).enumerate() {
-            info.dependencies = deps[index].iter().map(|&dep| plan.id_of(dep)).collect();
+        let (mut nodes, mut levels) = (Vec::new(), Vec::new());
+        for (index, (node, kernel)) in plan.nodes.iter().zip(kernels).enumerate() {
+            nodes.push(NodeInfo {
+                id: plan.id_of(index),
+                kind: NodeKind::of(&node.work.action),
+                label: node.label.as_deref().map(Into::into),
+                kernel,
+                body_of: body_of(node.scope),
+                dependencies: deps[index].iter().map(|&dep| plan.id_of(dep)).collect(),
+            });
             let level = distances[index];
             if node.scope == 0 {
                 levels.resize(levels.len().max(level + 1), 0);

@@ -34,4 +34,4 @@ pub use graph::Graph;
 pub(crate) use inspect::title;
 pub use inspect::{NodeInfo, NodeKind, Topology};
 pub use memory::GraphMemory;
-pub(crate) use unknown_nodes::{NodeOrigin, add_unknown_nodes};
+pub(crate) use unknown_nodes::add_unknown_nodes;

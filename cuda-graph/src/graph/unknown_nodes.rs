@@ -11,15 +11,9 @@ use crate::plan::{Node, NodeHandles, NodeWork, Plan};
 use crate::raw::{Fact, GraphSummary, RawGraph, node_type, refuse_unsafe_copies};
 use crate::record::{CaptureReading, ForeignOptions, foreign_order};
 
-/// Where a graph with other code's nodes came from.
-pub(crate) enum NodeOrigin {
-    /// A capture, which has read so much of it.
-    Capture(CaptureReading),
-    /// The caller of `from_raw`, who has vouched for all of it with these options.
-    Adopted(ForeignOptions),
-}
-
 /// Adds to `plan` the nodes of `raw` that other code made, and returns a summary of the whole graph.
+///
+/// `reading` is what a capture has read of it. The caller of `from_raw` has instead `vouched` for all of it, with options.
 ///
 /// # Safety
 /// `raw` is live, no other thread uses it, and `handles` are its nodes for `plan`.
@@ -27,13 +21,11 @@ pub(crate) unsafe fn add_unknown_nodes(
     raw: sys::cudaGraph_t,
     plan: &mut Plan,
     handles: &mut NodeHandles,
-    origin: NodeOrigin,
+    reading: CaptureReading,
+    vouched: Option<ForeignOptions>,
 ) -> Result<GraphSummary> {
     let (device, mut summary) = (plan.device, plan.summary());
-    let (reading, options, vouched_for) = match origin {
-        NodeOrigin::Capture(reading) => (reading, ForeignOptions::default(), false),
-        NodeOrigin::Adopted(options) => (CaptureReading::default(), options, true),
-    };
+    let (vouched_for, options) = (vouched.is_some(), vouched.unwrap_or_default());
     let (mut reader, mut read) = (reading.reader, reading.undeclared);
     let mut indices = FxHashMap::default();
     // SAFETY: the caller's promise.

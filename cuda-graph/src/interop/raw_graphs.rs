@@ -7,10 +7,10 @@ use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphMemAttributeType};
 
 use crate::device::{Device, KeptAwake, UserValue};
 use crate::error::{ErrorKind, Result, bail};
-use crate::graph::{BuiltGraph, Graph, NodeOrigin, add_unknown_nodes};
+use crate::graph::{BuiltGraph, Graph, add_unknown_nodes};
 use crate::op::{Action, Arg, Op, Operands};
 use crate::plan::{NodeHandles, Plan, emit};
-use crate::record::ForeignOptions;
+use crate::record::{CaptureReading, ForeignOptions};
 use crate::runtime::{Owned, copying, cuda, out, retry_once, run_callback};
 
 impl Graph {
@@ -61,9 +61,9 @@ impl Graph {
                 .map(|()| args.iter().map(|arg| arg.to_static()).collect())
         })?;
         drop(plan.keep_awake()?);
-        let origin = NodeOrigin::Adopted(options);
+        let (unread, vouched) = (CaptureReading::default(), Some(options));
         // SAFETY: the caller's promise.
-        let summary = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles, origin) }?;
+        let summary = unsafe { add_unknown_nodes(raw, &mut plan, &mut handles, unread, vouched) }?;
         let _selected = device.select()?;
         Ok(Self {
             // SAFETY: as above.
@@ -155,7 +155,7 @@ impl Graph {
     }
 }
 
-fn check_not_null(raw: sys::cudaGraph_t) -> Result<()> {
+pub(super) fn check_not_null(raw: sys::cudaGraph_t) -> Result<()> {
     if raw.is_null() {
         bail!(InvalidArgument, "the graph is null");
     }

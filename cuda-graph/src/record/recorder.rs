@@ -11,7 +11,7 @@ use super::lent_scratch::LentScratch;
 use super::{CaptureCursor, CaptureRules, Differences};
 use crate::device::{Device, Step, StepKind, Stream};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::memory::{Arena, MemoryRef, ScratchHandle, ScratchLog};
+use crate::memory::{Arena, MemoryRef, Region, ScratchHandle, ScratchLog};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, InputWatch, Op, words_among};
 use crate::plan::{
@@ -20,7 +20,7 @@ use crate::plan::{
 };
 use crate::raw::GraphSummary;
 use crate::runtime::lock;
-use crate::track::Access;
+use crate::track::{Access, Span};
 
 pub(crate) struct Recorder {
     /// Declared first, so that an abandoned capture ends before what it points at is released.
@@ -88,7 +88,7 @@ pub(crate) struct Annotations {
 }
 
 impl Annotations {
-    pub(super) fn after(&self) -> Option<&[NodeId]> {
+    pub(crate) fn after(&self) -> Option<&[NodeId]> {
         self.has_after.then_some(&self.after)
     }
 
@@ -361,14 +361,14 @@ impl Recorder {
         })
     }
 
-    pub(crate) fn condition(&mut self) -> Result<MemoryRef<'static>> {
+    /// A new conditional handle, and its index.
+    pub(crate) fn condition(&mut self) -> Result<(usize, Region<'static>)> {
         self.usable()?;
+        let (log, index) = (self.log.id, self.plan.conditions);
         self.conditions_taken.push(false);
         self.plan.conditions += 1;
-        Ok(MemoryRef::Condition {
-            log: self.log.id,
-            index: self.plan.conditions - 1,
-        })
+        let (memory, span) = (MemoryRef::Condition { log, index }, Span::new(0, 1));
+        Ok((index as usize, Region { memory, span }))
     }
 
     /// Records `count` bodies, and returns their scopes. `after` and `label` wait for their conditional.
@@ -404,11 +404,6 @@ impl Recorder {
         let result = step(self);
         self.next = next;
         result
-    }
-
-    /// The nodes named for the next operation.
-    pub(crate) fn named_dependencies(&self) -> Vec<NodeId> {
-        self.next.after().unwrap_or_default().to_vec()
     }
 
     /// Refuses scratch that has escaped the closure that recorded.

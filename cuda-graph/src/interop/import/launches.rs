@@ -5,8 +5,9 @@ use cuda_graph_sys as sys;
 use super::read::read_capture;
 use super::translate::{fill_kernel, fill_values};
 use crate::device::Device;
-use crate::error::{ErrorKind, Result, bail};
+use crate::error::{ErrorKind, Result};
 use crate::graph::Graph;
+use crate::interop::raw_graphs::check_not_null;
 use crate::kernel::{Kernel, LaunchConfig};
 use crate::raw::ForeignWork;
 
@@ -36,9 +37,7 @@ impl Graph {
         device: &Device,
         raw: sys::cudaGraph_t,
     ) -> Result<Option<Vec<Launch>>> {
-        if raw.is_null() {
-            bail!(InvalidArgument, "the graph is null");
-        }
+        check_not_null(raw)?;
         // SAFETY: the caller's promise.
         let nodes = match device.run_relaxed(|| unsafe { read_capture(*device, raw, [0, 0]) }) {
             Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),
@@ -55,9 +54,7 @@ impl Graph {
                 },
                 ForeignWork::Fill(rows) if is_in_line => {
                     let (kernel, config) = fill_kernel(*device, rows)?;
-                    let values = fill_values(rows);
-                    let mut arguments = node.arguments.clone();
-                    arguments.extend(values.concat());
+                    let arguments = [node.arguments.clone(), fill_values(rows).concat()].concat();
                     Launch {
                         kernel,
                         config,
