@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use lru::LruCache;
 
-use super::stats::ManagerTotals;
+use super::stats::ManagerStats;
 use crate::device::{PoolId, Spare, SpareHolder};
 use crate::error::Result;
 use crate::exec::GraphExec;
@@ -27,7 +27,8 @@ pub(super) struct ManagerStore<K> {
         reason = "a recorder is large, and moves in and out on every run"
     )]
     pub(super) recorders: Vec<Box<Recorder>>,
-    pub(super) totals: ManagerTotals,
+    /// The manager's own counts, and those of the execs that have left it. Its lists stay empty.
+    pub(super) totals: ManagerStats<K>,
     pub(super) pools: BTreeMap<String, MemoryPool>,
 }
 

@@ -1,7 +1,6 @@
 //! Making, launching and updating a manager's graphs by key.
 
 use std::borrow::Borrow;
-use std::fmt;
 use std::hash::Hash;
 use std::ops::Deref;
 
@@ -14,6 +13,7 @@ use crate::graph::{CaptureSession, CaptureStream, Graph};
 use crate::queue::Queue;
 
 /// A [`CaptureSession`] whose graph goes into a manager when it ends.
+#[derive(Debug)]
 #[must_use = "dropping the session discards the capture"]
 pub struct KeyedCapture<'a, K> {
     manager: &'a GraphManager<K>,
@@ -97,7 +97,7 @@ impl<K: Hash + Eq> GraphManager<K> {
             );
         }
         exec.launch(stream)
-            .inspect(|()| self.count_if_departed(key, &exec))
+            .inspect(|()| self.note_used(key, &exec, |_| {}))
     }
 
     /// [Updates or rebuilds](GraphExec::update_or_rebuild) the exec under `key`.
@@ -110,7 +110,9 @@ impl<K: Hash + Eq> GraphManager<K> {
     {
         let (exec, _) = self.existing(key)?;
         let outcome = exec.update_or_rebuild(graph)?;
-        self.note_updated(key, &exec, Origin::User);
+        self.note_used(key, &exec, |kept| {
+            (kept.origin, kept.is_outdated) = (Origin::User, false);
+        });
         Ok(outcome)
     }
 
@@ -155,14 +157,5 @@ impl<'a, K> Deref for KeyedCapture<'a, K> {
 
     fn deref(&self) -> &Self::Target {
         &self.session
-    }
-}
-
-impl<K: fmt::Debug> fmt::Debug for KeyedCapture<'_, K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KeyedCapture")
-            .field("key", &self.key)
-            .field("session", &self.session)
-            .finish()
     }
 }

@@ -119,7 +119,7 @@ impl<K: Hash + Eq> GraphManager<K> {
                 plan => exec.run(plan?.into(), stream)?,
             },
         };
-        self.note_updated(key, &exec, Origin::Run);
+        self.note_used(key, &exec, |kept| kept.is_outdated = false);
         Ok(outcome)
     }
 

@@ -1,6 +1,5 @@
 //! What a manager has done.
 
-use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
@@ -10,31 +9,7 @@ use super::GraphManager;
 use crate::error::Result;
 use crate::exec::{ExecStats, GraphExec, Timings};
 use crate::graph::GraphMemory;
-use crate::memory::{MemoryPool, PoolStats};
-
-/// The manager's own counts, and those of the execs that have left it.
-#[derive(Clone, Copy, Default)]
-pub(super) struct ManagerTotals {
-    pub(super) builds: u64,
-    pub(super) evictions: u64,
-    pub(super) eager_runs: u64,
-    launches: u64,
-    replays: u64,
-    patches: u64,
-    rebuilds: u64,
-    gpu_time: Duration,
-}
-
-impl ManagerTotals {
-    pub(super) fn add(&mut self, [before, now]: [&ExecStats; 2]) {
-        let gpu_time = |stats: &ExecStats| stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
-        self.launches += now.launches - before.launches;
-        self.replays += now.replays - before.replays;
-        self.patches += now.patches - before.patches;
-        self.rebuilds += now.rebuilds - before.rebuilds;
-        self.gpu_time += gpu_time(now) - gpu_time(before);
-    }
-}
+use crate::memory::PoolStats;
 
 /// A snapshot of a manager's statistics. It prints as a table.
 ///
@@ -67,6 +42,34 @@ pub struct ManagerStats<K = String> {
     pub pools: Vec<(String, PoolStats)>,
 }
 
+impl<K> ManagerStats<K> {
+    pub(super) fn empty() -> Self {
+        Self {
+            launches: 0,
+            replays: 0,
+            patches: 0,
+            rebuilds: 0,
+            builds: 0,
+            evictions: 0,
+            eager_runs: 0,
+            total_gpu_time: Duration::ZERO,
+            memory: GraphMemory::default(),
+            graphs: Vec::new(),
+            pools: Vec::new(),
+        }
+    }
+
+    /// Counts what an exec has done between two of its snapshots.
+    pub(super) fn add(&mut self, [before, now]: [&ExecStats; 2]) {
+        let gpu_time = |stats: &ExecStats| stats.gpu_time.map_or(Duration::ZERO, |time| time.total);
+        self.launches += now.launches - before.launches;
+        self.replays += now.replays - before.replays;
+        self.patches += now.patches - before.patches;
+        self.rebuilds += now.rebuilds - before.rebuilds;
+        self.total_gpu_time += gpu_time(now) - gpu_time(before);
+    }
+}
+
 impl<K: Hash + Eq> GraphManager<K> {
     /// Returns the manager's current statistics, without waiting for any launch.
     pub fn stats(&self) -> Result<ManagerStats<K>>
@@ -74,66 +77,29 @@ impl<K: Hash + Eq> GraphManager<K> {
         K: Clone,
     {
         let store = self.store()?;
-        let mut totals = store.totals;
+        let (mut all, pools) = (store.totals.clone(), store.pools.clone());
         let execs = store.graphs.iter();
         let execs: Vec<_> = execs
             .map(|(key, kept)| (key.clone(), kept.exec.clone()))
             .collect();
         drop(store);
-        let (mut graphs, mut resources) = (Vec::new(), HashMap::new());
+        let mut resources = HashMap::new();
         for (key, exec) in execs {
             let stats = exec.stats_and_resources(|resource| {
                 resources
                     .entry(resource.slot)
                     .or_insert_with(|| resource.clone());
             })?;
-            totals.add([&ExecStats::default(), &stats]);
-            graphs.push((key, stats));
+            all.add([&ExecStats::default(), &stats]);
+            all.graphs.push((key, stats));
         }
-        let pool_stats = |(name, pool): (_, MemoryPool)| Ok((name, pool.stats()?));
-        let pools = self.pools().into_iter().map(pool_stats);
-        let pools = pools.collect::<Result<_>>()?;
-        let allocated = graphs.iter().map(|one| one.1.memory.allocation_nodes);
+        for (name, pool) in pools {
+            all.pools.push((name, pool.stats()?));
+        }
+        let allocated = all.graphs.iter().map(|one| one.1.memory.allocation_nodes);
         let resources = resources.values().map(|resource| &**resource);
-        let memory = GraphMemory::of(resources, allocated.sum());
-        let ManagerTotals {
-            builds,
-            evictions,
-            eager_runs,
-            launches,
-            replays,
-            patches,
-            rebuilds,
-            gpu_time,
-        } = totals;
-        Ok(ManagerStats {
-            launches,
-            replays,
-            patches,
-            rebuilds,
-            builds,
-            evictions,
-            eager_runs,
-            total_gpu_time: gpu_time,
-            memory,
-            graphs,
-            pools,
-        })
-    }
-
-    /// Counts a use of `exec` that another thread's eviction or replacement of it came too early to see.
-    pub(super) fn count_if_departed<Q: Hash + Eq + ?Sized>(&self, key: &Q, exec: &GraphExec)
-    where
-        K: Borrow<Q>,
-    {
-        if !self.peek(|store| {
-            store
-                .graphs
-                .peek(key)
-                .is_some_and(|kept| kept.exec.is(exec))
-        }) {
-            self.count_departure(exec);
-        }
+        all.memory = GraphMemory::of(resources, allocated.sum());
+        Ok(all)
     }
 
     pub(super) fn count_departure(&self, exec: &GraphExec) {

@@ -11,7 +11,7 @@ use lru::LruCache;
 
 use super::ManagerOptions;
 use super::kept::{KeptExec, ManagerStore, Origin};
-use super::stats::ManagerTotals;
+use super::stats::ManagerStats;
 use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::exec::{ExecOptions, GraphExec};
@@ -86,7 +86,7 @@ impl<K: Hash + Eq + Send + 'static> GraphManager<K> {
             sightings: LruCache::unbounded(),
             hasher: std::hash::RandomState::new(),
             recorders: Vec::new(),
-            totals: ManagerTotals::default(),
+            totals: ManagerStats::empty(),
             pools: BTreeMap::new(),
         };
         store.sightings.resize(sightings);
@@ -208,10 +208,6 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.peek(|store| store.pools.remove(name))
     }
 
-    pub(super) fn pools(&self) -> BTreeMap<String, MemoryPool> {
-        self.peek(|store| store.pools.clone())
-    }
-
     pub(super) fn insert_owned(&self, key: K, graph: &Graph) -> Result<GraphExec> {
         self.device.expect(graph.device(), "graph")?;
         let exec = graph.instantiate_with(self.exec_options.clone())?;
@@ -238,21 +234,19 @@ impl<K: Hash + Eq> GraphManager<K> {
         Ok(())
     }
 
-    /// Notes that `exec`, which was found under `key`, has been brought up to date by a run or by the user.
-    pub(super) fn note_updated<Q: Hash + Eq + ?Sized>(&self, key: &Q, exec: &GraphExec, by: Origin)
-    where
+    /// Notes that `exec`, which was found under `key`, has been used, and lets `update` change its entry. If another
+    /// thread has evicted or replaced it meanwhile, that came too early to count this use.
+    pub(super) fn note_used<Q: Hash + Eq + ?Sized>(
+        &self,
+        key: &Q,
+        exec: &GraphExec,
+        update: impl FnOnce(&mut KeptExec),
+    ) where
         K: Borrow<Q>,
     {
         let is_kept = self.peek(|store| {
             let kept = store.graphs.peek_mut(key);
-            let Some(kept) = kept.filter(|kept| kept.exec.is(exec)) else {
-                return false;
-            };
-            kept.is_outdated = false;
-            if by == Origin::User {
-                kept.origin = by;
-            }
-            true
+            kept.filter(|kept| kept.exec.is(exec)).map(update).is_some()
         });
         if !is_kept {
             self.count_departure(exec);
