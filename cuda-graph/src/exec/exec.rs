@@ -228,7 +228,7 @@ impl GraphExec {
         }
         state.uses.check_allocations(state.description.plan())?;
         // A first launch may allocate inside the driver.
-        let first = !state.instance.was_launched();
+        let first = !state.instance.launched;
         let _relaxed = first.then(|| line.device().relax()).transpose()?;
         let launched = state.uses.launch(
             state.description.plan(),
@@ -237,7 +237,7 @@ impl GraphExec {
             state.counters.timer(),
         );
         launched.map_err(|error| state.explain(error))?;
-        state.instance.note_launched();
+        state.instance.launched = true;
         self.count_launch(state);
         Ok(())
     }
@@ -295,10 +295,7 @@ impl ExecState {
     #[cold]
     fn explain(&self, error: Error) -> Error {
         let leaves_memory = self.instance.built().raw.summary.allocates && !self.options.auto_free;
-        if leaves_memory
-            && self.instance.was_launched()
-            && error.is(cudaError_t::cudaErrorInvalidValue)
-        {
+        if leaves_memory && self.instance.launched && error.is(cudaError_t::cudaErrorInvalidValue) {
             return error.advise(
                 "the last launch left memory allocated; instantiate with ExecOptions::auto_free and caller_frees",
             );

@@ -26,7 +26,7 @@ pub(super) struct Instance {
     claim: InstanceClaim,
     /// What each launch leaves allocated, if that is ours to free.
     unfreed: Vec<usize>,
-    launched: bool,
+    pub(super) launched: bool,
     /// The graph that CUDA's own update has made it equal to. CUDA does not say which of its nodes became
     /// which, so none can be set until that graph has been instantiated in its place.
     updated_to: Option<Arc<BuiltGraph>>,
@@ -148,14 +148,6 @@ impl Instance {
         self.stale.clear();
     }
 
-    pub(super) fn was_launched(&self) -> bool {
-        self.launched
-    }
-
-    pub(super) fn note_launched(&mut self) {
-        self.launched = true;
-    }
-
     #[inline]
     pub(super) fn is_stale(&self) -> bool {
         !self.stale.is_empty()
@@ -211,28 +203,23 @@ impl Instance {
         let node = handles.nodes[index];
         // SAFETY: the node is of the graph that is locked here, and the exec keeps what `params` points at.
         let set = |params: NodeParams<'_>| unsafe { params.set_node(self.raw(), node) };
-        // A stand-in is checked or not as the kernel was that the node was made for.
-        // SAFETY: as above.
-        let is_child =
-            || Ok(unsafe { node_type(node) }? == sys::cudaGraphNodeType::cudaGraphNodeTypeGraph);
-        let is_watched = || {
-            if InputWatch::applies_to(op) {
-                is_child()
-            } else {
-                Ok(false)
+        let result = raw.with(|_| {
+            // A stand-in is checked or not as the kernel was that the node was made for.
+            // SAFETY: as above.
+            let is_watched = InputWatch::applies_to(op)
+                && unsafe { node_type(node) }? == sys::cudaGraphNodeType::cudaGraphNodeTypeGraph;
+            handles.with_params(plan, op, is_watched, set)
+        });
+        result.map_err(|error| {
+            if !error.is(sys::cudaError_t::cudaErrorInvalidValue) {
+                return error.at(plan.id_of(index));
             }
-        };
-        raw.with(|_| handles.with_params(plan, op, is_watched()?, set))
-            .map_err(|error| {
-                if !error.is(sys::cudaError_t::cudaErrorInvalidValue) {
-                    return error.at(plan.id_of(index));
-                }
-                let reason = op
-                    .action
-                    .graph()
-                    .map_or(Refusal::Parameters, |_| Refusal::Topology);
-                error.into_refusal(reason).at(plan.id_of(index))
-            })
+            let reason = match op.action.graph() {
+                Some(_) => Refusal::Topology,
+                None => Refusal::Parameters,
+            };
+            error.into_refusal(reason).at(plan.id_of(index))
+        })
     }
 
     /// Keeps what its launches need until they have finished, just before it is dropped. CUDA lets a

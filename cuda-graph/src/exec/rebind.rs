@@ -147,15 +147,11 @@ impl ExecState {
     fn substitute(&mut self, mapping: &Replacements<'_>) -> Result<()> {
         let plan = self.description.plan();
         check_declared(plan, mapping)?;
-        let mut nodes = BTreeSet::new();
-        for (old, _) in mapping {
-            nodes.extend(
-                self.uses
-                    .index(plan)
-                    .all_users(old.slot)
-                    .map(|(node, ..)| node),
-            );
-        }
+        let index = self.uses.index(plan);
+        let users = mapping
+            .iter()
+            .flat_map(|(old, _)| index.all_users(old.slot));
+        let nodes: BTreeSet<_> = users.map(|(node, ..)| node).collect();
         let mut changes = Vec::new();
         for index in nodes {
             let work = substituted(&plan.nodes[index].work, mapping)
@@ -190,15 +186,11 @@ fn check_declared(plan: &Plan, mapping: &Replacements<'_>) -> Result<()> {
 
 fn substituted(work: &NodeWork, mapping: &Replacements<'_>) -> Result<NodeWork> {
     let mut work = work.clone();
-    let is_replaced = |arg| replacement(arg, mapping).is_some();
+    let is_replaced = |arg: &Arg<'_>| replacement(arg, mapping).is_some();
     if !work.args.iter().any(is_replaced) {
         return Ok(work);
     }
-    if work
-        .op()
-        .l2_argument()
-        .is_some_and(|arg| replacement(arg, mapping).is_some())
-    {
+    if work.op().l2_argument().is_some_and(is_replaced) {
         return Err(Error::refused(
             Refusal::Attributes,
             "an L2 window lies on the buffer, and cannot be moved",

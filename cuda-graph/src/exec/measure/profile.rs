@@ -1,5 +1,6 @@
 //! The times of the nodes in one launch, and their critical path.
 
+use std::cmp::Reverse;
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -122,15 +123,14 @@ impl Profile {
         for node in order {
             let mut track = 0;
             if !node.critical {
-                let free = tracks
-                    .peek()
-                    .is_some_and(|&std::cmp::Reverse((end, _))| end <= node.start);
-                track = if free {
-                    tracks.pop().map_or(0, |first| first.0.1)
-                } else {
-                    tracks.len() + 1
+                track = match tracks.peek() {
+                    Some(&Reverse((end, free))) if end <= node.start => {
+                        tracks.pop();
+                        free
+                    }
+                    _ => tracks.len() + 1,
                 };
-                tracks.push(std::cmp::Reverse((node.start + node.duration, track)));
+                tracks.push(Reverse((node.start + node.duration, track)));
             }
             let _ = write!(
                 json,

@@ -7,7 +7,7 @@ use cuda_graph_sys as sys;
 use smallvec::SmallVec;
 
 use super::lend::Lend;
-use super::{CudaSlices, CudarcOperands, CudarcStream, from_driver, stream};
+use super::{CudaSlices, CudarcOperands, CudarcStream, device_of, from_driver, stream};
 use crate::error::{Error, Result};
 use crate::graph::Graph;
 use crate::interop::{ImportOptions, ImportReport};
@@ -132,7 +132,7 @@ impl Graph {
         buffers: B,
         mut work: impl FnMut(&Arc<CudaStream>, CudaSlices<'_, B>) -> Result<(), AnyError>,
     ) -> Result<(Self, ImportReport)> {
-        let (device, bytes) = (stream::device_for(on)?, lengths(&buffers));
+        let (device, bytes) = (device_of(on.parts().0)?, lengths(&buffers));
         stream::check(device, on)?;
         // SAFETY: the caller's promise. The pointers and the lengths are those of the same operands.
         unsafe {

@@ -54,10 +54,6 @@ mod sealed {
     }
 }
 
-pub(super) fn device_for(on: &impl CudarcStream) -> Result<Device> {
-    device_of(on.parts().0)
-}
-
 /// Refuses what could not be captured. Eager queues do too, so that a step works in all modes or none.
 /// Gives cudarc's own stream, if the work is to run on that.
 pub(super) fn check(device: Device, on: &impl CudarcStream) -> Result<Option<sys::cudaStream_t>> {

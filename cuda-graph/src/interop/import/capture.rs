@@ -133,7 +133,7 @@ fn capture_again(
             decoys.leave_holes(&holes, raw)
         })?;
         call(raw, &moved)?;
-        device.run(|| decoys.free(raw))
+        device.run(|| free_all(&decoys.live, raw))
     })?;
     let own_nodes = [decoys.nodes_before, decoys.live.len()];
     // SAFETY: the graph is ours alone.
@@ -229,10 +229,6 @@ impl Decoys {
         }
         self.nodes_before += holes.len();
         free_all(&holes, stream)
-    }
-
-    fn free(&self, stream: sys::cudaStream_t) -> Result<()> {
-        free_all(&self.live, stream)
     }
 }
 

@@ -40,6 +40,7 @@ pub(super) fn translate(
     dependencies: &Dependencies,
 ) -> Result<Plan> {
     let regions = Regions::new(&mut recorder, buffers, memory, dependencies)?;
+    let device = recorder.plan.device;
     let (mut ids, mut facts) = (vec![None::<NodeId>; nodes.len()], Vec::new());
     for (node, own) in nodes.iter().zip(&dependencies.nodes) {
         let pointers = &memory.pointers[node.index];
@@ -53,8 +54,7 @@ pub(super) fn translate(
         };
         let id = match &node.work {
             ForeignWork::Kernel(kernel) => {
-                let own =
-                    (kernel.function).kernel(regions.outside.device, kernel.attributes.clone());
+                let own = kernel.function.kernel(device, kernel.attributes.clone());
                 let action = own.action(kernel.config);
                 submit(&action, regions.kernel_args(node, pointers))
             }
@@ -64,12 +64,10 @@ pub(super) fn translate(
                 let target = Arg::Direct(regions.part(&pointers[1], extents[1]), Access::Write);
                 submit(&Action::Copy(strided(copy.rows)), vec![source, target])
             }
-            ForeignWork::Fill(rows) => fill(
-                &regions,
-                regions.part(&pointers[0], node.extents()[0]),
-                *rows,
-                submit,
-            ),
+            ForeignWork::Fill(rows) => {
+                let target = regions.part(&pointers[0], node.extents()[0]);
+                fill(device, target, *rows, submit)
+            }
             _ => continue,
         };
         let id = id.map_err(|error| match error.kind() {
@@ -157,13 +155,14 @@ impl<'a> Regions<'a> {
         region
     }
 
-    /// What a kernel is taken to do to all of the memory that it points into.
-    fn kernel_access(&self, memory: Memory) -> Access {
-        match memory {
+    /// All of the memory that a kernel points into, and what the kernel is taken to do to it.
+    fn kernel_use(&self, memory: Memory) -> (Region<'_>, Access) {
+        let access = match memory {
             _ if self.concurrent.contains(&memory) => Access::Read,
             Memory::Buffer(index) => self.buffers[index].1,
             Memory::Temporary(_) | Memory::Outside(_) | Memory::Pageable => Access::Write,
-        }
+        };
+        (self.whole(memory), access)
     }
 
     fn kernel_args<'s>(&'s self, node: &'s CapturedNode, pointers: &[Pointer]) -> Vec<Arg<'s>> {
@@ -174,10 +173,7 @@ impl<'a> Regions<'a> {
             args.push(Arg::Value(ValueBytes::Borrowed(bytes)));
             let mut with_offsets = None::<Box<[u8]>>;
             while let Some(pointer) = moved.next_if(|pointer| pointer.at < end) {
-                let (region, access) = (
-                    self.whole(pointer.memory),
-                    self.kernel_access(pointer.memory),
-                );
+                let (region, access) = self.kernel_use(pointer.memory);
                 if bytes.len() == WORD && pointer.offset == 0 {
                     args[place] = Arg::Direct(region, access);
                 } else {
@@ -191,13 +187,10 @@ impl<'a> Regions<'a> {
                 args[place] = Arg::Value(ValueBytes::Heap(value));
             }
         }
-        let unmoved = pointers.iter().filter(|pointer| !pointer.moved);
-        args.extend(unmoved.map(|pointer| {
-            Arg::Indirect(
-                self.whole(pointer.memory),
-                self.kernel_access(pointer.memory),
-            )
-        }));
+        for pointer in pointers.iter().filter(|pointer| !pointer.moved) {
+            let (region, access) = self.kernel_use(pointer.memory);
+            args.push(Arg::Indirect(region, access));
+        }
         args
     }
 
@@ -277,23 +270,17 @@ fn strided(rows: CopyRows) -> Option<CopyRows> {
 }
 
 fn fill(
-    regions: &Regions<'_>,
+    device: Device,
     target: Region<'_>,
     rows: FillRows,
     mut submit: impl FnMut(&Action<'_>, Vec<Arg<'_>>) -> Result<NodeId>,
 ) -> Result<NodeId> {
-    let (device, elements) = (regions.outside.device, rows.width * rows.height);
-    if target.span.len() == elements * rows.element as usize {
+    if target.span.len() == rows.width * rows.height * rows.element as usize {
         let submit = |op: Op<'_>| submit(op.action, op.args.to_vec());
         let (value, alignment) = (rows.value.to_le_bytes(), rows.element as usize);
         let bytes = &value[..alignment];
-        return with_fill(
-            device,
-            false,
-            target,
-            FillElement { bytes, alignment },
-            submit,
-        );
+        let element = FillElement { bytes, alignment };
+        return with_fill(device, false, target, element, submit);
     }
     let (kernel, config) = fill_kernel(device, &rows)?;
     let mut args = vec![Arg::Direct(target, Access::Write)];
