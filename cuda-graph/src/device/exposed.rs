@@ -85,17 +85,13 @@ impl Resource {
     fn enter_as_exposed(self: &Arc<Self>) {
         let (own, mut table) = (self.addresses(), lock(&EXPOSED));
         for old in overlapping(&table, own) {
-            let Span { start, end } = old.addresses;
-            table.remove(&start);
-            for (start, end) in [(start, own.start), (own.end, end)] {
-                if start < end {
-                    let addresses = Span { start, end };
-                    let rest = Exposure {
-                        addresses,
-                        ..old.clone()
-                    };
-                    table.insert(start, rest);
-                }
+            table.remove(&old.addresses.start);
+            for addresses in old.addresses.without(own) {
+                let rest = Exposure {
+                    addresses,
+                    ..old.clone()
+                };
+                table.insert(addresses.start, rest);
             }
         }
         let entry = Exposure {

@@ -1,6 +1,5 @@
 //! Looking at a graph's nodes and edges.
 
-use std::collections::HashMap;
 use std::fmt;
 
 use cuda_graph_sys::{self as sys, cudaGraphNodeType as Type};
@@ -194,13 +193,10 @@ fn cycle() -> Error {
 /// # Safety
 /// `graph` is live, and no other thread uses it.
 unsafe fn dependencies(graph: sys::cudaGraph_t, nodes: &[RawNode]) -> Result<Vec<Vec<usize>>> {
-    let positions: HashMap<_, usize> = nodes.iter().map(|node| node.0).zip(0..).collect();
     let mut deps = vec![Vec::new(); nodes.len()];
     // SAFETY: the caller's promise.
-    for (from, to, _) in unsafe { RawGraph::edges_of(graph) }? {
-        if let (Some(&from), Some(&to)) = (positions.get(&from.0), positions.get(&to.0)) {
-            deps[to].push(from);
-        }
+    for (from, to, _) in unsafe { RawGraph::edges_among(graph, nodes) }? {
+        deps[to].push(from);
     }
     for deps in &mut deps {
         deps.sort_unstable();

@@ -7,7 +7,6 @@ use std::sync::atomic::AtomicU32;
 
 use cuda_graph_sys::{self as sys, cudaError_t};
 
-use super::contents::KernelFacts;
 use super::parameter::Parameter;
 use super::{
     Attributes, Dim3, DriverFunction, KernelResources, KindSet, LaunchConfig, Module, RawAttribute,
@@ -48,15 +47,8 @@ pub(crate) struct KernelInfo {
     pub(super) never_waits: bool,
     /// The dynamic shared memory that it may use without opting in again.
     pub(super) shared_allowed: AtomicU32,
-    _module: Option<Module>,
-}
-
-/// What a kernel's module says of it. A kernel that other code loaded has none of this.
-#[derive(Default)]
-pub(super) struct KernelOrigin {
-    pub(super) module: Option<Module>,
-    pub(super) facts: KernelFacts,
-    pub(super) variables: Vec<(Arc<Resource>, Access)>,
+    /// Keeps it loaded. A kernel that other code loaded has none.
+    pub(super) _module: Option<Module>,
 }
 
 impl Kernel {
@@ -81,12 +73,7 @@ impl Kernel {
                     )
                 })?;
             let name = CStr::from_ptr(name).to_string_lossy();
-            Self::describe(
-                *device,
-                symbol.cast_mut(),
-                name.into(),
-                KernelOrigin::default(),
-            )
+            KernelInfo::describe(*device, symbol.cast_mut(), &name).map(|info| Self(info.into()))
         })
     }
 
@@ -105,60 +92,6 @@ impl Kernel {
         // SAFETY: the caller's promise.
         let function = device.run_relaxed(|| unsafe { DriverFunction::of(function as _) })?;
         Ok(function.kernel(*device, Vec::new()))
-    }
-
-    /// # Safety
-    /// `raw` is a kernel that stays loaded, by the module of `origin` if there is one.
-    pub(super) unsafe fn describe(
-        device: Device,
-        raw: *mut c_void,
-        name: Box<str>,
-        origin: KernelOrigin,
-    ) -> Result<Self> {
-        // This also loads the code, which a first launch would otherwise stop to do.
-        // SAFETY: the caller's promise; the output is a valid place.
-        let attributes: sys::cudaFuncAttributes =
-            out(|attributes| unsafe { cuda!(cudaFuncGetAttributes(attributes, raw)) })?;
-        // SAFETY: as above.
-        let parameters = parameter_layout(|index, offset, bytes| unsafe {
-            cuda!(cudaFuncGetParamInfo(raw, index, offset, bytes))
-        })?;
-        let cluster = [
-            attributes.requiredClusterWidth,
-            attributes.requiredClusterHeight,
-            attributes.requiredClusterDepth,
-        ];
-        let required_cluster =
-            Some(Dim3(cluster.map(|size| size as u32))).filter(|cluster| cluster.volume() > 0);
-        let resources = KernelResources {
-            registers: attributes.numRegs as u32,
-            shared_bytes: attributes.sharedSizeBytes as u32,
-            local_bytes: attributes.localSizeBytes as u32,
-            threads_per_block: attributes.maxThreadsPerBlock as u32,
-        };
-        let needs_full_check =
-            required_cluster.is_some() || !origin.variables.is_empty() || check_mode();
-        Ok(Self(Arc::new(KernelInfo {
-            raw: RawHandle(raw),
-            is_driver_function: false,
-            raw_attributes: Vec::new(),
-            device,
-            refused_kinds: KindSet::refused_by(&origin.facts.parameters),
-            kinds: origin.facts.parameters,
-            variables: origin.variables.into(),
-            never_waits: origin.facts.never_waits,
-            name,
-            parameters: parameters.iter().map(Range::len).collect(),
-            required_cluster,
-            resources,
-            quick_threads: if needs_full_check {
-                0
-            } else {
-                resources.threads_per_block
-            },
-            shared_allowed: AtomicU32::new(attributes.maxDynamicSharedSizeBytes as u32),
-            _module: origin.module,
-        })))
     }
 
     /// The name that the kernel was found by. For a kernel from [`from_symbol`](Self::from_symbol),
@@ -204,19 +137,31 @@ pub(super) fn parameter_layout(
 impl DriverFunction {
     /// The function as a kernel. Its own limits are not asked for, and are left to CUDA to check.
     pub(crate) fn kernel(&self, device: Device, raw_attributes: Vec<RawAttribute>) -> Kernel {
+        let raw = self.handle as *mut c_void;
         Kernel(Arc::new(KernelInfo {
-            raw: RawHandle(self.handle as *mut c_void),
             is_driver_function: true,
             raw_attributes,
+            ..KernelInfo::new(device, raw, &self.name, &self.parameters)
+        }))
+    }
+}
+
+impl KernelInfo {
+    /// A kernel of which only the parameters are known. It has the device's limits, and takes no quick launch, since
+    /// that goes through the runtime.
+    fn new(device: Device, raw: *mut c_void, name: &str, parameters: &[Range<usize>]) -> Self {
+        Self {
+            raw: RawHandle(raw),
+            is_driver_function: false,
+            raw_attributes: Vec::new(),
             device,
-            name: self.name.as_str().into(),
-            parameters: self.parameters.iter().map(Range::len).collect(),
+            name: name.into(),
+            parameters: parameters.iter().map(Range::len).collect(),
             required_cluster: None,
             resources: KernelResources {
                 threads_per_block: device.limits().threads_per_block,
                 ..KernelResources::default()
             },
-            // The quick launch goes through the runtime.
             quick_threads: 0,
             kinds: Box::default(),
             refused_kinds: KindSet::default(),
@@ -224,11 +169,49 @@ impl DriverFunction {
             never_waits: false,
             shared_allowed: AtomicU32::new(u32::MAX),
             _module: None,
-        }))
+        }
     }
-}
 
-impl KernelInfo {
+    /// What the runtime says of a kernel.
+    ///
+    /// # Safety
+    /// `raw` is a kernel that stays loaded.
+    pub(super) unsafe fn describe(device: Device, raw: *mut c_void, name: &str) -> Result<Self> {
+        // This also loads the code, which a first launch would otherwise stop to do.
+        // SAFETY: the caller's promise; the output is a valid place.
+        let attributes: sys::cudaFuncAttributes =
+            out(|attributes| unsafe { cuda!(cudaFuncGetAttributes(attributes, raw)) })?;
+        // SAFETY: as above.
+        let parameters = parameter_layout(|index, offset, bytes| unsafe {
+            cuda!(cudaFuncGetParamInfo(raw, index, offset, bytes))
+        })?;
+        let cluster = [
+            attributes.requiredClusterWidth,
+            attributes.requiredClusterHeight,
+            attributes.requiredClusterDepth,
+        ];
+        let required_cluster =
+            Some(Dim3(cluster.map(|size| size as u32))).filter(|cluster| cluster.volume() > 0);
+        let resources = KernelResources {
+            registers: attributes.numRegs as u32,
+            shared_bytes: attributes.sharedSizeBytes as u32,
+            local_bytes: attributes.localSizeBytes as u32,
+            threads_per_block: attributes.maxThreadsPerBlock as u32,
+        };
+        let needs_full_check = required_cluster.is_some() || check_mode();
+        Ok(Self {
+            required_cluster,
+            resources,
+            quick_threads: if needs_full_check {
+                0
+            } else {
+                resources.threads_per_block
+            },
+            shared_allowed: AtomicU32::new(attributes.maxDynamicSharedSizeBytes as u32),
+            ..Self::new(device, raw, name, &parameters)
+        })
+    }
+
     #[inline]
     pub(crate) fn same(&self, other: &Self) -> bool {
         (self.raw, self.device) == (other.raw, other.device)

@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 
 use super::contents::{KernelFacts, ModuleContents};
 use super::global::Variables;
-use super::kernel::KernelOrigin;
-use super::{Kernel, image};
+use super::kernel::KernelInfo;
+use super::{Kernel, KindSet, image};
 use crate::device::{Device, ReleaseAfter};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::runtime::{Owned, cuda, lock, out};
@@ -197,16 +197,16 @@ impl Module {
         })?;
         let facts = self.facts_of(&symbol);
         let variables = self.resources_of(&facts.variables)?;
-        let describe = || {
-            let origin = KernelOrigin {
-                module: Some(self.clone()),
-                facts: facts.clone(),
-                variables: variables.clone(),
-            };
-            // SAFETY: the kernel is this module's, and keeps it loaded.
-            unsafe { Kernel::describe(self.device(), raw.cast(), name.into(), origin) }
-        };
-        self.compiling(describe)
+        // SAFETY: the kernel is this module's, and keeps it loaded.
+        let mut info =
+            self.compiling(|| unsafe { KernelInfo::describe(self.device(), raw.cast(), name) })?;
+        info._module = Some(self.clone());
+        info.refused_kinds = KindSet::refused_by(&facts.parameters);
+        (info.kinds, info.never_waits) = (facts.parameters, facts.never_waits);
+        if !variables.is_empty() {
+            (info.variables, info.quick_threads) = (variables.into(), 0);
+        }
+        Ok(Kernel(Arc::new(info)))
     }
 
     /// Lists the module's kernels in alphabetical order, by the names that [`kernel`](Self::kernel)

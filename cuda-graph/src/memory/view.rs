@@ -28,14 +28,6 @@ pub struct View<'a, T>(Region<'a>, PhantomData<&'a [T]>);
 /// Part of a buffer, for work to write.
 pub struct ViewMut<'a, T>(Region<'a>, PhantomData<&'a mut [T]>);
 
-#[inline]
-fn narrow<T>(mut region: Region<'_>, range: impl RangeBounds<usize>) -> Result<Region<'_>> {
-    let range = within(range, region.span.len() / size_of::<T>())?;
-    let start = region.span.start + range.start * size_of::<T>();
-    region.span = Span::new(start, range.len() * size_of::<T>());
-    Ok(region)
-}
-
 fn check_holds<U>(region: &Region<'_>) -> Result<()> {
     let (size, bytes, name) = (byte_len::<U>(1)?, region.span.len(), type_name::<U>());
     if !bytes.is_multiple_of(size) {
@@ -59,11 +51,6 @@ fn check_holds<U>(region: &Region<'_>) -> Result<()> {
 }
 
 impl<'a, T> View<'a, T> {
-    #[inline]
-    pub(super) fn of(region: Region<'a>, range: impl RangeBounds<usize>) -> Result<Self> {
-        narrow::<T>(region, range).map(|region| Self(region, PhantomData))
-    }
-
     /// Returns a view of the elements in `range`.
     ///
     /// # Errors
@@ -84,11 +71,6 @@ impl<'a, T> View<'a, T> {
 }
 
 impl<'a, T> ViewMut<'a, T> {
-    #[inline]
-    pub(super) fn of(region: Region<'a>, range: impl RangeBounds<usize>) -> Result<Self> {
-        narrow::<T>(region, range).map(|region| Self(region, PhantomData))
-    }
-
     /// Splits the view before element `mid`. The two parts borrow the buffer rather than this view.
     ///
     /// # Errors
@@ -180,6 +162,14 @@ macro_rules! views {
             #[inline]
             pub(crate) fn whole(region: Region<'a>) -> Self {
                 Self(region, PhantomData)
+            }
+
+            #[inline]
+            pub(super) fn of(mut region: Region<'a>, range: impl RangeBounds<usize>) -> Result<Self> {
+                let range = within(range, region.span.len() / size_of::<T>())?;
+                let start = region.span.start + range.start * size_of::<T>();
+                region.span = Span::new(start, range.len() * size_of::<T>());
+                Ok(Self::whole(region))
             }
         }
 

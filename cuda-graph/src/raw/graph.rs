@@ -4,6 +4,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use cuda_graph_sys::{self as sys, CUgraph_st, CUgraphNode_st, cudaGraphNodeType as Type};
+use rustc_hash::FxHashMap;
 
 use super::GraphSummary;
 use crate::error::{Error, Result};
@@ -60,11 +61,14 @@ impl RawGraph {
         Ok(nodes.into_iter().map(RawHandle).collect())
     }
 
+    /// The edges that lead from one of `nodes` to another, by their positions there.
+    ///
     /// # Safety
     /// As for [`nodes_of`](Self::nodes_of).
-    pub(crate) unsafe fn edges_of(
+    pub(crate) unsafe fn edges_among(
         graph: sys::cudaGraph_t,
-    ) -> Result<Vec<(RawNode, RawNode, sys::cudaGraphEdgeData)>> {
+        nodes: &[RawNode],
+    ) -> Result<Vec<(usize, usize, sys::cudaGraphEdgeData)>> {
         let (mut to, mut data) = (Vec::new(), Vec::new());
         let from = list(|from: *mut sys::cudaGraphNode_t, count| {
             // Leaving out the edge data is an error if any edge has some.
@@ -80,8 +84,10 @@ impl RawGraph {
             // SAFETY: the caller's promise; each array is null or has room for `count` edges.
             unsafe { cuda!(compat::cudaGraphGetEdges(graph, from, to, data, count)) }
         })?;
-        let edge = |((from, to), data)| (RawHandle(from), RawHandle(to), data);
-        Ok(from.into_iter().zip(to).zip(data).map(edge).collect())
+        let positions: FxHashMap<_, usize> = nodes.iter().map(|node| node.0).zip(0..).collect();
+        let edge = |((from, to), data)| Some((*positions.get(&from)?, *positions.get(&to)?, data));
+        let all = from.into_iter().zip(to).zip(data);
+        Ok(all.filter_map(edge).collect())
     }
 }
 

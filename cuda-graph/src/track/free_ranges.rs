@@ -144,19 +144,8 @@ impl FreeRanges {
         {
             let own = self.users.remove(&free).unwrap_or_default();
             users.extend_from_slice(&own);
-            for span in [
-                Span {
-                    end: start,
-                    ..free.span
-                },
-                Span {
-                    start: end,
-                    ..free.span
-                },
-            ] {
-                if span.start < span.end {
-                    self.add(SegmentRange { segment, span }, own.clone());
-                }
+            for span in free.span.without(range.span) {
+                self.add(SegmentRange { segment, span }, own.clone());
             }
         }
     }

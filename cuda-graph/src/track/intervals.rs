@@ -184,12 +184,10 @@ impl<S: Stamp> Intervals<S> {
     }
 
     fn keep_outside(&mut self, cut: Span, old: Span, stamps: &[S]) {
-        for (start, end) in [(old.start, cut.start), (cut.end, old.end)] {
-            if start < end {
-                count_steps(stamps.len());
-                for stamp in stamps {
-                    self.insert(Span { start, end }, stamp);
-                }
+        for span in old.without(cut) {
+            count_steps(stamps.len());
+            for stamp in stamps {
+                self.insert(span, stamp);
             }
         }
     }

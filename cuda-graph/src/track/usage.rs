@@ -37,6 +37,13 @@ impl Span {
     pub(crate) fn overlaps(self, other: Self) -> bool {
         self.start.max(other.start) < self.end.min(other.end)
     }
+
+    /// What is left on either side of `cut`, which overlaps it.
+    #[inline]
+    pub(crate) fn without(self, cut: Self) -> impl Iterator<Item = Self> {
+        let sides = [(self.start, cut.start), (cut.end, self.end)].into_iter();
+        sides.filter_map(|(start, end)| (start < end).then_some(Self { start, end }))
+    }
 }
 
 /// A write may also read.

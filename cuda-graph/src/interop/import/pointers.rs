@@ -43,6 +43,18 @@ pub(super) struct Pointer {
     pub(super) moved: bool,
 }
 
+impl Pointer {
+    /// The `word` that starts `at` a byte, and points into `memory`, which has the addresses `span`.
+    fn new(at: usize, word: usize, (memory, span): (Memory, Span), moved: bool) -> Self {
+        Self {
+            at,
+            memory,
+            offset: word - span.start,
+            moved,
+        }
+    }
+}
+
 /// All the memory that a capture uses.
 #[derive(Default)]
 pub(super) struct CapturedMemory {
@@ -232,7 +244,7 @@ impl<'a> PointerFinder<'a> {
                 };
                 match self.moved(old, new)[..] {
                     [one] if self.later.iter().any(moved_low_bits) => {
-                        pointers.push(moved_pointer(at, old, one))
+                        pointers.push(Pointer::new(at, old, (one.memory, one.span), true))
                     }
                     // Libraries leave old pointers in the unused fields of their structs.
                     [] if self.was_freed(old, new) => {}
@@ -294,12 +306,7 @@ impl<'a> PointerFinder<'a> {
             if let Memory::Outside(_) = memory {
                 self.note_mappings(Span::new(old, bytes))?;
             }
-            pointers.push(Pointer {
-                at,
-                memory,
-                offset: old - span.start,
-                moved: old != new,
-            });
+            pointers.push(Pointer::new(at, old, (memory, span), old != new));
         }
         Ok(pointers)
     }
@@ -365,17 +372,9 @@ impl<'a> PointerFinder<'a> {
                 buffer.second_start == buffer.span.start && buffer.span.end == word
             })
             .map(|(index, buffer)| (Memory::Buffer(index), buffer.span));
-        pointers.extend(
-            holder
-                .into_iter()
-                .chain(ended)
-                .map(|(memory, span)| Pointer {
-                    at,
-                    memory,
-                    offset: word - span.start,
-                    moved: false,
-                }),
-        );
+        for holder in holder.into_iter().chain(ended) {
+            pointers.push(Pointer::new(at, word, holder, false));
+        }
         Ok(())
     }
 
@@ -412,14 +411,5 @@ impl<'a> PointerFinder<'a> {
             Some(Fact::PointsInto { allocation, .. }) => Some(allocation),
             _ => None,
         })
-    }
-}
-
-fn moved_pointer(at: usize, word: usize, into: MovedMemory) -> Pointer {
-    Pointer {
-        at,
-        memory: into.memory,
-        offset: word - into.span.start,
-        moved: true,
     }
 }

@@ -1,7 +1,6 @@
 //! Reading a capture's nodes and edges, and refusing any of which something would be lost.
 
 use cuda_graph_sys::{self as sys, cudaLaunchAttributeID};
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::node::{CapturedEdge, CapturedNode};
@@ -19,8 +18,10 @@ pub(super) unsafe fn read_capture(
     [before, after]: [usize; 2],
 ) -> Result<Vec<CapturedNode>> {
     // SAFETY: the caller's promise.
-    let (all, edges) = unsafe { (RawGraph::nodes_of(graph)?, RawGraph::edges_of(graph)?) };
+    let all = unsafe { RawGraph::nodes_of(graph) }?;
     let handles = &all[before..all.len() - after];
+    // SAFETY: as above.
+    let edges = unsafe { RawGraph::edges_among(graph, handles) }?;
     // SAFETY: as above.
     let read = unsafe { NodeReader::with_all_attributes().read(handles, 0) }?;
     let mut nodes = Vec::with_capacity(read.len());
@@ -35,11 +36,8 @@ pub(super) unsafe fn read_capture(
             return Err(nodes[index].refusal(reason));
         }
     }
-    let indices: FxHashMap<_, usize> = handles.iter().map(|node| node.0).zip(0..).collect();
     for (from, to, data) in edges {
-        if let (Some(&from), Some(&to)) = (indices.get(&from.0), indices.get(&to.0)) {
-            add_edge(&mut nodes[to], from, data)?;
-        }
+        add_edge(&mut nodes[to], from, data)?;
     }
     for node in &mut nodes {
         node.sources.sort_unstable();
