@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::{Device, Resource};
-use crate::runtime::{forked, lock};
+use crate::runtime::{forked, lock, lock_unless_forked};
 use crate::track::Span;
 
 /// By their first addresses. No two overlap.
@@ -53,7 +53,7 @@ pub(crate) fn is_exposed(word: usize) -> bool {
 
 #[cold]
 fn look_up(address: usize) -> Option<Weak<Resource>> {
-    let table = (!forked()).then(|| lock(&EXPOSED))?;
+    let table = lock_unless_forked(&EXPOSED)?;
     let (_, entry) = table.range(..=address).next_back()?;
     (address < entry.addresses.end).then(|| entry.resource.clone())
 }
@@ -85,17 +85,13 @@ impl Resource {
     fn enter_as_exposed(self: &Arc<Self>) {
         let (own, mut table) = (self.addresses(), lock(&EXPOSED));
         for old in overlapping(&table, own) {
-            let Span { start, end } = old.addresses;
-            table.remove(&start);
-            for (start, end) in [(start, own.start), (own.end, end)] {
-                if start < end {
-                    let addresses = Span { start, end };
-                    let rest = Exposure {
-                        addresses,
-                        ..old.clone()
-                    };
-                    table.insert(start, rest);
-                }
+            table.remove(&old.addresses.start);
+            for addresses in old.addresses.without(own) {
+                let rest = Exposure {
+                    addresses,
+                    ..old.clone()
+                };
+                table.insert(addresses.start, rest);
             }
         }
         let entry = Exposure {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, RwLock};
 use super::exposed::EndedExposure;
 use super::{Allocation, Device, MemoryKind, Point, Points, PoolId, ReleaseAfter, Timeline};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::{forked, lock};
+use crate::runtime::{forked, lock, lock_unless_forked};
 use crate::track::{Access, Span};
 
 /// In place of a timeline's id: more than one has used the resource.
@@ -354,11 +354,7 @@ impl Resource {
     }
 
     pub(crate) fn name(&self) -> Option<Box<str>> {
-        if forked() {
-            None
-        } else {
-            lock(&self.name).clone()
-        }
+        lock_unless_forked(&self.name)?.clone()
     }
 
     pub(crate) fn set_name(&self, name: &str) {
@@ -483,22 +479,17 @@ impl Drop for Resource {
             ResourceOrigin::Fresh | ResourceOrigin::Cache(_) => {}
             // The same bytes may be wrapped again, and must then find the work that is still in this slot.
             origin @ ResourceOrigin::Wrapped(_) => {
-                let ended = (exposure, SlotRelease(self.device, self.slot), origin);
-                (self.device).retire(ReleaseAfter::Uses(self.slot, Span::ALL), ended);
+                let (device, slot) = (self.device, self.slot);
+                device.run_after(ReleaseAfter::Uses(slot, Span::ALL), move || {
+                    drop(exposure);
+                    device.retire(ReleaseAfter::Slot(slot), ());
+                    drop(origin);
+                });
             }
             origin => {
                 drop(exposure);
                 self.device.retire(ReleaseAfter::Slot(self.slot), origin);
             }
         }
-    }
-}
-
-/// Gives up a slot when it is dropped.
-struct SlotRelease(Device, u32);
-
-impl Drop for SlotRelease {
-    fn drop(&mut self) {
-        self.0.retire(ReleaseAfter::Slot(self.1), ());
     }
 }

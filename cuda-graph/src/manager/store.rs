@@ -11,13 +11,13 @@ use lru::LruCache;
 
 use super::ManagerOptions;
 use super::kept::{KeptExec, ManagerStore, Origin};
-use super::stats::ManagerTotals;
+use super::stats::ManagerStats;
 use crate::device::Device;
 use crate::error::{Result, bail};
 use crate::exec::{ExecOptions, GraphExec};
 use crate::graph::{Graph, GraphOptions};
 use crate::memory::{Arena, MemoryPool, PoolOptions};
-use crate::runtime::{forked, lock};
+use crate::runtime::{lock, lock_unless_forked};
 
 /// How many keys that have no graph yet are remembered, for each graph that there is room for.
 const SIGHTINGS_PER_GRAPH: usize = 16;
@@ -86,7 +86,7 @@ impl<K: Hash + Eq + Send + 'static> GraphManager<K> {
             sightings: LruCache::unbounded(),
             hasher: std::hash::RandomState::new(),
             recorders: Vec::new(),
-            totals: ManagerTotals::default(),
+            totals: ManagerStats::empty(),
             pools: BTreeMap::new(),
         };
         store.sightings.resize(sightings);
@@ -208,10 +208,6 @@ impl<K: Hash + Eq> GraphManager<K> {
         self.peek(|store| store.pools.remove(name))
     }
 
-    pub(super) fn pools(&self) -> BTreeMap<String, MemoryPool> {
-        self.peek(|store| store.pools.clone())
-    }
-
     pub(super) fn insert_owned(&self, key: K, graph: &Graph) -> Result<GraphExec> {
         self.device.expect(graph.device(), "graph")?;
         let exec = graph.instantiate_with(self.exec_options.clone())?;
@@ -238,21 +234,19 @@ impl<K: Hash + Eq> GraphManager<K> {
         Ok(())
     }
 
-    /// Notes that `exec`, which was found under `key`, has been brought up to date by a run or by the user.
-    pub(super) fn note_updated<Q: Hash + Eq + ?Sized>(&self, key: &Q, exec: &GraphExec, by: Origin)
-    where
+    /// Notes that `exec`, which was found under `key`, has been used, and lets `update` change its entry. If another
+    /// thread has evicted or replaced it meanwhile, that came too early to count this use.
+    pub(super) fn note_used<Q: Hash + Eq + ?Sized>(
+        &self,
+        key: &Q,
+        exec: &GraphExec,
+        update: impl FnOnce(&mut KeptExec),
+    ) where
         K: Borrow<Q>,
     {
         let is_kept = self.peek(|store| {
             let kept = store.graphs.peek_mut(key);
-            let Some(kept) = kept.filter(|kept| kept.exec.is(exec)) else {
-                return false;
-            };
-            kept.is_outdated = false;
-            if by == Origin::User {
-                kept.origin = by;
-            }
-            true
+            kept.filter(|kept| kept.exec.is(exec)).map(update).is_some()
         });
         if !is_kept {
             self.count_departure(exec);
@@ -266,11 +260,7 @@ impl<K: Hash + Eq> GraphManager<K> {
 
     /// For what works even on a lost device. A forked child sees an empty manager.
     pub(super) fn peek<T: Default>(&self, look: impl FnOnce(&mut ManagerStore<K>) -> T) -> T {
-        if forked() {
-            T::default()
-        } else {
-            look(&mut lock(&self.store))
-        }
+        lock_unless_forked(&self.store).map_or_else(T::default, |mut store| look(&mut store))
     }
 }
 

@@ -6,7 +6,7 @@ use super::MemoryPool;
 use super::pages::{Mapping, Reservation};
 use crate::device::{Backing, BlockCache, MemoryKind, PoolId, Resource};
 use crate::error::{Result, bail};
-use crate::runtime::{forked, lock};
+use crate::runtime::{lock, lock_unless_forked};
 
 /// No mapping of an arena is larger than a page, or than what lies below it divided by this. So an arena that
 /// shrinks keeps at most that share too much.
@@ -124,7 +124,7 @@ impl ReservedRange {
         let end = self.reservation.address + bytes;
         let kept = state
             .mappings
-            .partition_point(|mapping| mapping.start() < end);
+            .partition_point(|mapping| mapping.addresses.start < end);
         state.mappings.truncate(kept);
         state.usable = usable;
         self.count_held_by_graphs(&state, -(fewer as isize));
@@ -161,7 +161,7 @@ impl ReservedRange {
 
     fn mapped(&self, state: &RangeState) -> usize {
         let last = state.mappings.last();
-        last.map_or(0, |last| last.end() - self.reservation.address)
+        last.map_or(0, |last| last.addresses.end - self.reservation.address)
     }
 }
 
@@ -171,11 +171,7 @@ impl Backing for ReservedRange {
     }
 
     fn usable_and_mapped(&self) -> (usize, usize) {
-        if forked() {
-            return (0, 0);
-        }
-        let state = lock(&self.state);
-        (state.usable, self.mapped(&state))
+        lock_unless_forked(&self.state).map_or((0, 0), |state| (state.usable, self.mapped(&state)))
     }
 }
 
