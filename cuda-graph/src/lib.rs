@@ -162,8 +162,8 @@ pub use crate::memory::{
 };
 pub use crate::node_id::NodeId;
 pub use crate::op::{
-    ArgList, Indirect, KernelArg, KernelArgs, Operand, Operands, Optional, Pointers, Slices,
-    StructArg, indirect, optional,
+    ArgList, Indirect, KernelArg, KernelArgs, Operand, Operands, Optional, PackedArgs, Pointers,
+    Slices, StructArg, indirect, optional,
 };
 pub use crate::queue::{Queue, Strides};
 pub use crate::raw::{Finding, FindingKind};

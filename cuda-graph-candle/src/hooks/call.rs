@@ -86,6 +86,10 @@ impl Call {
         self.tracer.heap.context()
     }
 
+    pub(super) fn tracer(&mut self) -> &mut Tracer {
+        &mut self.tracer
+    }
+
     pub(super) fn has_failed(&self) -> bool {
         self.failure.is_some()
     }

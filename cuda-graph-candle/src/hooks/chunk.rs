@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use cuda_graph::{ArgList, Kernel, LaunchConfig};
+use cuda_graph::{Kernel, LaunchConfig, PackedArgs};
 
 #[derive(Default)]
 pub(super) struct Chunk {
@@ -57,19 +57,8 @@ impl Chunk {
     }
 }
 
-impl ChunkLaunch<'_> {
-    /// Replaces the contents of `list` with the launch's arguments.
-    pub(super) fn arguments_into<'a>(
-        &self,
-        list: &'a mut ArgList<'static>,
-    ) -> &'a ArgList<'static> {
-        *list = std::mem::take(list).recycle();
-        let mut rest = self.arguments;
-        for &size in self.kernel.parameter_sizes() {
-            let argument;
-            (argument, rest) = rest.split_at(size);
-            list.push_bytes(argument);
-        }
-        list
+impl<'a> ChunkLaunch<'a> {
+    pub(super) fn arguments(&self) -> PackedArgs<'a> {
+        self.kernel.packed_args(self.arguments)
     }
 }

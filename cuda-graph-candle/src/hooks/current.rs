@@ -1,6 +1,7 @@
 //! The wrapped call that this thread is in, and what the hooks do with it or without one.
 
 use std::cell::{Cell, RefCell};
+use std::ffi::{CStr, c_char};
 use std::mem::ManuallyDrop;
 
 use super::call::Call;
@@ -9,7 +10,7 @@ use super::products::Product;
 use super::recorder::Recorder;
 use super::stream::{Context, PER_THREAD};
 use super::symbols::Forward;
-use super::{Address, CAPTURE_INVALIDATED, Handle, OUT_OF_MEMORY, SUCCESS, Status, heap};
+use super::{Address, CAPTURE_INVALIDATED, Handle, OUT_OF_MEMORY, SUCCESS, Status, events, heap};
 
 thread_local! {
     /// It has no destructor, so hooks can use it while the thread ends.
@@ -37,11 +38,6 @@ pub(crate) fn replace_call(call: Option<Call>) -> Option<Call> {
 
 pub(crate) fn is_in_call() -> bool {
     with_call(|_| ()).is_some()
-}
-
-/// The current context, if this thread is in a call in that context.
-pub(super) fn context_of_call() -> Option<Context> {
-    with_call(|call| call.context()).filter(|&context| context == Context::current())
 }
 
 /// Runs `work` with this thread's call, if it has one, recording nothing.
@@ -177,5 +173,56 @@ pub(super) fn destroy(job: impl FnOnce() -> Status + Send + 'static) -> Status {
     flush();
     let context = Context::current();
     Gate::of(context).once_unguarded(move || _ = context.run(job));
+    SUCCESS
+}
+
+/// # Safety
+/// `event` is valid for writes, and `forward` writes it.
+pub(super) unsafe fn create_event(event: *mut Handle, flags: u32, forward: Forward<'_>) -> Status {
+    // SAFETY: the caller's promise.
+    let create = || (forward() == SUCCESS).then(|| unsafe { event.read() });
+    let taken = with_call(|call| {
+        let context = call.context();
+        let fits = flags == events::DISABLE_TIMING && context == Context::current();
+        fits.then(|| call.tracer().events.take(context, create))?
+    });
+    let Some(taken) = taken.flatten() else {
+        return forward();
+    };
+    // SAFETY: the caller's promise.
+    unsafe { event.write(taken) };
+    SUCCESS
+}
+
+pub(super) fn destroy_event(event: Handle, forward: Forward<'_>) -> Status {
+    if with_call(|call| call.tracer().events.keep(event)) == Some(true) {
+        return SUCCESS;
+    }
+    events::destroy(event, forward)
+}
+
+/// candle looks each kernel up by its name before every launch.
+///
+/// # Safety
+/// As for `cuModuleGetFunction`, which `forward` calls with these arguments.
+pub(super) unsafe fn find_function(
+    function: *mut Handle,
+    module: Handle,
+    name: *const c_char,
+    forward: Forward<'_>,
+) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let look_up = || (forward() == SUCCESS).then(|| function.read());
+        let found = with_call(|call| {
+            call.tracer()
+                .names
+                .find(module, CStr::from_ptr(name), look_up)
+        });
+        let Some(found) = found.flatten() else {
+            return forward();
+        };
+        function.write(found);
+    }
     SUCCESS
 }

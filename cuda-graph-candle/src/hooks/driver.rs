@@ -1,15 +1,15 @@
 //! The hooks on the driver: each call of cudarc's that puts work on a stream, waits for it, or frees what it uses.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
 use cuda_graph::LaunchConfig;
 
 use super::current::{
     after_flush, allocate, download, free, free_now, record, taking_memory, wait,
 };
-use super::recorder::{Function, forget_functions};
+use super::functions::{Function, forget_functions};
 use super::symbols::hooks;
-use super::{Address, CAPTURE_UNSUPPORTED, Handle, Status, current, events, gate};
+use super::{Address, CAPTURE_UNSUPPORTED, Handle, Status, current, gate};
 
 hooks! {
     fn cuMemAllocAsync(address: *mut Address, bytes: usize, stream: Handle) =>
@@ -31,8 +31,10 @@ hooks! {
     fn cuMemsetD8Async(target: Address, value: u8, bytes: usize, stream: Handle) =>
         |forward| record(stream, forward, |recorder| recorder.fill(target, value, bytes));
 
-    fn cuEventCreate(event: *mut Handle, flags: u32) => |forward| events::create(event, flags, forward);
-    fn cuEventDestroy_v2(event: Handle) => |forward| events::destroy(event, forward);
+    fn cuEventCreate(event: *mut Handle, flags: u32) => |forward| current::create_event(event, flags, forward);
+    fn cuEventDestroy_v2(event: Handle) => |forward| current::destroy_event(event, forward);
+    fn cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const c_char) =>
+        |forward| current::find_function(function, module, name, forward);
 
     fn cuMemcpyDtoHAsync_v2(target: *mut u8, source: Address, bytes: usize, stream: Handle) => download;
     fn cuMemcpyDtoH_v2(target: *mut u8, source: Address, bytes: usize) => download;

@@ -2,7 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
-use cuda_graph::{ArgList, Graph, GraphExec, GraphOptions, NodeId, Queue, Result, Stream};
+use cuda_graph::{Graph, GraphExec, GraphOptions, NodeId, Queue, Result, Stream};
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHasher};
 
@@ -30,7 +30,6 @@ pub(super) struct Execs {
     /// A chunk that has come only once has `None`, so that shapes which never return cost no graph.
     known: LruCache<Key, Option<Kept>, FxBuildHasher>,
     launches: usize,
-    arguments: ArgList<'static>,
 }
 
 impl Execs {
@@ -38,7 +37,6 @@ impl Execs {
         Self {
             known: LruCache::unbounded_with_hasher(FxBuildHasher),
             launches: 0,
-            arguments: ArgList::new(),
         }
     }
 
@@ -65,7 +63,7 @@ impl Execs {
         }
         stats.kernels_outside_graphs += chunk.len() as u64;
         // SAFETY: the caller's promise.
-        unsafe { launch_in_order(chunk, &mut stream.queue(), &mut self.arguments) }.map(drop)
+        unsafe { launch_in_order(chunk, &mut stream.queue()) }.map(drop)
     }
 
     /// Says whether it did.
@@ -88,13 +86,12 @@ impl Execs {
             self.remember(key);
             return Ok(false);
         };
-        let arguments = &mut self.arguments;
         // SAFETY: the caller's promise.
         let mut kept = unsafe {
-            let mut patch = |kept: &Kept| kept.patch(chunk, arguments, stats).is_ok();
+            let mut patch = |kept: &Kept| kept.patch(chunk, stats).is_ok();
             match place.take().filter(&mut patch) {
                 Some(kept) => kept,
-                None => Kept::build(chunk, stream, arguments).inspect(|_| stats.builds += 1)?,
+                None => Kept::build(chunk, stream).inspect(|_| stats.builds += 1)?,
             }
         };
         kept.exec.launch(stream)?;
@@ -118,14 +115,10 @@ impl Execs {
 impl Kept {
     /// # Safety
     /// As for [`Execs::issue`].
-    unsafe fn build(
-        chunk: &Chunk,
-        stream: &Stream,
-        arguments: &mut ArgList<'static>,
-    ) -> Result<Self> {
+    unsafe fn build(chunk: &Chunk, stream: &Stream) -> Result<Self> {
         let options = GraphOptions::new().exact(true);
         // SAFETY: the caller's promise.
-        let record = |q: &mut Queue<'_>| unsafe { launch_in_order(chunk, q, arguments) };
+        let record = |q: &mut Queue<'_>| unsafe { launch_in_order(chunk, q) };
         let (graph, nodes) = Graph::record_with(&stream.device(), options, record)?;
         Ok(Self {
             exec: graph.instantiate()?,
@@ -138,37 +131,27 @@ impl Kept {
     ///
     /// # Safety
     /// As for [`Execs::issue`].
-    unsafe fn patch(
-        &self,
-        chunk: &Chunk,
-        arguments: &mut ArgList<'static>,
-        stats: &mut TracedStats,
-    ) -> Result<()> {
+    unsafe fn patch(&self, chunk: &Chunk, stats: &mut TracedStats) -> Result<()> {
+        let mut changes = Vec::with_capacity(chunk.len());
         for ((old, new), &node) in self.chunk.iter().zip(chunk.iter()).zip(&self.nodes) {
             if old != new {
-                let arguments = new.arguments_into(arguments);
-                // SAFETY: the caller's promise.
-                unsafe { (self.exec).set_launch(node, new.kernel, *new.config, arguments) }?;
-                stats.patches += 1;
+                changes.push((node, new.kernel, *new.config, new.arguments()));
             }
         }
-        Ok(())
+        stats.patches += changes.len() as u64;
+        // SAFETY: the caller's promise.
+        unsafe { self.exec.set_launches(&changes) }
     }
 }
 
 /// # Safety
 /// As for [`Execs::issue`].
-unsafe fn launch_in_order(
-    chunk: &Chunk,
-    q: &mut Queue<'_>,
-    arguments: &mut ArgList<'static>,
-) -> Result<Vec<NodeId>> {
+unsafe fn launch_in_order(chunk: &Chunk, q: &mut Queue<'_>) -> Result<Vec<NodeId>> {
     let mut nodes: Vec<NodeId> = Vec::with_capacity(chunk.len());
     for launch in chunk.iter() {
         let q = q.after(nodes.last().copied().as_slice());
-        let arguments = launch.arguments_into(arguments);
         // SAFETY: the caller's promise.
-        nodes.push(unsafe { q.launch(launch.kernel, *launch.config, arguments) }?);
+        nodes.push(unsafe { q.launch(launch.kernel, *launch.config, launch.arguments()) }?);
     }
     Ok(nodes)
 }

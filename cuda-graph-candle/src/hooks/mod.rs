@@ -13,6 +13,7 @@
 //! | `call` | what one call does with each operation, and when it flushes |
 //! | `tracer` | what a wrapper keeps between calls |
 //! | `recorder`, `uploads`, `chunk` | operations as kernel launches |
+//! | `functions` | what is known of each kernel |
 //! | `products` | cuBLAS's matrix products as kernel launches |
 //! | `execs` | chunks as graphs |
 //! | `guard` | notices work that passes no hook |
@@ -31,6 +32,7 @@ mod current;
 mod driver;
 mod events;
 mod execs;
+mod functions;
 mod gate;
 mod guard;
 mod heap;

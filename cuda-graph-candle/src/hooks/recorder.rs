@@ -5,38 +5,19 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
-use candle_core::cuda::cudarc::driver::sys::{self as driver, CUfunction_attribute as Attribute};
+use candle_core::cuda::cudarc::driver::sys as driver;
 use cuda_graph::{Device, DeviceLimits, Kernel, Launch, LaunchConfig, Module, Result};
 use rustc_hash::FxHashMap;
 
+use super::Address;
 use super::chunk::Chunk;
+use super::functions::{Function, KnownFunction, Unloads};
 use super::uploads::Uploads;
-use super::{Address, Handle, runtime};
 use crate::lock;
 
 const TRANSFERS: &str = include_str!("../../kernels/transfers.ptx");
-
-/// How many modules have been unloaded.
-static UNLOADS: AtomicU64 = AtomicU64::new(0);
-
-/// Makes every recorder [stale](Recorder::forget_if_stale). A function's handle may mean another one after an unload.
-pub(super) fn forget_functions() {
-    UNLOADS.fetch_add(1, Ordering::Relaxed);
-}
-
-/// The ways in which a launch names its kernel.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Function {
-    /// A `CUfunction`.
-    Driver(Handle),
-    /// A `cudaKernel_t`.
-    Kernel(Handle),
-    /// The address of a `__global__` function.
-    Symbol(Handle),
-}
 
 pub(super) struct Recorder {
     chunk: Chunk,
@@ -46,7 +27,7 @@ pub(super) struct Recorder {
     untouched: Option<Address>,
     /// A function that CUDA does not describe has `None`.
     functions: FxHashMap<Function, Option<KnownFunction>>,
-    unloads: u64,
+    unloads: Unloads,
     device: Device,
     limits: DeviceLimits,
     upload: Kernel,
@@ -69,7 +50,7 @@ impl Recorder {
             early_uploads: Uploads::new(),
             untouched: None,
             functions: FxHashMap::default(),
-            unloads: UNLOADS.load(Ordering::Relaxed),
+            unloads: Unloads::default(),
             device: *device,
             limits: device.limits(),
             upload: module.kernel("cuda_graph_upload")?,
@@ -80,8 +61,7 @@ impl Recorder {
 
     /// Drops what it knows of functions if a module has been unloaded, and says whether one has.
     pub(super) fn forget_if_stale(&mut self) -> bool {
-        let unloads = UNLOADS.load(Ordering::Relaxed);
-        let is_stale = std::mem::replace(&mut self.unloads, unloads) != unloads;
+        let is_stale = self.unloads.are_new();
         if is_stale {
             self.functions.clear();
         }
@@ -207,51 +187,4 @@ fn is_pageable(pointer: *const u8) -> bool {
     let status =
         unsafe { driver::cuPointerGetAttributes(1, &mut attribute, &mut output, pointer as _) };
     status.result().is_ok() && id == 0
-}
-
-struct KnownFunction {
-    kernel: Kernel,
-    most_threads: u32,
-    most_shared_bytes: u32,
-}
-
-impl KnownFunction {
-    /// # Safety
-    /// `function` is loaded.
-    unsafe fn of(device: &Device, function: Function) -> Option<Self> {
-        let handle = match function {
-            Function::Driver(handle) => handle,
-            Function::Symbol(symbol) => runtime::function_of(symbol)?,
-            Function::Kernel(kernel) => {
-                let mut handle = ptr::null_mut();
-                // SAFETY: the caller's promise, and the output is a valid place.
-                let status = unsafe { driver::cuKernelGetFunction(&mut handle, kernel as _) };
-                status.result().ok().map(|()| handle as Handle)?
-            }
-        };
-        // SAFETY: the caller's promise. `forget_functions` drops the kernel before its module is unloaded.
-        let kernel = unsafe { Kernel::from_function(device, handle as _) }.ok()?;
-        Some(Self {
-            most_threads: attribute(&kernel, Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
-            most_shared_bytes: 0,
-            kernel,
-        })
-    }
-
-    /// The program can raise a function's limit at any time.
-    fn allows_shared(&mut self, bytes: u32) -> bool {
-        if bytes > self.most_shared_bytes {
-            let limit = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            self.most_shared_bytes = attribute(&self.kernel, limit);
-        }
-        bytes <= self.most_shared_bytes
-    }
-}
-
-/// Gives 0 if CUDA does not say.
-fn attribute(function: &Kernel, attribute: Attribute) -> u32 {
-    let mut value = 0;
-    // SAFETY: the kernel was made from a function that is loaded, and the output is a valid place.
-    let _ = unsafe { driver::cuFuncGetAttribute(&mut value, attribute, function.as_raw() as _) };
-    value as u32
 }

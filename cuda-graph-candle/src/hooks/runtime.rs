@@ -9,7 +9,7 @@ use cuda_graph::LaunchConfig;
 use cuda_graph::sys::dim3;
 
 use super::current::{after_flush, allocate, free, free_now, record_quietly, taking_memory};
-use super::recorder::Function;
+use super::functions::Function;
 use super::stream::PER_THREAD;
 use super::symbols::{Forward, hooks};
 use super::{Address, CAPTURE_UNSUPPORTED, Handle, Status, gate};

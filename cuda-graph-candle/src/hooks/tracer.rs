@@ -6,7 +6,9 @@ use candle_core::cuda::cudarc::driver::CudaContext;
 use cuda_graph::{BorrowedStream, Result, Stream};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::events::Events;
 use super::execs::Execs;
+use super::functions::FunctionNames;
 use super::heap::{self, Lease, Life};
 use super::products::Products;
 use super::recorder::Recorder;
@@ -18,6 +20,8 @@ use crate::TracedStats;
 pub(crate) struct Tracer {
     /// Made by the first call that records.
     graphs: Option<Graphs>,
+    pub(super) events: Events,
+    pub(super) names: FunctionNames,
     pub(super) lives: Lives,
     /// After how many of their operations calls have used cuRAND.
     pub(super) random_places: FxHashSet<usize>,
@@ -41,6 +45,8 @@ impl Tracer {
     pub(crate) fn new(context: &Arc<CudaContext>) -> Box<Self> {
         Box::new(Self {
             graphs: None,
+            events: Events::default(),
+            names: FunctionNames::default(),
             lives: Lives::default(),
             random_places: FxHashSet::default(),
             heap: Lease::new(context),

@@ -13,7 +13,7 @@ use super::uses::ExecUses;
 use crate::device::{Device, PoolId, Resource, Spare, Stream, Timeline, UserValue, in_foreign};
 use crate::error::{Error, Result, bail};
 use crate::graph::{Graph, GraphMemory};
-use crate::plan::Plan;
+use crate::plan::{NodeChanges, Plan};
 use crate::raw::allocated_bytes;
 use crate::runtime::{cuda, lock};
 
@@ -53,6 +53,8 @@ pub(super) struct ExecState {
     pub(super) uses: ExecUses,
     pub(super) counters: ExecCounters,
     pub(super) options: ExecOptions,
+    /// An empty list, which is kept for its memory.
+    pub(super) spare_changes: NodeChanges,
 }
 
 impl Graph {
@@ -85,6 +87,7 @@ impl Graph {
             uses,
             counters: ExecCounters::new(options.timed),
             options,
+            spare_changes: NodeChanges::default(),
         };
         Ok(GraphExec(Arc::new(ExecInner {
             device,

@@ -32,6 +32,7 @@ mod measure;
 mod options;
 mod profile;
 mod rebind;
+mod set_launches;
 mod setters;
 mod update;
 mod uses;

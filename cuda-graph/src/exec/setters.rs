@@ -9,7 +9,7 @@ use super::exec::ExecState;
 use crate::device::SharedUse;
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
-use crate::kernel::{ArgKind, Kernel, KernelInfo, LaunchConfig};
+use crate::kernel::{ArgKind, KernelInfo, LaunchConfig};
 use crate::memory::{Region, Source, Target};
 use crate::node_id::NodeId;
 use crate::op::{
@@ -59,33 +59,6 @@ impl GraphExec {
                 }
                 let work = |args: &[Arg<'_>]| NodeWork::new(Op::new(&old.action, args), None);
                 Ok(kernel.with_implied(given, work))
-            })
-        })
-    }
-
-    /// Replaces the kernel, the shape and the arguments of the launch at `node`, for later launches.
-    ///
-    /// # Errors
-    /// As for [`set_args`](Self::set_args) and [`set_config`](Self::set_config).
-    ///
-    /// # Safety
-    /// The launch meets the contract of [`Queue::launch`](crate::Queue::launch).
-    pub unsafe fn set_launch(
-        &self,
-        node: NodeId,
-        new: &Kernel,
-        config: LaunchConfig,
-        args: impl KernelArgs,
-    ) -> Result<()> {
-        args.with_kernel_args(|given| {
-            Op::check_real(given)?;
-            self.set(node, |old| {
-                let action = new.action(replacing(launch(old)?.1, config));
-                if !args.kinds_fit(&new.0) {
-                    args.check(&new.0)?;
-                }
-                let work = |args: &[Arg<'_>]| NodeWork::new(Op::new(&action, args), None);
-                Ok(new.0.with_implied(given, work))
             })
         })
     }
@@ -198,7 +171,7 @@ impl GraphExec {
 }
 
 /// `new`, with the priority of `old` if it names none. A capture may have given `old` its stream's priority.
-fn replacing(old: &LaunchConfig, mut new: LaunchConfig) -> LaunchConfig {
+pub(super) fn replacing(old: &LaunchConfig, mut new: LaunchConfig) -> LaunchConfig {
     new.attributes.priority = new.attributes.priority.or(old.attributes.priority);
     new
 }
@@ -207,7 +180,7 @@ fn kernel(work: &NodeWork) -> Result<&KernelInfo> {
     launch(work).map(|(kernel, _)| kernel)
 }
 
-fn launch(work: &NodeWork) -> Result<(&KernelInfo, &LaunchConfig)> {
+pub(super) fn launch(work: &NodeWork) -> Result<(&KernelInfo, &LaunchConfig)> {
     match &work.action {
         Action::Kernel(kernel, config) => Ok((kernel, config)),
         _ => Err(Error::refused(
@@ -295,7 +268,11 @@ impl ExecState {
         })
     }
 
-    fn set(&mut self, node: NodeId, new: impl FnOnce(&NodeWork) -> Result<NodeWork>) -> Result<()> {
+    pub(super) fn set(
+        &mut self,
+        node: NodeId,
+        new: impl FnOnce(&NodeWork) -> Result<NodeWork>,
+    ) -> Result<()> {
         let index = self.locate(node)?;
         let work = new(&self.plan().nodes[index].work).map_err(|error| error.at(node))?;
         let mut change = NodeChange { index, work };

@@ -104,7 +104,7 @@ impl KernelInfo {
         }
     }
 
-    fn check_shape(&self, config: &LaunchConfig) -> Result<()> {
+    pub(crate) fn check_shape(&self, config: &LaunchConfig) -> Result<()> {
         let limits = self.device.properties();
         check_sizes("grid", config.grid, limits.maxGridSize)?;
         self.check_block(config)?;

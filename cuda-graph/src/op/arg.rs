@@ -176,10 +176,14 @@ impl Arg<'static> {
     }
 
     /// Becomes a copy of `other`, in the memory that it has if that fits.
+    #[inline]
     pub(crate) fn assign(&mut self, other: &Arg<'_>) {
         match (&mut *self, other) {
             (Self::Value(ValueBytes::Heap(old)), Arg::Value(new)) if old.len() == new.len() => {
                 old.copy_from_slice(new)
+            }
+            (Self::Value(ValueBytes::Inline(8, old)), Arg::Value(new)) if new.len() == 8 => {
+                old[..8].copy_from_slice(new)
             }
             _ => *self = other.to_static(),
         }

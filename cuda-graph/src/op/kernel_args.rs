@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::{Arg, Operand, Operands, ValueBytes, for_tuples, sealed};
 use crate::error::Result;
-use crate::kernel::{ArgKind, KernelInfo, KindSet};
+use crate::kernel::{ArgKind, Kernel, KernelInfo, KindSet};
 use crate::track::Access;
 
 /// One argument of a kernel.
@@ -25,7 +25,7 @@ use crate::track::Access;
 #[expect(private_bounds, reason = "it is sealed")]
 pub trait KernelArg: sealed::KernelArg {}
 
-/// All the arguments of a kernel: a tuple of up to 16 [`KernelArg`]s, or an [`&ArgList`](ArgList).
+/// All the arguments of a kernel: a tuple of up to 16 [`KernelArg`]s, an [`&ArgList`](ArgList), or [`PackedArgs`].
 #[expect(private_bounds, reason = "it is sealed")]
 pub trait KernelArgs: sealed::KernelArgs {}
 
@@ -246,3 +246,47 @@ impl Operands for &ArgList<'_> {
 }
 
 debug_as!(ArgList<'_>, |this| len: this.len);
+
+/// All the arguments of a launch as bytes; see [`Kernel::packed_args`].
+#[derive(Clone, Copy, Debug)]
+pub struct PackedArgs<'a> {
+    sizes: &'a [usize],
+    bytes: &'a [u8],
+}
+
+impl Kernel {
+    /// Takes `bytes` for the kernel's arguments end to end, with no padding, as a [`Launch`](crate::Launch) has them.
+    /// Only their number is checked.
+    pub fn packed_args<'a>(&'a self, bytes: &'a [u8]) -> PackedArgs<'a> {
+        let sizes = self.parameter_sizes();
+        PackedArgs { sizes, bytes }
+    }
+}
+
+impl sealed::KernelArgs for PackedArgs<'_> {
+    fn with_kernel_args<R>(&self, f: impl FnOnce(&[Arg<'_>]) -> R) -> R {
+        // They only borrow, and dropping each in turn would take as long as making them.
+        let (mut args, mut rest) = (SmallVec::<[ManuallyDrop<Arg<'_>>; 16]>::new(), self.bytes);
+        let mut push =
+            |bytes| args.push(ManuallyDrop::new(Arg::Value(ValueBytes::Borrowed(bytes))));
+        for &size in self.sizes {
+            let argument;
+            (argument, rest) = rest.split_at(size.min(rest.len()));
+            push(argument);
+        }
+        // Bytes that are left over count as one argument too many, which the launch then refuses.
+        if !rest.is_empty() {
+            push(rest);
+        }
+        // SAFETY: `ManuallyDrop` has the layout of its contents.
+        f(unsafe { std::slice::from_raw_parts(args.as_ptr().cast(), args.len()) })
+    }
+
+    fn all_positions(&self, test: impl FnMut(usize) -> bool) -> bool {
+        self.with_kernel_args(|args| 0..args.len()).all(test)
+    }
+
+    fn check_kinds(&self, _: &KernelInfo) -> Result<()> {
+        Ok(())
+    }
+}

@@ -29,7 +29,9 @@ pub(crate) use arg::{Arg, ValueBytes, given, positions_of, regions};
 pub(crate) use as_node::{NodeParams, set_attributes, with_params};
 pub(crate) use by_address::{UndeclaredBuffers, may_hold_address, words_among};
 pub(crate) use host::{HostCall, HostFn};
-pub use kernel_args::{ArgList, Indirect, KernelArg, KernelArgs, Optional, indirect, optional};
+pub use kernel_args::{
+    ArgList, Indirect, KernelArg, KernelArgs, Optional, PackedArgs, indirect, optional,
+};
 pub(crate) use kernel_call::NEAR_PATTERN;
 pub(crate) use launch::launch_quickly;
 pub(crate) use operands::for_tuples;

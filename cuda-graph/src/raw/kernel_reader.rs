@@ -3,6 +3,7 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::{mem, slice};
 
 use cuda_graph_sys::driver::{
@@ -20,6 +21,10 @@ use crate::runtime::{cuda, driver, out};
 
 /// CUDA cannot list a node's attributes, so every number below this is tried. CUDA 13.0 uses half of them.
 const ATTRIBUTE_IDS: u32 = 32;
+
+/// A bit for each number in the upper half that CUDA has refused, and so does not use. A refusal takes far longer
+/// than an answer.
+static REFUSED_IDS: AtomicU32 = AtomicU32::new(0);
 
 pub(super) struct KernelReader {
     /// The functions so far, by the addresses of their handles.
@@ -43,8 +48,10 @@ impl Default for KernelReader {
 
 impl KernelReader {
     pub(super) fn with_all_attributes() -> Self {
+        let refused = REFUSED_IDS.load(Ordering::Relaxed);
+        let ids = (1..ATTRIBUTE_IDS).filter(|id| refused >> id & 1 == 0);
         Self {
-            attribute_ids: (1..ATTRIBUTE_IDS).map(|id| Id(id as _)).collect(),
+            attribute_ids: ids.map(|id| Id(id as _)).collect(),
             ..Self::default()
         }
     }
@@ -98,6 +105,9 @@ impl KernelReader {
             }) {
                 Err(error) if error.is(cudaError_t::cudaErrorInvalidValue) => {
                     self.attribute_ids.remove(at);
+                    if id.0 > ATTRIBUTE_IDS / 2 {
+                        REFUSED_IDS.fetch_or(1 << id.0, Ordering::Relaxed);
+                    }
                     continue;
                 }
                 result => result?,

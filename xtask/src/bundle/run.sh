@@ -98,7 +98,7 @@ fi
 if [ -d "$here/models" ]; then
     cd "$here/models" || exit
     export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${CUDA_PATH:-/usr/local/cuda}/lib64
-    all_tests+=(--skip downloaded_)
+    all_tests+=(--skip downloaded_ --skip simulated_)
 fi
 
 task=${1:-test}

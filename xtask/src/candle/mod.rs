@@ -27,6 +27,7 @@ pub fn check() -> Result<()> {
     build.cargo("test --locked").run()?;
     heading("candle: the tests, on the simulator");
     (build.cargo("test --locked --features cuda --lib --test suite -- hooks:: traced::"))
+        .args(["--include-ignored", "--skip", "on_cuda::models"])
         .env("LD_LIBRARY_PATH", build.libraries())
         .env("CUDA_GRAPH_SIMULATE", "1")
         .run()?;

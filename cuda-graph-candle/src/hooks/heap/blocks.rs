@@ -8,7 +8,6 @@
 //!   little with each token seldom moves, and then moves only others of its size.
 //! - Blocks that will outlive the call, such as a decoder's cache, are kept apart from its temporaries.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -61,8 +60,8 @@ impl Request {
 /// One allocation from the driver, which a pool cuts into blocks.
 struct Segment {
     addresses: Range<Address>,
-    /// The length of each free range, by its start.
-    holes: BTreeMap<Address, usize>,
+    /// The free ranges, from the highest to the lowest, since the lowest come and go the most.
+    holes: Vec<Range<Address>>,
     blocks: usize,
     /// The last call during or after which a block was taken from it or given back.
     last_call: u64,
@@ -114,10 +113,11 @@ impl Blocks {
     }
 
     pub(super) fn add_segment(&mut self, request: Request, start: Address, bytes: usize) {
+        let addresses = start..start + bytes as Address;
         self.bytes += bytes;
         self.pools.entry(request.pool).or_default().push(Segment {
-            addresses: start..start + bytes as Address,
-            holes: BTreeMap::from([(start, bytes)]),
+            holes: vec![addresses.clone()],
+            addresses,
             blocks: 0,
             last_call: self.call,
         });
@@ -153,10 +153,12 @@ impl Segment {
     }
 
     fn take(&mut self, bytes: usize, call: u64) -> Option<Address> {
-        let (&start, &len) = self.holes.iter().find(|&(_, &len)| len >= bytes)?;
-        self.holes.remove(&start);
-        if len > bytes {
-            self.holes.insert(start + bytes as Address, len - bytes);
+        let fits = |hole: &Range<Address>| hole.end - hole.start >= bytes as Address;
+        let at = self.holes.iter().rposition(fits)?;
+        let start = self.holes[at].start;
+        self.holes[at].start += bytes as Address;
+        if self.holes[at].is_empty() {
+            self.holes.remove(at);
         }
         self.blocks += 1;
         self.last_call = call;
@@ -164,10 +166,18 @@ impl Segment {
     }
 
     fn give_back(&mut self, start: Address, bytes: usize) {
-        let len = bytes + self.holes.remove(&(start + bytes as Address)).unwrap_or(0);
-        match self.holes.range_mut(..start).next_back() {
-            Some((&before, hole)) if before + *hole as Address == start => *hole += len,
-            _ => _ = self.holes.insert(start, len),
+        let mut freed = start..start + bytes as Address;
+        let at = self.holes.partition_point(|hole| hole.start > freed.end);
+        if self
+            .holes
+            .get(at)
+            .is_some_and(|above| above.start == freed.end)
+        {
+            freed.end = self.holes.remove(at).end;
+        }
+        match self.holes.get_mut(at) {
+            Some(below) if below.end == start => below.end = freed.end,
+            _ => self.holes.insert(at, freed),
         }
         self.blocks -= 1;
     }

@@ -19,7 +19,7 @@ pub struct Launch {
     pub kernel: Kernel,
     /// The grid, the block and the options.
     pub config: LaunchConfig,
-    /// The arguments end to end, with no padding. [`Kernel::parameter_sizes`] gives the length of each.
+    /// The arguments end to end, with no padding, as [`Kernel::packed_args`] takes them.
     pub arguments: Vec<u8>,
 }
 

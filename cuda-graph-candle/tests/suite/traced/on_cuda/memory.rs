@@ -81,7 +81,8 @@ cuda_tests! {
 }
 
 #[test]
-fn a_full_gpu_takes_spare_memory_from_every_heap_and_then_gives_candles_own_error() {
+#[ignore = "needs the simulator, through `cargo xtask candle`"]
+fn simulated_full_gpu_takes_spare_memory_from_every_heap_and_then_gives_candles_own_error() {
     Child::simulated(Config::default().memory(96 << 20)).run(|| {
         on_gpu(|device| {
             let many = |count, size| (0..count).map(|_| mebibytes(size, device)).collect();
