@@ -190,7 +190,7 @@ typedef int32_t cgr_manager_figure;
 // A bug in the library.
 #define CGR_INTERNAL 16
 
-// `CUDA_GRAPH_CHECK=1` or `CGR_OPTION_CHECK_ALLOCATIONS` found a mistake, which the message explains.
+// One of the library's checks found a mistake in the program, which the message explains.
 #define CGR_CHECK_FAILED 17
 
 // The work uses a buffer or an arena that is asleep.

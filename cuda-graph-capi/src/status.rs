@@ -47,7 +47,7 @@ pub const CGR_CUDA_FAILED: cgr_status = 14;
 pub const CGR_CALLBACK_FAILED: cgr_status = 15;
 /// A bug in the library.
 pub const CGR_INTERNAL: cgr_status = 16;
-/// `CUDA_GRAPH_CHECK=1` or `CGR_OPTION_CHECK_ALLOCATIONS` found a mistake, which the message explains.
+/// One of the library's checks found a mistake in the program, which the message explains.
 pub const CGR_CHECK_FAILED: cgr_status = 17;
 /// The work uses a buffer or an arena that is asleep.
 pub const CGR_ASLEEP: cgr_status = 18;
@@ -145,10 +145,7 @@ const C_NAMES: [(&str, &str); 13] = [
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        if let Some(ours) = error.downcast_ref::<Self>() {
-            return ours.clone();
-        }
-        let status = match error.kind() {
+        let of_kind = match error.kind() {
             ErrorKind::InvalidArgument => CGR_INVALID_ARGUMENT,
             ErrorKind::Unavailable => CGR_UNAVAILABLE,
             ErrorKind::DeviceLost => CGR_DEVICE_LOST,
@@ -169,6 +166,8 @@ impl From<Error> for Failure {
             ErrorKind::HostPanic => CGR_CALLBACK_FAILED,
             _ => CGR_INTERNAL,
         };
+        // A callback's failure keeps its status, and gains the library's advice.
+        let status = (error.downcast_ref::<Self>()).map_or(of_kind, |ours| ours.status);
         let mut message = error.to_string();
         for (in_rust, in_c) in C_NAMES {
             message = message.replace(in_rust, in_c);

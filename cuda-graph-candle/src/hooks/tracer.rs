@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::CudaContext;
 use cuda_graph::{BorrowedStream, Result, Stream};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::events::Events;
 use super::execs::Execs;
 use super::functions::FunctionNames;
-use super::heap::{self, Lease, Life};
+use super::heap::{self, Lease, Lives};
 use super::products::Products;
 use super::recorder::Recorder;
 use super::stream::{PER_THREAD, StreamName};
@@ -128,41 +128,5 @@ impl Graphs {
         let issued = unsafe { self.execs.issue(position, chunk, &self.stream.1, stats) };
         chunk.clear();
         issued
-    }
-}
-
-/// Guesses whether an allocation will outlive its call, from the one in the same place of the last call.
-#[derive(Default)]
-pub(super) struct Lives {
-    /// The places of the last call's allocations that outlived it, from the last to the first.
-    survivors: Vec<usize>,
-    /// The places of this call's allocations that are live.
-    live: FxHashMap<Address, usize>,
-    allocations: usize,
-}
-
-impl Lives {
-    fn begin_call(&mut self) {
-        self.survivors = self.live.drain().map(|(_, place)| place).collect();
-        self.survivors.sort_unstable_by(|a, b| b.cmp(a));
-        self.allocations = 0;
-    }
-
-    pub(super) fn expected(&self) -> Life {
-        if self.survivors.last() == Some(&self.allocations) {
-            Life::Longer
-        } else {
-            Life::Call
-        }
-    }
-
-    pub(super) fn allocated(&mut self, address: Address) {
-        self.survivors.pop_if(|place| *place == self.allocations);
-        self.live.insert(address, self.allocations);
-        self.allocations += 1;
-    }
-
-    pub(super) fn freed(&mut self, address: Address) {
-        self.live.remove(&address);
     }
 }

@@ -40,7 +40,7 @@ impl StreamCapture {
         {
             return Err(stray);
         }
-        result.map_err(explain)?;
+        result.map_err(|error| explain(error, self.is_intact()))?;
         self.check()?;
         match take_refusal() {
             Some(cause) => Err(cause
@@ -67,7 +67,7 @@ fn take_refusal() -> Option<Error> {
 }
 
 /// Adds the likely cause to the error of a closure that was being captured.
-fn explain(error: Error) -> Error {
+fn explain(error: Error, is_intact: bool) -> Error {
     if error.is(cudaError_t::cudaErrorStreamCaptureUnsupported)
         || error.is(cudaError_t::cudaErrorStreamCaptureInvalidated)
     {
@@ -82,6 +82,12 @@ fn explain(error: Error) -> Error {
             "if the closure freed memory that was allocated before the capture, as dropping an older \
              slice or tensor does, that is the cause: keep it until the capture has ended",
         );
+    }
+    // A library's status, or what a C callback returns, does not say what CUDA has refused.
+    if !is_intact && error.code().is_none() {
+        return error.advise(format_args!(
+            "a call has broken the capture. Note that {FORBIDDEN_CALL}"
+        ));
     }
     error
 }

@@ -12,6 +12,7 @@
 //!   for all marks before it reuses or releases anything, which is to *take over* the heap.
 
 mod blocks;
+mod lives;
 
 use std::collections::BTreeMap;
 use std::ptr;
@@ -26,6 +27,7 @@ use super::{Address, Handle, INVALID_VALUE, SUCCESS, Status, cuda};
 use crate::lock;
 use blocks::Blocks;
 pub(super) use blocks::{Life, Request, SMALLEST};
+pub(super) use lives::Lives;
 
 /// A segment that so many calls in a row have left empty goes back to the driver.
 const IDLE_CALLS: u64 = 32;

@@ -3,7 +3,7 @@
 //! The functions that are declared here stand for CUDA C++ that is linked into the program. Those of `sys` pass no
 //! hook, as in another shared library.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 use anyhow::Result;
@@ -113,6 +113,25 @@ fn between_kernels(
         count_up(&x, 5)? - 5.0
     })?;
     Ok(values(&y)?)
+}
+
+#[test]
+fn other_libraries_never_see_the_hooks() {
+    for (name, library) in [
+        (c"cuLaunchKernel", "libcuda."),
+        (c"cudaMalloc", "libcudart."),
+    ] {
+        // SAFETY: the name is a C string, and `dladdr` fills in the zeroed struct with another.
+        let file = unsafe {
+            let (symbol, mut place) = (
+                libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()),
+                std::mem::zeroed(),
+            );
+            assert_ne!(libc::dladdr(symbol, &mut place), 0);
+            CStr::from_ptr(place.dli_fname).to_string_lossy()
+        };
+        assert!(file.contains(library), "{name:?} is in {file}");
+    }
 }
 
 cuda_tests! {
