@@ -13,7 +13,6 @@ use crate::lock;
 
 pub(super) struct Gpu {
     /// Each call takes one, so there are as many as there have been calls at once.
-    #[expect(clippy::vec_box, reason = "a tracer is large, and moves on each call")]
     idle: Mutex<Vec<Box<Tracer>>>,
     stream: Arc<CudaStream>,
     graphs: UseGraphs,

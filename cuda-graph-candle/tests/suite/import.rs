@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
-use candle_nn::{Conv2dConfig, conv2d, func, group_norm, linear};
+use candle_nn::{Conv2d, Conv2dConfig, func, group_norm, linear};
 use cuda_graph_candle::Options;
 
 use crate::seeded::seeded_weights;
@@ -18,9 +18,14 @@ fn convolutional_network(device: &Device) -> Result<impl Module + Send + use<>> 
     let mut stages = Vec::new();
     for (from, to) in [(3, 16), (16, 32), (32, 64)] {
         let weights = weights.pp(to);
-        let first = conv2d(from, to, 3, padded, weights.pp("first"))?;
-        let second = conv2d(to, to, 3, padded, weights.pp("second"))?;
-        let shortcut = conv2d(from, to, 1, Default::default(), weights.pp("shortcut"))?;
+        // An import refuses cuDNN's kernels. With filters that are not contiguous, candle uses its own.
+        let convolution = |from, size, config, name| {
+            let filters = weights.get((from, to, size, size), name)?.transpose(0, 1)?;
+            candle_core::Result::Ok(Conv2d::new(filters, Some(weights.get(to, "bias")?), config))
+        };
+        let first = convolution(from, 3, padded, "first")?;
+        let second = convolution(to, 3, padded, "second")?;
+        let shortcut = convolution(from, 1, Default::default(), "shortcut")?;
         let norm = group_norm(4, to, 1e-5, weights.pp("norm"))?;
         stages.push(func(move |x| {
             let branch = x.apply(&first)?.apply(&norm)?.relu()?.apply(&second)?;

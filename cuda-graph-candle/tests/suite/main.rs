@@ -9,6 +9,7 @@ mod decoder;
 mod encoder;
 #[path = "../../examples/common/seeded.rs"]
 mod seeded;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 #[path = "../../examples/generate/stock.rs"]
 mod stock;
 

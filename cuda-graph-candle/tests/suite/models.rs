@@ -253,7 +253,7 @@ gpu_tests! {
 #[cfg(feature = "cuda")]
 mod unwrapped {
     use cuda_graph::prelude::{CaptureStream, Stream};
-    use cuda_graph::{Error, FindingKind};
+    use cuda_graph::{Error, FindingKind, ForeignOptions};
 
     use super::*;
 
@@ -264,12 +264,16 @@ mod unwrapped {
             let forward = || encoder::embed(&bert, &ids, &ids).map(drop);
             forward()?;
             let theirs = device.as_cuda_device()?.cuda_stream();
-            // SAFETY: the graph is never launched.
-            let graph = Stream::new(&gpu)?.capture(|q| unsafe { q.cudarc(&theirs, (), |_, ()| Ok(forward()?)) })?;
+            let capture = |options| Stream::new(&gpu)?.capture(|q| {
+                // SAFETY: the graph is never launched.
+                unsafe { q.cudarc_with(options, &theirs, (), |_, ()| Ok(forward()?)) }
+            });
+            assert!(capture(ForeignOptions::new()).unwrap_err().to_string().contains("allow_pageable"));
+            let graph = capture(ForeignOptions::new().allow_pageable(true))?;
             let audit = graph.audit()?;
             let count = |kind| audit.find(kind).map_or(0, |finding| finding.count);
             assert!(count(FindingKind::PageableCopy) > 50 && count(FindingKind::OutsideAllocation) > 100, "{audit}");
-            assert!(audit.to_string().contains("enable_cuda_graph_htod_cache"));
+            assert!(audit.to_string().contains("Copy before the capture"));
             assert_eq!(count(FindingKind::FreedAllocation), 0);
 
             let download = Stream::per_thread(&gpu)?.capture(|_| ids.to_vec2::<u32>().map_err(Error::other));

@@ -23,6 +23,10 @@ const LARGEST_POWER: usize = 1 << 20;
 /// A pool grows by a quarter of its size, within these bounds, or else by the block that it needs.
 const SEGMENT_BYTES: Range<usize> = 128 << 10..128 << 20;
 
+/// A segment goes back to the driver once so many calls in a row have left it empty, unless its pool is small.
+const IDLE_CALLS: u64 = 32;
+const SMALL_POOL: usize = 2 << 20;
+
 /// How long a block is expected to live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::hooks) enum Life {
@@ -106,8 +110,10 @@ impl Blocks {
 
     /// The size that the next segment of the request's pool should have, and the size that would do.
     pub(super) fn segment_sizes(&self, request: Request) -> [usize; 2] {
-        let pool = self.pools.get(&request.pool).into_iter().flatten();
-        let quarter = pool.map(Segment::len).sum::<usize>() / 4;
+        let quarter = self
+            .pools
+            .get(&request.pool)
+            .map_or(0, |pool| bytes_of(pool) / 4);
         let blocks = quarter.clamp(SEGMENT_BYTES.start, SEGMENT_BYTES.end) / request.bytes;
         [blocks.max(1) * request.bytes, request.bytes]
     }
@@ -129,10 +135,24 @@ impl Blocks {
         self.remove_empty(|_, segment| now - segment.last_call >= calls)
     }
 
-    /// The same before a pool grows for `request`. Its own empty segments are too small, and the new one replaces them.
+    /// The same at the end of a call. A small pool stays whole, since its blocks would come back at other addresses.
+    pub(super) fn remove_long_idle(&mut self) -> Vec<Address> {
+        let is_large = |(_, pool): &(_, &Vec<Segment>)| bytes_of(pool) > SMALL_POOL;
+        let large = Vec::from_iter(self.pools.iter().filter(is_large).map(|(&key, _)| key));
+        let now = self.call;
+        self.remove_empty(|pool, segment| {
+            now - segment.last_call >= IDLE_CALLS && large.contains(&pool)
+        })
+    }
+
+    /// The same before the pool of large blocks grows for `request`. The new segment replaces that pool's empty ones,
+    /// which are too small, and the other pool's idle ones.
     pub(super) fn remove_outgrown(&mut self, request: Request) -> Vec<Address> {
         let now = self.call;
-        self.remove_empty(|pool, segment| pool == request.pool || now - segment.last_call >= 2)
+        self.remove_empty(|pool, segment| {
+            let are_large = pool.0 == 0 && request.pool.0 == 0;
+            are_large && (pool == request.pool || now - segment.last_call >= 2)
+        })
     }
 
     fn remove_empty(&mut self, is_chosen: impl Fn(PoolKey, &Segment) -> bool) -> Vec<Address> {
@@ -145,6 +165,10 @@ impl Blocks {
         }
         starts
     }
+}
+
+fn bytes_of(pool: &[Segment]) -> usize {
+    pool.iter().map(Segment::len).sum()
 }
 
 impl Segment {
@@ -251,6 +275,7 @@ mod tests {
                 model.blocks.free(temporary);
                 temporaries.insert(temporary);
             }
+            model.blocks.remove_long_idle();
             let needed = 56 * 2048 * tokens;
             let held = model.blocks.bytes;
             assert!(tokens < 600 || held < needed * 8 / 5, "{held} for {needed}");

@@ -29,9 +29,6 @@ use blocks::Blocks;
 pub(super) use blocks::{Life, Request, SMALLEST};
 pub(super) use lives::Lives;
 
-/// A segment that so many calls in a row have left empty goes back to the driver.
-const IDLE_CALLS: u64 = 32;
-
 static HEAPS: Mutex<Vec<&'static Heap>> = Mutex::new(Vec::new());
 
 /// The end and the heap of every segment, by its start.
@@ -103,7 +100,7 @@ impl Lease {
     pub(super) fn end_call(&self, stream: StreamName) -> Result<()> {
         let mut state = self.0.lock();
         state.is_in_call = false;
-        release(state.blocks.remove_idle(IDLE_CALLS), stream).and(state.hand_back(stream))
+        release(state.blocks.remove_long_idle(), stream).and(state.hand_back(stream))
     }
 
     /// Gives `None` if the heap must [grow](Self::grow).

@@ -2,6 +2,9 @@
 
 use cuda_graph_sim::{Launch, register};
 
+type Unary = fn(f32) -> f32;
+type Binary = fn((f32, f32)) -> f32;
+
 /// The elements of an operand of one of candle's element-wise kernels. Its first three arguments are the number of
 /// elements, the rank, and a table of the sizes and then each operand's strides.
 fn operand(k: &Launch<'_>, argument: usize, which: u64) -> Vec<f32> {
@@ -36,7 +39,7 @@ fn store(k: &Launch<'_>, argument: usize, values: impl Iterator<Item = f32>) {
 }
 
 pub fn install() {
-    let unary: [(_, fn(f32) -> f32); 5] = [
+    let unary: [(_, Unary); 5] = [
         ("ucopy_f32", |x| x),
         ("usqr_f32", |x| x * x),
         ("usin_f32", f32::sin),
@@ -48,8 +51,7 @@ pub fn install() {
             store(k, 4, operand(k, 3, 0).into_iter().map(function))
         });
     }
-    let binary: [(_, fn((f32, f32)) -> f32); 2] =
-        [("badd_f32", |(a, b)| a + b), ("bmul_f32", |(a, b)| a * b)];
+    let binary: [(_, Binary); 2] = [("badd_f32", |(a, b)| a + b), ("bmul_f32", |(a, b)| a * b)];
     for (name, function) in binary {
         register(name, move |k| {
             store(

@@ -55,12 +55,32 @@ cuda_tests! {
 
     fn memory_that_a_large_call_needed_goes_back_after_some_small_ones(device) {
         let traced = recording(device)?;
-        traced.call(|| Ok([mebibytes(3, device)?, mebibytes(8, device)?]).map(drop))?;
+        traced.call(|| Ok([mebibytes(3, device)?, mebibytes(8, device)?]))?;
         assert!(traced.stats().bytes >= 11 << 20);
         for _ in 0..40 {
             traced.call(|| count_up(&vector(0.0, 4, device)?, 4))?;
         }
         assert!(traced.stats().bytes < 1 << 20, "{}", traced.stats());
+        Ok(())
+    }
+
+    fn sizes_that_come_back_find_their_addresses_again(device) {
+        let (traced, mut random) = (recording(device)?, fastrand::Rng::with_seed(1));
+        let weights = vector(1.0, 4, device)?.reshape((2, 2))?;
+        let mut lengths = Vec::from_iter((0..60).map(|at| 40 + at * at * 10));
+        let mut round = || {
+            random.shuffle(&mut lengths);
+            for &length in &lengths {
+                traced.call(|| {
+                    let sizes = [length, 2 * length, length / 8];
+                    let [a, b, _] = sizes.map(|len| Tensor::zeros((len, 2), DType::F32, device));
+                    count_up(&a?.narrow(0, 0, 2)?.matmul(&weights)?.matmul(&b?.narrow(0, 0, 2)?)?, 4)
+                })?;
+            }
+            anyhow::Ok((traced.stats().flushes, traced.stats().products_captured))
+        };
+        round()?;
+        assert_eq!(round()?, round()?);
         Ok(())
     }
 

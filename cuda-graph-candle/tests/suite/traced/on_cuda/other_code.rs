@@ -19,6 +19,7 @@ use crate::support::{values, vector};
 const ANY_WAY: sys::cudaMemcpyKind = sys::cudaMemcpyKind::cudaMemcpyDefault;
 
 type Pointer = *mut c_void;
+type Operation<'a> = &'a dyn Fn(&Tensor);
 type Launcher = unsafe extern "C" fn(
     *const c_void,
     dim3,
@@ -190,7 +191,7 @@ cuda_tests! {
     fn unhooked_work_that_cannot_be_recorded_is_an_error_and_runs_without_graphs(device) {
         let (traced, plain, host) = (recording(device)?, Traced::without_graphs(device)?, [7f32; 4]);
         // SAFETY: the array and the tensor have four elements, and the temporary is freed once.
-        let operations: [(&dyn Fn(&Tensor), f32); 4] = unsafe {
+        let operations: [(Operation<'_>, f32); 4] = unsafe {
             [
                 (&|_| _ = sys::cudaStreamSynchronize(STREAM), 5.0),
                 (&|x| _ = sys::cudaMemcpyAsync(address_of(x), host.as_ptr().cast(), 16, ANY_WAY, STREAM), 7.0),
