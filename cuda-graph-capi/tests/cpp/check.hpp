@@ -46,6 +46,6 @@ struct Test {
 #define TEST(name)                              \
     static void name(Rig &);                    \
     static const Test name##_test(#name, name); \
-    static void name(Rig &rig)
+    static void name([[maybe_unused]] Rig &rig)
 
 #endif
