@@ -1,4 +1,4 @@
-//! The hooks on the driver: each call of cudarc's that puts work on a stream, waits for it, or frees what it uses.
+//! The hooks on the driver: the calls of cudarc's that are worth recording, or that a guard would not allow.
 
 use std::ffi::{c_char, c_void};
 

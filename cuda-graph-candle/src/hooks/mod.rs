@@ -17,6 +17,7 @@
 //! | `products` | cuBLAS's matrix products as kernel launches |
 //! | `execs` | chunks as graphs |
 //! | `guard` | notices work that passes no hook |
+//! | `stream` | tells contexts and streams apart |
 //! | `gate` | keeps other threads from breaking a guard |
 //! | `heap/`, `events` | memory and events without the driver |
 //!
