@@ -27,22 +27,24 @@
 //! function is simply called.
 
 #[cfg(feature = "cuda")]
-mod cuda;
+mod frozen;
 mod graphed;
 #[cfg(feature = "cuda")]
 mod hooks;
 mod kv_cache;
-mod not_graphable;
-mod options;
-mod outputs;
+#[cfg(feature = "cuda")]
+mod program;
 mod traced;
 
-pub use graphed::Graphed;
+pub use graphed::{Graphed, Key, NotGraphable, Options, Outputs, Stats};
 pub use kv_cache::{KvCache, KvStep};
-pub use not_graphable::NotGraphable;
-pub use options::{Options, Stats};
-pub use outputs::Outputs;
 pub use traced::{Traced, TracedStats};
+
+/// Carries an error of cuda-graph or cudarc as candle's.
+#[cfg(feature = "cuda")]
+fn cuda_error(error: impl std::error::Error + Send + Sync + 'static) -> candle_core::Error {
+    candle_core::Error::Cuda(Box::new(error))
+}
 
 /// A panic in a wrapped function leaves nothing of ours half changed, so poison is ignored.
 fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

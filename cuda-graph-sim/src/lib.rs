@@ -153,7 +153,7 @@ mod watch;
 #[doc(hidden)]
 pub use api::{devices_with_a_context, in_simulated_call};
 pub use config::Config;
-pub use harness::backend::{hold_back, init, is_simulated, reseed, seed};
+pub use harness::backend::{allow_reused_addresses, hold_back, init, is_simulated, reseed, seed};
 pub use harness::calls::{count_calls, log_calls};
 pub use harness::child::Child;
 pub use harness::exclusive::{exclusive, take_violations};

@@ -1,9 +1,7 @@
-//! Real models through this crate, beside plain candle and beside a capture made by hand with cudarc.
+//! Real models through this crate, beside plain candle.
 //!
 //! The ways take turns in one process, and every result is compared bit for bit with plain candle's.
 
-mod by_hand;
-mod calls;
 #[allow(dead_code, reason = "the rest is for the examples")]
 #[path = "../../examples/common/mod.rs"]
 mod common;
@@ -13,15 +11,17 @@ mod decoder;
 #[allow(dead_code, reason = "the rest is for the example")]
 #[path = "../../examples/embed/encoder.rs"]
 mod encoder;
-mod import;
+mod graphed;
 #[allow(dead_code, reason = "the rest is for the tests")]
 #[path = "../../tests/suite/made_up.rs"]
 mod made_up;
 mod models;
+mod pool;
 #[path = "../../examples/common/seeded.rs"]
 mod seeded;
 #[path = "../../examples/generate/stock.rs"]
 mod stock;
+mod timing;
 mod traced;
 
 use std::path::PathBuf;
@@ -74,11 +74,6 @@ fn row(id: &str, [ours, baseline]: [f64; 2], ratio: Ratio) -> String {
     format!("{id}\t{value:.4}\t{ours:.4}\t{baseline:.4}\n")
 }
 
-fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
 fn main() -> Result<()> {
     let args = Args::parse();
     ensure!(!cfg!(debug_assertions), "a debug build is not worth timing");
@@ -100,55 +95,7 @@ fn main() -> Result<()> {
         tsv += &traced::rows(device)?;
     }
     if args.only.as_deref() != Some("traced") {
-        tsv += &graphed_rows(device)?;
+        tsv += &graphed::rows(device)?;
     }
     Ok(args.tsv.map_or(Ok(()), |path| std::fs::write(path, tsv))?)
-}
-
-fn graphed_rows(device: &Device) -> Result<String> {
-    let (mut tsv, minilm) = (String::new(), models::minilm(device)?);
-    for (suffix, shape) in [("", (1, 16)), ("_8x64", (8, 64))] {
-        let times = calls::measure(&minilm, device, || models::minilm_inputs(shape, device))?;
-        let target = |bound| suffix.is_empty().then_some(bound);
-        for (id, figures, ratio) in [
-            (
-                "candle_eager",
-                [times.captured, times.plain],
-                Ratio::Gain(target(2.5)),
-            ),
-            (
-                "candle_call",
-                [times.captured, times.by_hand],
-                Ratio::Cost(target(1.08)),
-            ),
-            (
-                "import_encoder",
-                [times.imported, times.by_hand],
-                Ratio::Gain(target(1.10)),
-            ),
-        ] {
-            tsv += &row(&format!("{id}{suffix}"), figures, ratio);
-        }
-    }
-    tsv += &row(
-        "import_memory",
-        import::memory(&minilm, device)?,
-        Ratio::Cost(Some(2.25)),
-    );
-
-    let step = models::decoder_step(device)?;
-    let times = calls::measure(&step, device, || models::decoder_inputs(device))?;
-    tsv += &row(
-        "candle_eager_decoder",
-        [times.captured, times.plain],
-        Ratio::Gain(None),
-    );
-    tsv += &row(
-        "import_decoder",
-        [times.imported, times.by_hand],
-        Ratio::Gain(Some(1.18)),
-    );
-    let cost = import::time(&step, &models::decoder_inputs(device)?)?;
-    tsv += &row("import_cost", cost, Ratio::Cost(Some(4.0)));
-    Ok(tsv)
 }

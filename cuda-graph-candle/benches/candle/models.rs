@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
+use cuda_graph_candle::{Graphed, KvCache, Options};
 
 use crate::common::load_config;
 use crate::decoder::{self, Decoder};
 use crate::encoder;
 use crate::seeded::seeded_weights;
-
-/// The tokens that the decoder's cache has room for.
-const CAPACITY: u32 = 256;
 
 pub type Model<const N: usize> =
     Arc<dyn Fn([&Tensor; N]) -> candle_core::Result<Tensor> + Send + Sync>;
@@ -24,8 +22,12 @@ pub fn minilm(device: &Device) -> Result<Model<3>> {
     }))
 }
 
-pub fn minilm_inputs(shape: (usize, usize), device: &Device) -> Result<[Tensor; 3]> {
-    let ids = (0..shape.0 * shape.1).map(|_| fastrand::u32(1000..4000));
+pub fn minilm_inputs(
+    shape: (usize, usize),
+    random: &mut fastrand::Rng,
+    device: &Device,
+) -> Result<[Tensor; 3]> {
+    let ids = (0..shape.0 * shape.1).map(|_| random.u32(1000..4000));
     let types = Tensor::zeros(shape, DType::U32, device)?;
     let mask = types.ones_like()?;
     Ok([Tensor::from_vec(ids.collect(), shape, device)?, types, mask])
@@ -33,19 +35,26 @@ pub fn minilm_inputs(shape: (usize, usize), device: &Device) -> Result<[Tensor; 
 
 /// One step of a decoder in SmolLM2-135M's shape, in bf16 with made-up weights. Running a step again writes the
 /// same keys and values again, so the ways to run it can share one cache.
-pub fn decoder_step(device: &Device) -> Result<Model<2>> {
+pub fn decoder(capacity: usize, device: &Device) -> Result<(Model<2>, KvCache)> {
     let (weights, config) = (
         seeded_weights(DType::BF16, device),
         load_config(decoder::MODEL)?,
     );
-    let decoder = Decoder::load(&weights, &config, CAPACITY as usize)?;
-    Ok(Arc::new(move |[tokens, at]| decoder.forward(tokens, at)))
+    let decoder = Decoder::load(&weights, &config, 1, capacity)?;
+    let cache = decoder.cache.clone();
+    Ok((
+        Arc::new(move |[tokens, at]| decoder.forward(tokens, at)),
+        cache,
+    ))
 }
 
-pub fn decoder_inputs(device: &Device) -> Result<[Tensor; 2]> {
-    let (token, position) = (fastrand::u32(..4000), fastrand::u32(..CAPACITY));
-    Ok([
-        Tensor::new(&[[token]], device)?,
-        Tensor::new(&[position], device)?,
-    ])
+pub fn wrap<const N: usize>(
+    model: &Model<N>,
+    device: &Device,
+    options: Options,
+) -> Result<Graphed<N>> {
+    let model = model.clone();
+    // SAFETY: each model's work depends only on its inputs and on a cache that it updates in place, and the closure
+    // shares its weights.
+    Ok(unsafe { Graphed::with_options(device, options, move |inputs| model(inputs)) }?)
 }

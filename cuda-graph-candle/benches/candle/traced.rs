@@ -4,14 +4,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use candle_core::cuda::cudarc::driver::sys::{self as driver, CUmemPool_attribute as Attribute};
 use candle_core::{Device, Tensor};
 use cuda_graph_candle::Traced;
 
-use crate::calls::bits;
 use crate::made_up::{self, Size};
+use crate::pool::Pool;
 use crate::stock::{Decoder, likeliest};
-use crate::{Ratio, median, models, row};
+use crate::timing::{bits, median};
+use crate::{Ratio, models, row};
 
 const TOKENS: usize = 256;
 const QWEN3_0_6B: Size = (28, 151_936);
@@ -86,10 +86,14 @@ fn token_times(mut model: Decoder, device: &Device) -> Result<[f64; 2]> {
 fn changing_lengths(device: &Device) -> Result<[f64; 2]> {
     const WARM_UP: usize = 300;
     let (minilm, traced) = (models::minilm(device)?, Traced::new(device)?);
-    let (mut times, mut length) = ([const { Vec::new() }; 2], 0);
+    let (mut times, mut length, mut random) =
+        ([const { Vec::new() }; 2], 0, fastrand::Rng::with_seed(1));
     for round in 0..WARM_UP + 400 {
-        length = (length + fastrand::usize(1..60)) % 60;
-        let (inputs, mut results) = (models::minilm_inputs((1, 5 + length), device)?, Vec::new());
+        length = (length + random.usize(1..60)) % 60;
+        let (inputs, mut results) = (
+            models::minilm_inputs((1, 5 + length), &mut random, device)?,
+            Vec::new(),
+        );
         for way in [round % 2, 1 - round % 2] {
             device.synchronize()?;
             let start = Instant::now();
@@ -107,26 +111,12 @@ fn changing_lengths(device: &Device) -> Result<[f64; 2]> {
 /// The most that candle's pool has held beyond the weights, in KiB. The wrapper's heap lies in that pool.
 fn peak_memory(device: &Device) -> Result<[f64; 2]> {
     let mut model = made_up::qwen3(QWEN3_0_6B, device)?;
-    let mut pool = std::ptr::null_mut();
-    // SAFETY: the output is a valid place.
-    unsafe { driver::cuDeviceGetMemPool(&mut pool, 0) }.result()?;
-    let read = |attribute| {
-        let mut bytes = 0u64;
-        // SAFETY: the pool is the device's, and the attributes that are read here have 64 bits.
-        unsafe { driver::cuMemPoolGetAttribute(pool, attribute, (&raw mut bytes).cast()) }
-            .result()?;
-        anyhow::Ok(bytes)
-    };
     let mut peak = |traced| {
         // This drops the cache of the last sequence.
         model(&Tensor::new(&[[1u32]], device)?, 0)?;
-        device.synchronize()?;
-        let before = read(Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
-        let (most, mut zero) = (Attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, 0u64);
-        // SAFETY: as above. Zero resets it.
-        unsafe { driver::cuMemPoolSetAttribute(pool, most, (&raw mut zero).cast()) }.result()?;
-        let (time, hash) = generate(&mut model, traced, 2048, device)?;
-        anyhow::Ok(((read(most)? - before) as f64 / 1024.0, time, hash))
+        let (peak, (time, hash)) =
+            Pool::new()?.peak_held(device, || generate(&mut model, traced, 2048, device))?;
+        anyhow::Ok((peak, time, hash))
     };
     let traced = Traced::new(device)?;
     let (plain, ours) = (peak(None)?, peak(Some(&traced))?);

@@ -7,7 +7,7 @@ mod encoder;
 use anyhow::Result;
 use candle_core::Device;
 use clap::Parser;
-use cuda_graph_candle::{Graphed, Options};
+use cuda_graph_candle::Graphed;
 
 /// Ranks sentences by how close in meaning they are to a query
 #[derive(Parser)]
@@ -34,13 +34,9 @@ fn main() -> Result<()> {
     let tokenizer = encoder::load_padding_tokenizer(&args.model)?;
     let bert = encoder::load_bert(&args.model, &device)?;
 
-    let options = Options::new().import(true);
-    // SAFETY: BERT's work depends only on its inputs, uses only candle's kernels, and the closure owns its weights.
-    let embed = unsafe {
-        Graphed::with_options(&device, options, move |[ids, mask]| {
-            encoder::embed(&bert, ids, mask)
-        })
-    }?;
+    // SAFETY: BERT's work depends only on its inputs, and the closure owns its weights.
+    let embed =
+        unsafe { Graphed::new(&device, move |[ids, mask]| encoder::embed(&bert, ids, mask)) }?;
 
     let sentences: Vec<&str> = args.sentences.iter().map(String::as_str).collect();
     let ranking = encoder::rank(&args.query, &sentences, |sentence| {

@@ -1,7 +1,9 @@
 //! A Llama-style decoder whose every step has the same shapes.
 //!
-//! It differs from the usual one in three places, each marked "fixed shapes": the position is a tensor,
-//! the cache has a fixed size, and the mask comes from the cache.
+//! It differs from the usual one in two places, each marked "fixed shapes": the positions are a tensor,
+//! and attention is the cache's.
+
+use std::iter::repeat_n;
 
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder, linear_no_bias, rms_norm};
@@ -34,8 +36,13 @@ struct Layer {
 }
 
 impl Decoder {
-    /// A decoder for one sequence of at most `capacity` tokens.
-    pub fn load(weights: &VarBuilder<'_>, config: &LlamaConfig, capacity: usize) -> Result<Self> {
+    /// A decoder for `rows` sequences at once, each of at most `capacity` tokens.
+    pub fn load(
+        weights: &VarBuilder<'_>,
+        config: &LlamaConfig,
+        rows: usize,
+        capacity: usize,
+    ) -> Result<Self> {
         if config.rope_scaling.is_some() {
             bail!("this example does not scale its rotary embedding, as the model asks");
         }
@@ -51,7 +58,7 @@ impl Decoder {
             _ => linear_no_bias(width, words, weights.pp("lm_head"))?,
         };
         let layer = |index| Layer::load(&weights.pp(format!("model.layers.{index}")), config);
-        let shape = (1, config.num_key_value_heads(), capacity, head_size);
+        let shape = (rows, config.num_key_value_heads(), capacity, head_size);
         Ok(Self {
             embedding,
             layers: (0..config.num_hidden_layers)
@@ -70,14 +77,17 @@ impl Decoder {
         })
     }
 
-    /// Takes `(1, n)` tokens and their `n` positions, and gives the `(1, words)` logits after the last.
+    /// Takes `(rows, n)` tokens and their positions, and gives the `(rows, words)` logits after each row's last.
     pub fn forward(&self, tokens: &Tensor, positions: &Tensor) -> Result<Tensor> {
         // Fixed shapes: rows are picked by a tensor, where `narrow` would bake a position into the graph.
-        let [cos, sin] = &self.rotations;
-        let rotation = [
-            cos.index_select(positions, 0)?,
-            sin.index_select(positions, 0)?,
-        ];
+        let pick = |table: &Tensor| {
+            table.index_select(&positions.flatten_all()?, 0)?.reshape((
+                tokens.dim(0)?,
+                tokens.dim(1)?,
+                (),
+            ))
+        };
+        let rotation = [pick(&self.rotations[0])?, pick(&self.rotations[1])?];
         let step = self.cache.step(positions)?;
 
         let mut x = self.embedding.forward(tokens)?;
@@ -134,23 +144,9 @@ impl Layer {
         };
         let queries = candle_nn::rotary_emb::rope(&by_head(&self.query)?, cos, sin)?;
         let keys = candle_nn::rotary_emb::rope(&by_head(&self.key)?, cos, sin)?;
-        // Fixed shapes: this takes the place of `Tensor::cat` with the earlier keys and values.
-        let (keys, values) = step.append(index, &keys, &by_head(&self.value)?)?;
-
-        // The heads that share a key head are stacked as rows, so the cache is never repeated.
-        let (_, key_heads, capacity, _) = keys.dims4()?;
-        let queries = queries.reshape((batch, key_heads, (), self.head_size))?;
-        let scores = (queries.matmul(&keys.t()?)? / (self.head_size as f64).sqrt())?;
-        // Fixed shapes: the mask hides the part of the cache that is still empty.
-        let scores = scores
-            .reshape(((), tokens, capacity))?
-            .broadcast_add(step.mask())?;
-        let shares = candle_nn::ops::softmax_last_dim(&scores)?;
-        let mixed = shares
-            .reshape((batch, key_heads, (), capacity))?
-            .matmul(&values)?;
-        let mixed = mixed
-            .reshape((batch, (), tokens, self.head_size))?
+        // Fixed shapes: this takes the place of `Tensor::cat` with the earlier keys and values, and of the mask.
+        let mixed = step
+            .attend(index, &queries, &keys, &by_head(&self.value)?)?
             .transpose(1, 2)?;
         self.output.forward(&mixed.reshape((batch, tokens, width))?)
     }
@@ -173,20 +169,28 @@ fn rotations(
     ])
 }
 
-/// Picks the likeliest token each time, and hands it to `take` until that says to stop.
+/// Continues each prompt in a row of its own, always with the likeliest token. `take` gets each row's number and new
+/// token, and says whether that row goes on.
 pub fn generate(
-    prompt: &[u32],
+    prompts: &[Vec<u32>],
     cache: &KvCache,
     device: &Device,
     mut forward: impl FnMut(&Tensor, &Tensor) -> Result<Tensor>,
-    mut take: impl FnMut(u32) -> Result<bool>,
+    mut take: impl FnMut(usize, u32) -> Result<bool>,
 ) -> Result<()> {
-    let mut tokens = Tensor::new(prompt, device)?.unsqueeze(0)?;
-    loop {
-        let positions = cache.advance(tokens.dim(1)?)?;
-        tokens = forward(&tokens, &positions)?.argmax_keepdim(1)?;
-        if !take(tokens.reshape(())?.to_scalar()?)? {
-            return Ok(());
+    let mut rows = prompts.to_vec();
+    while let Some(longest @ 1..) = rows.iter().map(Vec::len).max() {
+        // Shorter rows are padded at their start, so that the last column has each row's newest token.
+        let padded = rows
+            .iter()
+            .flat_map(|row| repeat_n(&0, longest - row.len()).chain(row));
+        let tokens = Tensor::from_vec(padded.copied().collect(), (rows.len(), longest), device)?;
+        let positions = cache.advance_rows(&Vec::from_iter(rows.iter().map(Vec::len)))?;
+        let likeliest = forward(&tokens, &positions)?.argmax(1)?.to_vec1()?;
+        for (index, (row, token)) in rows.iter_mut().zip(likeliest).enumerate() {
+            let goes_on = !row.is_empty() && take(index, token)?;
+            *row = Vec::from_iter(goes_on.then_some(token));
         }
     }
+    Ok(())
 }

@@ -2,15 +2,22 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_char};
+use std::hash::Hash;
 use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
 
-use super::call::Call;
+use super::call::{Call, Ended};
 use super::gate::Gate;
-use super::products::Product;
-use super::recorder::Recorder;
+use super::log::{Extent, Trace};
+use super::operation::Operation;
 use super::stream::{Context, PER_THREAD};
 use super::symbols::Forward;
-use super::{Address, CAPTURE_INVALIDATED, Handle, OUT_OF_MEMORY, SUCCESS, Status, events, heap};
+use super::{
+    Address, CAPTURE_INVALIDATED, Handle, OUT_OF_MEMORY, SUCCESS, Status, events, heap, outside,
+};
+use crate::NotGraphable;
+use crate::program::{Access, Product};
 
 thread_local! {
     /// It has no destructor, so hooks can use it while the thread ends.
@@ -19,7 +26,7 @@ thread_local! {
 }
 
 /// Whether the hooks see the free of what `allocate` gives.
-pub(crate) fn see<T, E>(allocate: impl FnOnce() -> Result<T, E>) -> Result<bool, E> {
+pub(super) fn see<T, E>(allocate: impl FnOnce() -> Result<T, E>) -> Result<bool, E> {
     HAS_FREED.set(false);
     drop(allocate()?);
     Ok(HAS_FREED.get())
@@ -31,9 +38,37 @@ fn with_call<T>(action: impl FnOnce(&mut Call) -> T) -> Option<T> {
     CALL.with(|call| call.try_borrow_mut().ok()?.as_mut().map(action))
 }
 
-/// Makes `call` this thread's, and gives the one that was.
-pub(crate) fn replace_call(call: Option<Call>) -> Option<Call> {
-    CALL.with_borrow_mut(|current| std::mem::replace(&mut **current, call))
+/// Runs `work` inside `call`, and ends that even after a panic. This thread is in no other call.
+pub(crate) fn run<T>(call: Call, work: impl FnOnce() -> T) -> (thread::Result<T>, Ended) {
+    CALL.with_borrow_mut(|current| **current = Some(call));
+    let result = catch_unwind(AssertUnwindSafe(work));
+    let call = CALL.with_borrow_mut(|current| current.take());
+    (result, call.expect("it was put there above").end())
+}
+
+/// Starts the log of this thread's call, which records nothing. `inputs` are taken to be temporaries of the call.
+pub(crate) fn start_log(inputs: &[Extent], is_guarded: bool) -> cuda_graph::Result<()> {
+    with_call(|call| call.start_log(inputs, is_guarded)).expect("this thread is in a call")
+}
+
+/// `outputs` are the whole of some tensors that were made since the log's start.
+pub(crate) fn finish_log(outputs: &[Extent]) -> Trace {
+    (with_call(|call| call.finish_log(outputs)).flatten()).expect("this thread has started a log")
+}
+
+/// Makes the driver serve the rest of this call's allocations.
+pub(crate) fn leave_heap() {
+    with_call(Call::leave_heap);
+}
+
+#[inline]
+pub(super) fn end_hook() {
+    with_call(Call::keep_guard);
+}
+
+/// Notes that this thread's call has done something that a replay would lack.
+fn refuse(reason: impl FnOnce() -> NotGraphable) {
+    with_call(|call| call.refuse(reason));
 }
 
 pub(crate) fn is_in_call() -> bool {
@@ -48,6 +83,7 @@ pub(crate) fn without_recording<T>(work: impl FnOnce() -> T) -> T {
             with_call(|call| call.set_recording(self.0));
         }
     }
+    refuse(|| NotGraphable::other("it calls a wrapper from Traced::without_graphs"));
     let _restore = with_call(|call| Restore(call.set_recording(false)));
     work()
 }
@@ -57,27 +93,57 @@ pub(super) fn flush() {
     with_call(Call::flush);
 }
 
-/// Makes a call once all earlier work has been issued.
+/// Makes a call once all earlier work has been issued. It only sets something up or asks something, so a replay can do
+/// without it.
 pub(super) fn after_flush(forward: Forward<'_>) -> Status {
     flush();
     forward()
 }
 
+/// The same for a call that a replay would lack.
+pub(super) fn unrepeatable(forward: Forward<'_>) -> Status {
+    refuse(|| {
+        NotGraphable::other(
+            "it waits for the GPU, or uses events, graphs or memory of its own; use Traced",
+        )
+    });
+    after_flush(forward)
+}
+
 /// The same for a call after which the GPU is idle.
 pub(super) fn wait(forward: Forward<'_>) -> Status {
     with_call(Call::start_with_short_chunks);
-    after_flush(forward)
+    unrepeatable(forward)
 }
 
 /// The same for a download. It fails once work has been lost, so that the closure never sees junk.
 pub(super) fn download(forward: Forward<'_>) -> Status {
+    refuse(|| NotGraphable::Downloads);
     wait(&|| unless_failed(forward, CAPTURE_INVALIDATED))
 }
 
 /// The same for a call of cuRAND.
 pub(super) fn random(forward: Forward<'_>) -> Status {
+    refuse(|| NotGraphable::RandomNumbers);
     with_call(Call::note_random);
     after_flush(forward)
+}
+
+/// The same for a call of a library that uses only its operands, and that `issue` makes again with other ones.
+/// `describe` gives its stream and its operands, and `settings` tells it from other calls.
+pub(super) fn library<const N: usize>(
+    forward: Forward<'_>,
+    describe: impl FnOnce() -> (Handle, [(Address, Access); N]),
+    settings: impl Hash,
+    issue: impl Fn([Address; N]) -> Status,
+) -> Status {
+    with_call(|call| call.log_library(describe, settings, issue));
+    after_flush(forward)
+}
+
+/// The same for an allocation that no stream orders.
+pub(super) fn allocate_now(forward: Forward<'_>) -> Status {
+    unrepeatable(&|| taking_memory(forward))
 }
 
 /// The same for a call of the driver or the runtime that takes memory on the GPU.
@@ -104,14 +170,14 @@ fn unless_failed(forward: Forward<'_>, otherwise: Status) -> Status {
     }
 }
 
-/// Records an operation of the driver's if `add` can, and otherwise forwards it.
+/// Records an operation of the driver's if it can, and otherwise forwards it.
+///
+/// # Safety
+/// The operation's pointers are valid, and its function is loaded.
 #[inline]
-pub(super) fn record(
-    stream: Handle,
-    forward: Forward<'_>,
-    add: impl FnOnce(&mut Recorder) -> bool,
-) -> Status {
-    match with_call(|call| call.record(stream, add)) {
+pub(super) unsafe fn record(stream: Handle, forward: Forward<'_>, operation: Operation) -> Status {
+    // SAFETY: the caller's promise.
+    match with_call(|call| unsafe { call.record(stream, operation) }) {
         None => forward(),
         Some(true) => SUCCESS,
         Some(false) => unless_failed(forward, CAPTURE_INVALIDATED),
@@ -119,39 +185,52 @@ pub(super) fn record(
 }
 
 /// The same for the runtime. Once work has been lost, the operation is left out, since its inputs may be junk.
-pub(super) fn record_quietly(
+///
+/// # Safety
+/// As for [`record`].
+pub(super) unsafe fn record_quietly(
     stream: Handle,
     forward: Forward<'_>,
-    add: impl FnOnce(&mut Recorder) -> bool,
+    operation: Operation,
 ) -> Status {
-    match with_call(|call| call.record(stream, add)) {
+    // SAFETY: the caller's promise.
+    match with_call(|call| unsafe { call.record(stream, operation) }) {
         Some(true) => SUCCESS,
         _ => unless_failed(forward, SUCCESS),
     }
 }
 
-/// `describe` gives the product and its stream.
+/// `describe` gives the product and its stream, and `addresses` are those of its matrices.
 pub(super) fn multiply(
     forward: Forward<'_>,
+    addresses: [Address; 3],
     describe: impl FnOnce() -> Option<(Product, Handle)>,
 ) -> Status {
-    match with_call(|call| call.multiply(describe)) {
+    match with_call(|call| call.multiply(addresses, describe)) {
         Some(true) => SUCCESS,
         _ => forward(),
     }
 }
 
-pub(super) fn allocate(
-    address: &mut Address,
+/// # Safety
+/// `address` is valid for writes, and `forward` writes it.
+pub(super) unsafe fn allocate(
+    address: *mut Address,
     bytes: usize,
     stream: Handle,
     forward: Forward<'_>,
 ) -> Status {
     if let Some(block) = with_call(|call| call.allocate(bytes, stream)).flatten() {
-        *address = block;
+        // SAFETY: the caller's promise.
+        unsafe { address.write(block) };
         return SUCCESS;
     }
-    taking_memory(forward)
+    let status = taking_memory(forward);
+    if status == SUCCESS {
+        // SAFETY: the caller's promise.
+        with_call(|call| call.note_allocation(unsafe { address.read() }, bytes));
+    }
+    status
 }
 
 pub(super) fn free(address: Address, stream: Handle, forward: Forward<'_>) -> Status {
@@ -159,13 +238,14 @@ pub(super) fn free(address: Address, stream: Handle, forward: Forward<'_>) -> St
     if with_call(|call| call.free(address, stream)) == Some(true) {
         return SUCCESS;
     }
+    outside::note_free(address);
     heap::give_back(address, stream).unwrap_or_else(forward)
 }
 
 /// A free that names no stream. For memory that was allocated in a stream's order, CUDA takes its work to be done.
 pub(super) fn free_now(address: Address, forward: Forward<'_>) -> Status {
-    flush();
-    heap::give_back(address, PER_THREAD).unwrap_or_else(forward)
+    outside::note_free(address);
+    unrepeatable(&|| heap::give_back(address, PER_THREAD).unwrap_or_else(forward))
 }
 
 /// Destroys something, which makes CUDA wait for the whole device, as soon as that breaks no guard.

@@ -5,31 +5,36 @@ use std::ffi::{c_char, c_void};
 use cuda_graph::LaunchConfig;
 
 use super::current::{
-    after_flush, allocate, download, free, free_now, record, taking_memory, wait,
+    after_flush, allocate, allocate_now, download, free, free_now, record, taking_memory,
+    unrepeatable, wait,
 };
-use super::functions::{Function, forget_functions};
+use super::functions::{Function, forget_functions, note_module};
+use super::operation::Operation;
 use super::symbols::hooks;
-use super::{Address, CAPTURE_UNSUPPORTED, Handle, Status, current, gate};
+use super::{Address, CAPTURE_UNSUPPORTED, Handle, SUCCESS, Status, current, gate};
 
 hooks! {
     fn cuMemAllocAsync(address: *mut Address, bytes: usize, stream: Handle) =>
-        |forward| allocate(&mut *address, bytes, stream, forward);
+        |forward| allocate(address, bytes, stream, forward);
     fn cuMemFreeAsync(address: Address, stream: Handle) => |forward| free(address, stream, forward);
     fn cuMemFree_v2(address: Address) => |forward| free_now(address, forward);
 
     fn cuLaunchKernel(
         function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        shared: u32, stream: Handle, arguments: *const *const u8, extra: *mut *mut c_void,
-    ) => |forward| record(stream, forward, |recorder| {
+        shared_bytes: u32, stream: Handle, arguments: *const *const u8, extra: *mut *mut c_void,
+    ) => |forward| {
+        if !extra.is_null() {
+            return unrepeatable(forward);
+        }
         let config = LaunchConfig::new([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        extra.is_null() && recorder.launch(Function::Driver(function), config, shared, arguments)
-    });
+        record(stream, forward, Operation::Launch { function: Function::Driver(function), config, shared_bytes, arguments })
+    };
     fn cuMemcpyHtoDAsync_v2(target: Address, source: *const u8, bytes: usize, stream: Handle) =>
-        |forward| record(stream, forward, |recorder| recorder.upload(target, source, bytes));
+        |forward| record(stream, forward, Operation::Upload { target, source, bytes });
     fn cuMemcpyDtoDAsync_v2(target: Address, source: Address, bytes: usize, stream: Handle) =>
-        |forward| record(stream, forward, |recorder| recorder.copy(target, source, bytes));
+        |forward| record(stream, forward, Operation::Copy { target, source, bytes });
     fn cuMemsetD8Async(target: Address, value: u8, bytes: usize, stream: Handle) =>
-        |forward| record(stream, forward, |recorder| recorder.fill(target, value, bytes));
+        |forward| record(stream, forward, Operation::Fill { target, value, bytes });
 
     fn cuEventCreate(event: *mut Handle, flags: u32) => |forward| current::create_event(event, flags, forward);
     fn cuEventDestroy_v2(event: Handle) => |forward| current::destroy_event(event, forward);
@@ -42,31 +47,37 @@ hooks! {
     fn cuEventSynchronize(event: Handle) => wait;
     fn cuCtxSynchronize() => |forward| wait(&|| gate::without_guards(forward).unwrap_or(CAPTURE_UNSUPPORTED));
 
+    fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) => after_flush;
+    fn cuStreamIsCapturing(stream: Handle, status: *mut u32) => after_flush;
+    fn cuModuleLoad(module: *mut Handle, path: Handle) => taking_memory;
+    fn cuModuleLoadData(module: *mut Handle, image: *const c_char) => |forward| {
+        let status = taking_memory(forward);
+        if status == SUCCESS {
+            note_module(*module, image);
+        }
+        status
+    };
     fn cuModuleUnload(module: Handle) => |_| current::destroy(move || {
-        forget_functions();
+        forget_functions(module);
         real::cuModuleUnload(module)
     });
     // The libraries' handles that use the stream may still be waiting to be destroyed.
     fn cuStreamDestroy_v2(stream: Handle) => |_| current::destroy(move || real::cuStreamDestroy_v2(stream));
 
-    fn cuEventQuery(event: Handle) => after_flush;
-    fn cuEventRecord(event: Handle, stream: Handle) => after_flush;
-    fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) => after_flush;
-    fn cuGraphLaunch(exec: Handle, stream: Handle) => after_flush;
-    fn cuLaunchHostFunc(stream: Handle, function: Handle, data: Handle) => after_flush;
-    fn cuMemAllocFromPoolAsync(address: *mut Address, bytes: usize, pool: Handle, stream: Handle) => taking_memory;
-    fn cuMemAllocManaged(address: *mut Address, bytes: usize, flags: u32) => after_flush;
-    fn cuMemAlloc_v2(address: *mut Address, bytes: usize) => taking_memory;
-    fn cuMemFreeHost(pointer: Handle) => after_flush;
-    fn cuMemHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => after_flush;
-    fn cuMemcpyDtoD_v2(target: Address, source: Address, bytes: usize) => after_flush;
-    fn cuMemcpyHtoD_v2(target: Address, source: *const u8, bytes: usize) => after_flush;
-    fn cuMemcpyPeerAsync(target: Address, to: Handle, source: Address, from: Handle, bytes: usize, stream: Handle) => after_flush;
-    fn cuMemsetD8_v2(target: Address, value: u8, bytes: usize) => after_flush;
-    fn cuModuleLoad(module: *mut Handle, path: Handle) => taking_memory;
-    fn cuModuleLoadData(module: *mut Handle, image: Handle) => taking_memory;
-    fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) => after_flush;
-    fn cuStreamIsCapturing(stream: Handle, status: *mut u32) => after_flush;
-    fn cuStreamQuery(stream: Handle) => after_flush;
-    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => after_flush;
+    fn cuEventQuery(event: Handle) => unrepeatable;
+    fn cuEventRecord(event: Handle, stream: Handle) => unrepeatable;
+    fn cuGraphLaunch(exec: Handle, stream: Handle) => unrepeatable;
+    fn cuLaunchHostFunc(stream: Handle, function: Handle, data: Handle) => unrepeatable;
+    fn cuMemAllocFromPoolAsync(address: *mut Address, bytes: usize, pool: Handle, stream: Handle) => allocate_now;
+    fn cuMemAllocManaged(address: *mut Address, bytes: usize, flags: u32) => unrepeatable;
+    fn cuMemAlloc_v2(address: *mut Address, bytes: usize) => allocate_now;
+    fn cuMemFreeHost(pointer: Handle) => unrepeatable;
+    fn cuMemHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => unrepeatable;
+    fn cuMemcpyDtoD_v2(target: Address, source: Address, bytes: usize) => unrepeatable;
+    fn cuMemcpyHtoD_v2(target: Address, source: *const u8, bytes: usize) => unrepeatable;
+    fn cuMemcpyPeerAsync(target: Address, to: Handle, source: Address, from: Handle, bytes: usize, stream: Handle) => unrepeatable;
+    fn cuMemsetD8_v2(target: Address, value: u8, bytes: usize) => unrepeatable;
+    fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) => unrepeatable;
+    fn cuStreamQuery(stream: Handle) => unrepeatable;
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => unrepeatable;
 }

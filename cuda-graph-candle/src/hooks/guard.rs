@@ -91,6 +91,28 @@ impl Captured {
         unsafe { Graph::launches_of_raw(device, self.0) }
     }
 
+    /// The size of each allocation that it makes.
+    pub(super) fn allocations(&self) -> Result<Vec<usize>> {
+        let (mut count, mut sizes) = (0, Vec::new());
+        // SAFETY: the graph is ours, each output is a valid place, and zeros are valid for CUDA's structs.
+        unsafe {
+            cuda!(cudaGraphGetNodes(self.0, ptr::null_mut(), &mut count))?;
+            let mut nodes = vec![ptr::null_mut(); count];
+            if count > 0 {
+                cuda!(cudaGraphGetNodes(self.0, nodes.as_mut_ptr(), &mut count))?;
+            }
+            for node in nodes {
+                let (mut kind, mut parameters) = (std::mem::zeroed(), std::mem::zeroed());
+                cuda!(cudaGraphNodeGetType(node, &mut kind))?;
+                if kind == sys::cudaGraphNodeType::cudaGraphNodeTypeMemAlloc {
+                    cuda!(cudaGraphMemAllocNodeGetParams(node, &mut parameters))?;
+                    sizes.push(parameters.bytesize);
+                }
+            }
+        }
+        Ok(sizes)
+    }
+
     /// Runs it once. The core refuses it if it copies pageable memory, which its owner may have reused by now.
     pub(super) fn launch(self, stream: &Stream) -> Result<()> {
         // SAFETY: the graph is ours, and is launched where the code that was captured meant its work to go.

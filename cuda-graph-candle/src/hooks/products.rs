@@ -4,6 +4,7 @@
 //! arguments are seen, and afterwards its launches are only copied.
 
 use std::ffi::c_void;
+use std::num::NonZeroUsize;
 use std::ptr;
 
 use candle_core::cuda::cudarc::cublas::sys as cublas;
@@ -11,10 +12,11 @@ use cuda_graph::{Device, Error, Launch, Result, Stream};
 use lru::LruCache;
 use rustc_hash::FxBuildHasher;
 
-use super::guard::Capture;
+use super::guard::{Capture, Captured};
 use super::libraries::real;
 use super::{Address, Handle, SUCCESS, current};
 use crate::TracedStats;
+use crate::program::{ALIGNMENT, Matrix, Product, Shape};
 
 /// Enough for a model with a hundred products at each of 256 lengths. Each takes a kilobyte or two of host memory.
 const MOST_REMEMBERED: usize = 1 << 15;
@@ -25,32 +27,8 @@ unsafe extern "C" {
     fn cublasSetMathMode(handle: Handle, mode: u32) -> u32;
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Shape {
-    pub(super) transposes: [u32; 2],
-    pub(super) sizes: [i32; 3],
-    pub(super) batch: i32,
-    pub(super) compute: u32,
-    pub(super) algorithm: i32,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Matrix {
-    pub(super) address: Address,
-    pub(super) element: u32,
-    pub(super) leading: i32,
-    pub(super) stride: i64,
-}
-
-/// All that decides what a call of `cublasGemmStridedBatchedEx` launches.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Product {
-    shape: Shape,
-    matrices: [Matrix; 3],
-    /// The bytes of alpha and beta.
-    scalars: [u32; 2],
-    math_mode: u32,
-}
+/// The addresses of a product's three matrices and of its workspace. With no workspace, cuBLAS allocates one.
+type Addresses = [Address; 4];
 
 impl Product {
     /// A call's product, and its stream. Gives `None` for types and settings that candle does not use.
@@ -109,13 +87,26 @@ impl Product {
     }
 
     /// # Safety
-    /// `handle` is live, and no other thread uses it.
-    unsafe fn issue(&self, handle: Handle) -> Result<()> {
+    /// `handle` is live, no other thread uses it, and `stream` is being captured.
+    unsafe fn issue(
+        &self,
+        handle: Handle,
+        stream: &Stream,
+        [at_a, at_b, at_c, workspace]: Addresses,
+    ) -> Result<()> {
         let (shape, [a, b, c]) = (self.shape, self.matrices);
         let ([transpose_a, transpose_b], [m, n, k]) = (shape.transposes, shape.sizes);
         let [alpha, beta] = self.scalars.each_ref().map(|one| ptr::from_ref(one).cast());
         // SAFETY: the caller's promise. The other arguments are those that the program gave.
         unsafe {
+            // Setting the stream takes the last workspace away.
+            let status = cublas::cublasSetStream_v2(handle as _, stream.as_raw().cast());
+            Error::check_status("cublasSetStream", status as u32)?;
+            if workspace != 0 {
+                let bytes = Products::workspace_bytes(&stream.device());
+                let status = cublas::cublasSetWorkspace_v2(handle as _, workspace as _, bytes);
+                Error::check_status("cublasSetWorkspace", status as u32)?;
+            }
             Error::check_status(
                 "cublasSetMathMode",
                 cublasSetMathMode(handle, self.math_mode),
@@ -123,9 +114,9 @@ impl Product {
             #[rustfmt::skip]
             let status = real::cublasGemmStridedBatchedEx(
                 handle, transpose_a, transpose_b, m, n, k, alpha,
-                a.address, a.element, a.leading, a.stride,
-                b.address, b.element, b.leading, b.stride, beta,
-                c.address, c.element, c.leading, c.stride, shape.batch, shape.compute, shape.algorithm,
+                at_a, a.element, a.leading, a.stride,
+                at_b, b.element, b.leading, b.stride, beta,
+                at_c, c.element, c.leading, c.stride, shape.batch, shape.compute, shape.algorithm,
             );
             Error::check_status("cublasGemmStridedBatchedEx", status)
         }
@@ -134,8 +125,10 @@ impl Product {
 
 pub(super) struct Products {
     /// A product that is no chain of launches, has `None`.
-    known: LruCache<Product, Option<Vec<Launch>>, FxBuildHasher>,
-    /// A handle of our own. With no workspace of its own, a captured handle would allocate one on each launch.
+    known: LruCache<(Product, Addresses), Option<Vec<Launch>>, FxBuildHasher>,
+    /// How much of a workspace each product uses, by the remainders of its addresses.
+    workspaces: LruCache<(Product, [Address; 3]), usize, FxBuildHasher>,
+    /// A handle of our own, whose stream and workspace we can set.
     handle: Handle,
     /// It is only ever captured.
     stream: Stream,
@@ -156,61 +149,89 @@ impl Products {
         })
     }
 
-    /// # Safety
-    /// `workspace` has [`workspace_bytes`](Self::workspace_bytes), which only these products use.
-    pub(super) unsafe fn new(device: &Device, workspace: Address) -> Result<Self> {
+    pub(super) fn new(device: &Device) -> Result<Self> {
         let (stream, mut handle) = (Stream::new(device)?, 0);
         // SAFETY: the output is a valid place.
         Error::check_status("cublasCreate", unsafe {
             real::cublasCreate_v2(&mut handle)
         })?;
-        let products = Self {
-            known: LruCache::unbounded_with_hasher(FxBuildHasher),
+        let most = NonZeroUsize::new(MOST_REMEMBERED).expect("it is not zero");
+        let (mut known, mut workspaces) = (
+            LruCache::unbounded_with_hasher(FxBuildHasher),
+            LruCache::unbounded_with_hasher(FxBuildHasher),
+        );
+        known.resize(most);
+        workspaces.resize(most);
+        Ok(Self {
+            known,
+            workspaces,
             handle,
             stream,
-        };
-        let (stream, bytes) = (
-            products.stream.as_raw().cast(),
-            Self::workspace_bytes(device),
-        );
-        // SAFETY: the caller's promise, and the stream outlives the handle's last product. Setting it resets the workspace.
-        unsafe {
-            Error::check_status(
-                "cublasSetStream",
-                cublas::cublasSetStream_v2(handle as _, stream) as u32,
-            )?;
-            let status = cublas::cublasSetWorkspace_v2(handle as _, workspace as _, bytes);
-            Error::check_status("cublasSetWorkspace", status as u32)?;
-        }
-        Ok(products)
+        })
     }
 
-    /// The launches of `product`, if it can be recorded.
+    /// The launches of `product`, if it can be recorded. They may use [`workspace_bytes`](Self::workspace_bytes) at the
+    /// last address.
     ///
     /// # Safety
     /// The caller holds a permit of the gate.
     pub(super) unsafe fn launches(
         &mut self,
         product: Product,
+        addresses: Addresses,
         stats: &mut TracedStats,
     ) -> Option<&[Launch]> {
-        if self.known.len() > MOST_REMEMBERED {
-            self.known.pop_lru();
-        }
         let (stream, handle) = (&self.stream, self.handle);
-        let capture = || {
-            // SAFETY: the caller's promise; the stream and the handle are ours.
-            let (captured, issued) =
-                unsafe { Capture::of(stream.as_raw(), || product.issue(handle)) }?;
+        let launches = || {
             stats.products_captured += 1;
-            issued.and_then(|()| captured.launches(&stream.device()))
+            // SAFETY: the caller's promise; the stream and the handle are ours.
+            unsafe { capture(product, handle, stream, addresses) }?.launches(&stream.device())
         };
         // After an error the program's own call reports it, and the next call tries again.
         self.known
-            .try_get_or_insert(product, capture)
+            .try_get_or_insert((product, addresses), launches)
             .ok()?
             .as_deref()
     }
+
+    /// How much of a workspace `product` uses, if it uses one. A captured handle that has none allocates just that.
+    ///
+    /// # Safety
+    /// As for [`launches`](Self::launches).
+    pub(super) unsafe fn workspace_used(
+        &mut self,
+        product: Product,
+        [a, b, c]: [Address; 3],
+    ) -> Option<usize> {
+        let (stream, handle) = (&self.stream, self.handle);
+        let used = || {
+            // SAFETY: as above.
+            let sizes = unsafe { capture(product, handle, stream, [a, b, c, 0]) }?.allocations()?;
+            Ok::<_, Error>(match sizes[..] {
+                [bytes] => bytes,
+                _ => Self::workspace_bytes(&stream.device()),
+            })
+        };
+        let key = (
+            product,
+            [a, b, c].map(|address| address % ALIGNMENT as Address),
+        );
+        self.workspaces.try_get_or_insert(key, used).ok().copied()
+    }
+}
+
+/// # Safety
+/// The caller holds a permit of the gate, and no other thread uses the handle or the stream.
+unsafe fn capture(
+    product: Product,
+    handle: Handle,
+    stream: &Stream,
+    addresses: Addresses,
+) -> Result<Captured> {
+    // SAFETY: the caller's promise.
+    let (captured, issued) =
+        unsafe { Capture::of(stream.as_raw(), || product.issue(handle, stream, addresses)) }?;
+    issued.map(|()| captured)
 }
 
 impl Drop for Products {

@@ -6,10 +6,13 @@
 use std::cell::Cell;
 
 use cuda_graph::LaunchConfig;
-use cuda_graph::sys::dim3;
+use cuda_graph::sys::{cudaMemcpyKind, dim3};
 
-use super::current::{after_flush, allocate, free, free_now, record_quietly, taking_memory};
+use super::current::{
+    after_flush, allocate, allocate_now, free, free_now, record_quietly, unrepeatable,
+};
 use super::functions::Function;
+use super::operation::Operation;
 use super::stream::PER_THREAD;
 use super::symbols::{Forward, hooks};
 use super::{Address, CAPTURE_UNSUPPORTED, Handle, Status, gate};
@@ -28,43 +31,46 @@ hooks! {
         |forward| launch(Function::Symbol(symbol), [grid, block], arguments, shared, own(stream), forward);
 
     fn cudaMemsetAsync(target: Address, value: i32, bytes: usize, stream: Handle) =>
-        |forward| record_quietly(stream, forward, |recorder| recorder.fill(target, value as u8, bytes));
+        |forward| record_quietly(stream, forward, Operation::Fill { target, value: value as u8, bytes });
     fn cudaMemsetAsync_ptsz(target: Address, value: i32, bytes: usize, stream: Handle) =>
-        |forward| record_quietly(own(stream), forward, |recorder| recorder.fill(target, value as u8, bytes));
+        |forward| record_quietly(own(stream), forward, Operation::Fill { target, value: value as u8, bytes });
+
+    fn cudaMemcpyAsync(target: Address, source: Address, bytes: usize, kind: u32, stream: Handle) =>
+        |forward| copy([target, source], bytes, kind, stream, forward);
+    fn cudaMemcpyAsync_ptsz(target: Address, source: Address, bytes: usize, kind: u32, stream: Handle) =>
+        |forward| copy([target, source], bytes, kind, own(stream), forward);
 
     fn cudaMallocAsync(address: *mut Address, bytes: usize, stream: Handle) =>
-        |forward| allocate(&mut *address, bytes, stream, &clearing_errors(forward));
+        |forward| allocate(address, bytes, stream, &clearing_errors(forward));
     fn cudaMallocAsync_ptsz(address: *mut Address, bytes: usize, stream: Handle) =>
-        |forward| allocate(&mut *address, bytes, own(stream), &clearing_errors(forward));
-    fn cudaMalloc(address: *mut Address, bytes: usize) => |forward| taking_memory(&clearing_errors(forward));
+        |forward| allocate(address, bytes, own(stream), &clearing_errors(forward));
+    fn cudaMalloc(address: *mut Address, bytes: usize) => |forward| allocate_now(&clearing_errors(forward));
     fn cudaFreeAsync(address: Address, stream: Handle) => |forward| free(address, stream, forward);
     fn cudaFreeAsync_ptsz(address: Address, stream: Handle) => |forward| free(address, own(stream), forward);
     fn cudaFree(address: Address) => |forward| free_now(address, forward);
 
     fn cudaDeviceSynchronize() =>
-        |forward| after_flush(&|| gate::without_guards(forward).unwrap_or(CAPTURE_UNSUPPORTED));
+        |forward| unrepeatable(&|| gate::without_guards(forward).unwrap_or(CAPTURE_UNSUPPORTED));
 
-    fn cudaEventQuery(event: Handle) => after_flush;
-    fn cudaEventRecord(event: Handle, stream: Handle) => after_flush;
-    fn cudaEventRecord_ptsz(event: Handle, stream: Handle) => after_flush;
-    fn cudaEventSynchronize(event: Handle) => after_flush;
-    fn cudaFreeHost(pointer: Handle) => after_flush;
+    fn cudaEventQuery(event: Handle) => unrepeatable;
+    fn cudaEventRecord(event: Handle, stream: Handle) => unrepeatable;
+    fn cudaEventRecord_ptsz(event: Handle, stream: Handle) => unrepeatable;
+    fn cudaEventSynchronize(event: Handle) => unrepeatable;
+    fn cudaFreeHost(pointer: Handle) => unrepeatable;
     fn cudaFuncSetAttribute(symbol: Handle, attribute: u32, value: i32) => after_flush;
-    fn cudaHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => after_flush;
-    fn cudaMallocHost(pointer: *mut Handle, bytes: usize) => after_flush;
-    fn cudaMallocManaged(address: *mut Address, bytes: usize, flags: u32) => after_flush;
-    fn cudaMemcpy(target: Handle, source: Handle, bytes: usize, kind: u32) => after_flush;
-    fn cudaMemcpy_ptds(target: Handle, source: Handle, bytes: usize, kind: u32) => after_flush;
-    fn cudaMemcpyAsync(target: Handle, source: Handle, bytes: usize, kind: u32, stream: Handle) => after_flush;
-    fn cudaMemcpyAsync_ptsz(target: Handle, source: Handle, bytes: usize, kind: u32, stream: Handle) => after_flush;
-    fn cudaMemset(target: Address, value: i32, bytes: usize) => after_flush;
-    fn cudaMemset_ptds(target: Address, value: i32, bytes: usize) => after_flush;
-    fn cudaStreamQuery(stream: Handle) => after_flush;
-    fn cudaStreamQuery_ptsz(stream: Handle) => after_flush;
-    fn cudaStreamSynchronize(stream: Handle) => after_flush;
-    fn cudaStreamSynchronize_ptsz(stream: Handle) => after_flush;
-    fn cudaStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => after_flush;
-    fn cudaStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) => after_flush;
+    fn cudaHostAlloc(pointer: *mut Handle, bytes: usize, flags: u32) => unrepeatable;
+    fn cudaMallocHost(pointer: *mut Handle, bytes: usize) => unrepeatable;
+    fn cudaMallocManaged(address: *mut Address, bytes: usize, flags: u32) => unrepeatable;
+    fn cudaMemcpy(target: Handle, source: Handle, bytes: usize, kind: u32) => unrepeatable;
+    fn cudaMemcpy_ptds(target: Handle, source: Handle, bytes: usize, kind: u32) => unrepeatable;
+    fn cudaMemset(target: Address, value: i32, bytes: usize) => unrepeatable;
+    fn cudaMemset_ptds(target: Address, value: i32, bytes: usize) => unrepeatable;
+    fn cudaStreamQuery(stream: Handle) => unrepeatable;
+    fn cudaStreamQuery_ptsz(stream: Handle) => unrepeatable;
+    fn cudaStreamSynchronize(stream: Handle) => unrepeatable;
+    fn cudaStreamSynchronize_ptsz(stream: Handle) => unrepeatable;
+    fn cudaStreamWaitEvent(stream: Handle, event: Handle, flags: u32) => unrepeatable;
+    fn cudaStreamWaitEvent_ptsz(stream: Handle, event: Handle, flags: u32) => unrepeatable;
 }
 
 // These are the program's own runtime, which need not be the copy that the core has loaded. Calling them also keeps
@@ -100,11 +106,49 @@ unsafe fn launch(
     forward: Forward<'_>,
 ) -> Status {
     let [grid, block] = sizes.map(|dim3 { x, y, z }| [x, y, z]);
-    let shared = shared.try_into().unwrap_or(u32::MAX);
-    record_quietly(stream, forward, |recorder| {
-        // SAFETY: the caller's promise.
-        unsafe { recorder.launch(function, LaunchConfig::new(grid, block), shared, arguments) }
-    })
+    let (config, shared_bytes) = (
+        LaunchConfig::new(grid, block),
+        shared.try_into().unwrap_or(u32::MAX),
+    );
+    // SAFETY: the caller's promise.
+    unsafe {
+        record_quietly(
+            stream,
+            forward,
+            Operation::Launch {
+                function,
+                config,
+                shared_bytes,
+                arguments,
+            },
+        )
+    }
+}
+
+/// # Safety
+/// As for `cudaMemcpyAsync`.
+unsafe fn copy(
+    [target, source]: [Address; 2],
+    bytes: usize,
+    kind: u32,
+    stream: Handle,
+    forward: Forward<'_>,
+) -> Status {
+    let operation = match cudaMemcpyKind(kind as _) {
+        cudaMemcpyKind::cudaMemcpyDeviceToDevice => Operation::Copy {
+            target,
+            source,
+            bytes,
+        },
+        cudaMemcpyKind::cudaMemcpyHostToDevice => Operation::Upload {
+            target,
+            source: source as _,
+            bytes,
+        },
+        _ => return unrepeatable(forward),
+    };
+    // SAFETY: the caller's promise.
+    unsafe { record_quietly(stream, forward, operation) }
 }
 
 /// The driver's function for a `__global__` symbol.

@@ -63,7 +63,9 @@ pub(super) type Forward<'a> = &'a dyn Fn() -> super::Status;
 /// Calls a handler. Passing it through here tells the compiler the type of its parameter.
 #[inline(always)]
 pub(super) fn apply<T>(handler: impl FnOnce(Forward<'_>) -> T, forward: Forward<'_>) -> T {
-    handler(forward)
+    let result = handler(forward);
+    super::current::end_hook();
+    result
 }
 
 pub(super) use platform::{define, find};

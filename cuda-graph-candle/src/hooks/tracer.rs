@@ -18,7 +18,7 @@ use crate::TracedStats;
 
 /// One call at a time uses it, on any thread.
 pub(crate) struct Tracer {
-    /// Made by the first call that records.
+    /// Made by the first call that records or keeps a log.
     graphs: Option<Graphs>,
     pub(super) events: Events,
     pub(super) names: FunctionNames,
@@ -35,8 +35,10 @@ unsafe impl Send for Tracer {}
 
 pub(super) struct Graphs {
     pub(super) recorder: Recorder,
-    /// Made for the first matrix product, with the block that is their workspace.
-    pub(super) products: Option<(Products, Address)>,
+    /// Made for the first matrix product.
+    pub(super) products: Option<Products>,
+    /// The block that recorded products use.
+    pub(super) workspace: Option<Address>,
     execs: Execs,
     stream: (StreamName, BorrowedStream<'static>),
 }
@@ -68,25 +70,43 @@ impl Tracer {
         self.heap.bytes()
     }
 
+    /// The size of its heap's empty segments.
+    pub(crate) fn spare_bytes(&self) -> usize {
+        self.heap.spare_bytes()
+    }
+
+    /// Gives its heap's empty segments back, between calls.
+    pub(crate) fn release_spare(&self) {
+        self.heap.release_between_calls();
+    }
+
     pub(super) fn begin_call(&mut self, stream: StreamName, is_recording: bool) -> Result<()> {
-        // SAFETY: the wrapper keeps the stream alive, and no other thread uses it during a call that records.
-        let borrow = || unsafe { Stream::borrow_raw(stream.raw()) }.map(|own| (stream, own));
-        match &mut self.graphs {
-            Some(graphs) if graphs.stream.0 != stream => graphs.stream = borrow()?,
-            None if is_recording => {
-                let stream = borrow()?;
-                self.graphs = Some(Graphs {
-                    recorder: Recorder::new(&stream.1.device())?,
-                    products: None,
-                    execs: Execs::new(),
-                    stream,
-                });
-            }
-            _ => {}
+        if is_recording {
+            self.set_up_graphs(stream)?;
         }
         self.last_stream = Some(stream);
         self.lives.begin_call();
         self.heap.begin_call(stream)
+    }
+
+    pub(super) fn set_up_graphs(&mut self, stream: StreamName) -> Result<()> {
+        // SAFETY: the wrapper keeps the stream alive, and no other thread uses it during a call that has a guard.
+        let borrow = || unsafe { Stream::borrow_raw(stream.raw()) }.map(|own| (stream, own));
+        match &mut self.graphs {
+            Some(graphs) if graphs.stream.0 != stream => graphs.stream = borrow()?,
+            Some(_) => {}
+            None => {
+                let stream = borrow()?;
+                self.graphs = Some(Graphs {
+                    recorder: Recorder::new(&stream.1.device())?,
+                    products: None,
+                    workspace: None,
+                    execs: Execs::new(),
+                    stream,
+                });
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn graphs(&mut self) -> &mut Graphs {
@@ -102,7 +122,7 @@ impl Drop for Tracer {
         current::flush();
         let graphs = self.graphs.take();
         self.heap.context().run(|| {
-            if let Some((_, workspace)) = graphs.and_then(|graphs| graphs.products) {
+            if let Some(workspace) = graphs.and_then(|graphs| graphs.workspace) {
                 heap::give_back(workspace, PER_THREAD);
             }
         });
@@ -114,9 +134,18 @@ impl Graphs {
         &self.stream.1
     }
 
+    /// No guard of this thread's is open.
+    pub(super) fn set_up_products(&mut self) -> Result<&mut Products> {
+        let products = match self.products.take() {
+            Some(products) => products,
+            None => Products::new(&self.stream().device())?,
+        };
+        Ok(self.products.insert(products))
+    }
+
     /// Drops every graph if a module has been unloaded.
     pub(super) fn forget_if_stale(&mut self) {
-        if self.recorder.forget_if_stale() {
+        if self.recorder.functions.forget_if_stale() {
             self.execs = Execs::new();
         }
     }

@@ -1,15 +1,14 @@
 //! A traced call on a GPU.
 
+use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex};
 
 use candle_core::cuda::cudarc::driver::CudaStream;
-use candle_core::cuda::cudarc::driver::sys::CUstreamCaptureStatus;
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{Device, Result};
 
 use super::{TracedStats, UseGraphs};
-use crate::cuda::{cuda_error, is_eager, is_preparing};
 use crate::hooks::{self, Call, PER_THREAD, Tracer};
-use crate::lock;
+use crate::{cuda_error, lock};
 
 pub(super) struct Gpu {
     /// Each call takes one, so there are as many as there have been calls at once.
@@ -28,27 +27,13 @@ impl Gpu {
         let Device::Cuda(cuda) = device else {
             return Ok(None);
         };
-        let stream = cuda.cuda_stream();
-        let obstacle = if is_eager() {
-            Some("CUDA_GRAPH_EAGER is set")
-        } else if !stream.context().has_async_alloc() {
-            Some("this GPU cannot allocate in a stream's order")
-        } else if !hooks::are_linked() {
-            Some("the wrapper needs Linux, and a CUDA runtime that is not linked statically")
-        } else if !hooks::see(|| Tensor::zeros(1, DType::U8, device))? {
-            Some(
-                "candle's calls do not reach the wrapper, which is in another shared library or another version",
-            )
-        } else {
-            None
-        };
-        if let Some(reason) = obstacle {
+        if let Some(reason) = hooks::obstacle(cuda)? {
             note_no_graphs(stats, reason);
             return Ok(None);
         }
         Ok(Some(Self {
             idle: Mutex::default(),
-            stream,
+            stream: cuda.cuda_stream(),
             graphs,
         }))
     }
@@ -61,12 +46,14 @@ impl Gpu {
         if hooks::is_in_call() && self.graphs == UseGraphs::Never {
             return hooks::without_recording(work);
         }
-        if hooks::is_in_call() || is_preparing() || self.is_captured()? {
+        if hooks::is_in_call() || hooks::is_captured(&self.stream)? {
             return work();
         }
-        let running = self.begin(stats)?;
-        let result = work();
-        running.end().map_or(result, |failure| {
+        let (result, ended) = hooks::run(self.begin(stats)?, work);
+        lock(&self.idle).push(ended.tracer);
+        lock(stats).add(&ended.stats);
+        let result = result.unwrap_or_else(|panic| resume_unwind(panic));
+        ended.failure.map_or(result, |failure| {
             Err(cuda_error(failure).context(
                 "only a part of this call's GPU work has run, because some of it could not be recorded. A custom \
                  operation may have waited for the GPU, called cudaMalloc or cudaFree, or copied pageable memory, or \
@@ -75,13 +62,7 @@ impl Gpu {
         })
     }
 
-    /// This also binds the context.
-    fn is_captured(&self) -> Result<bool> {
-        let status = self.stream.capture_status().map_err(cuda_error)?;
-        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
-    }
-
-    fn begin<'a>(&'a self, stats: &'a Mutex<TracedStats>) -> Result<Running<'a>> {
+    fn begin(&self, stats: &Mutex<TracedStats>) -> Result<Call> {
         let (context, stream) = (self.stream.context(), self.stream.cu_stream() as usize);
         let obstacle = match self.graphs {
             UseGraphs::Never => Some("the wrapper is from Traced::without_graphs"),
@@ -101,9 +82,7 @@ impl Gpu {
         let tracer = own.map(|at| idle.remove(at)).or_else(|| idle.pop());
         drop(idle);
         let tracer = tracer.unwrap_or_else(|| Tracer::new(context));
-        let call = Call::begin(tracer, stream, obstacle.is_none()).map_err(cuda_error)?;
-        hooks::replace_call(Some(call));
-        Ok(Running { gpu: self, stats })
+        Call::begin(tracer, stream, obstacle.is_none()).map_err(cuda_error)
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -114,27 +93,5 @@ impl Gpu {
 fn note_no_graphs(stats: &Mutex<TracedStats>, reason: &'static str) {
     if lock(stats).without_graphs.replace(reason).is_none() {
         log::info!("a traced call uses no graphs, because {reason}");
-    }
-}
-
-/// Ends this thread's call, even after a panic.
-struct Running<'a> {
-    gpu: &'a Gpu,
-    stats: &'a Mutex<TracedStats>,
-}
-
-impl Running<'_> {
-    /// Gives the reason if work was lost.
-    fn end(&self) -> Option<cuda_graph::Error> {
-        let (tracer, counts, failure) = hooks::replace_call(None)?.end();
-        lock(&self.gpu.idle).push(tracer);
-        lock(self.stats).add(&counts);
-        failure
-    }
-}
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        self.end();
     }
 }

@@ -1,4 +1,4 @@
-//! Stock decoders in the shapes of published models, with made-up weights.
+//! Stock decoders, and a UNet, in the shapes of published models, with made-up weights.
 
 use std::io::Cursor;
 
@@ -7,6 +7,9 @@ use candle_core::quantized::gguf_file::{self, Value};
 use candle_core::quantized::{GgmlDType, QTensor, ggml_file};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::Activation;
+use candle_transformers::models::stable_diffusion::unet_2d::{
+    BlockConfig, UNet2DConditionModel, UNet2DConditionModelConfig,
+};
 use candle_transformers::models::{gemma3, mamba, qwen3, qwen3_moe};
 use serde_json::{from_value, json};
 
@@ -175,4 +178,23 @@ pub fn mamba((layers, tokens): Size, device: &Device) -> Result<Decoder> {
         }
         model.forward(&tokens.get_on_dim(1, last)?, &mut state)
     }))
+}
+
+/// A small UNet of Stable Diffusion's kind for images of four channels, and a text for it.
+pub fn unet(device: &Device) -> Result<(UNet2DConditionModel, Tensor)> {
+    let block = |out_channels, use_cross_attn| BlockConfig {
+        out_channels,
+        use_cross_attn,
+        attention_head_dim: 4,
+    };
+    let config = UNet2DConditionModelConfig {
+        blocks: vec![block(32, Some(1)), block(64, Some(1)), block(64, None)],
+        layers_per_block: 1,
+        cross_attention_dim: 48,
+        ..Default::default()
+    };
+    let weights = seeded_weights(DType::F32, device);
+    let unet = UNet2DConditionModel::new(weights.clone(), 4, 4, false, config)?;
+    let text = weights.get((1, 12, 48), "text")?;
+    Ok((unet, text))
 }

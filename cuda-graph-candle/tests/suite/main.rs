@@ -1,4 +1,4 @@
-//! The crate's behaviour. With the feature `cuda`, most of `traced` runs on the simulator if there is no GPU. Tests
+//! The crate's behaviour. With the feature `cuda`, most tests run on the simulator if there is no GPU. Tests
 //! that need a real one are ignored, and run with `--include-ignored`.
 
 #[path = "../../examples/common/mod.rs"]
@@ -14,14 +14,12 @@ mod seeded;
 mod stock;
 
 #[cfg(feature = "cuda")]
+mod custom;
+#[cfg(feature = "cuda")]
+mod encoders;
+mod graphed;
+#[cfg(feature = "cuda")]
 mod made_up;
-
-mod calls;
-mod import;
-mod kv_cache;
-mod memory;
-mod models;
-mod refusals;
 #[cfg(feature = "cuda")]
 mod simulated;
 mod support;

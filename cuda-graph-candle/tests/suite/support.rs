@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use cuda_graph_candle::{Graphed, Options, Outputs};
 
-/// Runs a test alone on the GPU or the simulator, since the wrapper watches the whole device's memory. Then checks that
+/// Runs a test alone on the GPU or the simulator, since a guard forbids things to the whole process. Then checks that
 /// candle still works.
 pub fn on_gpu(body: impl FnOnce(&Device) -> Result<()>) {
     cuda_graph_sim::exclusive(|| {
@@ -17,9 +16,34 @@ pub fn on_gpu(body: impl FnOnce(&Device) -> Result<()>) {
     });
 }
 
-/// Defines each test for the CPU, and for the GPU.
-macro_rules! on_both {
+/// Defines tests that run on a GPU, or else on the simulator.
+macro_rules! cuda_tests {
     ($(fn $name:ident($device:ident) $body:block)*) => {$(
+        #[test]
+        #[cfg_attr(not(feature = "cuda"), ignore = "needs the feature `cuda`")]
+        fn $name() {
+            crate::support::on_gpu(|$device| $body);
+        }
+    )*};
+}
+
+/// Defines tests that the simulator cannot run.
+macro_rules! gpu_tests {
+    ($(fn $name:ident($device:ident) $body:block)*) => {$(
+        #[test]
+        #[ignore = "needs a GPU and the feature `cuda`"]
+        fn $name() {
+            crate::support::on_gpu(|$device| $body);
+        }
+    )*};
+}
+
+/// Defines each test for the CPU, and with `cuda_tests` or the macro that is named.
+macro_rules! on_both {
+    ($(fn $name:ident($device:ident) $body:block)*) => {
+        on_both! { cuda_tests: $(fn $name($device) $body)* }
+    };
+    ($tests:ident: $(fn $name:ident($device:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
 
@@ -30,34 +54,11 @@ macro_rules! on_both {
                 body(&candle_core::Device::Cpu).unwrap();
             }
 
-            #[test]
-            #[ignore = "needs a GPU and the feature `cuda`"]
-            fn gpu() {
-                crate::support::on_gpu(body);
-            }
+            crate::support::$tests! { fn gpu(device) { body(device) } }
         }
     )*};
 }
-
-macro_rules! gpu_tests {
-    ($(fn $name:ident($device:ident) $body:block)*) => {$(
-        #[test]
-        #[ignore = "needs a GPU and the feature `cuda`"]
-        fn $name() {
-            crate::support::on_gpu(|$device| $body);
-        }
-    )*};
-}
-pub(crate) use {gpu_tests, on_both};
-
-pub fn wrap<const N: usize, O: Outputs>(
-    device: &Device,
-    options: Options,
-    function: impl FnMut([&Tensor; N]) -> candle_core::Result<O> + Send + 'static,
-) -> Result<Graphed<N, O>> {
-    // SAFETY: each test's function meets the contract, or breaks it in a way that is caught before a replay.
-    Ok(unsafe { Graphed::with_options(device, options, function) }?)
-}
+pub(crate) use {cuda_tests, gpu_tests, on_both};
 
 pub fn vector(value: f32, len: usize, device: &Device) -> candle_core::Result<Tensor> {
     Tensor::from_vec(vec![value; len], len, device)
@@ -79,15 +80,15 @@ pub fn bits(tensor: &Tensor) -> Result<Vec<u32>> {
 
 /// Fills whatever memory has been freed with junk, on the host and on the device.
 pub fn churn(device: &Device) -> Result<()> {
-    let sizes = || (0..600).map(|index| 1 << (index % 18));
+    let count = if cuda_graph_sim::is_simulated() {
+        12
+    } else {
+        600
+    };
+    let sizes = || (0..count).map(|index| 1 << (index % 18));
     let on_host: Vec<Vec<u8>> = sizes().map(|bytes| vec![0xff; bytes]).collect();
     let junk = sizes().map(|len| Tensor::ones(len, DType::F32, device)? * f64::NAN);
     let on_device = junk.collect::<candle_core::Result<Vec<_>>>()?;
     std::hint::black_box((on_host, on_device));
     Ok(device.synchronize()?)
-}
-
-/// How many of `calls` with one set of shapes are launches of a graph.
-pub fn graph_calls(device: &Device, calls: u64) -> u64 {
-    if device.is_cuda() { calls - 2 } else { 0 }
 }

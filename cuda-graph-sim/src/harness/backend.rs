@@ -109,6 +109,16 @@ pub fn reseed(seed: u64) {
     SEED.store(seed, Ordering::Relaxed);
 }
 
+/// From now on, lets a kernel in a graph use memory that was freed and allocated again at the same address, as a GPU does.
+///
+/// That is usually a use after free. It is right for code that compares addresses before each launch, and patches only
+/// those that differ. It has no effect on a GPU.
+pub fn allow_reused_addresses() {
+    if is_simulated() {
+        Lock::take().memory.allows_reused_addresses = true;
+    }
+}
+
 /// Runs `body` as if the host were far ahead of the GPU: a query such as `cudaStreamQuery` reports
 /// work as finished only if some call has waited for that work. It has no effect on a GPU.
 pub fn hold_back<R>(body: impl FnOnce() -> R) -> R {

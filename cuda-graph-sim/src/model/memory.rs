@@ -113,6 +113,8 @@ pub struct Memory {
     pub opened: Vec<(Handle, usize)>,
     /// Apart from the scheduler's, so that allocating does not change a schedule.
     pub junk: Random,
+    /// Whether a kernel's node may use an allocation that is newer than it.
+    pub allows_reused_addresses: bool,
 }
 
 impl Memory {
@@ -125,6 +127,7 @@ impl Memory {
             last_id: 0,
             quarantine,
             quarantined: 0,
+            allows_reused_addresses: false,
             opened: Vec::new(),
             junk: Random(seed),
         }

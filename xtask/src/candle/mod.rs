@@ -26,8 +26,12 @@ pub fn check() -> Result<()> {
     heading("candle: the tests, on the CPU");
     build.cargo("test --locked").run()?;
     heading("candle: the tests, on the simulator");
-    (build.cargo("test --locked --features cuda --lib --test suite -- hooks:: traced::"))
-        .args(["--include-ignored", "--skip", "on_cuda::models"])
+    (build.cargo("test --locked --features cuda --lib --test suite --"))
+        .args(["--skip", "::cpu"])
+        .env("LD_LIBRARY_PATH", build.libraries())
+        .env("CUDA_GRAPH_SIMULATE", "1")
+        .run()?;
+    (build.cargo("test --locked --features cuda --test suite -- --ignored simulated_"))
         .env("LD_LIBRARY_PATH", build.libraries())
         .env("CUDA_GRAPH_SIMULATE", "1")
         .run()?;

@@ -41,6 +41,8 @@ pub(in crate::hooks) struct Request {
     pool: PoolKey,
     /// It includes a gap, so that a pointer to the end of one tensor is never the start of another.
     bytes: usize,
+    /// The size that was asked for.
+    len: usize,
 }
 
 /// The size of a pool's blocks, or 0 if they vary.
@@ -57,6 +59,7 @@ impl Request {
         Self {
             pool: (pool, life),
             bytes: rounded + SMALLEST,
+            len: bytes,
         }
     }
 }
@@ -96,6 +99,27 @@ impl Blocks {
     /// Whether `address` is the start of a block, and if so whether that is one of the [`SMALLEST`].
     pub(super) fn is_smallest(&self, address: Address) -> Option<bool> {
         Some(self.live.get(&address)?.pool.0 == SMALLEST)
+    }
+
+    /// The tensor that `address` lies in, or at the end of.
+    pub(super) fn around(&self, address: Address) -> Option<Range<Address>> {
+        let range = |(&start, request): (&Address, &Request)| start..start + request.len as Address;
+        let at_start = self.live.get_key_value(&address).map(range);
+        at_start.or_else(|| {
+            self.live
+                .iter()
+                .map(range)
+                .find(|block| (block.start..=block.end).contains(&address))
+        })
+    }
+
+    /// The size of the segments that hold no block.
+    pub(super) fn spare_bytes(&self) -> usize {
+        let segments = self.pools.values().flatten();
+        segments
+            .filter(|segment| segment.blocks == 0)
+            .map(Segment::len)
+            .sum()
     }
 
     pub(super) fn free(&mut self, address: Address) {

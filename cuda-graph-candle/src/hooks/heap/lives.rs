@@ -36,7 +36,8 @@ impl Lives {
         self.allocations += 1;
     }
 
-    pub(in crate::hooks) fn freed(&mut self, address: Address) {
-        self.live.remove(&address);
+    /// Says whether this call has allocated it.
+    pub(in crate::hooks) fn freed(&mut self, address: Address) -> bool {
+        self.live.remove(&address).is_some()
     }
 }

@@ -15,6 +15,7 @@ mod blocks;
 mod lives;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
@@ -86,6 +87,16 @@ impl Lease {
     /// The memory that the heap holds, in use or not.
     pub(super) fn bytes(&self) -> usize {
         self.0.lock().blocks.bytes
+    }
+
+    pub(super) fn spare_bytes(&self) -> usize {
+        self.0.lock().blocks.spare_bytes()
+    }
+
+    /// Gives every empty segment back, from outside a call. It binds the context itself.
+    pub(super) fn release_between_calls(&self) {
+        let stream = StreamName::of(PER_THREAD);
+        self.0.context.run(|| self.0.lock().release_spare(stream));
     }
 
     pub(super) fn begin_call(&self, stream: StreamName) -> Result<()> {
@@ -165,9 +176,8 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let (mut state, stream) = (self.0.lock(), StreamName::of(PER_THREAD));
-        state.is_leased = false;
-        self.0.context.run(|| state.release_spare(stream));
+        self.0.lock().is_leased = false;
+        self.release_between_calls();
     }
 }
 
@@ -265,17 +275,23 @@ pub(super) fn is_used() -> bool {
     IS_USED.load(Ordering::Relaxed)
 }
 
-/// Frees a block in the order of `stream`, from outside its heap's own call. Gives `None` for memory of no heap.
-pub(super) fn give_back(address: Address, stream: Handle) -> Option<Status> {
+fn heap_around(address: Address) -> Option<&'static Heap> {
     if !is_used() {
         return None;
     }
     let segments = SEGMENTS.read().unwrap_or_else(PoisonError::into_inner);
     let (_, &(end, heap)) = segments.range(..=address).next_back()?;
-    drop(segments);
-    if address >= end {
-        return None;
-    }
+    (address < end).then_some(heap)
+}
+
+/// Gives `None` for memory of no heap, and otherwise the live block that `address` lies in, if there is one.
+pub(super) fn block_around(address: Address) -> Option<Option<Range<Address>>> {
+    Some(heap_around(address)?.lock().blocks.around(address))
+}
+
+/// Frees a block in the order of `stream`, from outside its heap's own call. Gives `None` for memory of no heap.
+pub(super) fn give_back(address: Address, stream: Handle) -> Option<Status> {
+    let heap = heap_around(address)?;
     let (mut state, stream) = (heap.lock(), StreamName::of(stream));
     let freed = heap.context.run(|| {
         // The driver, too, refuses to free older memory in a capture.

@@ -50,6 +50,7 @@ bodies! {
     cuStreamDestroy_v2(stream: Stream) => sys::cudaStreamDestroy(stream).0;
     cuStreamIsCapturing(stream: Stream, status: *mut sys::cudaStreamCaptureStatus) =>
         sys::cudaStreamIsCapturing(stream, status).0;
+    cuStreamQuery(stream: Stream) => sys::cudaStreamQuery(stream).0;
     cuStreamSynchronize(stream: Stream) => sys::cudaStreamSynchronize(stream).0;
     cuStreamWaitEvent(stream: Stream, event: Event, flags: u32) => sys::cudaStreamWaitEvent(stream, event, flags).0;
     cuEventCreate(event: *mut Event, flags: u32) => sys::cudaEventCreateWithFlags(event, flags).0;

@@ -53,7 +53,7 @@ bodies! {
         give(blas, Box::into_raw(Box::new(Blas { stream: null_mut(), workspace: 0 })))
     };
     cublasDestroy_v2(_: Box<Blas>) => sys::cudaDeviceSynchronize().0;
-    cublasSetStream_v2(blas: &mut Blas, stream: Stream) => give(&mut blas.stream, stream);
+    cublasSetStream_v2(blas: &mut Blas, stream: Stream) => give(blas, Blas { stream, workspace: 0 });
     cublasGetStream_v2(blas: &Blas, stream: *mut Stream) => give(stream, blas.stream);
     cublasSetWorkspace_v2(blas: &mut Blas, workspace: u64) => give(&mut blas.workspace, workspace);
     cublasGetPointerMode_v2(_: &Blas, mode: *mut u32) => give(mode, 0);
@@ -65,16 +65,26 @@ bodies! {
         a: u64, _: u32, leading_a: u32, stride_a: u64, b: u64, _: u32, leading_b: u32, stride_b: u64, _: &f32,
         c: u64, _: u32, leading_c: u32, stride_c: u64, batch: u32
     ) => {
-        // The real one, too, issues more for some sizes than for others.
-        if blas.workspace != 0 && k % 2 == 1 {
-            let _ = sys::cudaMemsetAsync(blas.workspace as _, 0, 4, blas.stream);
+        // The real one, too, needs a workspace for some sizes, and allocates that in a capture if it has none.
+        let (mut workspace, mut status) = (if k % 2 == 1 { blas.workspace } else { 0 }, sys::cudaStreamCaptureStatus::cudaStreamCaptureStatusNone);
+        let _ = sys::cudaStreamIsCapturing(blas.stream, &mut status);
+        let allocates = k % 2 == 1 && workspace == 0 && status.0 != 0;
+        if allocates {
+            let _ = sys::cudaMallocAsync((&raw mut workspace).cast(), 64, blas.stream);
+        }
+        if workspace != 0 {
+            let _ = sys::cudaMemsetAsync(workspace as _, 0, 4, blas.stream);
         }
         let mut words: [u64; 17] = [
             a, transpose_a.into(), leading_a.into(), stride_a, b, transpose_b.into(), leading_b.into(), stride_b,
-            c, 0, leading_c.into(), stride_c, m.into(), n.into(), k.into(), batch.into(), blas.workspace,
+            c, 0, leading_c.into(), stride_c, m.into(), n.into(), k.into(), batch.into(), workspace,
         ];
         let (one, mut argument) = (dim3 { x: 1, y: 1, z: 1 }, words.as_mut_ptr().cast());
-        sys::cudaLaunchKernel(PRODUCT.as_raw(), one, one, &mut argument, 0, blas.stream).0
+        let launched = sys::cudaLaunchKernel(PRODUCT.as_raw(), one, one, &mut argument, 0, blas.stream);
+        if allocates {
+            let _ = sys::cudaFreeAsync(workspace as _, blas.stream);
+        }
+        launched.0
     };
 
     curandCreateGenerator(generator: *mut *mut Generator) =>

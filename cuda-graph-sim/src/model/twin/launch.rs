@@ -181,7 +181,9 @@ impl Launch<'_> {
         }
         // A pointer that the kernel found in memory may rightly be newer than the kernel's node.
         let later = memory.allocated_after(address, self.kernel.last_id);
-        if later.is_some_and(|later| self.kernel.points_into(&later)) {
+        if !memory.allows_reused_addresses
+            && later.is_some_and(|later| self.kernel.points_into(&later))
+        {
             stop(reused(address));
         }
         let home = memory

@@ -6,8 +6,9 @@ use candle_core::cuda::cudarc::driver::{LaunchConfig, PushKernelArg};
 use candle_core::{DType, Device, Tensor, bail};
 use cuda_graph_candle::{Options, Traced};
 
-use super::{count_up, cuda_tests, recording};
-use crate::support::{bits, values, vector, wrap};
+use super::{count_up, recording};
+use crate::graphed::wrap;
+use crate::support::{bits, cuda_tests, values, vector};
 
 cuda_tests! {
     fn a_repeated_call_is_all_graphs_and_only_what_changes_is_patched(device) {
@@ -165,8 +166,9 @@ cuda_tests! {
             })?;
             assert_eq!(values(&y)?, [start + 10.0]);
         }
-        assert_eq!((outer.stats().kernels, inner.stats().kernels), (50, 0));
-        assert_eq!(graphed.stats().graph_calls, 3);
+        // Each outer call has ten additions, and the copy of the nested wrapper's result.
+        assert_eq!((outer.stats().kernels, inner.stats().kernels), (55, 0));
+        assert_eq!(graphed.stats().graph_calls, 2);
         Ok(())
     }
 

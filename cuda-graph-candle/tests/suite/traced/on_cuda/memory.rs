@@ -5,9 +5,9 @@ use candle_core::{DType, Device, Tensor};
 use cuda_graph_candle::Traced;
 use cuda_graph_sim::{Child, Config};
 
-use super::other_code::{cudaFree, cudaMalloc};
-use super::{count_up, cuda_tests, recording};
-use crate::support::{on_gpu, values, vector};
+use super::{count_up, recording};
+use crate::custom::{cudaFree, cudaMalloc};
+use crate::support::{cuda_tests, on_gpu, values, vector};
 
 /// The bytes that candle and the wrappers have from the driver's pool.
 pub fn allocated(device: &Device) -> anyhow::Result<u64> {

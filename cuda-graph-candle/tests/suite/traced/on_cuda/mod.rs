@@ -10,17 +10,6 @@ mod threads;
 use candle_core::{Device, Result, Tensor};
 use cuda_graph_candle::Traced;
 
-/// Defines tests that run on a GPU, or else on the simulator.
-macro_rules! cuda_tests {
-    ($(fn $name:ident($device:ident) $body:block)*) => {$(
-        #[test]
-        fn $name() {
-            crate::support::on_gpu(|$device| $body);
-        }
-    )*};
-}
-use cuda_tests;
-
 /// Adds `steps` to each element, in as many kernels.
 fn count_up(x: &Tensor, steps: usize) -> Result<Tensor> {
     (0..steps).try_fold(x.clone(), |x, _| x + 1.0)

@@ -4,9 +4,6 @@ use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor, Var};
 use candle_nn::{AdamW, Linear, Optimizer, loss, ops};
 use candle_transformers::models::bert::BertModel;
-use candle_transformers::models::stable_diffusion::unet_2d::{
-    BlockConfig, UNet2DConditionModel, UNet2DConditionModelConfig,
-};
 use cuda_graph_candle::{Traced, TracedStats};
 
 use crate::made_up::{self, Size};
@@ -129,16 +126,7 @@ gpu_tests! {
     }
 
     fn a_unet_with_a_changing_timestep(device) {
-        let block = |out_channels, use_cross_attn| BlockConfig { out_channels, use_cross_attn, attention_head_dim: 4 };
-        let config = UNet2DConditionModelConfig {
-            blocks: vec![block(32, Some(1)), block(64, Some(1)), block(64, None)],
-            layers_per_block: 1,
-            cross_attention_dim: 48,
-            ..Default::default()
-        };
-        let weights = seeded_weights(DType::F32, device);
-        let unet = UNet2DConditionModel::new(weights.clone(), 4, 4, false, config)?;
-        let text = weights.get((1, 12, 48), "text")?;
+        let (unet, text) = made_up::unet(device)?;
         compare(device, |step| {
             let mut image = Tensor::randn(0f32, 1.0, (1, 4, 16, 16), device)?;
             // Some samplers take each timestep twice.

@@ -4,9 +4,8 @@ use candle_core::{DType, Device, Result, Tensor};
 use cuda_graph_candle::Traced;
 use fastrand::Rng;
 
-use super::cuda_tests;
-use super::other_code::AddTwice;
-use crate::support::{bits, values};
+use crate::custom::AddTwice;
+use crate::support::{bits, cuda_tests, values};
 
 const PROGRAMS: u64 = 24;
 const CALLS: usize = 7;

@@ -10,9 +10,9 @@ use cuda_graph::sys;
 use cuda_graph_candle::Traced;
 
 use super::memory::allocated;
-use super::other_code::address_of;
-use super::{count_up, cuda_tests, recording};
-use crate::support::{values, vector};
+use super::{count_up, recording};
+use crate::custom::address_of;
+use crate::support::{cuda_tests, values, vector};
 
 /// Calls a model with a product in it, and checks the result.
 fn check_call(traced: &Traced, device: &Device, start: usize) -> Result<()> {

@@ -1,0 +1,126 @@
+//! Models under `Graphed`: a server's traffic, its memory, and a cache's capacity.
+
+use std::sync::Mutex;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use candle_core::{Device, Tensor};
+use cuda_graph_candle::Options;
+
+use crate::models::{self, wrap};
+use crate::pool::Pool;
+use crate::timing::{bits, take_turns};
+use crate::{Ratio, row};
+
+pub fn rows(device: &Device) -> Result<String> {
+    let rates = [serving(1, device)?, serving(32, device)?];
+    let [worst, _] = if rates[0][0] / rates[0][1] > rates[1][0] / rates[1][1] {
+        rates
+    } else {
+        [rates[1], rates[0]]
+    };
+    let mut tsv = row("serving", worst, Ratio::Gain(Some(1.0)));
+    tsv += &row(
+        "frozen_memory",
+        frozen_memory(device)?,
+        Ratio::Cost(Some(1.75)),
+    );
+    tsv += &row(
+        "cache_capacity",
+        cache_capacity(device)?,
+        Ratio::Cost(Some(1.1)),
+    );
+    Ok(tsv)
+}
+
+/// The time for each request, with four threads that read their results. Nothing is prepared, and no round is left out.
+fn serving(most_rows: usize, device: &Device) -> Result<[f64; 2]> {
+    const THREADS: u64 = 4;
+    const ROUNDS: u64 = 4;
+    let requests = if most_rows == 1 { 150 } else { 25 };
+    let minilm = models::minilm(device)?;
+    let (ours, plain) = (wrap(&minilm, device, Options::new())?, Mutex::new(&minilm));
+    device.synchronize()?;
+    let serve = |is_ours: bool, seed: u64| {
+        let (mut random, mut results) = (fastrand::Rng::with_seed(seed), Vec::new());
+        for _ in 0..requests {
+            let shape = (random.usize(1..=most_rows), random.usize(3..=256));
+            let inputs = models::minilm_inputs(shape, &mut random, device)?;
+            let tokens = if is_ours {
+                ours.call(inputs.each_ref())
+            } else {
+                plain.lock().unwrap()(inputs.each_ref())
+            }?;
+            results.push(bits(&tokens.get_on_dim(1, 0)?)?);
+        }
+        anyhow::Ok(results)
+    };
+    let mut seconds = [0.0; 2];
+    for round in 0..ROUNDS {
+        let mut results = Vec::new();
+        for way in [round % 2, 1 - round % 2] {
+            let start = Instant::now();
+            results.push(thread::scope(|scope| {
+                let threads = Vec::from_iter(
+                    (0..THREADS)
+                        .map(|one| scope.spawn(move || serve(way == 0, round * THREADS + one))),
+                );
+                threads
+                    .into_iter()
+                    .map(|one| one.join().unwrap())
+                    .collect::<Result<Vec<_>>>()
+            })?);
+            seconds[way as usize] += start.elapsed().as_secs_f64();
+        }
+        ensure!(results[0] == results[1], "the results differ");
+    }
+    let times = seconds.map(|seconds| seconds * 1e6 / (ROUNDS * THREADS * requests) as f64);
+    println!(
+        "# up to {most_rows} rows: {:.0} against {:.0}; {}",
+        times[0],
+        times[1],
+        ours.stats()
+    );
+    Ok(times)
+}
+
+/// What the wrapper holds for 32 shapes, and the most that plain candle has allocated at once for the largest.
+fn frozen_memory(device: &Device) -> Result<[f64; 2]> {
+    let (minilm, mut random) = (models::minilm(device)?, fastrand::Rng::with_seed(1));
+    let mut shapes =
+        Vec::from_iter((1..=8).flat_map(|rows| [16, 32, 48, 64].map(|len| (rows, len))));
+    shapes.sort_by_key(|(rows, len)| rows * len);
+    let inputs = shapes
+        .into_iter()
+        .map(|shape| models::minilm_inputs(shape, &mut random, device))
+        .collect::<Result<Vec<_>>>()?;
+    let (ours, start) = (wrap(&minilm, device, Options::new())?, Instant::now());
+    ours.prepare(inputs.iter().map(<[Tensor; 3]>::each_ref))?;
+    let stats = ours.stats();
+    ensure!(stats.graphs == 32, "{stats}");
+    println!("# preparing took {:.1?}; {stats}", start.elapsed());
+    let (peak, _) = Pool::new()?.peak_in_use(device, || Ok(minilm(inputs[31].each_ref())?))?;
+    Ok([stats.bytes as f64 / 1024.0, peak])
+}
+
+/// The step after a prompt of 20 tokens, with a capacity of 8,192 and of 256.
+fn cache_capacity(device: &Device) -> Result<[f64; 2]> {
+    let prompt = Tensor::arange(100u32, 120, device)?.unsqueeze(0)?;
+    let mut steps = Vec::new();
+    for capacity in [8192, 256] {
+        let (step, cache) = models::decoder(capacity, device)?;
+        step([&prompt, &cache.advance_rows(&[20])?])?;
+        let (step, positions) = (
+            wrap(&step, device, Options::new())?,
+            cache.advance_rows(&[1])?,
+        );
+        step.prepare([[&prompt.narrow(1, 3, 1)?, &positions]])?;
+        steps.push((step, positions));
+    }
+    let token = || Ok(Tensor::new(&[[fastrand::u32(..4000)]], device)?);
+    let times = take_turns(device, steps.len(), token, |way, token| {
+        Ok(steps[way].0.call([token, &steps[way].1])?)
+    })?;
+    Ok([times[0], times[1]])
+}

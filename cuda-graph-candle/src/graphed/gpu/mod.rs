@@ -1,0 +1,19 @@
+//! A wrapped function on a GPU.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `runner` | chooses what each call does |
+//! | `stage` | how a set of shapes gets a graph |
+//! | `observe` | runs the function against the hooks |
+//! | `kept` | the graphs, and their limits |
+//! | `turns` | orders calls from different threads |
+//! | `tensors` | where tensors lie |
+
+mod kept;
+mod observe;
+mod runner;
+mod stage;
+mod tensors;
+mod turns;
+
+pub(super) use runner::{Afterwards, Runner};

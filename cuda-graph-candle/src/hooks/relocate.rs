@@ -1,0 +1,74 @@
+//! Finds where a library puts its operands' addresses among its kernels' arguments.
+//!
+//! Those arguments are structs with no description, and their padding holds junk, often old addresses. So the call is
+//! captured twice with its operands moved, each by a distance of its own. A word that has moved by that distance
+//! points into that operand.
+
+use cuda_graph::Launch;
+
+use super::Address;
+use crate::program::{ALIGNMENT, Access, KernelCall, Place, Pointer, WORD, word_at};
+
+/// How far the first operand moves. Its second and third bytes are not 0, so that a small field beside a part of an old
+/// address does not pass for a pointer.
+const DISTANCE: Address = 0x1_0400;
+
+/// A word that points further than this from its operand only looks like a pointer.
+const REACH: i64 = 1 << 32;
+
+/// Room for moving up to four operands.
+pub(super) const SLACK: usize = 5 * DISTANCE as usize;
+
+/// Memory that a library is given. An unused workspace has no place.
+#[derive(Clone, Copy)]
+pub(super) struct Operand {
+    pub(super) place: Option<Place>,
+    pub(super) access: Access,
+}
+
+/// The library's launches for these operands. `capture` gives its launches for operands at other addresses.
+///
+/// Those lie in the memory at `stand_in`, which has room for the largest written operand and the [`SLACK`]. Nothing
+/// runs there, but CUDA checks the target of a fill as it captures it.
+pub(super) fn relocate<const N: usize>(
+    operands: [Operand; N],
+    stand_in: Address,
+    mut capture: impl FnMut([Address; N]) -> Option<Vec<Launch>>,
+) -> Option<Vec<KernelCall>> {
+    let distance = |operand: usize| DISTANCE * (operand as Address + 1);
+    let addresses = |moves: Address| {
+        std::array::from_fn(|at| {
+            operands[at].place.map_or(0, |place| {
+                stand_in + place.offset as Address % ALIGNMENT as Address + moves * distance(at)
+            })
+        })
+    };
+    let starts = addresses(0);
+    let (first, second) = (capture(starts)?, capture(addresses(1))?);
+    let are_alike =
+        |(a, b): (&Launch, &Launch)| a.kernel.as_raw() == b.kernel.as_raw() && a.config == b.config;
+    if first.len() != second.len() || !first.iter().zip(&second).all(are_alike) {
+        return None;
+    }
+    let pointer = |at, [old, new]: [Address; 2]| {
+        let operand = (0..N).find(|&operand| new.wrapping_sub(old) == distance(operand))?;
+        let (mut place, access) = (operands[operand].place?, operands[operand].access);
+        let offset = old.wrapping_sub(starts[operand]) as i64;
+        place.offset += (-REACH..REACH).contains(&offset).then_some(offset)?;
+        Some(Pointer { at, place, access })
+    };
+    let call = |(old, new): (Launch, Launch)| {
+        let mut pointers = Vec::new();
+        for parameter in crate::program::parameters(&old.kernel) {
+            for at in (parameter.start..)
+                .step_by(4)
+                .take_while(|at| at + WORD <= parameter.end)
+            {
+                let words = [&old, &new].map(|launch| word_at(&launch.arguments, at));
+                pointers.extend(pointer(at, words));
+            }
+        }
+        KernelCall::new(old, pointers)
+    };
+    Some(first.into_iter().zip(second).map(call).collect())
+}

@@ -1,0 +1,194 @@
+//! The GPU work of one call as plain data, with no address of a temporary in it.
+//!
+//! The hooks write a [`Program`], `fusion` rewrites it, and `frozen` makes a graph of it.
+
+mod constants;
+mod kernels;
+mod product;
+
+use cuda_graph::{Kernel, Launch, LaunchConfig};
+use rustc_hash::FxHashMap;
+
+pub(crate) use kernels::KnownKernel;
+pub(crate) use product::{Matrix, Product, Shape};
+
+/// An address in the GPU's memory.
+pub(crate) type Address = u64;
+
+/// The size of an address among a kernel's arguments.
+pub(crate) const WORD: usize = size_of::<Address>();
+
+/// Every allocation starts at a multiple of this. Libraries choose their kernels by an address's remainder.
+pub(crate) const ALIGNMENT: usize = 256;
+
+/// One allocation that a program uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Memory {
+    /// A tensor that is made and dropped within the call.
+    Temporary(usize),
+    /// One of the caller's tensors, which lie elsewhere on each call.
+    Input(usize),
+    /// One of the results, which lie elsewhere on each call.
+    Output(usize),
+    /// Data that the call uploads.
+    Constant(usize),
+    /// Memory that is older than the call, such as a weight, by its start.
+    Outside(Address),
+}
+
+/// A byte of some memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Place {
+    pub(crate) memory: Memory,
+    /// A library may point a little before or after the memory that it uses.
+    pub(crate) offset: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Access {
+    Read,
+    /// It may be read as well.
+    Write,
+}
+
+/// An address among a kernel's arguments.
+#[derive(Clone, Copy, Debug, Hash)]
+pub(crate) struct Pointer {
+    /// Where it lies in [`KernelCall::arguments`].
+    pub(crate) at: usize,
+    pub(crate) place: Place,
+    pub(crate) access: Access,
+}
+
+/// A launch whose addresses are yet to be filled in.
+#[derive(Clone, Debug)]
+pub(crate) struct KernelCall {
+    pub(crate) kernel: Kernel,
+    pub(crate) config: LaunchConfig,
+    /// The arguments end to end, with zeros for the pointers.
+    pub(crate) arguments: Vec<u8>,
+    /// In the order in which they lie.
+    pub(crate) pointers: Vec<Pointer>,
+}
+
+/// One operation of candle's.
+#[derive(Clone, Debug)]
+pub(crate) struct Step {
+    pub(crate) kind: StepKind,
+    pub(crate) calls: Vec<KernelCall>,
+    /// Memory that each call may use, whether or not it points there.
+    pub(crate) implied: Vec<(Memory, Access)>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum StepKind {
+    /// A kernel whose parameters are listed in `kernels`.
+    Known(KnownKernel),
+    /// cuBLAS's kernels for a product, and the places of its three matrices.
+    Product(Product, [Place; 3]),
+    /// Kernels that may share state with any other, and so keep their place among all of them.
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Program {
+    pub(crate) steps: Vec<Step>,
+    /// The size of each temporary.
+    pub(crate) temporaries: Vec<usize>,
+    pub(crate) constants: Vec<Vec<u8>>,
+    /// The size of each outside allocation, by its start.
+    pub(crate) outside: FxHashMap<Address, usize>,
+}
+
+impl Place {
+    pub(crate) fn start_of(memory: Memory) -> Self {
+        Self { memory, offset: 0 }
+    }
+}
+
+impl KernelCall {
+    /// Takes the addresses at `pointers` out of a launch.
+    pub(crate) fn new(launch: Launch, pointers: Vec<Pointer>) -> Self {
+        Self::of(launch.kernel, launch.config, launch.arguments, pointers)
+    }
+
+    pub(crate) fn of(
+        kernel: Kernel,
+        config: LaunchConfig,
+        mut arguments: Vec<u8>,
+        pointers: Vec<Pointer>,
+    ) -> Self {
+        for pointer in &pointers {
+            arguments[pointer.at..][..WORD].fill(0);
+        }
+        Self {
+            kernel,
+            config,
+            arguments,
+            pointers,
+        }
+    }
+}
+
+/// The word that starts at byte `at` of some arguments.
+pub(crate) fn word_at(arguments: &[u8], at: usize) -> Address {
+    Address::from_ne_bytes(*arguments[at..].first_chunk().expect("a word lies there"))
+}
+
+/// The bytes of each of a kernel's parameters, among its arguments.
+pub(crate) fn parameters(kernel: &Kernel) -> impl Iterator<Item = std::ops::Range<usize>> {
+    kernel.parameter_sizes().iter().scan(0, |end, size| {
+        *end += size;
+        Some(*end - size..*end)
+    })
+}
+
+impl Step {
+    pub(crate) fn of(kind: StepKind, call: KernelCall) -> Self {
+        Self {
+            kind,
+            calls: vec![call],
+            implied: Vec::new(),
+        }
+    }
+
+    pub(crate) fn is_unknown(&self) -> bool {
+        matches!(self.kind, StepKind::Unknown)
+    }
+
+    pub(crate) fn pointers(&self) -> impl Iterator<Item = &Pointer> {
+        self.calls.iter().flat_map(|call| &call.pointers)
+    }
+
+    /// All the memory that it uses. The same memory may come more than once.
+    pub(crate) fn uses(&self) -> impl Iterator<Item = (Memory, Access)> {
+        let direct = self.pointers().map(|one| (one.place.memory, one.access));
+        direct.chain(self.implied.iter().copied())
+    }
+}
+
+impl Program {
+    /// Adds a temporary of this size.
+    pub(crate) fn add_temporary(&mut self, bytes: usize) -> Memory {
+        self.temporaries.push(bytes);
+        Memory::Temporary(self.temporaries.len() - 1)
+    }
+
+    /// Makes every step use the new memory of each pair in place of the old.
+    pub(crate) fn rename(&mut self, names: &FxHashMap<Memory, Memory>) {
+        let rename = |memory: &mut Memory| *memory = *names.get(memory).unwrap_or(memory);
+        for step in &mut self.steps {
+            for pointer in step.calls.iter_mut().flat_map(|call| &mut call.pointers) {
+                rename(&mut pointer.place.memory);
+            }
+            for (memory, _) in &mut step.implied {
+                rename(memory);
+            }
+            if let StepKind::Product(_, places) = &mut step.kind {
+                for place in places {
+                    rename(&mut place.memory);
+                }
+            }
+        }
+    }
+}
