@@ -2,11 +2,16 @@
 
 The shapes and types are the same. The weights are random, which does not change the time. A call is timed as in
 the candle benchmark, from input tensors to an output tensor of its own, with the GPU done.
+
+Given a file's name, it writes the compiled times there, for the candle benchmark's `--pytorch`.
 """
 
+import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -145,7 +150,8 @@ def median_microseconds(call: Call, inputs: list[Tensor]) -> float:
     return statistics.median(times[WARM_UP_ROUNDS:])
 
 
-def report(name: str, model: Call, inputs: list[Tensor]) -> None:
+def report(name: str, model: Call, inputs: list[Tensor]) -> float:
+    """Prints a model's times, and returns the compiled one."""
     # The compiled kernels are captured like the others, so that neither way pays for Python.
     ways = [
         model,
@@ -156,11 +162,9 @@ def report(name: str, model: Call, inputs: list[Tensor]) -> None:
     for way in ways[1:]:
         if not (way(*inputs) - expected).norm() <= 0.1 * expected.norm():
             raise SystemExit(f"{name}: the results differ")
-    print(
-        f"{name:<16}"
-        + "".join(f"{median_microseconds(way, inputs):>10.0f}" for way in ways),
-        flush=True,
-    )
+    times = [median_microseconds(way, inputs) for way in ways]
+    print(f"{name:<16}" + "".join(f"{one:>10.0f}" for one in times), flush=True)
+    return times[-1]
 
 
 @torch.no_grad()
@@ -170,19 +174,19 @@ def main() -> None:
         f"# {torch.cuda.get_device_name()}, PyTorch {torch.__version__}; microseconds"
     )
     print(f"{'model':<16}{'eager':>10}{'graph':>10}{'compiled':>10}")
-    minilm = MiniLm().cuda()
-    for shape in ((1, 16), (8, 64)):
+    minilm, compiled = MiniLm().cuda(), {}
+    for name, shape in (("encoder", (1, 16)), ("encoder_8x64", (8, 64))):
         ids = torch.randint(1000, 4000, shape, device="cuda")
-        report(
-            f"MiniLM {shape[0]} x {shape[1]}",
-            minilm,
-            [ids, torch.zeros_like(ids), torch.ones_like(ids)],
-        )
+        inputs = [ids, torch.zeros_like(ids), torch.ones_like(ids)]
+        compiled[name] = report(name, minilm, inputs)
     token, position = (
         torch.tensor([[17]], device="cuda"),
         torch.tensor([CAPACITY // 2], device="cuda"),
     )
-    report("decoder", Decoder().cuda().bfloat16(), [token, position])
+    decoder = Decoder().cuda().bfloat16()
+    compiled["decoder"] = report("decoder", decoder, [token, position])
+    for path in sys.argv[1:]:
+        Path(path).write_text(json.dumps(compiled))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@
 
 #[cfg(feature = "cuda")]
 mod frozen;
+#[cfg(feature = "cuda")]
+mod fusion;
 mod graphed;
 #[cfg(feature = "cuda")]
 mod hooks;

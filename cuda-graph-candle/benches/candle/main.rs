@@ -1,4 +1,4 @@
-//! Real models through this crate, beside plain candle.
+//! Real models through this crate, beside plain candle and PyTorch.
 //!
 //! The ways take turns in one process, and every result is compared bit for bit with plain candle's.
 
@@ -11,6 +11,9 @@ mod decoder;
 #[allow(dead_code, reason = "the rest is for the example")]
 #[path = "../../examples/embed/encoder.rs"]
 mod encoder;
+#[path = "../../tests/suite/encoders.rs"]
+mod encoders;
+mod fused;
 mod graphed;
 #[allow(dead_code, reason = "the rest is for the tests")]
 #[path = "../../tests/suite/made_up.rs"]
@@ -30,12 +33,17 @@ use anyhow::{Result, ensure};
 use candle_core::Device;
 use clap::Parser;
 
+const GROUPS: [&str; 4] = ["fused", "stock", "graphed", "traced"];
+
 /// Measures candle models on a GPU
 #[derive(Parser)]
 struct Args {
-    /// Measure only the rows of this wrapper
-    #[arg(value_parser = ["traced", "graphed"])]
-    only: Option<String>,
+    /// Measure only these groups of rows
+    #[arg(value_parser = GROUPS, default_values = GROUPS)]
+    groups: Vec<String>,
+    /// The file that in_pytorch.py has written on this machine
+    #[arg(long)]
+    pytorch: Option<PathBuf>,
     /// Also write a line for each row to this file: id, ratio, ours, baseline
     #[arg(long)]
     tsv: Option<PathBuf>,
@@ -77,6 +85,10 @@ fn row(id: &str, [ours, baseline]: [f64; 2], ratio: Ratio) -> String {
 fn main() -> Result<()> {
     let args = Args::parse();
     ensure!(!cfg!(debug_assertions), "a debug build is not worth timing");
+    let pytorch = match &args.pytorch {
+        Some(path) => serde_json::from_slice(&std::fs::read(path)?)?,
+        None => fused::PyTorch::new(),
+    };
     fastrand::seed(1);
     let device = &Device::new_cuda(0)?;
     let mut tsv = format!(
@@ -91,11 +103,13 @@ fn main() -> Result<()> {
         "row", "ours", "baseline", "ratio"
     );
 
-    if args.only.as_deref() != Some("graphed") {
-        tsv += &traced::rows(device)?;
-    }
-    if args.only.as_deref() != Some("traced") {
-        tsv += &graphed::rows(device)?;
+    for group in &args.groups {
+        tsv += &match group.as_str() {
+            "fused" => fused::rows(device, &pytorch)?,
+            "stock" => fused::stock_rows(device)?,
+            "graphed" => graphed::rows(device)?,
+            _ => traced::rows(device)?,
+        };
     }
     Ok(args.tsv.map_or(Ok(()), |path| std::fs::write(path, tsv))?)
 }

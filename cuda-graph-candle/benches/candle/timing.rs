@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
 const WARM_UP_ROUNDS: usize = 10;
-const ROUNDS: usize = 150;
+const ROUNDS: usize = 100;
 
 pub fn median(values: &mut [f64]) -> f64 {
     values.sort_by(f64::total_cmp);

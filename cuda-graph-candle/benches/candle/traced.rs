@@ -19,6 +19,7 @@ const QWEN3_0_6B: Size = (28, 151_936);
 pub fn rows(device: &Device) -> Result<String> {
     let llama = token_times(made_up::llama(device)?, device)?;
     let mut tsv = row("traced_llama", llama, Ratio::Gain(Some(2.2)));
+    tsv += &row("fused_traced", llama, Ratio::Gain(Some(2.8)));
     let quantized = token_times(made_up::quantized_qwen3(QWEN3_0_6B, device)?, device)?;
     tsv += &row("traced_quantized", quantized, Ratio::Gain(Some(2.4)));
     tsv += &row(

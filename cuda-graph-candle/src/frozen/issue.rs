@@ -8,7 +8,7 @@ use cuda_graph::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::program::{
-    ALIGNMENT, Access, Address, KernelCall, Memory, Place, Pointer, Program, Step, WORD, parameters,
+    ALIGNMENT, Access, KernelCall, Memory, Place, Pointer, Program, Step, WORD, parameters,
 };
 
 /// A program's constants on the GPU.
@@ -40,27 +40,6 @@ impl Constants {
     }
 }
 
-/// Where one call's inputs and outputs lie.
-#[derive(Clone, Default)]
-pub(crate) struct Ends {
-    pub(crate) inputs: Vec<Address>,
-    pub(crate) outputs: Vec<Address>,
-}
-
-impl Ends {
-    /// Gives `None` for memory whose address the core chooses.
-    pub(crate) fn address_of(&self, Place { memory, offset }: Place) -> Option<Address> {
-        let start = match memory {
-            // A graph is made before any of these is known.
-            Memory::Input(index) => self.inputs.get(index).copied().unwrap_or(0),
-            Memory::Output(index) => self.outputs.get(index).copied().unwrap_or(0),
-            Memory::Outside(start) => start,
-            Memory::Temporary(_) | Memory::Constant(_) => return None,
-        };
-        Some(start.wrapping_add_signed(offset))
-    }
-}
-
 /// A kernel's argument that points into an input or an output.
 pub(crate) struct EndArgument {
     pub(crate) node: NodeId,
@@ -75,16 +54,35 @@ struct Temporary {
     scratch: Option<DeviceBuffer<u8>>,
 }
 
-pub(crate) struct Issuer<'a> {
+/// Issues every step, and gives the arguments that point into inputs and outputs, which are null so far. With `is_chain`, every step waits for
+/// the one before it.
+///
+/// # Safety
+/// The program's kernels are loaded, and its outside memory, inputs and outputs are live, whenever this work runs.
+pub(super) unsafe fn issue(
+    q: &mut Queue<'_>,
+    program: &Program,
+    constants: &Constants,
+    is_chain: bool,
+) -> Result<Vec<EndArgument>> {
+    let mut issuer = Issuer::new(q, program, constants, is_chain)?;
+    for (at, step) in program.steps.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { issuer.issue(q, step) }?;
+        issuer.release(at, step);
+    }
+    Ok(issuer.end_arguments)
+}
+
+struct Issuer<'a> {
     constants: &'a Constants,
-    ends: &'a Ends,
     temporaries: Vec<Temporary>,
     /// The core is given candle's memory as plain addresses. A byte of this stands for each allocation that is written,
     /// so that its users are ordered. Unknown steps write the first byte, which all others read.
     tokens: DeviceBuffer<u8>,
     token_of: FxHashMap<Memory, usize>,
     is_chain: bool,
-    pub(crate) end_arguments: Vec<EndArgument>,
+    end_arguments: Vec<EndArgument>,
 }
 
 /// A view that knows how it is used.
@@ -119,12 +117,10 @@ impl<'a> Used<'a> {
 }
 
 impl<'a> Issuer<'a> {
-    /// With `is_chain`, every step waits for the one before it.
-    pub(crate) fn new(
+    fn new(
         q: &mut Queue<'_>,
         program: &Program,
         constants: &'a Constants,
-        ends: &'a Ends,
         is_chain: bool,
     ) -> Result<Self> {
         let new = |&bytes: &usize| Temporary {
@@ -155,7 +151,6 @@ impl<'a> Issuer<'a> {
         }
         Ok(Self {
             constants,
-            ends,
             temporaries,
             tokens: q.scratch(token_of.len() + 1)?,
             token_of,
@@ -164,11 +159,9 @@ impl<'a> Issuer<'a> {
         })
     }
 
-    /// Issues `step`, which uses only what the program's step at its position uses.
-    ///
     /// # Safety
-    /// The program's kernels are loaded, and its outside memory, inputs and outputs are live, whenever this work runs.
-    pub(crate) unsafe fn issue(&mut self, q: &mut Queue<'_>, step: &Step) -> Result<()> {
+    /// As for [`issue`].
+    unsafe fn issue(&mut self, q: &mut Queue<'_>, step: &Step) -> Result<()> {
         for (memory, _) in step.uses() {
             if let Memory::Temporary(index) = memory
                 && let Temporary {
@@ -200,7 +193,7 @@ impl<'a> Issuer<'a> {
     }
 
     /// Drops the temporaries that no step after the one `at` this position uses.
-    pub(crate) fn release(&mut self, at: usize, step: &Step) {
+    fn release(&mut self, at: usize, step: &Step) {
         for (memory, _) in step.uses() {
             if let Memory::Temporary(index) = memory
                 && self.temporaries[index].last_step == at
@@ -259,11 +252,12 @@ impl<'a> Issuer<'a> {
     }
 
     /// # Safety
-    /// As for [`issue`](Self::issue).
+    /// As for [`issue`].
     unsafe fn launch(&self, q: &mut Queue<'_>, step: &Step, call: &KernelCall) -> Result<NodeId> {
         let (mut arguments, mut views) = (call.arguments.clone(), Vec::new());
         for &Pointer { at, place, access } in &call.pointers {
-            if let Some(address) = self.ends.address_of(place) {
+            if let Memory::Outside(start) = place.memory {
+                let address = start.wrapping_add_signed(place.offset);
                 arguments[at..][..WORD].copy_from_slice(&address.to_ne_bytes());
             }
             views.extend(

@@ -4,15 +4,32 @@ mod issue;
 
 use cuda_graph::{Arena, Graph, GraphExec, GraphOptions, Queue, Result, Stream};
 
-use crate::program::Program;
-pub(crate) use issue::Ends;
-use issue::{Constants, EndArgument, Issuer};
+use crate::program::{Address, Memory, Place, Program};
+use issue::{Constants, EndArgument, issue};
+
+/// Where one call's inputs and outputs lie.
+#[derive(Default)]
+pub(crate) struct Ends {
+    pub(crate) inputs: Vec<Address>,
+    pub(crate) outputs: Vec<Address>,
+}
+
+impl Ends {
+    fn address_of(&self, Place { memory, offset }: Place) -> Address {
+        let start = match memory {
+            Memory::Input(index) => self.inputs[index],
+            Memory::Output(index) => self.outputs[index],
+            _ => unreachable!("all other memory has one address"),
+        };
+        start.wrapping_add_signed(offset)
+    }
+}
 
 /// A graph that reads its inputs and writes its outputs wherever they lie, so that it holds no copy of either.
 pub(crate) struct Frozen {
     exec: GraphExec,
     /// Each with the address that the exec has for it now.
-    end_arguments: Vec<(EndArgument, Option<u64>)>,
+    end_arguments: Vec<(EndArgument, Address)>,
     constant_bytes: usize,
 }
 
@@ -22,20 +39,14 @@ impl Frozen {
         let device = arena.device();
         let constants = Constants::upload(program, &*Stream::per_thread(&device)?)?;
         let record = |q: &mut Queue<'_>| {
-            let ends = Ends::default();
-            let mut issuer = Issuer::new(q, program, &constants, &ends, is_chain)?;
-            for (at, step) in program.steps.iter().enumerate() {
-                // SAFETY: nothing runs before `launch`, whose caller makes this promise.
-                unsafe { issuer.issue(q, step) }?;
-                issuer.release(at, step);
-            }
-            Ok::<_, cuda_graph::Error>(issuer.end_arguments)
+            // SAFETY: nothing runs before `launch`, whose caller makes this promise.
+            unsafe { issue(q, program, &constants, is_chain) }
         };
         let (graph, end_arguments) =
             Graph::record_with(&device, GraphOptions::new().arena(arena), record)?;
         Ok(Self {
             exec: graph.instantiate()?,
-            end_arguments: end_arguments.into_iter().map(|one| (one, None)).collect(),
+            end_arguments: end_arguments.into_iter().map(|one| (one, 0)).collect(),
             constant_bytes: constants.bytes(),
         })
     }
@@ -51,13 +62,13 @@ impl Frozen {
     pub(crate) unsafe fn launch(&mut self, ends: &Ends, stream: &Stream) -> Result<()> {
         for (argument, current) in &mut self.end_arguments {
             let address = ends.address_of(argument.place);
-            if let Some(address) = address.filter(|_| address != *current) {
+            if address != *current {
                 // SAFETY: the caller's promise.
                 unsafe {
                     self.exec
                         .set_arg(argument.node, argument.parameter, address)
                 }?;
-                *current = Some(address);
+                *current = address;
             }
         }
         self.exec.launch(stream)

@@ -61,12 +61,12 @@ type KeyedFunction<K> = Box<dyn FnMut(&K, &[&Tensor]) -> Result<Vec<Tensor>> + S
 /// ```
 ///
 /// Any thread may call the wrapper. Calls run one at a time, and their work runs on the GPU in the same order.
-pub struct Graphed<const N: usize, O = Tensor, K = ()> {
+pub struct Graphed<const N: usize, O = Tensor, K: Key = ()> {
     state: Mutex<State<K>>,
     outputs: PhantomData<fn() -> O>,
 }
 
-struct State<K> {
+struct State<K: Key> {
     /// `None` where there are no graphs. It comes first, so that the graphs go before the model does.
     #[cfg(feature = "cuda")]
     runner: Option<gpu::Runner<K>>,
@@ -120,7 +120,7 @@ impl<const N: usize, O: Outputs> Graphed<N, O> {
         self.call_with(&(), inputs)
     }
 
-    /// Makes the graph for each of these sets of inputs now, so that no later call has to.
+    /// Makes the graph for each of these sets of inputs now, and waits for its fused kernels, so that no later call has to.
     ///
     /// It calls the function several times with each, so what the function updates in place is updated as often.
     /// [`stats`](Self::stats) says if some got no graph.
@@ -227,22 +227,47 @@ impl<const N: usize, O: Outputs, K: Key> Graphed<N, O, K> {
         &self,
         examples: impl IntoIterator<Item = (K, [&'a Tensor; N])>,
     ) -> Result<()> {
-        for (key, inputs) in examples {
-            self.call_with(&key, inputs)?;
+        let examples = Vec::from_iter(examples);
+        // All are frozen before any is waited for, so that their kernels compile side by side.
+        for (key, inputs) in &examples {
+            self.call_with(key, *inputs)?;
             #[cfg(feature = "cuda")]
-            for _ in 0..MOST_PREPARING_CALLS {
-                let reservations = Reservations::among(&inputs);
-                if self.with_runner(|runner, _| runner.is_unsettled(&key, &inputs, &reservations))
-                    != Some(true)
-                {
-                    break;
-                }
-                self.call_with(&key, inputs)?;
-            }
+            self.settle(key, *inputs, false)?;
         }
         #[cfg(feature = "cuda")]
-        self.with_runner(|runner, _| runner.release_spare());
+        {
+            for (key, inputs) in &examples {
+                self.settle(key, *inputs, true)?;
+            }
+            self.with_runner(|runner, _| runner.release_spare())
+                .transpose()?;
+        }
         Ok(())
+    }
+
+    /// Calls the function until these inputs have their best graph, or only the compiler is left to wait for.
+    #[cfg(feature = "cuda")]
+    fn settle(&self, key: &K, inputs: [&Tensor; N], waits_for_compiler: bool) -> Result<()> {
+        for _ in 0..MOST_PREPARING_CALLS {
+            match self.with_runner(|runner, _| runner.readiness(key, &inputs)) {
+                Some(gpu::Readiness::NeedsCall) => drop(self.call_with(key, inputs)?),
+                Some(gpu::Readiness::Compiling(plan)) if waits_for_compiler => {
+                    plan.wait_for_compiler()
+                }
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Lists each graph's launches in their order, with what each generated kernel replaces, and that kernel's source.
+    /// The whole is CUDA C++. It is for reading, and its form may change.
+    pub fn explain(&self) -> String {
+        #[cfg(feature = "cuda")]
+        if let Some(text) = self.with_runner(|runner, _| runner.explain()) {
+            return text;
+        }
+        String::new()
     }
 
     /// Waits for the calls so far, drops every graph, and gives their memory back to the device. Later calls are
@@ -273,7 +298,7 @@ impl Module for Graphed<1> {
     }
 }
 
-impl<const N: usize, O, K> fmt::Debug for Graphed<N, O, K> {
+impl<const N: usize, O, K: Key> fmt::Debug for Graphed<N, O, K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Graphed").finish_non_exhaustive()
     }

@@ -8,6 +8,8 @@ pub struct Options {
     pub(crate) memory_limit: usize,
     pub(crate) eager_fallback: bool,
     pub(crate) import: bool,
+    pub(crate) fuse: bool,
+    pub(crate) small_products: bool,
 }
 
 impl Default for Options {
@@ -17,6 +19,8 @@ impl Default for Options {
             memory_limit: usize::MAX,
             eager_fallback: true,
             import: true,
+            fuse: true,
+            small_products: false,
         }
     }
 }
@@ -58,6 +62,23 @@ impl Options {
     /// their order.
     pub fn import(mut self, on: bool) -> Self {
         self.import = on;
+        self
+    }
+
+    /// With `false`, a graph keeps candle's own kernels, and nothing is compiled.
+    ///
+    /// By default they are replaced with fused kernels that are generated for the graph's exact sizes, and give the same bits.
+    pub fn fuse(mut self, on: bool) -> Self {
+        self.fuse = on;
+        self
+    }
+
+    /// Lets fusion replace matrix products of up to 16 rows too, such as a decoder's, where its kernel is faster than cuBLAS's.
+    ///
+    /// Those kernels add in another order, so the last bits of the results differ from plain candle's. They also differ
+    /// between the calls before and after a graph has been fused, and may differ from one process to the next.
+    pub fn small_products(mut self, on: bool) -> Self {
+        self.small_products = on;
         self
     }
 }

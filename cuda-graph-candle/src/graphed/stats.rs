@@ -24,6 +24,14 @@ pub struct Stats {
     /// The device memory that the wrapper holds, in bytes: the temporaries, which all its graphs share, the data that
     /// they upload, and what it keeps ready for calls with no graph.
     pub bytes: usize,
+    /// In the graphs that are kept now, the number of candle's launches that fusion has replaced.
+    pub replaced_launches: usize,
+    /// The number of generated launches in their place.
+    pub generated_launches: usize,
+    /// The number of launches that are as candle made them, such as cuBLAS's, or all while a graph's kernels are compiled.
+    pub left_launches: usize,
+    /// The number of generated launches that are not used, because they gave other bits or could not be compiled.
+    pub rejected_launches: usize,
     /// Why some shapes got no graph, the last time that any did not.
     pub last_refusal: Option<NotGraphable>,
     /// The kinds of refusal that have had their line in the log.
@@ -34,13 +42,18 @@ impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "calls: {} as a graph, {} without; graphs: {} made, {} evicted, {} invalidated, {} kept; {:.1} MiB held",
+            "calls: {} as a graph, {} without; graphs: {} made, {} evicted, {} invalidated, {} kept; \
+             launches: {} fused into {}, {} left, {} rejected; {:.1} MiB held",
             self.graph_calls,
             self.eager_calls,
             self.captures,
             self.evictions,
             self.invalidations,
             self.graphs,
+            self.replaced_launches,
+            self.generated_launches,
+            self.left_launches,
+            self.rejected_launches,
             self.bytes as f64 / f64::from(1 << 20)
         )?;
         match &self.last_refusal {

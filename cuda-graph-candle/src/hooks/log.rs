@@ -80,6 +80,7 @@ impl Log {
         };
         for (index, &input) in inputs.iter().enumerate() {
             let copy = log.allocated(input, false);
+            log.program.sizes.insert(Memory::Input(index), input.bytes);
             log.copy_all(copy, Memory::Input(index), input.bytes);
         }
         log
@@ -134,7 +135,10 @@ impl Log {
             return Some(place);
         }
         let range = self.needs.add(address, is_tensor)?;
-        (self.program.outside).insert(range.start, (range.end - range.start) as usize);
+        (self.program.sizes).insert(
+            Memory::Outside(range.start),
+            (range.end - range.start) as usize,
+        );
         Some(Place {
             memory: Memory::Outside(range.start),
             offset: (address - range.start) as i64,
@@ -148,12 +152,7 @@ impl Log {
 
     /// The size of the memory from `place` to its end.
     pub(super) fn bytes_from(&self, place: Place) -> usize {
-        let whole = match place.memory {
-            Memory::Temporary(index) => self.program.temporaries[index],
-            Memory::Outside(start) => self.program.outside[&start],
-            _ => unreachable!("an address is found in no other memory"),
-        };
-        whole - place.offset as usize
+        self.program.bytes_of(place.memory) - place.offset as usize
     }
 
     /// Adds a library's own temporary. Its size is known only to a guarded call, so that is no part of the digest.
@@ -320,6 +319,9 @@ impl Log {
         let mut names = FxHashMap::default();
         for (index, output) in outputs.iter().enumerate().filter(|(_, one)| one.bytes > 0) {
             let temporary = self.live.remove(&output.start);
+            self.program
+                .sizes
+                .insert(Memory::Output(index), output.bytes);
             names.extend(temporary.map(|one| (one.memory, Memory::Output(index))));
         }
         self.program.rename(&names);

@@ -5,14 +5,16 @@
 
 use std::slice;
 
-use cuda_graph::{Device, Kernel, Launch, Result};
+use cuda_graph::{Device, Kernel, Launch, LaunchConfig, Result, Stream};
 
 use super::Address;
 use super::chunk::Chunk;
-use super::functions::Functions;
+use super::functions::{Function, Functions};
 use super::operation::{Operation, is_pageable};
 use super::transfers::Transfers;
 use super::uploads::Uploads;
+use crate::fusion::{Advice, Singles};
+use crate::program::WORD;
 
 pub(super) struct Recorder {
     chunk: Chunk,
@@ -21,6 +23,11 @@ pub(super) struct Recorder {
     /// A small block that has just been allocated, and that no launch of this chunk can have used.
     untouched: Option<Address>,
     pub(super) functions: Functions,
+    pub(super) singles: Singles,
+    /// The arguments of a launch that is to be tried beside a better kernel.
+    trial: Option<Vec<u8>>,
+    /// How many launches have had a better kernel since this was last taken.
+    pub(super) replaced: u64,
     transfers: Transfers,
 }
 
@@ -31,6 +38,9 @@ impl Recorder {
             early_uploads: Uploads::new(),
             untouched: None,
             functions: Functions::new(device),
+            singles: Singles::new(*device),
+            trial: None,
+            replaced: 0,
             transfers: Transfers::of(device)?,
         })
     }
@@ -45,10 +55,7 @@ impl Recorder {
     #[inline]
     pub(super) unsafe fn add(&mut self, operation: Operation) -> bool {
         let Self {
-            chunk,
-            functions,
-            transfers,
-            ..
+            chunk, transfers, ..
         } = self;
         // SAFETY: the caller's promise.
         unsafe {
@@ -58,13 +65,7 @@ impl Recorder {
                     config,
                     shared_bytes,
                     arguments,
-                } => {
-                    let known = functions.check_launch(function, config, shared_bytes);
-                    let config = config.shared_memory(shared_bytes);
-                    known
-                        .map(|known| chunk.push(&known.kernel, config, known.values(arguments)))
-                        .is_some()
-                }
+                } => self.launch(function, config, shared_bytes, arguments),
                 Operation::Upload {
                     target,
                     source,
@@ -81,6 +82,56 @@ impl Recorder {
                     bytes,
                 } => transfer(chunk, &transfers.fill, [target, value.into()], bytes),
             }
+        }
+    }
+
+    /// # Safety
+    /// `function` is loaded, and `arguments` has a pointer to a value for each of its parameters.
+    #[inline]
+    unsafe fn launch(
+        &mut self,
+        function: Function,
+        config: LaunchConfig,
+        shared_bytes: u32,
+        arguments: *const *const u8,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        let Some(known) = (unsafe { self.functions.check_launch(function, config, shared_bytes) })
+        else {
+            return false;
+        };
+        // SAFETY: the caller's promise.
+        let (config, values) = (config.shared_memory(shared_bytes), unsafe {
+            known.values(arguments)
+        });
+        let Some(listed) = known.listed.filter(|listed| listed.is_slow_on_rows()) else {
+            self.chunk.push(&known.kernel, config, values);
+            return true;
+        };
+        let bytes = Vec::from_iter(values.flatten().copied());
+        match self.singles.advise(&known.kernel, listed, config, &bytes) {
+            Advice::Keep => self.chunk.push(&known.kernel, config, [&bytes[..]]),
+            Advice::Replace(new) => {
+                self.chunk.push(
+                    &new.kernel,
+                    new.config,
+                    new.sources.iter().map(|&at| &bytes[at..][..WORD]),
+                );
+                self.replaced += 1;
+            }
+            Advice::TryOut => self.trial = Some(bytes),
+        }
+        self.trial.is_none()
+    }
+
+    /// Tries a better kernel for the launch that has just been declined, if that was the reason.
+    ///
+    /// # Safety
+    /// If `is_sound`, all earlier work has been issued.
+    pub(super) unsafe fn try_out(&mut self, stream: &Stream, is_sound: bool) {
+        if let Some(arguments) = self.trial.take().filter(|_| is_sound) {
+            // SAFETY: the caller's promise, and the program has asked for that launch.
+            unsafe { self.singles.try_out(&arguments, stream) };
         }
     }
 

@@ -83,6 +83,7 @@ impl Tracer {
     pub(super) fn begin_call(&mut self, stream: StreamName, is_recording: bool) -> Result<()> {
         if is_recording {
             self.set_up_graphs(stream)?;
+            self.graphs().recorder.singles.begin_call();
         }
         self.last_stream = Some(stream);
         self.lives.begin_call();
@@ -147,11 +148,20 @@ impl Graphs {
     pub(super) fn forget_if_stale(&mut self) {
         if self.recorder.functions.forget_if_stale() {
             self.execs = Execs::new();
+            self.recorder.singles.clear();
         }
+    }
+
+    /// # Safety
+    /// As for [`Recorder::try_out`].
+    pub(super) unsafe fn try_out(&mut self, is_sound: bool) {
+        // SAFETY: the caller's promise.
+        unsafe { self.recorder.try_out(&self.stream.1, is_sound) };
     }
 
     /// Issues the recorder's chunk, which starts at this `position` in its call.
     pub(super) fn issue(&mut self, position: usize, stats: &mut TracedStats) -> Result<()> {
+        stats.kernels_replaced += std::mem::take(&mut self.recorder.replaced);
         let chunk = self.recorder.finish();
         // SAFETY: the program asked for these launches, and no module is unloaded while the call holds a permit.
         let issued = unsafe { self.execs.issue(position, chunk, &self.stream.1, stats) };

@@ -6,10 +6,14 @@ mod constants;
 mod kernels;
 mod product;
 
+use std::sync::Arc;
+
 use cuda_graph::{Kernel, Launch, LaunchConfig};
 use rustc_hash::FxHashMap;
 
-pub(crate) use kernels::KnownKernel;
+#[cfg(test)]
+pub(crate) use kernels::FAMILIES;
+pub(crate) use kernels::{ALL as ALL_TYPES, KnownKernel, Meaning};
 pub(crate) use product::{Matrix, Product, Shape};
 
 /// An address in the GPU's memory.
@@ -86,6 +90,8 @@ pub(crate) enum StepKind {
     Known(KnownKernel),
     /// cuBLAS's kernels for a product, and the places of its three matrices.
     Product(Product, [Place; 3]),
+    /// A kernel of `fusion`'s.
+    Generated,
     /// Kernels that may share state with any other, and so keep their place among all of them.
     Unknown,
 }
@@ -95,9 +101,9 @@ pub(crate) struct Program {
     pub(crate) steps: Vec<Step>,
     /// The size of each temporary.
     pub(crate) temporaries: Vec<usize>,
-    pub(crate) constants: Vec<Vec<u8>>,
-    /// The size of each outside allocation, by its start.
-    pub(crate) outside: FxHashMap<Address, usize>,
+    pub(crate) constants: Arc<[Vec<u8>]>,
+    /// The size of each input, output and outside allocation.
+    pub(crate) sizes: FxHashMap<Memory, usize>,
 }
 
 impl Place {
@@ -168,6 +174,24 @@ impl Step {
 }
 
 impl Program {
+    /// A program with the same memory.
+    pub(crate) fn with_steps(&self, steps: Vec<Step>) -> Self {
+        Self {
+            steps,
+            temporaries: self.temporaries.clone(),
+            constants: self.constants.clone(),
+            sizes: self.sizes.clone(),
+        }
+    }
+
+    pub(crate) fn bytes_of(&self, memory: Memory) -> usize {
+        match memory {
+            Memory::Temporary(index) => self.temporaries[index],
+            Memory::Constant(index) => self.constants[index].len(),
+            _ => self.sizes[&memory],
+        }
+    }
+
     /// Adds a temporary of this size.
     pub(crate) fn add_temporary(&mut self, bytes: usize) -> Memory {
         self.temporaries.push(bytes);

@@ -13,6 +13,8 @@ pub struct TracedStats {
     pub kernels: u64,
     /// How many of those were launched one by one, because their chunk was new or short.
     pub kernels_outside_graphs: u64,
+    /// How many of the recorded kernels were faster ones in place of candle's norms and softmax.
+    pub kernels_replaced: u64,
     /// The number of times that a graph was launched.
     pub graph_launches: u64,
     /// The number of kernels in a graph that were changed, because an address, a size or a value differed.
@@ -39,6 +41,7 @@ impl TracedStats {
     pub(super) fn add(&mut self, call: &Self) {
         self.kernels += call.kernels;
         self.kernels_outside_graphs += call.kernels_outside_graphs;
+        self.kernels_replaced += call.kernels_replaced;
         self.graph_launches += call.graph_launches;
         self.patches += call.patches;
         self.builds += call.builds;
@@ -52,11 +55,12 @@ impl fmt::Display for TracedStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "{} calls; kernels: {} recorded, {} outside graphs, {} patched; graphs: {} built, {} launched; \
+            "{} calls; kernels: {} recorded, {} outside graphs, {} replaced, {} patched; graphs: {} built, {} launched; \
              {} flushes, {} products captured, {} unhooked operations; {:.1} MiB held",
             self.calls,
             self.kernels,
             self.kernels_outside_graphs,
+            self.kernels_replaced,
             self.patches,
             self.builds,
             self.graph_launches,

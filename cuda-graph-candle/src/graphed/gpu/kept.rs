@@ -6,8 +6,8 @@ use std::time::Duration;
 use cuda_graph::{Arena, Device};
 use lru::LruCache;
 
+use super::build::Built;
 use super::tensors::Signature;
-use crate::frozen::Frozen;
 use crate::hooks::Needs;
 use crate::{Options, Stats};
 
@@ -27,7 +27,9 @@ pub(super) struct Facts {
 }
 
 pub(super) struct Kept {
-    pub(super) frozen: Frozen,
+    /// No other graph of the wrapper's ever has it.
+    pub(super) number: u64,
+    pub(super) built: Built,
     pub(super) facts: Facts,
     pub(super) launches: u64,
     next_check: u64,
@@ -128,20 +130,21 @@ impl<K: Hash + Eq> KeptGraphs<K> {
     pub(super) fn insert(
         &mut self,
         key: K,
-        frozen: Frozen,
+        built: Built,
         facts: Facts,
         stats: &mut Stats,
     ) -> Result<(), usize> {
         // The arena was within the limit before, so only this graph can have made it too large.
-        let alone = frozen.own_bytes() + self.arena.bytes();
+        let alone = built.frozen.own_bytes() + self.arena.bytes();
         if alone > self.memory_limit {
-            drop(frozen);
+            drop(built);
             self.give_back();
             return Err(alone);
         }
-        self.own_bytes += frozen.own_bytes();
+        self.own_bytes += built.frozen.own_bytes();
         let kept = Kept {
-            frozen,
+            number: stats.captures,
+            built,
             facts,
             launches: 0,
             next_check: FIRST_CHECK,
@@ -154,27 +157,49 @@ impl<K: Hash + Eq> KeptGraphs<K> {
             let Some((_, evicted)) = self.graphs.pop_lru() else {
                 break;
             };
-            self.own_bytes -= evicted.frozen.own_bytes();
+            self.own_bytes -= evicted.built.frozen.own_bytes();
             stats.evictions += 1;
         }
         Ok(())
     }
 
-    pub(super) fn remove(&mut self, key: &K) -> Option<Facts> {
-        let kept = self.graphs.pop(key)?;
-        self.own_bytes -= kept.frozen.own_bytes();
-        Some(kept.facts)
+    /// Puts a better graph in the place of the one with this `number`, if that is still kept and the better one fits.
+    pub(super) fn replace(&mut self, key: &K, number: u64, built: Built) {
+        let fits = self.bytes() + built.frozen.own_bytes() <= self.memory_limit;
+        if let Some(kept) = self
+            .graphs
+            .peek_mut(key)
+            .filter(|kept| fits && kept.number == number)
+        {
+            self.own_bytes =
+                self.own_bytes - kept.built.frozen.own_bytes() + built.frozen.own_bytes();
+            kept.built = built;
+        }
+    }
+
+    pub(super) fn remove(&mut self, key: &K) {
+        if let Some(kept) = self.graphs.pop(key) {
+            self.own_bytes -= kept.built.frozen.own_bytes();
+        }
+    }
+
+    /// From the most recently used on.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&K, &Kept)> {
+        self.graphs.iter()
     }
 
     /// Drops every graph. Their launches have finished.
     pub(super) fn clear(&mut self) {
+        if self.graphs.is_empty() {
+            return;
+        }
         self.graphs.clear();
         (self.own_bytes, self.is_out_of_bytes) = (0, false);
         self.give_back();
     }
 
     /// The arena and the core's pool would otherwise keep the memory of the graphs that have gone.
-    fn give_back(&self) {
+    pub(super) fn give_back(&self) {
         if let Err(error) = self.arena.device().trim() {
             log::warn!("the memory of a candle function's graphs could not be given back: {error}");
         }

@@ -5,10 +5,12 @@
 //! | `runner` | chooses what each call does |
 //! | `stage` | how a set of shapes gets a graph |
 //! | `observe` | runs the function against the hooks |
+//! | `build` | makes a graph |
 //! | `kept` | the graphs, and their limits |
 //! | `turns` | orders calls from different threads |
 //! | `tensors` | where tensors lie |
 
+mod build;
 mod kept;
 mod observe;
 mod runner;
@@ -16,4 +18,4 @@ mod stage;
 mod tensors;
 mod turns;
 
-pub(super) use runner::{Afterwards, Runner};
+pub(super) use runner::{Afterwards, Readiness, Runner};

@@ -6,19 +6,20 @@ use std::time::{Duration, Instant};
 
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{Device, Error, Result, Tensor};
-use cuda_graph::{Arena, ErrorKind};
+use cuda_graph::ErrorKind;
 use lru::LruCache;
 
+use super::build::{Build, Built, Source};
 use super::kept::{Demand, Facts, KeptGraphs};
 use super::observe::{Observed, Observer};
 use super::stage::{Seen, Stage, Way};
 use super::tensors::{Signature, extent_of};
 use super::turns::{Launched, Turns};
-use crate::frozen::{Ends, Frozen};
+use crate::frozen::Ends;
+use crate::fusion::{self, Plan, Report};
 use crate::graphed::{Function, Key, copies};
 use crate::hooks::{self, Needs};
 use crate::kv_cache::{Reservations, with_windows};
-use crate::program::Program;
 use crate::{NotGraphable, Options, Stats, cuda_error};
 
 /// How many sets of shapes that have no graph are remembered, for each graph that there is room for.
@@ -59,7 +60,7 @@ impl Candidate {
 }
 
 /// The graphs of one function on one CUDA device.
-pub(in crate::graphed) struct Runner<K> {
+pub(in crate::graphed) struct Runner<K: Key> {
     device: Device,
     /// On candle's default device it means the calling thread's own stream.
     stream: Arc<CudaStream>,
@@ -75,22 +76,14 @@ pub(in crate::graphed) struct Runner<K> {
 pub(in crate::graphed) enum Afterwards<K> {
     Nothing,
     Wait(Launched),
-    Build(Box<Build<K>>),
+    Build(Box<Build<CallKey<K>>>),
 }
 
-/// A graph that is to be made.
-pub(in crate::graphed) struct Build<K> {
-    key: CallKey<K>,
-    program: Program,
-    facts: Facts,
-    arena: Arena,
-    is_chain: bool,
-}
-
-impl<K> Build<K> {
-    pub(in crate::graphed) fn run(&self) -> cuda_graph::Result<Frozen> {
-        Frozen::build(&self.program, &self.arena, self.is_chain)
-    }
+/// How far some shapes are from their best graph.
+pub(in crate::graphed) enum Readiness {
+    Settled,
+    NeedsCall,
+    Compiling(Arc<Plan>),
 }
 
 impl<K: Key> Runner<K> {
@@ -222,13 +215,43 @@ impl<K: Key> Runner<K> {
             outputs: starts(&outputs),
         };
         let deadline = Instant::now() + kept.facts.host_time;
+        let (stream, arena) = (self.turns.stream(), self.graphs.arena.clone());
+        let kept = self.graphs.peek(key).expect("it was found above");
+        let compiled = kept.built.pending.take_if(|plan| !plan.is_compiling());
         // SAFETY: nothing that the graph needs is gone, and the wrapper's contract keeps it so. The key has the sizes
         // of the inputs, and the tensors are freed in this stream's order.
-        unsafe { kept.frozen.launch(&ends, self.turns.stream()) }.map_err(cuda_error)?;
+        unsafe {
+            let has_run = compiled.as_ref().map_or(Ok(false), |plan| {
+                // A product that has no verdict stays cuBLAS's.
+                let _ = plan.race_products(&arena, stream);
+                plan.run_and_compare(&ends, &arena, stream)
+            });
+            if !has_run.map_err(cuda_error)? {
+                kept.built
+                    .frozen
+                    .launch(&ends, stream)
+                    .map_err(cuda_error)?;
+            }
+        }
         kept.launches += 1;
         stats.graph_calls += 1;
         self.launches_in_a_row = self.launches_in_a_row.saturating_add(1);
-        Ok((outputs, Afterwards::Wait(self.turns.launched(deadline))))
+        let refit = compiled.map(|plan| Source::Tried(plan, kept.number));
+        let wait = Afterwards::Wait(self.turns.launched(deadline));
+        Ok((
+            outputs,
+            refit.map_or(wait, |source| self.build(key.clone(), source)),
+        ))
+    }
+
+    fn build(&self, key: CallKey<K>, source: Source) -> Afterwards<K> {
+        let (arena, options) = (self.graphs.arena.clone(), self.options.clone());
+        Afterwards::Build(Box::new(Build {
+            key,
+            source,
+            arena,
+            options,
+        }))
     }
 
     /// Runs the function in place of its graph, and compares the two.
@@ -354,16 +377,9 @@ impl<K: Key> Runner<K> {
         let mut program = trace.program;
         program.read_constants_in_place();
         self.graphs.building += 1;
-        let (arena, is_chain) = (self.graphs.arena.clone(), !self.options.import);
         Ok((
             observed.outputs,
-            Afterwards::Build(Box::new(Build {
-                key,
-                program,
-                facts,
-                arena,
-                is_chain,
-            })),
+            self.build(key, Source::Traced(program, facts)),
         ))
     }
 
@@ -376,8 +392,8 @@ impl<K: Key> Runner<K> {
     /// Keeps the graph that `build` has made, or notes why there is none.
     pub(in crate::graphed) fn finish(
         &mut self,
-        build: Build<K>,
-        mut built: cuda_graph::Result<Frozen>,
+        build: Build<CallKey<K>>,
+        mut built: cuda_graph::Result<Built>,
         stats: &mut Stats,
     ) {
         let is_full = |built: &cuda_graph::Result<_>| {
@@ -385,13 +401,22 @@ impl<K: Key> Runner<K> {
                 .as_ref()
                 .is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
         };
+        if let Source::Tried(_, number) = build.source {
+            match built {
+                Ok(built) => self.graphs.replace(&build.key, number, built),
+                Err(error) => log::warn!("a graph keeps candle's own kernels: {error}"),
+            }
+            return;
+        }
         self.graphs.building -= 1;
         if is_full(&built) {
             stats.evictions += self.graphs.len() as u64;
             let _ = self.drop_graphs();
             built = build.run();
         }
-        let Build { key, facts, .. } = build;
+        let (key, Source::Traced(_, facts)) = (build.key, build.source) else {
+            unreachable!("the other kind has returned above");
+        };
         self.candidates.pop(&key);
         if is_full(&built) {
             // There may be room later.
@@ -400,8 +425,8 @@ impl<K: Key> Runner<K> {
                 .put(key, Candidate::new(Stage::start(facts.losses + 1)));
             return;
         }
-        let inserted = built.map_err(NotGraphable::other).and_then(|frozen| {
-            (self.graphs.insert(key.clone(), frozen, facts, stats))
+        let inserted = built.map_err(NotGraphable::other).and_then(|built| {
+            (self.graphs.insert(key.clone(), built, facts, stats))
                 .map_err(|bytes| NotGraphable::TooLarge { bytes })
         });
         if let Err(reason) = inserted {
@@ -412,36 +437,63 @@ impl<K: Key> Runner<K> {
         }
     }
 
-    /// Whether another call with these inputs would bring them closer to their best graph.
-    pub(in crate::graphed) fn is_unsettled(
-        &mut self,
-        own: &K,
-        inputs: &[&Tensor],
-        reservations: &Reservations,
-    ) -> bool {
-        let key = Self::key(own, inputs, reservations);
-        if hooks::is_in_call()
-            || self.obstacle(inputs).is_some()
-            || self.graphs.peek(&key).is_some()
-        {
-            return false;
-        }
-        self.candidates.peek(&key).is_some_and(|candidate| {
+    pub(in crate::graphed) fn readiness(&mut self, own: &K, inputs: &[&Tensor]) -> Readiness {
+        let key = Self::key(own, inputs, &Reservations::among(inputs));
+        let is_tracing = |candidate: &Candidate| {
             candidate.stage.losses() <= 1
-                && !(candidate.writes_inputs && !are_contiguous(inputs))
+                && (!candidate.writes_inputs || are_contiguous(inputs))
                 && matches!(
                     candidate.stage.way(|| true),
                     Way::First | Way::Observed | Way::Guarded
                 )
-        })
+        };
+        if hooks::is_in_call() || self.obstacle(inputs).is_some() {
+            return Readiness::Settled;
+        }
+        match self.graphs.peek(&key).map(|kept| &kept.built.pending) {
+            Some(Some(plan)) if plan.is_compiling() => Readiness::Compiling(plan.clone()),
+            Some(Some(_)) => Readiness::NeedsCall,
+            None if self.candidates.peek(&key).is_some_and(is_tracing) => Readiness::NeedsCall,
+            _ => Readiness::Settled,
+        }
     }
 
-    pub(in crate::graphed) fn release_spare(&self) {
+    /// Gives back the memory that only tracing and trying kernels have needed.
+    pub(in crate::graphed) fn release_spare(&self) -> Result<()> {
+        self.turns.wait_for_all_calls()?;
         self.observer.release_spare();
+        self.graphs.give_back();
+        Ok(())
     }
 
     pub(in crate::graphed) fn count(&self, stats: &mut Stats) {
+        let sum = |count: fn(&Report) -> usize| {
+            self.graphs
+                .iter()
+                .map(|(_, kept)| count(&kept.built.report))
+                .sum()
+        };
         (stats.graphs, stats.bytes) = (self.graphs.len(), self.bytes());
+        (stats.replaced_launches, stats.generated_launches) =
+            (sum(|one| one.replaced), sum(|one| one.generated));
+        (stats.left_launches, stats.rejected_launches) =
+            (sum(|one| one.left), sum(|one| one.rejected));
+    }
+
+    pub(in crate::graphed) fn explain(&self) -> String {
+        let (mut text, mut listed) = (String::new(), Default::default());
+        for (key, kept) in self.graphs.iter() {
+            text += &format!(
+                "// ==== The graph for {:?}\n{}\n",
+                key.inputs,
+                kept.built.report.explain(&mut listed)
+            );
+        }
+        if listed.is_empty() {
+            text
+        } else {
+            format!("{}\n{text}", fusion::prelude())
+        }
     }
 
     fn bytes(&self) -> usize {
@@ -459,6 +511,14 @@ impl<K: Key> Runner<K> {
         self.observer.release_spare();
         self.graphs.clear();
         waited
+    }
+}
+
+impl<K: Key> Drop for Runner<K> {
+    fn drop(&mut self) {
+        // The model is freed next, on a stream that may know nothing of the last launch.
+        let _ = self.drop_graphs();
+        fusion::cancel_unneeded();
     }
 }
 

@@ -10,7 +10,7 @@ use candle_core::{
 use crate::hooks::Extent;
 
 /// The shape and the type of each of some tensors.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Signature(Vec<(Vec<usize>, DType)>);
 
 impl Signature {

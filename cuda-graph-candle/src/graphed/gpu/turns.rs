@@ -66,13 +66,6 @@ impl Turns {
     }
 }
 
-impl Drop for Turns {
-    fn drop(&mut self) {
-        // The model is freed next, on a stream that may know nothing of the last launch.
-        let _ = self.wait_for_all_calls();
-    }
-}
-
 /// A graph that this thread has just launched.
 pub(in crate::graphed) struct Launched {
     stream: Arc<CudaStream>,

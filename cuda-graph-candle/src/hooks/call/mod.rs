@@ -140,8 +140,13 @@ impl Call {
             if self.log.is_some() {
                 self.log_operation(stream, operation);
             }
-            let is_recorded = self.prepare(stream) && self.tracer.graphs().recorder.add(operation);
-            self.count(is_recorded)
+            let is_prepared = self.prepare(stream);
+            let is_recorded = is_prepared && self.tracer.graphs().recorder.add(operation);
+            self.count(is_recorded);
+            if is_prepared && !is_recorded {
+                self.tracer.graphs().try_out(self.failure.is_none());
+            }
+            is_recorded
         }
     }
 

@@ -7,7 +7,7 @@ use std::thread;
 use candle_core::{DType, Device, Module, Tensor};
 use cuda_graph_candle::{Graphed, Options};
 
-use super::{graph_calls, wrap};
+use super::{for_backend, graph_calls, wrap};
 use crate::support::{churn, cuda_tests, on_both, values, vector};
 
 /// `x + [0, 1, 2, 3]`, with an upload.
@@ -70,7 +70,7 @@ on_both! {
     fn each_key_has_graphs_of_its_own(device) {
         let adapters = [vector(2.0, 4, device)?, vector(3.0, 4, device)?];
         // SAFETY: the work depends only on the key and the input.
-        let scale = unsafe { Graphed::keyed(device, Options::new(), move |&which: &usize, [x]| x * &adapters[which]) }?;
+        let scale = unsafe { Graphed::keyed(device, for_backend(device, Options::new()), move |&which: &usize, [x]| x * &adapters[which]) }?;
         let x = vector(5.0, 4, device)?;
         scale.prepare_with([(0, [&x]), (1, [&x])])?;
         let before = scale.stats().graph_calls;

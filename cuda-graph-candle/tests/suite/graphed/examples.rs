@@ -166,7 +166,7 @@ fn minilm_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
     let embed = wrap(device, Options::new().import(import), move |[ids, mask]| {
         encoder::embed(&shared, ids, mask)
     })?;
-    for _ in 0..10 {
+    for round in 0..10 {
         for (batch, len) in [(1, 16), (8, 64), (3, 32), (2, 256)] {
             let ids = (0..batch * len).map(|_| random.u32(1000..4000)).collect();
             let ids = Tensor::from_vec(ids, (batch, len), device)?;
@@ -175,6 +175,9 @@ fn minilm_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
                 .narrow(1, 0, words)?
                 .ones_like()?
                 .pad_with_zeros(1, 0, len - words)?;
+            if round == 6 {
+                embed.prepare([[&ids, &mask]])?;
+            }
             churn(device)?;
             assert_eq!(
                 bits(&embed.call([&ids, &mask])?)?,
@@ -183,9 +186,10 @@ fn minilm_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
         }
     }
     let stats = embed.stats();
+    assert!(stats.graphs == 4 && stats.graph_calls >= 28, "{stats}");
     assert_eq!(
-        (stats.graphs, stats.graph_calls),
-        (4, 4 * graph_calls(device, 10)),
+        (stats.generated_launches > 0, stats.rejected_launches),
+        (import, 0),
         "{stats}"
     );
     Ok(())
@@ -215,6 +219,9 @@ fn decoder_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
             device,
             |tokens, at| {
                 churn(device).unwrap();
+                if sequence == 1 && cache.len() == 30 {
+                    step.prepare([[tokens, at]])?;
+                }
                 let logits = step.call([tokens, at])?;
                 let expected =
                     plain.forward(tokens, &plain.cache.advance_rows(&[tokens.dim(1)?])?)?;
@@ -224,8 +231,12 @@ fn decoder_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
         )?;
     }
     let stats = step.stats();
-    let launches = graph_calls(device, 4) + graph_calls(device, 4 * 59);
-    assert_eq!((stats.graphs, stats.graph_calls), (2, launches), "{stats}");
+    assert!(stats.graphs == 2 && stats.graph_calls >= 230, "{stats}");
+    assert_eq!(
+        (stats.generated_launches > 0, stats.rejected_launches),
+        (import, 0),
+        "{stats}"
+    );
     let error = tokens(&PROMPT, 61, &cache, device, |tokens, at| {
         step.call([tokens, at])
     })

@@ -6,6 +6,8 @@ mod kv_cache;
 mod refusals;
 
 #[cfg(feature = "cuda")]
+mod fusion;
+#[cfg(feature = "cuda")]
 mod memory;
 #[cfg(feature = "cuda")]
 mod other_code;
@@ -20,13 +22,22 @@ use anyhow::Result;
 use candle_core::{Device, Tensor};
 use cuda_graph_candle::{Graphed, Options, Outputs};
 
+/// The simulator cannot run generated kernels.
+pub fn for_backend(device: &Device, options: Options) -> Options {
+    if device.is_cuda() && cuda_graph_sim::is_simulated() {
+        options.fuse(false)
+    } else {
+        options
+    }
+}
+
 pub fn wrap<const N: usize, O: Outputs>(
     device: &Device,
     options: Options,
     function: impl FnMut([&Tensor; N]) -> candle_core::Result<O> + Send + 'static,
 ) -> Result<Graphed<N, O>> {
     // SAFETY: each test's function meets the contract, or breaks it in a way that frees no memory.
-    Ok(unsafe { Graphed::with_options(device, options, function) }?)
+    Ok(unsafe { Graphed::with_options(device, for_backend(device, options), function) }?)
 }
 
 /// How many of `calls` with one set of shapes are launches of a graph. Three are traced first, and later a few more.

@@ -15,12 +15,17 @@ use crate::support::{bits, churn, gpu_tests};
 const SMALL: Size = (3, 4096);
 
 /// Compares two models that `make` gives, one of them wrapped.
-fn compare(device: &Device, make: impl Fn() -> Result<Encoder>) -> Result<Stats> {
+///
+/// With `prepares`, the later calls have fused kernels.
+fn compare(device: &Device, prepares: bool, make: impl Fn() -> Result<Encoder>) -> Result<Stats> {
     let (mut plain, Encoder { mut forward, .. }) = (make()?, make()?);
     let wrapped = wrap(device, Options::new(), move |[x]| forward(x))?;
     let mut results = Vec::new();
     for call in 0..16 {
         let input = (plain.input)()?;
+        if prepares && call == 8 {
+            wrapped.prepare([[&input]])?;
+        }
         churn(device)?;
         results.push(bits(&wrapped.call([&input])?)?);
         assert!(
@@ -35,13 +40,17 @@ fn compare(device: &Device, make: impl Fn() -> Result<Encoder>) -> Result<Stats>
 }
 
 fn freezes(device: &Device, make: fn(&Device) -> Result<Encoder>) -> Result<()> {
-    let stats = compare(device, || make(device))?;
+    let stats = compare(device, true, || make(device))?;
     assert!(stats.graph_calls >= 10 && stats.captures == 1, "{stats}");
+    assert!(
+        stats.generated_launches > 0 && stats.rejected_launches == 0,
+        "{stats}"
+    );
     Ok(())
 }
 
 fn refusal(device: &Device, make: impl Fn() -> Result<Encoder>) -> Result<NotGraphable> {
-    let stats = compare(device, make)?;
+    let stats = compare(device, false, make)?;
     assert_eq!(stats.captures, 0, "{stats}");
     Ok(stats.last_refusal.unwrap())
 }
@@ -69,7 +78,7 @@ gpu_tests! {
             (DType::F32, [3, 2, 1, 2, 2]),
             (DType::F64, [1, 0, 1, 1, 1]),
         ] {
-            let stats = compare(device, || {
+            let stats = compare(device, true, || {
                 let filters = seeded_weights(dtype, device).get((32, 16 / groups, size, size), "filters")?;
                 Ok(Encoder::of_images((2, 16, 20, 20), device, move |x| {
                     let y = x.to_dtype(dtype)?.conv2d(&filters, padding, stride, dilation, groups)?;
@@ -82,7 +91,7 @@ gpu_tests! {
     }
 
     fn a_quantized_prompt(device) {
-        let stats = compare(device, || {
+        let stats = compare(device, false, || {
             let mut model = made_up::quantized_qwen3(SMALL, device)?;
             Ok(Encoder::of_tokens((1, 6), device, move |tokens| model(tokens, 0)))
         })?;
@@ -94,7 +103,7 @@ gpu_tests! {
     fn a_quantized_layer(device) {
         use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
         for rows in [1, 40] {
-            let stats = compare(device, || {
+            let stats = compare(device, true, || {
                 let weights = seeded_weights(DType::F32, device).get((256, 256), "weights")?;
                 let layer = QMatMul::from_qtensor(QTensor::quantize(&weights, GgmlDType::Q4K)?)?;
                 Ok(Encoder::of_images((1, 1, rows, 256), device, move |x| x.squeeze(0)?.apply(&layer)?.silu()?.apply(&layer)))

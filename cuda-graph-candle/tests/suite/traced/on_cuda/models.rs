@@ -92,6 +92,26 @@ gpu_tests! {
         compare_decoder(made_up::llama(device)?, device)
     }
 
+    fn norms_and_softmax_get_better_kernels_with_the_same_bits(device) {
+        let traced = Traced::new(device)?;
+        let weights = seeded_weights(DType::BF16, device);
+        let scale = weights.get((1, 1100), "scale")?.squeeze(0)?;
+        let step = |x: &Tensor| {
+            let x = ops::layer_norm(&ops::rms_norm(x, &scale, 1e-5)?, &scale, &scale, 1e-5)?;
+            ops::softmax_last_dim(&(x * 50.0)?)
+        };
+        // The kernels are compiled in the background.
+        for call in 0..100_000 {
+            let x = weights.get((3, 1100), &call.to_string())?;
+            let before = traced.stats().kernels_replaced;
+            assert_eq!(bits(&traced.call(|| step(&x))?)?, bits(&step(&x)?)?, "call {call}");
+            if traced.stats().kernels_replaced == before + 3 && before > 100 {
+                return Ok(());
+            }
+        }
+        anyhow::bail!("{}", traced.stats())
+    }
+
     fn qwen3(device) {
         compare_decoder(made_up::qwen3(SMALL, device)?, device)
     }
