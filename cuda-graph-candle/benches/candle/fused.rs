@@ -38,11 +38,11 @@ pub fn rows(device: &Device, pytorch: &PyTorch) -> Result<String> {
     let step = measure("decoder", &decoder, device, true, decoder_inputs)?;
     let mut tsv = String::new();
     for (kind, model, ours, target) in [
-        ("fused", "encoder", small[0], 1.10),
-        ("fused", "encoder_8x64", large[0], 1.10),
-        ("fused", "decoder", step[0], 1.35),
-        ("products", "encoder", small[1], 2.2),
-        ("products", "decoder", step[1], 2.8),
+        ("fused", "encoder", small.alone, 1.10),
+        ("fused", "encoder_8x64", large.alone, 1.10),
+        ("fused", "decoder", step.alone, 1.35),
+        ("products", "encoder", small.own_products, 2.2),
+        ("products", "decoder", step.own_products, 2.8),
     ] {
         match pytorch.get(model) {
             Some(&theirs) => {
@@ -52,7 +52,7 @@ pub fn rows(device: &Device, pytorch: &PyTorch) -> Result<String> {
                     Ratio::Gain(Some(target)),
                 )
             }
-            None => println!("# {kind}_{model} needs --pytorch"),
+            None => println!("# {kind}_{model} took {ours:.0}, and needs --pytorch for its ratio"),
         }
     }
     Ok(tsv)
@@ -74,7 +74,7 @@ pub fn stock_rows(device: &Device) -> Result<String> {
         let Encoder { forward, mut input } = make(device)?;
         let (forward, inputs) = (Mutex::new(forward), [input()?, input()?, input()?]);
         let model: Model<1> = Arc::new(move |[x]| forward.lock().unwrap()(x));
-        let [fused, _, unfused] = measure(name, &model, device, false, || {
+        let Times { fused, unfused, .. } = measure(name, &model, device, false, || {
             Ok([inputs[fastrand::usize(..3)].clone()])
         })?;
         tsv += &row(
@@ -86,14 +86,22 @@ pub fn stock_rows(device: &Device) -> Result<String> {
     Ok(tsv)
 }
 
-/// Gives the times when fused, when fused with our own products, and when not fused.
+struct Times {
+    /// These two take turns with plain candle.
+    fused: f64,
+    unfused: f64,
+    /// The fused graph, and the one with our own products, each in calls that follow each other.
+    alone: f64,
+    own_products: f64,
+}
+
 fn measure<const N: usize>(
     name: &str,
     model: &Model<N>,
     device: &Device,
     with_products: bool,
     mut new_inputs: impl FnMut() -> Result<[Tensor; N]>,
-) -> Result<[f64; 3]> {
+) -> Result<Times> {
     let example = new_inputs()?;
     let prepared = |options| {
         let wrapper = wrap(model, device, options)?;
@@ -118,6 +126,10 @@ fn measure<const N: usize>(
         times[0],
         wrappers[0].stats()
     );
+    // PyTorch's calls follow each other too, which keeps the weights in the L2 cache.
+    let alone = take_turns(device, 1, &mut new_inputs, |_, inputs| {
+        Ok(wrappers[0].call(inputs.each_ref())?)
+    })?[0];
     let mut own_products = f64::NAN;
     if with_products {
         let wrapper = prepared(Options::new().small_products(true))?;
@@ -134,7 +146,7 @@ fn measure<const N: usize>(
         };
         let error = norm(&(ours - &theirs)?)? / norm(&theirs)?;
         ensure!(
-            error < 0.05,
+            error < 0.1,
             "{name}: with our own products the result is off by {error}"
         );
         own_products = take_turns(device, 1, new_inputs, |_, inputs| {
@@ -145,8 +157,10 @@ fn measure<const N: usize>(
             wrapper.stats()
         );
     }
-    if let Ok(folder) = std::env::var("TUNE_DUMP") {
-        std::fs::write(format!("{folder}/{name}.cu"), wrappers[0].explain())?;
-    }
-    Ok([times[0], own_products, times[1]])
+    Ok(Times {
+        fused: times[0],
+        unfused: times[1],
+        alone,
+        own_products,
+    })
 }

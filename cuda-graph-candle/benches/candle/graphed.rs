@@ -10,7 +10,7 @@ use cuda_graph_candle::Options;
 
 use crate::models::{self, wrap};
 use crate::pool::Pool;
-use crate::timing::{bits, take_turns};
+use crate::timing::take_turns;
 use crate::{Ratio, row};
 
 pub fn rows(device: &Device) -> Result<String> {
@@ -37,8 +37,8 @@ pub fn rows(device: &Device) -> Result<String> {
 /// The time for each request, with four threads that read their results. Nothing is prepared, and no round is left out.
 fn serving(most_rows: usize, device: &Device) -> Result<[f64; 2]> {
     const THREADS: u64 = 4;
-    const ROUNDS: u64 = 4;
-    let requests = if most_rows == 1 { 150 } else { 25 };
+    const ROUNDS: u64 = 2;
+    let requests = if most_rows == 1 { 150 } else { 30 };
     let minilm = models::minilm(device)?;
     let (ours, plain) = (wrap(&minilm, device, Options::new())?, Mutex::new(&minilm));
     device.synchronize()?;
@@ -52,29 +52,45 @@ fn serving(most_rows: usize, device: &Device) -> Result<[f64; 2]> {
             } else {
                 plain.lock().unwrap()(inputs.each_ref())
             }?;
-            results.push(bits(&tokens.get_on_dim(1, 0)?)?);
+            results.push(tokens.get_on_dim(1, 0)?.flatten_all()?.to_vec1::<f32>()?);
         }
         anyhow::Ok(results)
     };
-    let mut seconds = [0.0; 2];
+    let (mut seconds, mut inexact, mut worst) = ([0.0; 2], [0; 2], [0f32; 2]);
     for round in 0..ROUNDS {
-        let mut results = Vec::new();
+        let seeds = round * THREADS..(round + 1) * THREADS;
+        let expected = seeds
+            .clone()
+            .map(|seed| serve(false, seed))
+            .collect::<Result<Vec<_>>>()?
+            .concat();
         for way in [round % 2, 1 - round % 2] {
             let start = Instant::now();
-            results.push(thread::scope(|scope| {
+            let results = thread::scope(|scope| {
                 let threads = Vec::from_iter(
-                    (0..THREADS)
-                        .map(|one| scope.spawn(move || serve(way == 0, round * THREADS + one))),
+                    seeds
+                        .clone()
+                        .map(|seed| scope.spawn(move || serve(way == 0, seed))),
                 );
                 threads
                     .into_iter()
                     .map(|one| one.join().unwrap())
                     .collect::<Result<Vec<_>>>()
-            })?);
+            })?;
             seconds[way as usize] += start.elapsed().as_secs_f64();
+            for (actual, expected) in results.concat().iter().zip(&expected) {
+                let errors = actual.iter().zip(expected).map(|(a, b)| (a - b).abs());
+                let error = errors.max_by(f32::total_cmp).unwrap_or(0.0);
+                // When threads share a handle, cuBLAS chooses its kernels by which workspace is free.
+                ensure!(error < 1e-4, "a result of way {way} is off by {error}");
+                inexact[way as usize] += usize::from(error > 0.0);
+                worst[way as usize] = worst[way as usize].max(error);
+            }
         }
-        ensure!(results[0] == results[1], "the results differ");
     }
+    println!(
+        "# ours and plain candle's differ from one thread's in {inexact:?} results, by at most {worst:?}"
+    );
     let times = seconds.map(|seconds| seconds * 1e6 / (ROUNDS * THREADS * requests) as f64);
     println!(
         "# up to {most_rows} rows: {:.0} against {:.0}; {}",

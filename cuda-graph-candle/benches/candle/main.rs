@@ -33,7 +33,7 @@ use anyhow::{Result, ensure};
 use candle_core::Device;
 use clap::Parser;
 
-const GROUPS: [&str; 4] = ["fused", "stock", "graphed", "traced"];
+const GROUPS: [&str; 5] = ["fused", "stock", "serving", "lengths", "decoders"];
 
 /// Measures candle models on a GPU
 #[derive(Parser)]
@@ -107,8 +107,9 @@ fn main() -> Result<()> {
         tsv += &match group.as_str() {
             "fused" => fused::rows(device, &pytorch)?,
             "stock" => fused::stock_rows(device)?,
-            "graphed" => graphed::rows(device)?,
-            _ => traced::rows(device)?,
+            "serving" => graphed::rows(device)?,
+            "lengths" => traced::length_rows(device)?,
+            _ => traced::decoder_rows(device)?,
         };
     }
     Ok(args.tsv.map_or(Ok(()), |path| std::fs::write(path, tsv))?)

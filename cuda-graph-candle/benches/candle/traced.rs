@@ -16,23 +16,27 @@ use crate::{Ratio, models, row};
 const TOKENS: usize = 256;
 const QWEN3_0_6B: Size = (28, 151_936);
 
-pub fn rows(device: &Device) -> Result<String> {
+pub fn decoder_rows(device: &Device) -> Result<String> {
     let llama = token_times(made_up::llama(device)?, device)?;
     let mut tsv = row("traced_llama", llama, Ratio::Gain(Some(2.2)));
     tsv += &row("fused_traced", llama, Ratio::Gain(Some(2.8)));
     let quantized = token_times(made_up::quantized_qwen3(QWEN3_0_6B, device)?, device)?;
     tsv += &row("traced_quantized", quantized, Ratio::Gain(Some(2.4)));
-    tsv += &row(
+    Ok(tsv)
+}
+
+pub fn length_rows(device: &Device) -> Result<String> {
+    let tsv = row(
         "traced_lengths",
         changing_lengths(device)?,
         Ratio::Gain(Some(1.6)),
     );
-    tsv += &row(
-        "traced_memory",
-        peak_memory(device)?,
-        Ratio::Cost(Some(1.5)),
-    );
-    Ok(tsv)
+    Ok(tsv
+        + &row(
+            "traced_memory",
+            peak_memory(device)?,
+            Ratio::Cost(Some(1.5)),
+        ))
 }
 
 fn call<T>(traced: Option<&Traced>, work: impl FnOnce() -> candle_core::Result<T>) -> Result<T> {

@@ -11,7 +11,7 @@ use cuda_graph::{Arena, Kernel, LaunchConfig, Result, Stream};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::compiler::{Batch, Generated};
-use super::{Plan, Replacement};
+use super::plan::{Plan, Replacement};
 use crate::frozen::{Ends, Frozen};
 use crate::program::{Access, KernelCall, Memory, Place, Pointer, Program, Step, StepKind, WORD};
 
@@ -188,10 +188,9 @@ impl Plan {
                 Ok::<_, cuda_graph::Error>(best)
             };
             let ours = time(new.step().expect("it has been compiled"))?;
-            let _ = new
-                .generated
-                .verdict
-                .set(ours < time(self.program.steps[item.steps[0]].clone())?);
+            let is_faster = ours < time(self.program.steps[item.steps[0]].clone())?;
+            // This crate's own tests check every product's accuracy, and must not depend on a time.
+            let _ = new.generated.verdict.set(is_faster || cfg!(test));
         }
         Ok(())
     }

@@ -10,7 +10,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::lock;
 
-pub(super) const PRELUDE: &str = concat!(
+/// What every generated kernel's source needs before it.
+pub(crate) const PRELUDE: &str = concat!(
     include_str!("../../kernels/prelude.cuh"),
     "\n",
     include_str!("../../kernels/products.cuh")
@@ -82,7 +83,7 @@ impl Batch {
     /// `text` is a kernel's parameters and body. Gives `None` once there are too many.
     pub(super) fn add(&mut self, stem: &str, threads: u32, text: &str) -> Option<Arc<Generated>> {
         #[cfg(test)]
-        let text = &super::tests::sabotage(text);
+        let text = &super::tests::verdicts::sabotage(text);
         let name = format!(
             "{stem}_{:08x}",
             FxBuildHasher.hash_one((threads, text)) as u32

@@ -85,7 +85,7 @@ impl Capture {
 pub(super) struct Captured(sys::cudaGraph_t);
 
 impl Captured {
-    /// Its launches, if it is nothing but a chain of them.
+    /// Its launches, if it has no other work.
     pub(super) fn launches(&self, device: &Device) -> Result<Option<Vec<Launch>>> {
         // SAFETY: the graph is ours. `forget_functions` drops the launches before a module is unloaded.
         unsafe { Graph::launches_of_raw(device, self.0) }

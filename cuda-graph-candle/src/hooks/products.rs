@@ -124,7 +124,7 @@ impl Product {
 }
 
 pub(super) struct Products {
-    /// A product that is no chain of launches, has `None`.
+    /// A product that is more than launches has `None`.
     known: LruCache<(Product, Addresses), Option<Vec<Launch>>, FxBuildHasher>,
     /// How much of a workspace each product uses, by the remainders of its addresses.
     workspaces: LruCache<(Product, [Address; 3]), usize, FxBuildHasher>,

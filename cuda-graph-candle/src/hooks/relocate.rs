@@ -16,30 +16,42 @@ const DISTANCE: Address = 0x1_0400;
 /// A word that points further than this from its operand only looks like a pointer.
 const REACH: i64 = 1 << 32;
 
-/// Room for moving up to four operands.
-pub(super) const SLACK: usize = 5 * DISTANCE as usize;
-
 /// Memory that a library is given. An unused workspace has no place.
 #[derive(Clone, Copy)]
 pub(super) struct Operand {
     pub(super) place: Option<Place>,
     pub(super) access: Access,
+    /// How much real memory must stand in for it. Nothing runs there, but CUDA checks the target of a fill as it captures
+    /// it, and a library may check that its operands lie apart.
+    pub(super) bytes: usize,
 }
 
-/// The library's launches for these operands. `capture` gives its launches for operands at other addresses.
-///
-/// Those lie in the memory at `stand_in`, which has room for the largest written operand and the [`SLACK`]. Nothing
-/// runs there, but CUDA checks the target of a fill as it captures it.
+/// How far the operand at this position moves.
+fn distance(operand: usize) -> Address {
+    DISTANCE * (operand as Address + 1)
+}
+
+/// The size of the memory that stands in for these operands, which is also where the next one's starts.
+pub(super) fn stand_in_bytes(operands: &[Operand]) -> usize {
+    let room = |(at, operand): (usize, &Operand)| {
+        operand.bytes.next_multiple_of(ALIGNMENT) + ALIGNMENT + distance(at) as usize
+    };
+    operands.iter().enumerate().map(room).sum()
+}
+
+/// The library's launches for these operands. `capture` gives its launches for operands at other addresses, which lie in
+/// the memory at `stand_in`.
 pub(super) fn relocate<const N: usize>(
     operands: [Operand; N],
     stand_in: Address,
     mut capture: impl FnMut([Address; N]) -> Option<Vec<Launch>>,
 ) -> Option<Vec<KernelCall>> {
-    let distance = |operand: usize| DISTANCE * (operand as Address + 1);
     let addresses = |moves: Address| {
         std::array::from_fn(|at| {
-            operands[at].place.map_or(0, |place| {
-                stand_in + place.offset as Address % ALIGNMENT as Address + moves * distance(at)
+            let start =
+                stand_in + stand_in_bytes(&operands[..at]) as Address + moves * distance(at);
+            (operands[at].place).map_or(0, |place| {
+                start + place.offset as Address % ALIGNMENT as Address
             })
         })
     };

@@ -10,7 +10,8 @@ usage: run.sh [TASK] [ARGS...]     ARGS go to each program
   sanitize  the same under compute-sanitizer, less the tests listed in beyond_sanitizer
   demo      the stencil example
   examples  every example
-  reference the decode example, checked and timed against PyTorch; for candle, its models in PyTorch
+  reference the decode example, checked and timed against PyTorch; for candle, its models in PyTorch,
+            whose times go into the file in ARGS for `bench --pytorch FILE`
   ranks     the NCCL examples on 2 and on 4 ranks, which share the first GPU
   bench     the benchmarks
   c         the C library, from C, from CUDA C++ and from PyTorch
@@ -124,7 +125,7 @@ case $task in
         ;;
     reference)
         if [ -d "$here/models" ]; then
-            run reference.py python3 "$here/reference.py"
+            run reference.py python3 "$here/reference.py" "$@"
         else
             dump=$(mktemp -d) || exit
             trap 'rm -rf "$dump"' EXIT

@@ -20,7 +20,8 @@ const DEFAULT_COMPUTE_CAPABILITY: &str = "90";
 
 /// Lints both sets of features, and runs the tests that need no GPU: on the CPU, and with real candle on the simulator.
 pub fn check() -> Result<()> {
-    let build = Build::new("simulated")?;
+    let mut build = Build::new("simulated")?;
+    build.setup = build.setup.with_nvrtc()?;
     heading("candle: rustfmt");
     build.cargo("fmt --check").run()?;
     heading("candle: the tests, on the CPU");
@@ -52,6 +53,7 @@ pub fn bundle(dir: &Path) -> Result<()> {
     let release = "--locked --release --features cuda,candle-core/cudnn";
     for (targets, kind, folder) in [
         ("--test suite", "test", "tests"),
+        ("--tests", "lib", "tests"),
         (
             "--example embed --example fixed_shapes --example generate",
             "example",

@@ -2,7 +2,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `runner` | chooses what each call does |
+//! | `runner/` | chooses what each call does |
 //! | `stage` | how a set of shapes gets a graph |
 //! | `observe` | runs the function against the hooks |
 //! | `build` | makes a graph |

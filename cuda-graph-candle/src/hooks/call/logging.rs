@@ -15,10 +15,10 @@ use crate::hooks::heap::{Life, Request};
 use crate::hooks::log::{Extent, Log, Trace};
 use crate::hooks::operation::{Operation, is_pageable};
 use crate::hooks::products::Products;
-use crate::hooks::relocate::{Operand, SLACK, relocate};
+use crate::hooks::relocate::{Operand, relocate, stand_in_bytes};
 use crate::hooks::transfers::Transfers;
 use crate::hooks::{Address, Handle, SUCCESS, Status};
-use crate::program::{ALIGNMENT, Access, KernelCall, Place, Product, Step, StepKind};
+use crate::program::{Access, KernelCall, Place, Product, Step, StepKind};
 
 const READ: Access = Access::Read;
 const WRITE: Access = Access::Write;
@@ -81,7 +81,7 @@ impl Call {
         }
     }
 
-    /// `launches` is `None` if the work is no chain of kernels.
+    /// `launches` is `None` if the work is more than kernels and fills.
     pub(super) fn log_caught(&mut self, launches: Option<&[Launch]>) {
         match (&mut self.log, launches) {
             (None, _) => {}
@@ -91,7 +91,7 @@ impl Call {
                 }
             }
             (Some(log), None) => log.refuse(NotGraphable::other(
-                "a custom operation issues more than a chain of kernels",
+                "a custom operation in another shared library copies or allocates memory",
             )),
         }
     }
@@ -204,6 +204,12 @@ impl Call {
         .map(|(place, access)| Operand {
             place: Some(place),
             access,
+            // cuBLAS does not look at where its inputs lie, and a weight can be very large.
+            bytes: if access == WRITE {
+                self.log().bytes_from(place)
+            } else {
+                0
+            },
         });
         let calls = self.launches_of(operands, |call, addresses| {
             call.with_products(|products| {
@@ -251,9 +257,7 @@ impl Call {
                 self.log().is_guarded = false;
             } else {
                 self.refuse(|| {
-                    NotGraphable::other(
-                        "cuBLAS or cuDNN does more for it than launch a chain of kernels",
-                    )
+                    NotGraphable::other("cuBLAS or cuDNN does more for it than launch kernels")
                 });
             }
         }
@@ -275,9 +279,14 @@ impl Call {
         if !self.is_logged(stream) {
             return;
         }
-        let operands = operands.map(|(address, access)| Operand {
-            place: self.log().place(address),
-            access,
+        let operands = operands.map(|(address, access)| {
+            let place = self.log().place(address);
+            let bytes = place.map_or(0, |place| self.log().bytes_from(place));
+            Operand {
+                place,
+                access,
+                bytes,
+            }
         });
         let calls = self.launches_of(operands, |call, addresses| {
             let _permit = call.gate.permit()?;
@@ -315,15 +324,7 @@ impl Call {
         if !self.is_log_guarded() {
             return Vec::new();
         }
-        let written = operands
-            .iter()
-            .filter(|one| one.access == WRITE)
-            .filter_map(|one| one.place);
-        let most = written
-            .map(|place| self.log().bytes_from(place))
-            .max()
-            .unwrap_or(0);
-        let request = Request::new(most + SLACK + ALIGNMENT, Life::Wrapper);
+        let request = Request::new(stand_in_bytes(&operands), Life::Wrapper);
         let Ok(stand_in) = self.tracer.heap.grow(request, self.stream) else {
             self.refuse(|| NotGraphable::OutOfMemory);
             return Vec::new();

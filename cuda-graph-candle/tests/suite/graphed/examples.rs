@@ -110,7 +110,7 @@ on_both! {
 
     fn prompts_of_several_lengths_continue_together_as_they_do_alone(device) {
         let (weights, config) = (seeded_weights(DType::F32, device), small_config()?);
-        let (prompts, counts) = ([PROMPT.to_vec(), vec![5], vec![90, 91, 92]], [20, 7, 25]);
+        let (prompts, counts) = ([PROMPT.to_vec(), vec![5, 6], vec![90, 91, 92]], [20, 7, 25]);
         let decoder = Decoder::load(&weights, &config, 3, 40)?;
         let (cache, mut answers) = (decoder.cache.clone(), [const { Vec::new() }; 3]);
         let step = wrap(device, Options::new(), move |[tokens, at]| decoder.forward(tokens, at))?;

@@ -1,9 +1,7 @@
 //! Generated kernels give the same bits as candle's. No test here lets a kernel that differs fall back.
 
-use std::sync::Arc;
-
 use anyhow::Result;
-use candle_core::DType::{self, BF16, F16, F32, F64, I64, U8, U32};
+use candle_core::DType::{self, BF16, F16, F32, I64, U8, U32};
 use candle_core::{D, Device, Tensor};
 use candle_nn::{ops, rotary_emb};
 use cuda_graph_candle::{Options, Stats};
@@ -356,8 +354,8 @@ gpu_tests! {
         let model = wrap(device, Options::new(), move |[x]| (0..20).try_fold(x.clone(), |x, _| (x.matmul(&weights)?.silu()? * 0.5)?.tanh()))?;
         model.prepare([[&Tensor::ones((3, 64), F32, device)?]])?;
         let (stats, text) = (model.stats(), model.explain());
-        assert_eq!((stats.replaced_launches, stats.generated_launches), (3 * 20 + 2, 20 + 1), "{stats}");
-        assert_eq!(text.matches("__global__").count(), 3, "{text}");
+        assert_eq!((stats.replaced_launches, stats.generated_launches), (3 * 20 + 1, 20), "{stats}");
+        assert_eq!(text.matches("__global__").count(), 2, "the last layer prefetches nothing: {text}");
         assert!(text.contains("= usilu_f32 + affine_f32 + utanh_f32\n"), "{text}");
         cuda_graph::Module::compile(&cuda_graph::Device::new(0)?, &text)?;
         Ok(())
@@ -372,38 +370,6 @@ gpu_tests! {
             let stats = square.stats();
             assert_eq!((stats.graphs, stats.generated_launches, stats.rejected_launches), (1, 0, 1), "{stats}");
         });
-        Ok(())
-    }
-
-    fn our_own_products_are_no_further_from_the_truth_than_cublas(device) {
-        let mut random = Rng::with_seed(1);
-        for dtype in [F32, F16, BF16] {
-            // The batch, the rows, the length of a sum, the columns, and whether the weights are as a linear layer has them.
-            let shapes = [(1, 1, 576, 1536, true), (1, 16, 1536, 384, true), (1, 5, 8200, 101, true), (1, 3, 77, 50, true),
-                (1, 2, 300, 640, false), (12, 16, 32, 16, true), (3, 3, 256, 64, false), (1, 17, 512, 64, true)];
-            let (mut inputs, mut weights) = (Vec::new(), Vec::new());
-            for (batch, rows, inner, columns, is_linear) in shapes {
-                inputs.push(numbers(&[batch, rows, inner], dtype, false, &mut random, device)?);
-                let sizes = if is_linear { [batch, columns, inner] } else { [batch, inner, columns] };
-                let weight = (numbers(&sizes, dtype, false, &mut random, device)? * 0.1)?;
-                weights.push(if is_linear { weight.t()? } else { weight });
-            }
-            let (inputs, weights): ([Tensor; 8], Arc<[Tensor]>) = (inputs.try_into().unwrap(), weights.into());
-            let shared = weights.clone();
-            let products = move |inputs: [&Tensor; 8]| inputs.iter().zip(&*shared).map(|(x, weight)| x.matmul(weight)).collect::<Candle<Vec<_>>>();
-            let ours = wrap(device, Options::new().small_products(true), products)?;
-            ours.prepare([inputs.each_ref()])?;
-            let replaced = ours.explain().matches("// product_").count();
-            assert!((4..=7).contains(&replaced), "{replaced} products of {dtype:?} are ours");
-            for ((actual, x), weight) in ours.call(inputs.each_ref())?.iter().zip(&inputs).zip(&*weights) {
-                let truth = x.to_dtype(F64)?.matmul(&weight.contiguous()?.to_dtype(F64)?)?;
-                let error = |result: &Tensor| (result.to_dtype(F64)? - &truth)?.sqr()?.mean_all()?.sqrt()?.to_scalar::<f64>();
-                let errors = [error(actual)?, error(&x.matmul(weight)?)?];
-                eprintln!("{dtype:?} {:?} x {:?}: {errors:?}", x.shape(), weight.shape());
-                // Two orders of addition that are as good as each other still differ by chance.
-                assert!(errors[0] <= 1.25 * errors[1], "{dtype:?} {:?} x {:?}: {errors:?}", x.shape(), weight.shape());
-            }
-        }
         Ok(())
     }
 }

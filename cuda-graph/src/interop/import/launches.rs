@@ -24,10 +24,10 @@ pub struct Launch {
 }
 
 impl Graph {
-    /// Reads the launches of a raw graph that is a chain of kernels and fills, in order. Issuing them
+    /// Reads the launches of a raw graph of kernels and fills, in an order that its edges allow. Issuing them
     /// one after another does the graph's work. A fill becomes a launch of one of the library's kernels.
     ///
-    /// Returns `None` if the graph has branches or another kind of node, or a kernel that
+    /// Returns `None` if the graph has other work, or a kernel that
     /// [cannot be imported](Self::import).
     ///
     /// # Safety
@@ -45,14 +45,13 @@ impl Graph {
         };
         let mut launches = Vec::with_capacity(nodes.len());
         for node in nodes {
-            let is_in_line = node.sources.last().map(|edge| edge.from) == node.index.checked_sub(1);
             launches.push(match &node.work {
-                ForeignWork::Kernel(kernel) if is_in_line => Launch {
+                ForeignWork::Kernel(kernel) => Launch {
                     kernel: kernel.function.kernel(*device, kernel.attributes.clone()),
                     config: kernel.config,
                     arguments: node.node.arguments,
                 },
-                ForeignWork::Fill(rows) if is_in_line => {
+                ForeignWork::Fill(rows) => {
                     let (kernel, config) = fill_kernel(*device, rows)?;
                     let arguments = [node.arguments.clone(), fill_values(rows).concat()].concat();
                     Launch {
@@ -61,6 +60,7 @@ impl Graph {
                         arguments,
                     }
                 }
+                ForeignWork::Empty => continue,
                 _ => return Ok(None),
             });
         }

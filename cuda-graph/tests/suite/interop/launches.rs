@@ -55,7 +55,7 @@ fn a_chain_of_kernels_and_fills_is_issued_again_in_every_mode() {
 }
 
 #[test]
-fn a_copy_or_a_branch_is_no_chain_of_launches() {
+fn branches_are_put_in_order_and_a_copy_is_no_launch() {
     test(|rig| {
         let (other, stream, side) = (Other::new(rig)?, rig.stream(), RawStream::new()?);
         let (x, y) = (stream.zeroed::<u32>(N)?, stream.zeroed::<u32>(N)?);
@@ -69,7 +69,7 @@ fn a_copy_or_a_branch_is_no_chain_of_launches() {
                 other.raw_mix(raw, y, y, 1)?;
                 hand_over(side.0, raw)
             })?;
-            assert!(forked.is_none());
+            assert_eq!(forked.map(|launches| launches.len()), Some(2));
             invalid(
                 Graph::launches_of_raw(&rig.device, std::ptr::null_mut()),
                 "null",

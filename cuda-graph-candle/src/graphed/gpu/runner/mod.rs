@@ -1,26 +1,28 @@
 //! Chooses what each call does: launch a graph, or run the function in one of the ways that `stage` lists.
 
+mod candidates;
+mod upkeep;
+
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{Device, Error, Result, Tensor};
-use cuda_graph::ErrorKind;
 use lru::LruCache;
 
-use super::build::{Build, Built, Source};
-use super::kept::{Demand, Facts, KeptGraphs};
+use super::build::{Build, Source};
+use super::kept::KeptGraphs;
 use super::observe::{Observed, Observer};
-use super::stage::{Seen, Stage, Way};
+use super::stage::{Stage, Way};
 use super::tensors::{Signature, extent_of};
 use super::turns::{Launched, Turns};
 use crate::frozen::Ends;
-use crate::fusion::{self, Plan, Report};
 use crate::graphed::{Function, Key, copies};
-use crate::hooks::{self, Needs};
 use crate::kv_cache::{Reservations, with_windows};
-use crate::{NotGraphable, Options, Stats, cuda_error};
+use crate::{NotGraphable, Options, Stats, cuda_error, hooks};
+use candidates::Candidate;
+pub(in crate::graphed) use upkeep::Readiness;
 
 /// How many sets of shapes that have no graph are remembered, for each graph that there is room for.
 const CANDIDATES_PER_GRAPH: usize = 16;
@@ -35,28 +37,6 @@ pub(in crate::graphed) struct CallKey<K> {
     inputs: Signature,
     /// The number and the window of each `KvCache` whose positions are among the inputs.
     windows: Vec<(u64, usize)>,
-}
-
-/// A set of shapes with no graph.
-struct Candidate {
-    stage: Stage,
-    /// What its last trace needed.
-    needs: Option<Needs>,
-    writes_inputs: bool,
-    host_time: Duration,
-    demand: Demand,
-}
-
-impl Candidate {
-    fn new(stage: Stage) -> Self {
-        Self {
-            stage,
-            needs: None,
-            writes_inputs: false,
-            host_time: Duration::MAX,
-            demand: Demand::default(),
-        }
-    }
 }
 
 /// The graphs of one function on one CUDA device.
@@ -77,13 +57,6 @@ pub(in crate::graphed) enum Afterwards<K> {
     Nothing,
     Wait(Launched),
     Build(Box<Build<CallKey<K>>>),
-}
-
-/// How far some shapes are from their best graph.
-pub(in crate::graphed) enum Readiness {
-    Settled,
-    NeedsCall,
-    Compiling(Arc<Plan>),
 }
 
 impl<K: Key> Runner<K> {
@@ -311,214 +284,6 @@ impl<K: Key> Runner<K> {
             self.observe(way, function, inputs, stats)?.outputs,
             Afterwards::Nothing,
         ))
-    }
-
-    fn run_candidate(
-        &mut self,
-        key: CallKey<K>,
-        function: Function<'_>,
-        inputs: &[&Tensor],
-        stats: &mut Stats,
-    ) -> Result<(Vec<Tensor>, Afterwards<K>)> {
-        let candidate =
-            (self.candidates).get_or_insert_mut(key.clone(), || Candidate::new(Stage::start(0)));
-        let way = match candidate
-            .stage
-            .way(|| self.graphs.admits(&mut candidate.demand))
-        {
-            Way::Observed | Way::Guarded if candidate.writes_inputs && !are_contiguous(inputs) => {
-                Way::Plain
-            }
-            way => way,
-        };
-        if matches!(way, Way::Plain | Way::Refused(_)) {
-            return self.run_plain(&way, function, inputs, stats);
-        }
-        let has_lost_memory = candidate.needs.as_mut().is_some_and(Needs::are_gone);
-        let observed = self
-            .observe(&way, function, inputs, stats)
-            .inspect_err(|error| {
-                // Any other error is the function's own, and says nothing of later calls.
-                if let Some(reason) = NotGraphable::of(error) {
-                    self.refuse_for_good(key.clone(), reason.clone(), stats);
-                }
-            })?;
-        let (trace, candidate) = (
-            observed.trace.expect("it had a log"),
-            self.candidates
-                .peek_mut(&key)
-                .expect("it was put there above"),
-        );
-        candidate.writes_inputs |= !trace.written_inputs.is_empty();
-        candidate.host_time = candidate.host_time.min(observed.host_time);
-        let seen = Seen {
-            digest: trace.digest,
-            obstacle: trace.obstacle,
-            has_lost_memory,
-            was_guarded: trace.was_guarded,
-        };
-        let losses = candidate.stage.losses();
-        candidate.stage.advance(&way, seen);
-        if let Stage::Refused(reason) = &candidate.stage {
-            note_refusal(reason.clone(), stats);
-        }
-        if candidate.stage != Stage::Building {
-            candidate.needs = Some(trace.needs);
-            return Ok((observed.outputs, Afterwards::Nothing));
-        }
-        let facts = Facts {
-            digest: trace.digest,
-            needs: trace.needs,
-            outputs: Signature::of(&observed.outputs),
-            writes_inputs: candidate.writes_inputs,
-            host_time: candidate.host_time,
-            losses,
-        };
-        let mut program = trace.program;
-        program.read_constants_in_place();
-        self.graphs.building += 1;
-        Ok((
-            observed.outputs,
-            self.build(key, Source::Traced(program, facts)),
-        ))
-    }
-
-    fn refuse_for_good(&mut self, key: CallKey<K>, reason: NotGraphable, stats: &mut Stats) {
-        note_refusal(reason.clone(), stats);
-        self.candidates
-            .put(key, Candidate::new(Stage::Refused(reason)));
-    }
-
-    /// Keeps the graph that `build` has made, or notes why there is none.
-    pub(in crate::graphed) fn finish(
-        &mut self,
-        build: Build<CallKey<K>>,
-        mut built: cuda_graph::Result<Built>,
-        stats: &mut Stats,
-    ) {
-        let is_full = |built: &cuda_graph::Result<_>| {
-            built
-                .as_ref()
-                .is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
-        };
-        if let Source::Tried(_, number) = build.source {
-            match built {
-                Ok(built) => self.graphs.replace(&build.key, number, built),
-                Err(error) => log::warn!("a graph keeps candle's own kernels: {error}"),
-            }
-            return;
-        }
-        self.graphs.building -= 1;
-        if is_full(&built) {
-            stats.evictions += self.graphs.len() as u64;
-            let _ = self.drop_graphs();
-            built = build.run();
-        }
-        let (key, Source::Traced(_, facts)) = (build.key, build.source) else {
-            unreachable!("the other kind has returned above");
-        };
-        self.candidates.pop(&key);
-        if is_full(&built) {
-            // There may be room later.
-            note_refusal(NotGraphable::OutOfMemory, stats);
-            self.candidates
-                .put(key, Candidate::new(Stage::start(facts.losses + 1)));
-            return;
-        }
-        let inserted = built.map_err(NotGraphable::other).and_then(|built| {
-            (self.graphs.insert(key.clone(), built, facts, stats))
-                .map_err(|bytes| NotGraphable::TooLarge { bytes })
-        });
-        if let Err(reason) = inserted {
-            self.refuse_for_good(key, reason, stats);
-        }
-        if self.bytes() > self.options.memory_limit {
-            self.observer.release_spare();
-        }
-    }
-
-    pub(in crate::graphed) fn readiness(&mut self, own: &K, inputs: &[&Tensor]) -> Readiness {
-        let key = Self::key(own, inputs, &Reservations::among(inputs));
-        let is_tracing = |candidate: &Candidate| {
-            candidate.stage.losses() <= 1
-                && (!candidate.writes_inputs || are_contiguous(inputs))
-                && matches!(
-                    candidate.stage.way(|| true),
-                    Way::First | Way::Observed | Way::Guarded
-                )
-        };
-        if hooks::is_in_call() || self.obstacle(inputs).is_some() {
-            return Readiness::Settled;
-        }
-        match self.graphs.peek(&key).map(|kept| &kept.built.pending) {
-            Some(Some(plan)) if plan.is_compiling() => Readiness::Compiling(plan.clone()),
-            Some(Some(_)) => Readiness::NeedsCall,
-            None if self.candidates.peek(&key).is_some_and(is_tracing) => Readiness::NeedsCall,
-            _ => Readiness::Settled,
-        }
-    }
-
-    /// Gives back the memory that only tracing and trying kernels have needed.
-    pub(in crate::graphed) fn release_spare(&self) -> Result<()> {
-        self.turns.wait_for_all_calls()?;
-        self.observer.release_spare();
-        self.graphs.give_back();
-        Ok(())
-    }
-
-    pub(in crate::graphed) fn count(&self, stats: &mut Stats) {
-        let sum = |count: fn(&Report) -> usize| {
-            self.graphs
-                .iter()
-                .map(|(_, kept)| count(&kept.built.report))
-                .sum()
-        };
-        (stats.graphs, stats.bytes) = (self.graphs.len(), self.bytes());
-        (stats.replaced_launches, stats.generated_launches) =
-            (sum(|one| one.replaced), sum(|one| one.generated));
-        (stats.left_launches, stats.rejected_launches) =
-            (sum(|one| one.left), sum(|one| one.rejected));
-    }
-
-    pub(in crate::graphed) fn explain(&self) -> String {
-        let (mut text, mut listed) = (String::new(), Default::default());
-        for (key, kept) in self.graphs.iter() {
-            text += &format!(
-                "// ==== The graph for {:?}\n{}\n",
-                key.inputs,
-                kept.built.report.explain(&mut listed)
-            );
-        }
-        if listed.is_empty() {
-            text
-        } else {
-            format!("{}\n{text}", fusion::prelude())
-        }
-    }
-
-    fn bytes(&self) -> usize {
-        self.graphs.bytes() + self.observer.spare_bytes()
-    }
-
-    /// Drops the graphs, and forgets all shapes.
-    pub(in crate::graphed) fn clear(&mut self) -> Result<()> {
-        self.candidates.clear();
-        self.drop_graphs()
-    }
-
-    fn drop_graphs(&mut self) -> Result<()> {
-        let waited = self.turns.wait_for_all_calls();
-        self.observer.release_spare();
-        self.graphs.clear();
-        waited
-    }
-}
-
-impl<K: Key> Drop for Runner<K> {
-    fn drop(&mut self) {
-        // The model is freed next, on a stream that may know nothing of the last launch.
-        let _ = self.drop_graphs();
-        fusion::cancel_unneeded();
     }
 }
 

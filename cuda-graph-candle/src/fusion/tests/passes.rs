@@ -1,16 +1,13 @@
 //! The passes, on launches that are written out by hand.
 
-use std::cell::Cell;
-
 use candle_core::DType::{self, BF16, F32, U32};
-use candle_core::Tensor;
 use cuda_graph::{Device, Module};
 
-use super::group::{Group, Node, fuse};
-use super::lift::{Launch, Value, lift};
-use super::print::{Target, print};
-use super::terms::{ELEMENT, Terms};
-use super::{compiler, products};
+use crate::fusion::group::{Group, Node, fuse};
+use crate::fusion::lift::{Launch, Value, lift};
+use crate::fusion::print::{Target, print};
+use crate::fusion::terms::{ELEMENT, Terms};
+use crate::fusion::{compiler, products};
 use crate::program::{
     Access, FAMILIES, KnownKernel, Matrix, Meaning, Memory, Place, Product, Shape,
 };
@@ -79,7 +76,7 @@ fn groups(lines: &[&str], terms: &mut Terms) -> Vec<Group> {
                 (Value::Pointer(place), Some(access)) => Some((place.memory, access)),
                 _ => None,
             });
-        let is_whole = |store: &super::terms::Store| {
+        let is_whole = |store: &crate::fusion::terms::Store| {
             store.index == ELEMENT && matches!(store.target.memory, Memory::Temporary(_))
         };
         let store =
@@ -307,42 +304,4 @@ fn every_listed_kernel_is_lifted_and_its_source_compiles() {
     let module = Module::compile(&Device::new(0).unwrap(), &source);
     let module = module.unwrap_or_else(|error| panic!("{error}"));
     assert_eq!(module.kernel_names().unwrap().len(), texts.len());
-}
-
-thread_local! {
-    static SUBTRACTS: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Makes this thread's generated kernels wrong, if its test wants that.
-pub(super) fn sabotage(text: &str) -> String {
-    if SUBTRACTS.get() {
-        text.replace("= add(", "= sub(")
-    } else {
-        text.into()
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn a_wrong_kernel_is_found_and_never_used() -> candle_core::Result<()> {
-    let device = candle_core::Device::new_cuda(0)?;
-    let x = Tensor::new(&[[1f32, 2.0], [3.0, 4.0]], &device)?;
-    let function = |[x]: [&Tensor; 1]| (x.sqr()? + x)?.matmul(x)?.neg();
-    for is_wrong in [true, false] {
-        SUBTRACTS.set(is_wrong);
-        // SAFETY: the work depends only on the input.
-        let graphed = unsafe { crate::Graphed::new(&device, function) }?;
-        graphed.prepare([[&x]])?;
-        assert_eq!(
-            graphed.call([&x])?.to_vec2::<f32>()?,
-            function([&x])?.to_vec2::<f32>()?
-        );
-        let stats = graphed.stats();
-        assert_eq!(
-            (stats.rejected_launches, stats.generated_launches),
-            if is_wrong { (1, 1) } else { (0, 2) },
-            "{stats}"
-        );
-    }
-    Ok(())
 }
