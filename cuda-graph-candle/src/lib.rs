@@ -58,3 +58,7 @@ fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/candle.md")]
 mod manual {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}

@@ -125,15 +125,27 @@ impl Drop for Batch {
             {
                 state.threads += 1;
             } else if state.threads == 0 {
-                give_up(state.jobs.drain(..).flatten());
+                state.give_up_waiting_jobs();
             }
         }
     }
 }
 
-fn give_up(kernels: impl IntoIterator<Item = Arc<Generated>>) {
-    for generated in kernels {
-        let _ = generated.kernel.set(None);
+impl State {
+    /// A later graph that needs these kernels then tries anew.
+    fn give_up(&mut self, job: Vec<Arc<Generated>>) {
+        for generated in job {
+            if generated.kernel.set(None).is_ok() {
+                self.known
+                    .remove(&(generated.device.ordinal(), generated.source.clone()));
+            }
+        }
+    }
+
+    fn give_up_waiting_jobs(&mut self) {
+        while let Some(job) = self.jobs.pop_front() {
+            self.give_up(job);
+        }
     }
 }
 
@@ -155,7 +167,7 @@ fn work() {
         // Handlers run in the opposite order, so this one runs before those that NVRTC has just added.
         // SAFETY: the function takes nothing, and does not unwind.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(stop_at_exit) });
-        give_up(job);
+        lock(&STATE).give_up(job);
     }
 }
 
@@ -170,7 +182,7 @@ fn compile(job: &[Arc<Generated>]) -> cuda_graph::Result<()> {
 }
 
 extern "C" fn stop_at_exit() {
-    give_up(lock(&STATE).jobs.drain(..).flatten());
+    lock(&STATE).give_up_waiting_jobs();
     wait_for_threads();
 }
 
@@ -188,11 +200,7 @@ pub(crate) fn cancel_unneeded() {
     let mut state = lock(&STATE);
     for job in std::mem::take(&mut state.jobs) {
         if job.iter().all(is_unneeded) {
-            for generated in job {
-                state
-                    .known
-                    .remove(&(generated.device.ordinal(), generated.source.clone()));
-            }
+            state.give_up(job);
         } else {
             state.jobs.push_back(job);
         }

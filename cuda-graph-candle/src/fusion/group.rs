@@ -117,10 +117,7 @@ impl Group {
             let (mut done, mut store) = (FxHashMap::default(), store.clone());
             let count = store.count;
             let mut inline = |terms: &mut Terms, id| self.inline(id, count, terms);
-            for term in [&mut store.value, &mut store.index]
-                .into_iter()
-                .chain(&mut store.guard)
-            {
+            for term in store.terms_mut() {
                 *term = terms.rewrite(*term, true, &mut done, &mut inline)?;
             }
             merged.stores.push(store);
@@ -223,10 +220,7 @@ pub(super) fn rows_of(store: &Store, terms: &mut Terms) -> Option<Option<RowStor
     );
     let is_per_row = store.count == matrix.rows;
     if is_per_row {
-        for term in [&mut store.value, &mut store.index]
-            .into_iter()
-            .chain(&mut store.guard)
-        {
+        for term in store.terms_mut() {
             *term = terms.at(*term, own_row);
         }
     }

@@ -5,8 +5,8 @@ use rustc_hash::FxHashMap;
 
 use super::group::Node;
 use super::lift::{self, Launch, Value};
-use super::terms::{self, ELEMENT, Term, Terms};
-use crate::program::{Memory, Place, Program, Step, StepKind, parameters};
+use super::terms::{self, Term, Terms};
+use crate::program::{Memory, Program, Step, StepKind, parameters};
 
 fn launch_of(step: &Step) -> Option<Launch> {
     let (StepKind::Known(known), [call]) = (&step.kind, &step.calls[..]) else {
@@ -67,16 +67,7 @@ pub(super) fn nodes_of(program: &Program, terms: &mut Terms) -> Vec<Node> {
         uses: step.uses().collect(),
         is_barrier: step.is_unknown(),
         store: store.map(|store| {
-            let (Place { memory, offset }, bytes) = (
-                store.target,
-                store.count as usize * store.element.size_in_bytes(),
-            );
-            let is_dense = offset == 0
-                && store.guard.is_none()
-                && (store.index == ELEMENT || store.count == 1);
-            let is_whole = is_dense
-                && matches!(memory, Memory::Temporary(_))
-                && bytes == program.bytes_of(memory);
+            let is_whole = store.fills_temporary(program.bytes_of(store.target.memory));
             (store, is_whole)
         }),
     };

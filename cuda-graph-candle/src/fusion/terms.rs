@@ -3,7 +3,7 @@
 use candle_core::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::program::Place;
+use crate::program::{Memory, Place};
 
 /// Equal terms have equal ids, and a term's id is larger than those of its parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -69,6 +69,25 @@ pub(super) struct Store {
 impl Store {
     pub(super) fn terms(&self) -> impl Iterator<Item = TermId> + use<> {
         [self.value, self.index].into_iter().chain(self.guard)
+    }
+
+    pub(super) fn terms_mut(&mut self) -> impl Iterator<Item = &mut TermId> {
+        [&mut self.value, &mut self.index]
+            .into_iter()
+            .chain(&mut self.guard)
+    }
+
+    /// Whether it writes all of a temporary of this size, each element at its own index.
+    pub(super) fn fills_temporary(&self, bytes: usize) -> bool {
+        matches!(
+            self.target,
+            Place {
+                memory: Memory::Temporary(_),
+                offset: 0
+            }
+        ) && self.guard.is_none()
+            && (self.index == ELEMENT || self.count == 1)
+            && self.count as usize * self.element.size_in_bytes() == bytes
     }
 }
 

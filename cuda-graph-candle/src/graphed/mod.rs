@@ -123,6 +123,7 @@ impl<const N: usize, O: Outputs> Graphed<N, O> {
     /// Makes the graph for each of these sets of inputs now, and waits for its fused kernels, so that no later call has to.
     ///
     /// It calls the function several times with each, so what the function updates in place is updated as often.
+    /// Truncate a [`KvCache`](crate::KvCache) afterwards.
     /// [`stats`](Self::stats) says if some got no graph.
     pub fn prepare<'a>(&self, examples: impl IntoIterator<Item = [&'a Tensor; N]>) -> Result<()> {
         self.prepare_with(examples.into_iter().map(|inputs| ((), inputs)))
@@ -177,9 +178,7 @@ impl<const N: usize, O: Outputs, K: Key> Graphed<N, O, K> {
     /// [Calls](Graphed::call) the function with a key.
     pub fn call_with(&self, key: &K, inputs: [&Tensor; N]) -> Result<O> {
         let reservations = Reservations::among(&inputs);
-        reservations.set_failed(true);
-        let outputs = self.run(key, &inputs, &reservations)?;
-        reservations.set_failed(false);
+        let outputs = reservations.settle(|| self.run(key, &inputs, &reservations))?;
         Ok(O::from_tensors(outputs))
     }
 

@@ -46,7 +46,7 @@ pub enum NotGraphable {
     /// The function changes an input in place.
     #[error(
         "the function cannot be a graph, because it writes to an input, of which a graph has only a copy; \
-         move a clone of that tensor into the function, or use Traced"
+         move that tensor into the function and do not pass it, or use Traced"
     )]
     WritesInput,
     /// The function draws random numbers, which a graph would repeat.

@@ -55,7 +55,8 @@ struct Shared {
     /// Every position, from 0 up to the capacity.
     positions: Tensor,
     rows: Mutex<Rows>,
-    last_positions: Mutex<Option<TensorId>>,
+    /// The positions that it has given out lately, the last at the end.
+    published: Mutex<Vec<TensorId>>,
 }
 
 impl KvCache {
@@ -86,7 +87,7 @@ impl KvCache {
             layers: layers.collect::<Result<_>>()?,
             positions: Tensor::arange(0, end, device)?,
             rows: Mutex::new(Rows::new(rows, capacity)),
-            last_positions: Mutex::new(None),
+            published: Mutex::default(),
         })))
     }
 
@@ -113,7 +114,8 @@ impl KvCache {
     /// Reserves the positions of the next `tokens` tokens in every row, and returns them as a vector of `u32`.
     /// Call this outside the wrapped function.
     ///
-    /// If the wrapper's call with these positions fails, the next reservation starts at them again.
+    /// If a call of a [`Graphed`](crate::Graphed) with these positions fails, the next reservation starts at them again.
+    /// Until then [`len`](Self::len) still counts them.
     ///
     /// # Errors
     ///
@@ -161,7 +163,6 @@ impl KvCache {
         let starts = rows.check(counts)?;
         let positions = positions(&starts)?;
         rows.reserve(&starts, counts);
-        drop(rows);
         self.0.publish(&positions);
         Ok(positions)
     }
@@ -180,8 +181,12 @@ impl KvCache {
 
     fn truncate_rows(&self, range: impl IntoIterator<Item = usize>, len: usize) -> Result<()> {
         let mut rows = lock(&self.0.rows);
+        let window = rows.window();
         for row in range {
             let stale = rows.truncate(row, len)?;
+            if rows.window() < window {
+                self.0.forget_positions();
+            }
             // The mask gives them a weight of zero, but zero times a NaN would still be NaN.
             for tensor in self.0.layers.iter().flatten().filter(|_| !stale.is_empty()) {
                 tensor

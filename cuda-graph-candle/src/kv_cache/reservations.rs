@@ -1,20 +1,23 @@
 //! Lets a wrapper see which caches a call is for.
 //!
 //! A frozen function does not run, so a cache cannot tell it that the window has grown, nor learn that a call has
-//! failed. So the wrapper looks for the positions that a cache last gave out among its inputs.
+//! failed. So the wrapper looks for the positions that a cache has given out among its inputs.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use candle_core::{Tensor, TensorId};
+use candle_core::{Result, Tensor, TensorId};
 
 use super::Shared;
 use crate::lock;
 
-/// Each cache, by the last positions that it gave out.
-static LAST_POSITIONS: LazyLock<Mutex<HashMap<TensorId, Weak<Shared>>>> =
-    LazyLock::new(Mutex::default);
+/// How many of its latest reservations a cache recognises. Callers make a few before they use the first.
+const MOST_PUBLISHED: usize = 64;
+
+/// Each cache, by the positions that it has given out lately.
+static PUBLISHED: LazyLock<Mutex<HashMap<TensorId, Weak<Shared>>>> = LazyLock::new(Mutex::default);
 
 thread_local! {
     /// The windows of the call that this thread is running, whose function has only a copy of the positions.
@@ -24,11 +27,20 @@ thread_local! {
 impl Shared {
     /// Makes `positions` the last that this cache has given out.
     pub(super) fn publish(self: &Arc<Self>, positions: &Tensor) {
-        let mut all = lock(&LAST_POSITIONS);
-        if let Some(old) = lock(&self.last_positions).replace(positions.id()) {
-            all.remove(&old);
+        let (mut all, mut own) = (lock(&PUBLISHED), lock(&self.published));
+        if own.len() == MOST_PUBLISHED {
+            all.remove(&own.remove(0));
         }
+        own.push(positions.id());
         all.insert(positions.id(), Arc::downgrade(self));
+    }
+
+    /// Takes all positions so far to be from elsewhere, since the window may no longer cover them.
+    pub(super) fn forget_positions(&self) {
+        let mut all = lock(&PUBLISHED);
+        for id in lock(&self.published).drain(..) {
+            all.remove(&id);
+        }
     }
 
     /// Gives `None` for positions from elsewhere, which may be any.
@@ -37,8 +49,8 @@ impl Shared {
             // A graph must not depend on a window that is no part of its key.
             Some(windows) => windows.iter().find(|one| one.0 == self.id).map(|one| one.1),
             None => {
-                let is_last = *lock(&self.last_positions) == Some(positions.id());
-                is_last.then(|| lock(&self.rows).window())
+                let is_own = lock(&self.published).contains(&positions.id());
+                is_own.then(|| lock(&self.rows).window())
             }
         })
     }
@@ -46,31 +58,30 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let last = lock(&self.last_positions).take();
-        if let Some(last) = last {
-            lock(&LAST_POSITIONS).remove(&last);
-        }
+        self.forget_positions();
     }
 }
 
-/// The caches whose last positions are among a call's inputs.
-pub(crate) struct Reservations(Vec<Arc<Shared>>);
+/// The positions among a call's inputs, with their caches.
+pub(crate) struct Reservations(Vec<(Arc<Shared>, TensorId)>);
 
 impl Reservations {
     pub(crate) fn among(inputs: &[&Tensor]) -> Self {
-        let all = lock(&LAST_POSITIONS);
-        Self(
-            inputs
-                .iter()
-                .filter_map(|input| all.get(&input.id())?.upgrade())
-                .collect(),
-        )
+        let all = lock(&PUBLISHED);
+        let find = |input: &&Tensor| Some((all.get(&input.id())?.upgrade()?, input.id()));
+        Self(inputs.iter().filter_map(find).collect())
     }
 
-    pub(crate) fn set_failed(&self, has_failed: bool) {
-        for cache in &self.0 {
-            lock(&cache.rows).has_failed = has_failed;
+    /// Makes the call, and tells each cache that has reserved nothing since whether it has failed or panicked.
+    pub(crate) fn settle<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = catch_unwind(AssertUnwindSafe(call));
+        for (cache, positions) in &self.0 {
+            let mut rows = lock(&cache.rows);
+            if lock(&cache.published).last() == Some(positions) {
+                rows.has_failed = !matches!(outcome, Ok(Ok(_)));
+            }
         }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// The number and the window of each cache.
@@ -78,7 +89,7 @@ impl Reservations {
     pub(crate) fn windows(&self) -> Vec<(u64, usize)> {
         self.0
             .iter()
-            .map(|cache| (cache.id, lock(&cache.rows).window()))
+            .map(|(cache, _)| (cache.id, lock(&cache.rows).window()))
             .collect()
     }
 }

@@ -1,6 +1,8 @@
 //! One call's use of a cache.
 
-use candle_core::{D, DType, Result, Tensor, bail};
+use std::sync::OnceLock;
+
+use candle_core::{DType, Result, Tensor, bail};
 
 use super::Shared;
 
@@ -10,7 +12,11 @@ pub struct KvStep<'a> {
     cache: &'a Shared,
     /// The position of each element of a layer's new keys.
     destinations: Tensor,
+    /// The positions, in a shape that broadcasts against those of the cache.
+    column: Tensor,
+    /// The mask over the window, and the one over the whole capacity if that is more and has been asked for.
     mask: Tensor,
+    whole_mask: OnceLock<Tensor>,
     /// The number of positions that attention reads.
     window: usize,
 }
@@ -31,16 +37,14 @@ impl<'a> KvStep<'a> {
             bail!("{tokens} tokens do not fit in a KV cache with room for {capacity}");
         }
         let destinations = column.broadcast_as((rows, heads, tokens, head_size))?;
-        let visible = cache.positions.broadcast_le(&column)?;
+        let window = cache.window_for(positions).unwrap_or(capacity);
         Ok(Self {
             cache,
             destinations: destinations.contiguous()?,
-            // The logarithm of 1 is 0, and that of 0 is minus infinity.
-            mask: visible
-                .to_dtype(DType::F32)?
-                .log()?
-                .to_dtype(keys.dtype())?,
-            window: cache.window_for(positions).unwrap_or(capacity),
+            mask: mask_over(window, cache, &column)?,
+            whole_mask: OnceLock::new(),
+            column,
+            window,
         })
     }
 
@@ -79,7 +83,7 @@ impl<'a> KvStep<'a> {
             .matmul(&keys.t()?)?;
         let scores = (scores / (head_size as f64).sqrt())?
             .reshape((rows, query_heads, tokens, self.window))?
-            .broadcast_add(&self.mask.narrow(D::Minus1, 0, self.window)?)?;
+            .broadcast_add(&self.mask)?;
         let shares = candle_nn::ops::softmax_last_dim(&scores)?.reshape((
             rows,
             heads,
@@ -118,7 +122,27 @@ impl<'a> KvStep<'a> {
     /// The mask to add to the scores of your own attention. It is 0 at the positions that a token may attend to, and
     /// minus infinity at later and empty ones. Its shape is `(tokens, capacity)`, or `(rows, 1, tokens, capacity)` if
     /// each row has its own positions.
+    ///
+    /// If there is no memory for it, that is logged, and the result is too narrow to be added to the scores.
     pub fn mask(&self) -> &Tensor {
-        &self.mask
+        let capacity = self.cache.positions.elem_count();
+        if self.window == capacity {
+            return &self.mask;
+        }
+        self.whole_mask.get_or_init(|| {
+            let whole = mask_over(capacity, self.cache, &self.column);
+            (whole.inspect_err(|error| log::error!("a KV cache cannot make its mask: {error}")))
+                .unwrap_or_else(|_| self.mask.clone())
+        })
     }
+}
+
+/// The mask over the first `len` positions.
+fn mask_over(len: usize, cache: &Shared, column: &Tensor) -> Result<Tensor> {
+    let visible = cache.positions.narrow(0, 0, len)?.broadcast_le(column)?;
+    // The logarithm of 1 is 0, and that of 0 is minus infinity.
+    visible
+        .to_dtype(DType::F32)?
+        .log()?
+        .to_dtype(cache.layers[0][0].dtype())
 }

@@ -3,10 +3,11 @@
 use candle_core::DType::{self, BF16, F32, U32};
 use cuda_graph::{Device, Module};
 
+use super::uses_of;
 use crate::fusion::group::{Group, Node, fuse};
 use crate::fusion::lift::{Launch, Value, lift};
 use crate::fusion::print::{Target, print};
-use crate::fusion::terms::{ELEMENT, Terms};
+use crate::fusion::terms::{Store, Terms};
 use crate::fusion::{compiler, products};
 use crate::program::{
     Access, FAMILIES, KnownKernel, Matrix, Meaning, Memory, Place, Product, Shape,
@@ -68,21 +69,11 @@ fn groups(lines: &[&str], terms: &mut Terms) -> Vec<Group> {
             };
         }
         let launch = launch(line);
-        let uses = launch
-            .values
-            .iter()
-            .zip(launch.known.accesses())
-            .filter_map(|pair| match pair {
-                (Value::Pointer(place), Some(access)) => Some((place.memory, access)),
-                _ => None,
-            });
-        let is_whole = |store: &crate::fusion::terms::Store| {
-            store.index == ELEMENT && matches!(store.target.memory, Memory::Temporary(_))
-        };
+        let is_whole = |store: &Store| store.fills_temporary(4 * store.count as usize);
         let store =
             lift(&launch, U32, &tables, terms).map(|store| (store.clone(), is_whole(&store)));
         Node {
-            uses: uses.collect(),
+            uses: uses_of(&launch),
             is_barrier: false,
             store,
         }

@@ -8,6 +8,7 @@ use lru::LruCache;
 
 use super::build::Built;
 use super::tensors::Signature;
+use super::writes::Writes;
 use crate::hooks::Needs;
 use crate::{Options, Stats};
 
@@ -16,10 +17,12 @@ const FIRST_CHECK: u64 = 8;
 
 /// What is known of the calls that a graph replays.
 pub(super) struct Facts {
+    /// No other graph of the wrapper's ever has it.
+    pub(super) number: u64,
     pub(super) digest: u64,
     pub(super) needs: Needs,
     pub(super) outputs: Signature,
-    pub(super) writes_inputs: bool,
+    pub(super) writes: Writes,
     /// The least time that the host has taken to issue this work kernel by kernel.
     pub(super) host_time: Duration,
     /// How many graphs these shapes have lost before this one.
@@ -27,8 +30,6 @@ pub(super) struct Facts {
 }
 
 pub(super) struct Kept {
-    /// No other graph of the wrapper's ever has it.
-    pub(super) number: u64,
     pub(super) built: Built,
     pub(super) facts: Facts,
     pub(super) launches: u64,
@@ -143,7 +144,6 @@ impl<K: Hash + Eq> KeptGraphs<K> {
         }
         self.own_bytes += built.frozen.own_bytes();
         let kept = Kept {
-            number: stats.captures,
             built,
             facts,
             launches: 0,
@@ -169,7 +169,7 @@ impl<K: Hash + Eq> KeptGraphs<K> {
         if let Some(kept) = self
             .graphs
             .peek_mut(key)
-            .filter(|kept| fits && kept.number == number)
+            .filter(|kept| fits && kept.facts.number == number)
         {
             self.own_bytes =
                 self.own_bytes - kept.built.frozen.own_bytes() + built.frozen.own_bytes();
@@ -180,6 +180,7 @@ impl<K: Hash + Eq> KeptGraphs<K> {
     pub(super) fn remove(&mut self, key: &K) {
         if let Some(kept) = self.graphs.pop(key) {
             self.own_bytes -= kept.built.frozen.own_bytes();
+            self.is_out_of_bytes = false;
         }
     }
 
@@ -190,7 +191,7 @@ impl<K: Hash + Eq> KeptGraphs<K> {
 
     /// Drops every graph. Their launches have finished.
     pub(super) fn clear(&mut self) {
-        if self.graphs.is_empty() {
+        if self.graphs.is_empty() && self.bytes() == 0 {
             return;
         }
         self.graphs.clear();

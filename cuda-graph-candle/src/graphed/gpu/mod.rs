@@ -8,6 +8,7 @@
 //! | `build` | makes a graph |
 //! | `kept` | the graphs, and their limits |
 //! | `turns` | orders calls from different threads |
+//! | `writes` | which inputs may be copied |
 //! | `tensors` | where tensors lie |
 
 mod build;
@@ -17,5 +18,6 @@ mod runner;
 mod stage;
 mod tensors;
 mod turns;
+mod writes;
 
 pub(super) use runner::{Afterwards, Readiness, Runner};

@@ -11,6 +11,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::stage::Way;
 use super::tensors::{Signature, extent_of, overwrite};
+use super::writes::Writes;
 use crate::graphed::{Function, copies};
 use crate::hooks::{self, Call, Trace, Tracer};
 use crate::program::{Access, Memory};
@@ -113,21 +114,8 @@ impl Observer {
             finished.obstacle = Some(NotGraphable::Gradients);
         }
         let finished = trace.insert(finished);
-        for (index, (input, own)) in inputs
-            .iter()
-            .zip(&own)
-            .enumerate()
-            .filter(|_| *way != Way::First)
-        {
-            let is_written = finished.written_inputs.contains(&index);
-            if is_written && !input.is_contiguous() {
-                return Err(Error::from(NotGraphable::WritesInput)
-                    .context("this call's write to its input is lost"));
-            }
-            // With no guard, a kernel that passes no hook may have written any of them.
-            if is_written || (!finished.was_guarded && input.is_contiguous()) {
-                overwrite(input, own)?;
-            }
+        if *way != Way::First {
+            write_back(inputs, &own, finished)?;
         }
         outputs
     }
@@ -166,6 +154,25 @@ impl Observer {
             ..again
         })
     }
+}
+
+/// Hands what the function may have written into the copies of its inputs back to the caller's own.
+fn write_back(inputs: &[&Tensor], copies: &[Tensor], trace: &Trace) -> Result<()> {
+    let mut writes = Writes::default();
+    writes.update(trace);
+    let is_certain = trace.obstacle == Some(NotGraphable::WritesInput);
+    for (index, (input, copy)) in inputs.iter().zip(copies).enumerate() {
+        let is_written = trace.written_inputs.contains(&index);
+        if writes.has_alias_of(input) || (is_certain && is_written && !input.is_contiguous()) {
+            let lost = "this call has written an input that earlier calls did not, and has worked on a copy of it";
+            return Err(Error::from(NotGraphable::WritesInput).context(lost));
+        }
+        // With no guard, a kernel that passes no hook may have written any of them.
+        if input.is_contiguous() && (is_written || !trace.was_guarded) {
+            overwrite(input, copy)?;
+        }
+    }
+    Ok(())
 }
 
 /// Copies a function's results into memory of the driver's, so that they pin no part of the heap.

@@ -67,6 +67,25 @@ on_both! {
         Ok(())
     }
 
+    fn an_input_that_is_also_a_state_of_the_function_keeps_every_update(device) {
+        for is_prepared in [false, true] {
+            let (state, zero) = (vector(0.0, 4, device)?, vector(0.0, 4, device)?);
+            let inner = state.clone();
+            let step = wrap(device, Options::new(), move |[x]| {
+                inner.slice_set(&(x + 1.0)?, 0, 0)?;
+                x + 0.0
+            })?;
+            if is_prepared {
+                step.prepare([[&zero]])?;
+            }
+            step.call([&zero])?;
+            for count in 2..15u8 {
+                assert_eq!(values(&step.call([&state])?)?, [count.into(); 4]);
+            }
+        }
+        Ok(())
+    }
+
     fn each_key_has_graphs_of_its_own(device) {
         let adapters = [vector(2.0, 4, device)?, vector(3.0, 4, device)?];
         // SAFETY: the work depends only on the key and the input.

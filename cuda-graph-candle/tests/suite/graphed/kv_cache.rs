@@ -152,3 +152,30 @@ fn wrong_sizes_are_errors_that_write_nothing() -> candle_core::Result<()> {
     assert_eq!(values(&keys)?, [0.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0, 0.0]);
     Ok(())
 }
+
+#[test]
+fn a_reservation_while_a_call_runs_gets_new_positions() -> anyhow::Result<()> {
+    let cache = KvCache::new(1, (2, 1, 8, 2), DType::F32, &Device::Cpu)?;
+    let inner = cache.clone();
+    let reserve = wrap(&Device::Cpu, Options::new(), move |[_]| {
+        inner.advance_rows(&[0, 1])
+    })?;
+    reserve.call([&cache.advance_rows(&[1, 0])?])?;
+    assert_eq!(cache.row_lens(), [1, 1]);
+    Ok(())
+}
+
+#[test]
+fn a_mask_is_whole_and_positions_from_before_a_truncation_are_attended_to() -> anyhow::Result<()> {
+    let cache = KvCache::new(1, (1, 1, 1024, 2), DType::F32, &Device::Cpu)?;
+    let mask = cache.step(&cache.advance(300)?)?.mask().get(299)?;
+    assert_eq!(values(&mask)?, [vec![0.0; 300], vec![HIDDEN; 724]].concat());
+    let positions = cache.advance(1)?;
+    cache.truncate(0)?;
+    let x = (Tensor::ones((1, 1, 1, 2), DType::F32, &Device::Cpu)? * 10.0)?;
+    assert_eq!(
+        values(&cache.step(&positions)?.attend(0, &x, &x, &x)?)?,
+        [10.0; 2]
+    );
+    Ok(())
+}

@@ -1,7 +1,7 @@
 //! Serving under limits on graphs and on memory, and running out of it.
 
-use candle_core::{Device, Tensor};
-use cuda_graph_candle::{Graphed, NotGraphable, Options};
+use candle_core::{DType, Device, Tensor};
+use cuda_graph_candle::{Graphed, KvCache, NotGraphable, Options};
 use cuda_graph_sim::{Child, Config};
 
 use super::wrap;
@@ -71,6 +71,29 @@ cuda_tests! {
             assert_eq!(values(&double.call([&vector(1.0, len, device)?])?)?, vec![2.0; len]);
         }
         assert_eq!(double.stats().captures, 0);
+        Ok(())
+    }
+
+    fn clearing_gives_memory_back_also_after_the_last_graph_was_lost(device) {
+        let weights = std::sync::Arc::new(std::sync::Mutex::new(vector(1.0, 1000, device)?));
+        let (shared, x) = (weights.clone(), vector(1.0, 1000, device)?);
+        let model = wrap(device, Options::new(), move |[x]| (x * &*shared.lock().unwrap())? + 1.0)?;
+        model.prepare([[&x]])?;
+        *weights.lock().unwrap() = vector(2.0, 1000, device)?;
+        model.call([&x])?;
+        model.clear()?;
+        assert_eq!((model.stats().invalidations, model.stats().bytes), (1, 0));
+        Ok(())
+    }
+
+    fn several_reservations_of_a_cache_are_prepared_at_once(device) {
+        let cache = KvCache::new(1, (1, 1, 1024, 2), DType::F32, device)?;
+        let model = wrap(device, Options::new(), |[x, _positions]| x + 1.0)?;
+        let (prompt, token) = (vector(1.0, 8, device)?, vector(1.0, 1, device)?);
+        model.prepare([[&prompt, &cache.advance(8)?], [&token, &cache.advance(1)?]])?;
+        let before = model.stats().eager_calls;
+        model.call([&prompt, &cache.advance(8)?])?;
+        assert_eq!(model.stats().eager_calls, before);
         Ok(())
     }
 

@@ -50,6 +50,20 @@ cuda_tests! {
         Ok(())
     }
 
+    fn an_unknown_kernel_may_read_a_view(device) {
+        let add = AddTwice::load()?;
+        let double = wrap(device, Options::new(), move |[x]| {
+            let y = x.zeros_like()?;
+            add.hooked(&y, &x.contiguous()?);
+            Ok(y)
+        })?;
+        let x = Tensor::arange(0f32, 6.0, device)?.reshape((2, 3))?.t()?;
+        for _ in 0..6 {
+            assert_eq!(values(&double.call([&x])?)?, [0.0, 6.0, 2.0, 8.0, 4.0, 10.0]);
+        }
+        Ok(())
+    }
+
     fn a_wait_that_passes_no_hook_only_costs_the_graph(device) {
         let wait = |x: &Tensor| {
             let y = (x + 1.0)?;

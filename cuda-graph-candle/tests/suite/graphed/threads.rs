@@ -1,6 +1,7 @@
 //! Calls from several threads.
 
-use std::sync::Barrier;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 
 use candle_core::{DType, Tensor};
@@ -10,6 +11,27 @@ use super::wrap;
 use crate::support::{cuda_tests, gpu_tests, values, vector};
 
 cuda_tests! {
+    fn a_graph_that_is_being_made_while_the_wrapper_is_cleared_is_not_kept(device) {
+        let (factor, (third, in_third)) = (Arc::new(AtomicU32::new(2)), mpsc::channel());
+        let (shared, mut calls) = (factor.clone(), 1..);
+        let scale = wrap(device, Options::new(), move |[x]| {
+            let y = (x * f64::from(shared.load(Ordering::SeqCst)))?;
+            if calls.next() == Some(3) {
+                third.send(()).unwrap();
+            }
+            // A long graph gives the other thread time.
+            (0..300).try_fold(y, |y, _| y + 0.0)
+        })?;
+        thread::scope(|scope| {
+            scope.spawn(|| (0..3).try_for_each(|_| scale.call([&vector(1.0, 4, device)?]).map(drop)).unwrap());
+            in_third.recv()?;
+            factor.store(5, Ordering::SeqCst);
+            anyhow::Ok(scale.clear()?)
+        })?;
+        assert_eq!(values(&scale.call([&vector(1.0, 4, device)?])?)?, [5.0; 4]);
+        Ok(())
+    }
+
     fn threads_freeze_and_launch_many_shapes_at_once_and_each_call_counts_once(device) {
         let total = Tensor::zeros(1, DType::F32, device)?;
         let inner = total.clone();
@@ -47,7 +69,7 @@ gpu_tests! {
         let chain = wrap(device, Options::new(), move |[x]| (0..200).try_fold(x.clone(), |x, _| x.matmul(&same)))?;
         let input = |call: u8| vector(call.into(), 8, device)?.unsqueeze(0);
         chain.prepare([[&input(0)?]])?;
-        let (sender, results) = std::sync::mpsc::sync_channel::<Tensor>(0);
+        let (sender, results) = mpsc::sync_channel::<Tensor>(0);
         let wrong = thread::scope(|scope| {
             let reader = scope.spawn(move || {
                 let is_wrong = |(call, result): &(u8, Tensor)| values(result).unwrap() != [f32::from(*call); 8];

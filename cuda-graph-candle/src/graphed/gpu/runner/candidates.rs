@@ -5,11 +5,12 @@ use std::time::Duration;
 use candle_core::{Result, Tensor};
 use cuda_graph::ErrorKind;
 
-use super::{Afterwards, CallKey, Runner, are_contiguous, note_refusal};
+use super::{Afterwards, CallKey, Runner, note_refusal};
 use crate::graphed::gpu::build::{Build, Built, Source};
 use crate::graphed::gpu::kept::{Demand, Facts};
 use crate::graphed::gpu::stage::{Seen, Stage, Way};
 use crate::graphed::gpu::tensors::Signature;
+use crate::graphed::gpu::writes::Writes;
 use crate::graphed::{Function, Key};
 use crate::hooks::Needs;
 use crate::{NotGraphable, Stats};
@@ -19,7 +20,9 @@ pub(super) struct Candidate {
     pub(super) stage: Stage,
     /// What its last trace needed.
     needs: Option<Needs>,
-    pub(super) writes_inputs: bool,
+    pub(super) writes: Writes,
+    /// The number of the graph that is being made for it, or 0.
+    build: u64,
     host_time: Duration,
     demand: Demand,
 }
@@ -29,7 +32,8 @@ impl Candidate {
         Self {
             stage,
             needs: None,
-            writes_inputs: false,
+            writes: Writes::default(),
+            build: 0,
             host_time: Duration::MAX,
             demand: Demand::default(),
         }
@@ -50,9 +54,7 @@ impl<K: Key> Runner<K> {
             .stage
             .way(|| self.graphs.admits(&mut candidate.demand))
         {
-            Way::Observed | Way::Guarded if candidate.writes_inputs && !are_contiguous(inputs) => {
-                Way::Plain
-            }
+            Way::Observed | Way::Guarded if !candidate.writes.allow_copies_of(inputs) => Way::Plain,
             way => way,
         };
         if matches!(way, Way::Plain | Way::Refused(_)) {
@@ -73,7 +75,7 @@ impl<K: Key> Runner<K> {
                 .peek_mut(&key)
                 .expect("it was put there above"),
         );
-        candidate.writes_inputs |= !trace.written_inputs.is_empty();
+        candidate.writes.update(&trace);
         candidate.host_time = candidate.host_time.min(observed.host_time);
         let seen = Seen {
             digest: trace.digest,
@@ -90,11 +92,14 @@ impl<K: Key> Runner<K> {
             candidate.needs = Some(trace.needs);
             return Ok((observed.outputs, Afterwards::Nothing));
         }
+        self.builds += 1;
+        candidate.build = self.builds;
         let facts = Facts {
+            number: self.builds,
             digest: trace.digest,
             needs: trace.needs,
             outputs: Signature::of(&observed.outputs),
-            writes_inputs: candidate.writes_inputs,
+            writes: candidate.writes.clone(),
             host_time: candidate.host_time,
             losses,
         };
@@ -130,14 +135,20 @@ impl<K: Key> Runner<K> {
                 .as_ref()
                 .is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
         };
-        if let Source::Tried(_, number) = build.source {
-            match built {
-                Ok(built) => self.graphs.replace(&build.key, number, built),
-                Err(error) => log::warn!("a graph keeps candle's own kernels: {error}"),
+        let number = match &build.source {
+            Source::Traced(_, facts) => facts.number,
+            &Source::Tried(_, number) => {
+                return match built {
+                    Ok(built) => self.graphs.replace(&build.key, number, built),
+                    Err(error) => log::warn!("a graph keeps candle's own kernels: {error}"),
+                };
             }
+        };
+        self.graphs.building -= 1;
+        // The wrapper may have been cleared meanwhile, because its function now does something else.
+        if (self.candidates.peek(&build.key)).is_none_or(|candidate| candidate.build != number) {
             return;
         }
-        self.graphs.building -= 1;
         if is_full(&built) {
             stats.evictions += self.graphs.len() as u64;
             let _ = self.drop_graphs();

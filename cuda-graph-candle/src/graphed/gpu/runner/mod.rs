@@ -50,6 +50,8 @@ pub(in crate::graphed) struct Runner<K: Key> {
     observer: Observer,
     turns: Turns,
     launches_in_a_row: u32,
+    /// How many graphs it has begun to make.
+    builds: u64,
 }
 
 /// What a call does once it has let other threads' calls go on.
@@ -87,6 +89,7 @@ impl<K: Key> Runner<K> {
             turns: Turns::new(stream.clone())?,
             stream,
             launches_in_a_row: 0,
+            builds: 0,
         }))
     }
 
@@ -144,7 +147,7 @@ impl<K: Key> Runner<K> {
             self.candidates
                 .put(key.clone(), Candidate::new(Stage::start(losses)));
             self.run_candidate(key, function, inputs, stats)
-        } else if kept.facts.writes_inputs && !are_contiguous(inputs) {
+        } else if !kept.facts.writes.allow_copies_of(inputs) {
             self.run_plain(&Way::Plain, function, inputs, stats)
         } else if kept.take_check() {
             self.check(key, function, inputs, stats)
@@ -175,6 +178,7 @@ impl<K: Key> Runner<K> {
         inputs: &[&Tensor],
         stats: &mut Stats,
     ) -> Result<(Vec<Tensor>, Afterwards<K>)> {
+        let (stream, arena) = (self.turns.stream(), self.graphs.arena.clone());
         let kept = self.graphs.peek(key).expect("the caller has found it");
         let inputs = inputs
             .iter()
@@ -188,8 +192,6 @@ impl<K: Key> Runner<K> {
             outputs: starts(&outputs),
         };
         let deadline = Instant::now() + kept.facts.host_time;
-        let (stream, arena) = (self.turns.stream(), self.graphs.arena.clone());
-        let kept = self.graphs.peek(key).expect("it was found above");
         let compiled = kept.built.pending.take_if(|plan| !plan.is_compiling());
         // SAFETY: nothing that the graph needs is gone, and the wrapper's contract keeps it so. The key has the sizes
         // of the inputs, and the tensors are freed in this stream's order.
@@ -209,7 +211,7 @@ impl<K: Key> Runner<K> {
         kept.launches += 1;
         stats.graph_calls += 1;
         self.launches_in_a_row = self.launches_in_a_row.saturating_add(1);
-        let refit = compiled.map(|plan| Source::Tried(plan, kept.number));
+        let refit = compiled.map(|plan| Source::Tried(plan, kept.facts.number));
         let wait = Afterwards::Wait(self.turns.launched(deadline));
         Ok((
             outputs,
@@ -285,10 +287,6 @@ impl<K: Key> Runner<K> {
             Afterwards::Nothing,
         ))
     }
-}
-
-fn are_contiguous(tensors: &[&Tensor]) -> bool {
-    tensors.iter().all(|tensor| tensor.is_contiguous())
 }
 
 /// Logs the first refusal of each kind.

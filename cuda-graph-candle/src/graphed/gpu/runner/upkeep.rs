@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
+use super::Runner;
 use super::candidates::Candidate;
-use super::{Runner, are_contiguous};
 use crate::fusion::{self, Plan, Report};
 use crate::graphed::Key;
 use crate::graphed::gpu::stage::Way;
@@ -24,7 +24,7 @@ impl<K: Key> Runner<K> {
         let key = Self::key(own, inputs, &Reservations::among(inputs));
         let is_tracing = |candidate: &Candidate| {
             candidate.stage.losses() <= 1
-                && (!candidate.writes_inputs || are_contiguous(inputs))
+                && candidate.writes.allow_copies_of(inputs)
                 && matches!(
                     candidate.stage.way(|| true),
                     Way::First | Way::Observed | Way::Guarded
