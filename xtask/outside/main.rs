@@ -1,4 +1,4 @@
-//! A user's program, which `cargo xtask package` builds outside the checkout.
+//! A user's program, which `cargo xtask outside` builds outside the checkout.
 
 fn main() {
     println!("{}", env!("BUILT"));

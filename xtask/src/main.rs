@@ -13,8 +13,9 @@ mod msrv;
 #[allow(dead_code, reason = "the rest is for the library")]
 #[path = "../../cuda-graph/src/kernel/compile/nvrtc.rs"]
 mod nvrtc;
-mod package;
+mod outside;
 mod packages;
+mod pages;
 mod setup;
 mod shell;
 mod test;
@@ -68,8 +69,8 @@ enum Task {
         /// Only these rows: 12.0, 12.4, 12.8, 12.9, 13.0, 13.5, none, build-script
         rows: Vec<String>,
     },
-    /// Package the crates, and run a crate outside the checkout against them and against git
-    Package,
+    /// Build crates outside the checkout that depend on it as the manual says
+    Outside,
     /// Install the C library, its C and C++ headers, and its files for pkg-config and CMake
     CInstall {
         /// The folder that gets `include` and `lib`
@@ -83,7 +84,7 @@ enum Task {
     CTest,
     /// Test the installed C library from CMake and C++, and under valgrind
     CPackage,
-    /// Check the published crates with the oldest supported Rust
+    /// Check the Rust libraries with the oldest supported Rust
     Msrv,
     /// Put tests, examples and benchmarks in a folder, for a GPU machine that has no Rust
     Bundle {
@@ -110,7 +111,7 @@ fn main() -> Result<()> {
         Task::Lint => lint::run(),
         Task::Kernels { check } => kernels::run(check),
         Task::Matrix { rows } => matrix::run(&rows),
-        Task::Package => package::run(),
+        Task::Outside => outside::run(),
         Task::CInstall { prefix, debug } => capi::install(&prefix, debug),
         Task::CTest => capi::test(),
         Task::CPackage => capi::test_package(),

@@ -1,4 +1,4 @@
-//! `cargo xtask msrv`: the published crates under the Rust that `rust-version` names.
+//! `cargo xtask msrv`: the Rust libraries under the Rust that `rust-version` names.
 
 use std::env;
 use std::path::PathBuf;
@@ -26,7 +26,7 @@ pub fn run() -> Result<()> {
         // Not `--all-features`: `cudarc` builds only once a program has chosen its CUDA version.
         cargo
             .args(["check", "--locked"])
-            .args(packages::published_args()?);
+            .args(packages::library_args()?);
         cargo
             .env("RUSTC", bin.join("rustc"))
             .env("CARGO_TARGET_DIR", target_dir().join("msrv"));

@@ -1,4 +1,4 @@
-//! The members of the workspace.
+//! The members of the workspace that users depend on.
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -6,12 +6,8 @@ use serde_json::Value;
 use crate::setup::Setup;
 use crate::shell::Run;
 
-pub struct Package {
-    pub name: String,
-    pub published: bool,
-}
-
-pub fn all() -> Result<Vec<Package>> {
+/// The arguments that select the Rust libraries, which are the members without `publish = false`.
+pub fn library_args() -> Result<Vec<String>> {
     let json = Setup::without_toolkit()
         .cargo("metadata --no-deps --format-version 1")
         .read()?;
@@ -19,24 +15,11 @@ pub fn all() -> Result<Vec<Package>> {
     let packages = metadata["packages"]
         .as_array()
         .context("cargo metadata lists no packages")?;
-    (packages.iter())
-        .map(|package| {
-            let name = package["name"]
-                .as_str()
-                .context("a package has no name")?
-                .to_owned();
-            Ok(Package {
-                name,
-                published: package["publish"].is_null(),
-            })
+    let libraries = packages.iter().filter(|one| one["publish"].is_null());
+    libraries
+        .map(|one| {
+            let name = one["name"].as_str().context("a package has no name")?;
+            Ok(format!("--package={name}"))
         })
         .collect()
-}
-
-/// The arguments that select the published packages.
-pub fn published_args() -> Result<Vec<String>> {
-    let published = all()?.into_iter().filter(|package| package.published);
-    Ok(published
-        .map(|package| format!("--package={}", package.name))
-        .collect())
 }

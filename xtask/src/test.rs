@@ -24,7 +24,9 @@ pub fn run(args: &[String]) -> Result<()> {
 fn rust_tests(args: &[String]) -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?.with_nvrtc()?;
     let test = |targets: &str| {
-        let mut cargo = setup.cargo(&format!("test --workspace --no-fail-fast {targets} --"));
+        let mut cargo = setup.cargo(&format!(
+            "test --workspace --features nvrtc --no-fail-fast {targets} --"
+        ));
         cargo.args(args);
         cargo
     };

@@ -1,4 +1,4 @@
-//! Type-checks the published crates for Windows, whose compiler makes every C enum signed.
+//! Type-checks the Rust libraries for Windows, whose compiler makes every C enum signed.
 
 use std::fs;
 use std::process::Command;

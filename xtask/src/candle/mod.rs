@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::bundle::{self, artifacts};
 use crate::setup::Setup;
 use crate::shell::{Run, heading, target_dir, workspace, write_script};
-use crate::wheels;
+use crate::{pages, wheels};
 
 /// Hopper. The kernels are PTX, so later GPUs run them too.
 const DEFAULT_COMPUTE_CAPABILITY: &str = "90";
@@ -39,10 +39,33 @@ pub fn check() -> Result<()> {
     heading("candle: clippy, without and with CUDA");
     build.cargo("clippy --locked -- -D warnings").run()?;
     (build.cargo("clippy --locked --features cuda --all-targets -- -D warnings")).run()?;
+    heading("candle: a crate outside the checkout");
+    check_outside(&build)?;
     heading("candle: rustdoc");
     (build.cargo("doc --locked --features cuda --no-deps"))
         .env("RUSTDOCFLAGS", "-D warnings")
         .run()
+}
+
+/// Follows the manual's first steps.
+fn check_outside(build: &Build) -> Result<()> {
+    const PAGE: &str = "docs/candle.md";
+    let scratch = tempfile::tempdir()?;
+    let folder = scratch.path().join("outside");
+    build.cargo("new --quiet --lib").arg(&folder).run()?;
+    pages::follow(&mut Command::new("bash"), PAGE, "cargo add", &folder)?;
+    pages::use_locked_versions("cuda-graph-candle/Cargo.lock", &folder)?;
+    let code = pages::block(PAGE, "rust", "Traced")?;
+    let line = pages::block("README.md", "rs", "traced.call")?;
+    ensure!(
+        code.contains(line.trim()),
+        "the README's line is not the one in {PAGE}"
+    );
+    fs::write(
+        folder.join("src/lib.rs"),
+        format!("#![allow(dead_code)]\n{code}"),
+    )?;
+    build.cargo("check --quiet").current_dir(folder).run()
 }
 
 /// Puts the tests, the examples, the benchmark and their models in `dir`.

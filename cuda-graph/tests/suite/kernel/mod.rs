@@ -6,3 +6,10 @@ mod globals;
 mod modules;
 mod structs;
 mod tuning;
+
+#[cfg(not(feature = "nvrtc"))]
+#[test]
+#[ignore = "needs NVRTC, and the feature `nvrtc`"]
+fn not_built() {
+    panic!("tests/compile.rs was not compiled");
+}
