@@ -144,6 +144,7 @@ fn files_compile_as_people_save_them_or_say_why_not() {
             text.as_bytes(),
             text.trim_end().as_bytes(),
             format!("\u{feff}{}", text.replace('\n', "\r\n")).as_bytes(),
+            text.replace('\n', "\r").as_bytes(),
             &latin_1,
         ] {
             assert_eq!(result_of(&compile(saved)?.kernel("set")?, stream)?, 7);
@@ -172,6 +173,38 @@ fn files_compile_as_people_save_them_or_say_why_not() {
             Module::compile_file(device, folder.join("gone.cu"), CompileOptions::new()),
             ErrorKind::Module,
             &["gone.cu"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn the_device_functions_of_graphs_need_no_header() {
+    const SOURCE: &str = r#"
+        extern "C" __global__ void set(unsigned* x) {
+            cudaGridDependencySynchronize();
+            cudaTriggerProgrammaticLaunchCompletion();
+            *x = 7;
+        }
+        extern "C" __global__ void set_conditional(cudaGraphConditionalHandle handle, const unsigned* value) {
+            cudaGraphSetConditional(handle, *value);
+        }"#;
+    test(|device, stream| {
+        let module = Module::compile(device, SOURCE)?;
+        let (set, decide) = (module.kernel("set")?, module.kernel("set_conditional")?);
+        let (found, mut x) = (stream.upload(&[1u32])?, stream.zeroed::<u32>(1)?);
+        let one = LaunchConfig::new(1, 1);
+        let early = one.programmatic(device.compute_capability().0 >= 9);
+        // SAFETY: each kernel uses one element.
+        stream.queue().with_condition(|q, handle| unsafe {
+            q.launch(&decide, one, (handle, &found))?;
+            q.if_then(handle, |q| q.launch(&set, early, (&mut x,)))
+        })?;
+        assert_eq!(stream.download(&x)?, [7]);
+        assert_fails(
+            Module::compile(device, &SOURCE.replace("*x = 7", "*x = seven")),
+            ErrorKind::Module,
+            &["source.cu(5)", "seven", "1 error"],
         );
         Ok(())
     });

@@ -38,6 +38,12 @@ pub fn parse(image: &[u8]) -> Result<(Vec<Entry>, Vec<Variable>), Refusal> {
             "the simulator loads PTX only".into(),
         ));
     }
+    if !image.is_ascii() {
+        return Err((
+            Code::cudaErrorInvalidPtx,
+            "ptx input; fatal: a character is not ASCII".into(),
+        ));
+    }
     let text = without_comments(&String::from_utf8_lossy(image));
     let spaced = text.chars().fold(String::new(), |mut spaced, c| {
         if "(){}[],;".contains(c) {

@@ -1,5 +1,6 @@
 //! Checking a module's image. CUDA is given no length, so a truncated one would be read past its end.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -31,27 +32,41 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Text as an editor may have saved it, without its byte-order mark.
-pub(super) fn text<'a>(saved: &'a [u8], what: &str) -> Result<&'a [u8]> {
+/// Text as an editor may have saved it, without its byte-order mark, and with LF for each line end that is a lone CR.
+/// NVIDIA's compilers would take all that follows such a line's comment to be part of it.
+pub(super) fn text(saved: &[u8], what: &str) -> Result<Vec<u8>> {
     if saved.starts_with(b"\xff\xfe") || saved.starts_with(b"\xfe\xff") {
         bail!(Module, "{what} is saved as UTF-16; save it as UTF-8");
     }
-    Ok(saved.strip_prefix(b"\xef\xbb\xbf").unwrap_or(saved))
+    let mut text = saved
+        .strip_prefix(b"\xef\xbb\xbf")
+        .unwrap_or(saved)
+        .to_vec();
+    for at in 0..text.len() {
+        if text[at] == b'\r' && text.get(at + 1) != Some(&b'\n') {
+            text[at] = b'\n';
+        }
+    }
+    Ok(text)
 }
 
-/// A copy of the image as CUDA wants it: aligned, and ending in a NUL.
-pub(super) fn prepare(image: &[u8]) -> Result<Vec<u64>> {
+/// The image once it is checked, with any text in the form that the driver reads.
+pub(super) fn checked(image: &[u8]) -> Result<Cow<'_, [u8]>> {
     check_size(image.len() as u64)?;
-    let body = if image.starts_with(ELF_MAGIC) {
-        whole(image, "cubin", elf_extent(image))?
+    if image.starts_with(ELF_MAGIC) {
+        whole(image, "cubin", elf_extent(image)).map(Cow::Borrowed)
     } else if image.starts_with(FATBIN_MAGIC) {
-        whole(image, "fatbin", fatbin_extent(image))?
+        whole(image, "fatbin", fatbin_extent(image)).map(Cow::Borrowed)
     } else {
-        ptx(image)?
-    };
-    let mut words = vec![0u64; body.len() / 8 + 1];
-    bytemuck::cast_slice_mut(&mut words)[..body.len()].copy_from_slice(body);
-    Ok(words)
+        ptx(image).map(Cow::Owned)
+    }
+}
+
+/// A copy of a checked image as CUDA wants it: aligned, and ending in a NUL.
+pub(super) fn terminated(image: &[u8]) -> Vec<u64> {
+    let mut words = vec![0u64; image.len() / 8 + 1];
+    bytemuck::cast_slice_mut(&mut words)[..image.len()].copy_from_slice(image);
+    words
 }
 
 fn whole<'a>(image: &'a [u8], format: &str, extent: Option<u64>) -> Result<&'a [u8]> {
@@ -65,10 +80,10 @@ fn whole<'a>(image: &'a [u8], format: &str, extent: Option<u64>) -> Result<&'a [
     Ok(image)
 }
 
-fn ptx(image: &[u8]) -> Result<&[u8]> {
-    let text = text(image, "the PTX")?;
+fn ptx(image: &[u8]) -> Result<Vec<u8>> {
+    let mut text = text(image, "the PTX")?;
     let is_content = |&byte: &u8| byte != 0 && !byte.is_ascii_whitespace();
-    let text = &text[..text.iter().rposition(is_content).map_or(0, |last| last + 1)];
+    text.truncate(text.iter().rposition(is_content).map_or(0, |last| last + 1));
     if text.is_empty() {
         bail!(Module, "the module is empty");
     }
@@ -86,7 +101,40 @@ fn ptx(image: &[u8]) -> Result<&[u8]> {
              needs the feature `nvrtc`, or beforehand with `nvcc --ptx`"
         );
     }
+    if !text.is_ascii() {
+        make_ascii(&mut text)?;
+    }
     Ok(text)
+}
+
+/// The driver refuses PTX that has any other character, even in a comment or in the name of a source file. There it
+/// means nothing, and is replaced.
+fn make_ascii(ptx: &mut [u8]) -> Result<()> {
+    const REMARKS: [(&[u8], &[u8]); 3] = [(b"//", b"\n"), (b"/*", b"*/"), (b"\"", b"\"")];
+    let mut at = 0;
+    while at < ptx.len() {
+        let Some((open, close)) = REMARKS.iter().find(|one| ptx[at..].starts_with(one.0)) else {
+            if !ptx[at].is_ascii() {
+                let line = ptx[..at].split(|&byte| byte == b'\n').count();
+                bail!(
+                    Module,
+                    "the module is not a cubin or a fatbin, and not PTX either: line {line} has a character that \
+                     is not ASCII, outside any comment"
+                );
+            }
+            at += 1;
+            continue;
+        };
+        at += open.len();
+        while at < ptx.len() && !ptx[at..].starts_with(close) {
+            if !ptx[at].is_ascii() {
+                ptx[at] = b'?';
+            }
+            at += 1;
+        }
+        at += close.len();
+    }
+    Ok(())
 }
 
 /// A little-endian number of `len` bytes.
@@ -130,13 +178,7 @@ mod tests {
     use super::*;
 
     fn text(image: &[u8]) -> Result<Vec<u8>> {
-        prepare(image).map(|words| {
-            bytemuck::cast_slice(&words)
-                .iter()
-                .copied()
-                .take_while(|&byte: &u8| byte != 0)
-                .collect()
-        })
+        checked(image).map(Cow::into_owned)
     }
 
     #[test]
@@ -146,7 +188,7 @@ mod tests {
             b".version"
         );
         assert_eq!(
-            prepare(b"12345678").unwrap().len(),
+            terminated(b"12345678").len(),
             2,
             "there is always a terminator"
         );
@@ -169,10 +211,10 @@ mod tests {
         fatbin[..4].copy_from_slice(FATBIN_MAGIC);
         (fatbin[6], fatbin[8]) = (16, 32);
         for image in [elf, fatbin] {
-            assert!(prepare(&image).is_ok());
+            assert!(checked(&image).is_ok());
             for len in 4..image.len() {
                 assert!(
-                    prepare(&image[..len])
+                    checked(&image[..len])
                         .unwrap_err()
                         .to_string()
                         .contains("truncated"),

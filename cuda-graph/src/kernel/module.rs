@@ -107,8 +107,8 @@ impl Module {
         symbols: FxHashMap<String, CString>,
     ) -> Result<Self> {
         device.usable()?;
-        let source = ptx.unwrap_or(image);
-        let image = image::prepare(image)?;
+        let checked = image::checked(image)?;
+        let (source, image) = (ptx.unwrap_or(&checked), image::terminated(&checked));
         device.load_builtins();
         device.collect_if_due()?;
         let names = [

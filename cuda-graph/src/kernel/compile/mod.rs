@@ -1,5 +1,6 @@
 //! Compiling CUDA C++ while the program runs.
 
+mod device_functions;
 mod find;
 mod nvrtc;
 
@@ -59,6 +60,9 @@ impl Module {
     /// The first call loads NVRTC, the toolkit's compiler library. The library looks for NVRTC in
     /// the same places as for the CUDA runtime, unless `CUDA_GRAPH_NVRTC` names its file. The
     /// compiler's warnings are logged.
+    ///
+    /// `cudaGridDependencySynchronize`, `cudaTriggerProgrammaticLaunchCompletion` and
+    /// `cudaGraphSetConditional` need no header.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
@@ -133,12 +137,12 @@ fn compile(
         let text = image::text(text.as_bytes(), name)?;
         Ok((
             c_string(name.as_bytes(), "a header's name")?,
-            c_string(text, name)?,
+            c_string(&text, name)?,
         ))
     };
     let source = SourceFile {
         name: c_string(name.as_bytes(), "the file's name")?,
-        text: c_string(image::text(text, "the source")?, "the source")?,
+        text: c_string(&image::text(text, "the source")?, "the source")?,
         flags: options
             .flags
             .iter()
@@ -151,7 +155,14 @@ fn compile(
             .map(|name| c_string(name.as_bytes(), "a C++ name"))
             .collect::<Result<_>>()?,
     };
-    let compiled = on_a_large_stack(|| compiler.nvrtc.compile(&source))?.map_err(explain)?;
+    let compile = || {
+        let first_try = compiler.nvrtc.compile(&source);
+        first_try.or_else(|log| match device_functions::supply(&source, &log) {
+            Some(source) => compiler.nvrtc.compile(&source),
+            None => Err(log),
+        })
+    };
+    let compiled = on_a_large_stack(compile)?.map_err(explain)?;
     if compiled.image.is_empty() {
         bail!(
             InvalidArgument,
@@ -226,12 +237,17 @@ fn architecture_flag(device: &Device, compiler: &Compiler) -> String {
     let takes_ptx = versions()
         .driver
         .is_some_and(|driver| driver >= compiler.nvrtc.version);
-    // PTX for an older GPU also runs on one that the compiler does not know.
-    let architecture = (10 * major + minor).min(compiler.nvrtc.newest_architecture);
+    let architecture = nearest_architecture(&compiler.nvrtc.architectures, 10 * major + minor);
     format!(
         "--gpu-architecture={}_{architecture}",
         if takes_ptx { "compute" } else { "sm" }
     )
+}
+
+/// PTX for an older GPU also runs on one that the compiler does not know, which need not be newer than all that it does.
+fn nearest_architecture(known: &[u32], own: u32) -> u32 {
+    let not_newer = known.iter().copied().filter(|&known| known <= own);
+    not_newer.max().unwrap_or(own)
 }
 
 fn include_flag(folder: &Path) -> std::ffi::OsString {
@@ -248,5 +264,17 @@ fn c_string(bytes: &[u8], what: &str) -> Result<CString> {
             "{what} has a NUL at byte {}",
             error.nul_position()
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::nearest_architecture;
+
+    #[test]
+    fn a_device_gets_the_newest_architecture_that_it_can_run_and_the_compiler_knows() {
+        let of_12_8 = [75, 80, 86, 87, 89, 90, 100, 101, 120];
+        let chosen = [90, 103, 110, 121].map(|own| nearest_architecture(&of_12_8, own));
+        assert_eq!(chosen, [90, 101, 101, 120]);
     }
 }

@@ -20,8 +20,8 @@ type Getter = (
 /// The library, which stays loaded. The signatures are those of `nvrtc.h`, and the same in CUDA 12 and 13.
 pub struct Nvrtc {
     pub version: (u32, u32),
-    /// The newest compute capability that it knows, such as 120 for 12.0.
-    pub newest_architecture: u32,
+    /// The compute capabilities that it knows, such as 120 for 12.0.
+    pub architectures: Vec<u32>,
     describe: unsafe extern "C" fn(Status) -> Text,
     create:
         unsafe extern "C" fn(*mut Program, Text, Text, c_int, *const Text, *const Text) -> Status,
@@ -91,7 +91,7 @@ impl Nvrtc {
             std::mem::forget(Library::new(path.with_file_name(builtins).as_os_str()));
             Ok(Self {
                 version: (major, minor),
-                newest_architecture: architectures.into_iter().max().unwrap_or(u32::MAX),
+                architectures,
                 describe: get!("nvrtcGetErrorString"),
                 create: get!("nvrtcCreateProgram"),
                 destroy: get!("nvrtcDestroyProgram"),

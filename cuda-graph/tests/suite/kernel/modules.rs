@@ -285,3 +285,23 @@ fn the_kernels_of_machine_code_are_ordered_with_its_variables() {
         Ok(())
     });
 }
+
+#[test]
+fn ptx_may_have_any_text_in_its_comments_and_any_line_ends() {
+    test(|rig| {
+        let commented = format!("// café ☕\n/* à\n l'échelle */\n{BASIC}");
+        let latin_1: Vec<u8> = (commented.chars())
+            .filter_map(|letter| letter.try_into().ok())
+            .collect();
+        assert_runs(rig, load(rig, &commented)?)?;
+        assert_runs(rig, load(rig, latin_1)?)?;
+        assert_runs(rig, load(rig, commented.replace('\n', "\r"))?)?;
+        assert_runs(rig, load(rig, commented.replace('\n', "\r\n"))?)?;
+        fails(
+            load(rig, format!("// é\n\u{a0}{BASIC}")),
+            ErrorKind::Module,
+            "line 2 has a character that is not ASCII",
+        );
+        Ok(())
+    });
+}
