@@ -115,6 +115,7 @@
 //!   `cudaLibraryUnload`. `cuMemUnmap` does not.
 //! - On a full device, a call that needs memory can take what pools have freed, if the free has
 //!   already run. Instantiating a graph and loading a module each need a little memory.
+//! - The allocation nodes of all live graphs may span twice as many addresses as a device has bytes.
 //! - The calls that are known to break a capture break it here. The simulator assumes that these
 //!   do too: creating, destroying or configuring a pool, trimming graph memory, `cudaLibraryUnload`,
 //!   `cudaGraphExecUpdate`, `cudaStreamQuery`, `cudaEventElapsedTime` and `cudaMemcpy`.

@@ -4,15 +4,16 @@
 
 use smallvec::SmallVec;
 
-use crate::error::{Result, bail};
+use crate::error::{Error, Result, bail};
 use crate::limits::MAX_NODES;
 use crate::memory::sealed::Memory;
 use crate::op::{Arg, sealed};
 use crate::queue::FillElement;
+use crate::runtime::{Owned, cuda};
 use crate::track::Access;
 use crate::{
-    ArgList, GraphExec, LaunchConfig, NodeId, Operand, Operands, PinnedBuffer, Queue, StructArg,
-    View, ViewMut,
+    ArgList, ConditionHandle, Device, GraphExec, LaunchConfig, ManagedBuffer, NodeId, Operand,
+    Operands, PinnedBuffer, Priority, Queue, Stream, StructArg, View, ViewMut, sys,
 };
 
 /// The bytes that `buffer` stands for as a kernel's argument, with no borrow. For a growing buffer
@@ -65,6 +66,33 @@ impl sealed::ClosureArgs for Addresses {
 /// would make other threads' work on the buffer fail.
 pub fn is_free(pinned: &PinnedBuffer<u8>, writes: bool, wait: bool) -> Result<bool> {
     pinned.is_free(if writes { Access::Write } else { Access::Read }, wait)
+}
+
+/// [`is_free`] for managed memory.
+pub fn is_managed_free(managed: &ManagedBuffer<u8>, writes: bool, wait: bool) -> Result<bool> {
+    managed.is_free(if writes { Access::Write } else { Access::Read }, wait)
+}
+
+/// A stream that waits for stream 0 and holds it up, as one from `cudaStreamCreate` does.
+pub fn blocking_stream(device: &Device, priority: Priority) -> Result<Stream> {
+    let (level, flags) = (priority.level(*device)?, sys::cudaStreamDefault);
+    // SAFETY: the output takes a new stream, which the result then owns.
+    device.run_relaxed(|| unsafe {
+        let raw = Owned::create(|raw| cuda!(cudaStreamCreateWithPriority(raw, flags, level)))?;
+        let stream = Stream::from_raw(raw.raw())?;
+        raw.into_raw();
+        Ok(stream)
+    })
+}
+
+/// Says that a callback's `error` may stand for this `cudaError_t`, so that a capture can name the cause.
+pub fn with_cuda_code(error: Error, code: u32) -> Error {
+    error.with_call("the callback", code)
+}
+
+/// A second handle to a condition.
+pub fn share_condition(handle: &ConditionHandle) -> ConditionHandle {
+    ConditionHandle(handle.0.clone())
 }
 
 /// [`Queue::fill`] with an element of any size.

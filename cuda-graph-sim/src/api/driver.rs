@@ -42,6 +42,8 @@ pub unsafe fn entry_point(
             function!(context::retain_primary as PFN_cuDevicePrimaryCtxRetain_v7000)
         }
         b"cuStreamGetCtx" => function!(context::of_stream as PFN_cuStreamGetCtx_v9020),
+        b"cuFuncGetAttribute" => function!(function_attribute as PFN_cuFuncGetAttribute_v2020),
+        b"cuFuncSetAttribute" => function!(set_function_attribute as PFN_cuFuncSetAttribute_v9000),
         b"cuFuncGetName" => function!(function_name as PFN_cuFuncGetName_v12030),
         b"cuFuncGetParamInfo" => function!(parameter as PFN_cuFuncGetParamInfo_v12040),
         b"cuGraphAddKernelNode" => function!(add_kernel as PFN_cuGraphAddKernelNode_v12000),
@@ -200,6 +202,36 @@ unsafe extern "C" fn launch_kernel(
             numAttrs: config.numAttrs,
         };
         launch::extended(sim, Some(&same), function.addr(), arguments)
+    })
+}
+
+/// # Safety
+///
+/// `value` is valid for writes.
+unsafe extern "C" fn function_attribute(
+    value: *mut i32,
+    which: types::CUfunction_attribute,
+    of: types::CUfunction,
+) -> CUresult {
+    // SAFETY: the caller's promise.
+    let value = unsafe { Out::receive(value) };
+    enter("cuFuncGetAttribute", |sim| {
+        if which != types::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES {
+            return unmodelled(which);
+        }
+        let allowance = sim.kernels.get(of.addr())?.allowances[sim.current_device()?];
+        value.set(allowance.dynamic_shared as i32)
+    })
+}
+
+/// The driver and the runtime give the same number to the same attribute.
+extern "C" fn set_function_attribute(
+    of: types::CUfunction,
+    which: types::CUfunction_attribute,
+    value: i32,
+) -> CUresult {
+    enter("cuFuncSetAttribute", |sim| {
+        library::set_attribute(sim, of.addr(), sys::cudaFuncAttribute(which.0), value)
     })
 }
 

@@ -188,6 +188,10 @@ pub fn malloc_from_pool(
     let address = sim
         .memory
         .reuse_or_allocate(len, device, source, Some(stream))?;
+    if let Some(capture) = sim.capture_of(stream) {
+        let graph = sim.captures[capture].graph;
+        sim.take_addresses(graph, address, len)?;
+    }
     sim.submit(stream, Work::Allocate(address))?;
     out.set_pointer(address)
 }
@@ -201,6 +205,9 @@ pub fn free_async(sim: &mut Lock, address: usize, stream: Handle) -> Result {
     let source = sim.memory.block_to_free(address)?.source;
     if sim.capturing(stream)? {
         ensure(source == Source::Graph, INVALID)?;
+        let capture = sim.frontier(stream)?.capture;
+        let graph = sim.captures[capture].graph;
+        sim.leave_addresses(graph, address)?;
     } else {
         sim.forbidden_in_capture()?;
         ensure(!source.is_on_host() && source != Source::Reserved, INVALID)?;

@@ -6,6 +6,7 @@ use cuda_graph_sys::{cudaGraphEdgeData, cudaGraphNodeType as Type};
 
 use super::Sim;
 use super::error::{Code, INVALID, Result, ensure};
+use super::graph_addresses::GraphAddresses;
 use super::handle::{Handle, INDEX_BITS};
 use super::host::UserObject;
 use super::work::{Condition, Work};
@@ -97,6 +98,7 @@ pub struct Graph {
     pub conditions: std::collections::BTreeMap<u64, (Arc<Condition>, bool)>,
     pub objects: Vec<Arc<UserObject>>,
     pub latest_exec: Option<Handle>,
+    pub addresses: GraphAddresses,
 }
 
 impl Graph {

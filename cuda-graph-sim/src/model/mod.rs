@@ -5,6 +5,7 @@ pub mod capture;
 mod clock;
 pub mod error;
 pub mod graph;
+mod graph_addresses;
 pub mod handle;
 pub mod history;
 pub mod host;

@@ -241,6 +241,11 @@ impl Timeline {
         self.cover_all(&mut lock(&self.marks), StreamPhase::Fenced)
     }
 
+    /// Whether the stream has not been dropped, and is not being captured by the library.
+    pub(crate) fn is_open(&self) -> bool {
+        lock(&self.marks).state == StreamPhase::Open
+    }
+
     pub(crate) fn reopen(&self) {
         lock(&self.marks).state = StreamPhase::Open;
     }

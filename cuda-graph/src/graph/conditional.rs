@@ -24,7 +24,7 @@ pub struct Condition(Region<'static>);
 /// A condition that kernels set themselves, with `cudaGraphSetConditional`; see
 /// [`Queue::with_condition`]. As a kernel argument it is a `cudaGraphConditionalHandle`.
 #[doc(alias = "cudaGraphConditionalHandle")]
-pub struct ConditionHandle(Region<'static>);
+pub struct ConditionHandle(pub(crate) Region<'static>);
 
 macro_rules! conditions {
     ($($source:ty),*) => {$(

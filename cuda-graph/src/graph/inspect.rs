@@ -6,6 +6,7 @@ use cuda_graph_sys::{self as sys, cudaGraphNodeType as Type};
 
 use super::Graph;
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::readable_name;
 use crate::node_id::NodeId;
 use crate::op::{Action, ConditionalKind};
 use crate::plan::PlanOrigin;
@@ -285,7 +286,7 @@ impl NodeKind {
 /// What a person would call the action.
 pub(crate) fn title(action: &Action<'_>) -> String {
     match action {
-        Action::Kernel(function, _) => function.name.to_string(),
+        Action::Kernel(function, _) => readable_name(&function.name).into(),
         Action::Conditional(ConditionalKind::If, _) => "if".into(),
         Action::Conditional(ConditionalKind::While, _) => "while".into(),
         Action::Conditional(ConditionalKind::Switch, _) => "switch".into(),

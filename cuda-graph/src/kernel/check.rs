@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use cuda_graph_sys as sys;
 
-use super::{ArgKind, Dim3, KernelInfo, LaunchConfig};
+use super::{ArgKind, Dim3, KernelInfo, LaunchConfig, readable_name};
 use crate::error::{Error, Result, bail};
 use crate::limits::MAX_ARGUMENT_BYTES;
 use crate::runtime::cuda;
@@ -33,7 +33,7 @@ impl KernelInfo {
     }
 
     pub(crate) fn name_in(&self, error: Error) -> Error {
-        error.context(format_args!("kernel {:?}", self.name))
+        error.context(format_args!("kernel {:?}", readable_name(&self.name)))
     }
 
     /// Refuses an argument of a kind that the parameter is known not to take.
@@ -44,7 +44,7 @@ impl KernelInfo {
             bail!(
                 InvalidArgument,
                 "kernel {:?}: argument {parameter} {objection}",
-                self.name
+                readable_name(&self.name)
             );
         }
         Ok(())

@@ -23,9 +23,7 @@ impl GuardedMemory {
         }
     }
 
-    fn claim(&self, access: Access) -> Result<(GuardClaim<'_>, Points)> {
-        self.resource.device.usable()?;
-        self.resource.check_allowed(access)?;
+    fn check_accessible(&self) -> Result<()> {
         if !self.resource.kind.is_host_accessible() {
             bail!(
                 Unsupported,
@@ -33,6 +31,13 @@ impl GuardedMemory {
                  safe; upload and download instead"
             );
         }
+        Ok(())
+    }
+
+    fn claim(&self, access: Access) -> Result<(GuardClaim<'_>, Points)> {
+        self.resource.device.usable()?;
+        self.resource.check_allowed(access)?;
+        self.check_accessible()?;
         self.resource.device.context()?;
         // A guard's slice has an address that other code can be given.
         self.resource.expose();
@@ -52,6 +57,7 @@ impl GuardedMemory {
 
     /// Whether the work so far that conflicts with `access` is done, after waiting for it if asked to.
     pub(super) fn is_free(&self, access: Access, wait: bool) -> Result<bool> {
+        self.check_accessible()?;
         let device = self.resource.device;
         let points = device.run(|| device.work_before_host(&self.resource, access))?;
         self.has_finished(points, wait)

@@ -121,15 +121,12 @@ impl<T: Pod> ManagedBuffer<T> {
         })
     }
 
-    /// Allocates a buffer for work on `device`, and copies `data` into it through a
-    /// [guard](Self::write).
-    pub fn from_slice(device: &Device, data: &[T]) -> Result<Self> {
-        let mut buffer = Self::alloc(device, data.len())?;
-        buffer.write()?.copy_from_slice(data);
-        Ok(buffer)
-    }
-
     guard_methods!();
+
+    /// Whether the host can now use the buffer in this way, after waiting for that if asked to.
+    pub(crate) fn is_free(&self, access: Access, wait: bool) -> Result<bool> {
+        self.memory.is_free(access, wait)
+    }
 
     /// Tells the driver how the elements in `range`, and the rest of their pages, will be used.
     #[doc(alias = "cudaMemAdvise")]

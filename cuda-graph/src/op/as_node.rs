@@ -9,7 +9,7 @@ use cuda_graph_sys::{self as sys, cudaGraphNodeParams as Params, cudaGraphNodeTy
 use super::kernel_call::{launch_attributes, with_fill_launch, with_pointers};
 use super::{Action, Arg, ConditionalKind, HostCall, Op};
 use crate::error::{Error, Refusal, Result};
-use crate::kernel::{KernelInfo, LaunchConfig, as_attribute};
+use crate::kernel::{DriverFunction, KernelInfo, LaunchConfig, as_attribute};
 use crate::memory::Region;
 use crate::raw::{CopyRows, RawNode};
 use crate::runtime::{RawHandle, cuda, driver, first_or_null, out, unlinking};
@@ -163,7 +163,10 @@ impl NodeParams<'_> {
         deps: &[RawNode],
         data: &[sys::cudaGraphEdgeData],
     ) -> Result<RawNode> {
-        let (from, count) = (first_or_null(deps).cast(), deps.len());
+        let (from, count) = (
+            first_or_null(deps).cast::<sys::cudaGraphNode_t>(),
+            deps.len(),
+        );
         // SAFETY: the caller's promise; a `RawHandle` has the layout of its pointer.
         let node = unsafe {
             match self {
@@ -177,14 +180,21 @@ impl NodeParams<'_> {
                         *params
                     ))
                 })?,
-                Self::Driver(params) if data.is_empty() => {
-                    out(|node| driver!(cuGraphAddKernelNode(node, graph, from, count, *params)))?
-                }
-                // The driver's call takes no edge data.
                 Self::Driver(params) => {
-                    let node = out(|node| {
-                        driver!(cuGraphAddKernelNode(node, graph, ptr::null(), 0, *params))
-                    })?;
+                    // The driver's call takes no edge data.
+                    let (from, count) = if data.is_empty() {
+                        (from, count)
+                    } else {
+                        (ptr::null(), 0)
+                    };
+                    let add = || {
+                        out(|node| driver!(cuGraphAddKernelNode(node, graph, from, count, *params)))
+                    };
+                    let node = DriverFunction::with_shared_memory(
+                        params.func,
+                        params.sharedMemBytes,
+                        add,
+                    )?;
                     // One at a time, since CUDA 13.0 can lose the programmatic edges of a call that mixes kinds.
                     for (from, data) in deps.iter().zip(data) {
                         cuda!(compat::cudaGraphAddDependencies(
@@ -208,7 +218,9 @@ impl NodeParams<'_> {
             match self {
                 Self::Runtime(params) => cuda!(cudaGraphExecNodeSetParams(exec, node.0, params)),
                 Self::Driver(params) => {
-                    driver!(cuGraphExecKernelNodeSetParams(exec, node.0, params))
+                    DriverFunction::with_shared_memory(params.func, params.sharedMemBytes, || {
+                        driver!(cuGraphExecKernelNodeSetParams(exec, node.0, params))
+                    })
                 }
             }
         }

@@ -10,7 +10,7 @@ use cuda_graph_sys as sys;
 use super::{Action, Arg, NodeParams, Op, given, regions, set_attributes, with_params};
 use crate::device::{Device, Timeline};
 use crate::error::Result;
-use crate::kernel::{Builtin, Kernel, LaunchConfig};
+use crate::kernel::{Builtin, Kernel, LaunchConfig, readable_name};
 use crate::memory::Region;
 use crate::raw::{GraphSummary, RawGraph, RawNode};
 use crate::runtime::{Owned, check_mode, cuda};
@@ -96,7 +96,10 @@ impl InputWatch {
                 }
                 let suspect = match op.action {
                     Action::Kernel(function, _) => {
-                        format!("argument {index} of kernel {:?}", function.name)
+                        format!(
+                            "argument {index} of kernel {:?}",
+                            readable_name(&function.name)
+                        )
                     }
                     _ => format!("buffer {index} of a foreign call"),
                 };

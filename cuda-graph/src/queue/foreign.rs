@@ -9,6 +9,7 @@ use crate::error::{Result, bail};
 use crate::node_id::NodeId;
 use crate::op::{Action, Arg, InputWatch, Op, Operands, Pointers, regions, sealed::ClosureArgs};
 use crate::record::{ForeignCall, ForeignOptions, OperandSpans, foreign_order};
+use crate::runtime::fork_to;
 use crate::track::Access;
 
 impl Queue<'_> {
@@ -101,7 +102,14 @@ impl Queue<'_> {
                 }
                 match destination {
                     Destination::Stream(stream) => {
-                        issue(stream, &args, &mut call).map(|()| NodeId::EAGER)
+                        let own = options.own_stream.as_ref().map(|own| own.ready(device));
+                        let own = own.transpose()?.map(|line| line.raw());
+                        let mut call = |ours, spans: &[(usize, usize)]| {
+                            let theirs = own.unwrap_or(ours);
+                            // SAFETY: both streams have been found ready, and their device is selected.
+                            unsafe { fork_to(ours, theirs, || call(theirs, spans)) }
+                        };
+                        issue_foreign(stream, &args, &mut call).map(|()| NodeId::EAGER)
                     }
                     Destination::Recorder(recorder) => recorder.foreign(&options, &args, &mut call),
                 }
@@ -110,7 +118,12 @@ impl Queue<'_> {
     }
 }
 
-fn issue(stream: &Stream, args: &[Arg<'_>], call: ForeignCall<'_>) -> Result<()> {
+/// Makes `call` at once, in order with all other work on the memory among `args`.
+pub(crate) fn issue_foreign(
+    stream: &Stream,
+    args: &[Arg<'_>],
+    call: ForeignCall<'_>,
+) -> Result<()> {
     let (line, device) = (stream.ready()?, stream.device());
     Op::check_real(args)?;
     let op = Op::new(&Action::Foreign(None), args);

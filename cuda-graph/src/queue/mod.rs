@@ -12,6 +12,7 @@ mod memory_ops;
 mod queue;
 mod transfer;
 
+pub(crate) use foreign::issue_foreign;
 pub use memory_ops::Strides;
 pub(crate) use memory_ops::{FillElement, with_copy, with_fill};
 pub(crate) use queue::Destination;

@@ -6,9 +6,9 @@ use bytemuck::Pod;
 use cuda_graph_sys::cudaMemcpyKind;
 
 use super::memory_ops::{check_lengths, copy_args};
-use crate::device::{Stream, issue_across_devices};
+use crate::device::{Device, Stream, issue_across_devices};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::memory::{DeviceBuffer, MemoryPool, Source, Target};
+use crate::memory::{DeviceBuffer, ManagedBuffer, MemoryPool, Source, Target};
 use crate::op::{Arg, Op};
 use crate::runtime::{cuda, retry_once};
 use crate::track::Access;
@@ -25,6 +25,20 @@ impl MemoryPool {
     pub fn upload<T: Pod>(&self, stream: &Stream, data: &[T]) -> Result<DeviceBuffer<T>> {
         let mut buffer = self.alloc(stream, data.len())?;
         stream.queue().upload(data, &mut buffer)?;
+        Ok(buffer)
+    }
+}
+
+impl<T: Pod> ManagedBuffer<T> {
+    /// Allocates a buffer for work on `device`, and copies `data` into it.
+    pub fn from_slice(device: &Device, data: &[T]) -> Result<Self> {
+        let mut buffer = Self::alloc(device, data.len())?;
+        if device.properties().concurrentManagedAccess == 0 {
+            // There are no guards on such a device, so CUDA must write the pages.
+            Stream::new(device)?.queue().upload(data, &mut buffer)?;
+        } else {
+            buffer.write()?.copy_from_slice(data);
+        }
         Ok(buffer)
     }
 }

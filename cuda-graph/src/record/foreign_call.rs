@@ -102,7 +102,11 @@ impl Recorder {
             spans,
             ..unaddressed
         };
-        if self.is_in_capture() {
+        // Another stream that joined the capture would stay in it to the end, and be of no use until then.
+        if let RecorderMode::Capture(cursor) = &self.mode
+            && self.is_in_capture()
+            && (options.own_stream.as_ref()).is_none_or(|own| own.is(cursor.capture.raw()))
+        {
             return self.in_place(call, work);
         }
         let foreign = captured.map_or_else(|| self.as_child(call, work), Ok)?;
@@ -113,6 +117,9 @@ impl Recorder {
         self.declare_late(&foreign.undeclared);
         self.total_nodes += foreign.graph.summary.nodes;
         self.plan.nodes[index].work.action = Action::Foreign(Some(foreign));
+        if self.is_in_capture() {
+            self.with_cursor(|cursor, plan| cursor.add(plan, index))?;
+        }
         Ok(())
     }
 
@@ -142,9 +149,10 @@ impl Recorder {
         }
         call.options.check_may_capture()?;
         let device = self.plan.device;
-        let side = match &self.side_stream {
-            Some(side) => side,
-            None => self.side_stream.insert(Stream::new(&device)?),
+        let side = match (&call.options.own_stream, &self.side_stream) {
+            (Some(own), _) => own.ready(device)?,
+            (None, Some(side)) => side.ready()?,
+            (None, None) => self.side_stream.insert(Stream::new(&device)?).ready()?,
         };
         // While comparing, scratch lies where the last recording's does.
         let awake = match &self.mode {

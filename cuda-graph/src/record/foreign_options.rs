@@ -5,7 +5,8 @@ use std::sync::Arc;
 use cuda_graph_sys as sys;
 use smallvec::SmallVec;
 
-use crate::device::{Device, PerDevice, Resource};
+use super::OwnStream;
+use crate::device::{Device, PerDevice, Resource, Stream};
 use crate::error::{Result, bail};
 use crate::memory::Region;
 use crate::op::Arg;
@@ -27,6 +28,7 @@ pub struct ForeignOptions {
     pub(crate) may_be_empty: bool,
     forbids_capture: bool,
     pub(crate) allows_pageable: bool,
+    pub(crate) own_stream: Option<OwnStream>,
     /// Another stream that the closure issues work on, and that safe code can reach.
     pub(crate) shared_stream: Option<usize>,
 }
@@ -47,6 +49,17 @@ impl ForeignOptions {
     /// move.
     pub fn key(mut self, key: u64) -> Self {
         self.key = Some(key);
+        self
+    }
+
+    /// Gives the closure this stream, for code that is bound to one: it has the stream in a handle,
+    /// uses the [per-thread stream](Stream::per_thread), or keeps a workspace for each stream that it
+    /// has seen. The work still takes its place in the step, on whichever stream that runs.
+    ///
+    /// `stream` must still exist at the call, and nothing but the closure may use it meanwhile. In a
+    /// capture of another stream the work becomes a child graph, and so may not allocate.
+    pub fn stream(mut self, stream: &Stream) -> Self {
+        self.own_stream = Some(OwnStream::of(stream));
         self
     }
 
@@ -101,7 +114,7 @@ impl ForeignOptions {
             bail!(
                 Capture,
                 "the foreign closure captured nothing; it must issue its work on the stream that it \
-                 is given. If it can have nothing to do, say so with ForeignOptions::may_be_empty"
+                 is given. If it is bound to another stream, name that with ForeignOptions::stream. If it can have nothing to do, say so with ForeignOptions::may_be_empty"
             );
         }
         Ok(())

@@ -1,23 +1,25 @@
 //! Lending a capturing stream to other code, and noticing the work that CUDA leaves out of the graph.
 
+use std::sync::Arc;
+
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaError_t};
 
 use super::capture_rules::DefaultStreamTrap;
-use super::stream_capture::FORBIDDEN_CALL;
+use super::causes::explain;
 use super::{CaptureRules, StreamCapture};
-use crate::device::{Device, Stream};
+use crate::device::{Device, Timeline};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::{Owned, pending_error};
 
 impl StreamCapture {
     /// Captures other code's work as a graph of its own, on a stream that nothing else uses.
     pub(crate) fn of_foreign(
-        stream: &Stream,
+        line: &Arc<Timeline>,
         rules: CaptureRules,
         work: impl FnOnce(sys::cudaStream_t) -> Result<()>,
     ) -> Result<Owned<CUgraph_st>> {
-        let capture = Self::begin(stream.ready()?, rules.mode)?;
-        capture.lend(stream.device(), rules, work)?;
+        let capture = Self::begin(line, rules.mode)?;
+        capture.lend(line.device(), rules, work)?;
         capture.end()
     }
 
@@ -43,12 +45,9 @@ impl StreamCapture {
         result.map_err(|error| explain(error, self.is_intact()))?;
         self.check()?;
         match take_refusal() {
-            Some(cause) => Err(cause
-                .with_kind(ErrorKind::Capture)
+            Some(cause) => Err(explain(cause.with_kind(ErrorKind::Capture), true)
                 .context("a call was left out of the capture")
-                .advise(
-                    "if the closure has made up for it, clear the error with cudaGetLastError",
-                )),
+                .advise("if the work has made up for it, clear the error with cudaGetLastError")),
             None => Ok(()),
         }
     }
@@ -64,30 +63,4 @@ fn take_refusal() -> Option<Error> {
         | cudaError_t::cudaErrorStreamCaptureUnsupported => pending_error(),
         _ => None,
     }
-}
-
-/// Adds the likely cause to the error of a closure that was being captured.
-fn explain(error: Error, is_intact: bool) -> Error {
-    if error.is(cudaError_t::cudaErrorStreamCaptureUnsupported)
-        || error.is(cudaError_t::cudaErrorStreamCaptureInvalidated)
-    {
-        return error.advise(FORBIDDEN_CALL);
-    }
-    // CUDA gives only "invalid argument" for freeing older memory. cudarc reports a failed drop at its
-    // next call, and candle keeps only the text of that, so the call that is named proves nothing.
-    if error.is(cudaError_t::cudaErrorInvalidValue)
-        || error.to_string().contains("CUDA_ERROR_INVALID_VALUE")
-    {
-        return error.advise(
-            "if the closure freed memory that was allocated before the capture, as dropping an older \
-             slice or tensor does, that is the cause: keep it until the capture has ended",
-        );
-    }
-    // A library's status, or what a C callback returns, does not say what CUDA has refused.
-    if !is_intact && error.code().is_none() {
-        return error.advise(format_args!(
-            "a call has broken the capture. Note that {FORBIDDEN_CALL}"
-        ));
-    }
-    error
 }

@@ -18,6 +18,7 @@
 
 mod capture_cursor;
 mod capture_rules;
+mod causes;
 mod checks;
 mod compare;
 mod foreign_call;
@@ -25,6 +26,7 @@ mod foreign_options;
 mod keyed_foreign;
 mod lend;
 mod lent_scratch;
+mod own_stream;
 mod recorder;
 mod stream_capture;
 
@@ -34,5 +36,6 @@ pub(crate) use capture_rules::CaptureRules;
 pub(crate) use compare::Differences;
 pub use foreign_options::ForeignOptions;
 pub(crate) use foreign_options::{ForeignCall, OperandSpans, foreign_order};
+pub(crate) use own_stream::OwnStream;
 pub(crate) use recorder::{Recorder, RecorderMode};
 pub(crate) use stream_capture::StreamCapture;

@@ -8,18 +8,13 @@ use cuda_graph_sys::{
 };
 
 use super::CaptureMode;
+use super::causes::broken;
 use crate::device::Timeline;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, bail};
 use crate::raw::RawNode;
 use crate::runtime::{
-    Owned, RawHandle, cuda, first_or_null, forked, new_stream, order_streams, pending_error,
-    retry_once, unlinking,
+    Owned, RawHandle, cuda, first_or_null, forked, new_stream, order_streams, retry_once, unlinking,
 };
-
-/// The advice for a call that CUDA forbids during a capture.
-pub(super) const FORBIDDEN_CALL: &str = "a graph cannot hold a wait, a cudaMalloc or a cudaFree. Allocate \
-    beforehand or with cudaMallocAsync, and run code that allocates on its first call once before capturing it. \
-    If what it allocates outlives the graph, you can instead set GraphOptions::capture_mode to relaxed";
 
 pub(crate) struct StreamCapture {
     line: Arc<Timeline>,
@@ -66,6 +61,7 @@ impl CapturePosition {
 impl StreamCapture {
     /// The caller keeps the stream live, and to itself, until this is ended or dropped.
     pub(crate) fn begin(line: &Arc<Timeline>, mode: CaptureMode) -> Result<Self> {
+        refuse_stream_0(line.raw())?;
         line.device().run(|| {
             line.fence()?;
             // SAFETY: the stream is live.
@@ -109,9 +105,9 @@ impl StreamCapture {
     pub(super) fn position(&self) -> Result<CapturePosition> {
         let state = self.state_of(self.raw())?;
         if self.was_replaced(&state) {
-            return Err(broken(Status::cudaStreamCaptureStatusNone));
+            return Err(not_capturing(Status::cudaStreamCaptureStatusNone));
         }
-        let mut position = state.position.ok_or_else(|| broken(state.status))?;
+        let mut position = state.position.ok_or_else(|| not_capturing(state.status))?;
         if let Some(private) = self.private_stream()
             && let Some(private) = self.state_of(private)?.position
             && !self.is_unmoved(&private)
@@ -255,6 +251,17 @@ impl Drop for StreamCapture {
     }
 }
 
+pub(super) fn refuse_stream_0(stream: sys::cudaStream_t) -> Result<()> {
+    if stream.is_null() || stream == sys::cudaStreamLegacy {
+        bail!(
+            Capture,
+            "CUDA cannot capture stream 0, the legacy default stream. Give the work another stream, or compile it \
+             with `--default-stream per-thread` and use cudaStreamPerThread"
+        );
+    }
+    Ok(())
+}
+
 /// # Safety
 /// `first` is null, or points to `count` values.
 unsafe fn copied<T: Copy>(first: *const T, count: usize) -> Vec<T> {
@@ -266,25 +273,9 @@ unsafe fn copied<T: Copy>(first: *const T, count: usize) -> Vec<T> {
     }
 }
 
-fn broken(status: Status) -> Error {
+fn not_capturing(status: Status) -> Error {
     if status == Status::cudaStreamCaptureStatusNone {
         return Error::new(ErrorKind::Capture, "other code ended the capture");
     }
-    match pending_error() {
-        Some(cause) => {
-            let is_forbidden = cause.is(sys::cudaError_t::cudaErrorStreamCaptureUnsupported);
-            let error = (cause.with_kind(ErrorKind::Capture)).context("the capture was broken");
-            if is_forbidden {
-                error.advise(FORBIDDEN_CALL)
-            } else {
-                error
-            }
-        }
-        None => Error::new(
-            ErrorKind::Capture,
-            "the capture was broken by a call whose error was already taken, or that another thread made, as \
-             cudaDeviceSynchronize can on any thread",
-        )
-        .advise(FORBIDDEN_CALL),
-    }
+    broken()
 }

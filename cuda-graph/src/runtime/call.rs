@@ -234,8 +234,8 @@ fn classify(code: Code) -> (ErrorKind, Option<&'static str>) {
         ),
         Code::cudaErrorStreamCaptureInvalidated => (
             ErrorKind::Capture,
-            "an earlier call broke the capture. Captured code must not synchronize, call cudaMalloc \
-             or use the default stream",
+            "an earlier call broke the capture. Captured code must not synchronize, call cudaMalloc, \
+             use the default stream or make a launch that fails",
         ),
         Code::cudaErrorStreamCaptureUnmatched | Code::cudaErrorStreamCaptureWrongThread => (
             ErrorKind::Capture,

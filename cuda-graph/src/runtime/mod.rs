@@ -32,4 +32,4 @@ pub(crate) use process::{
     check_mode, forked, lock, lock_unless_forked, may_call, next_id, watch_forks,
 };
 pub(crate) use raw_handles::{Owned, RawHandle, release_orphans};
-pub(crate) use raw_stream::{new_stream, order_streams};
+pub(crate) use raw_stream::{fork_to, new_stream, order_streams};

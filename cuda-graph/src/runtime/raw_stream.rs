@@ -28,3 +28,26 @@ pub(crate) unsafe fn order_streams(
         cuda!(cudaStreamWaitEvent(then, event.raw(), 0))
     }
 }
+
+/// Lets `work` issue on `theirs` what is to fall into place on `ours`.
+///
+/// # Safety
+/// Both streams are live, and of the current device.
+pub(crate) unsafe fn fork_to(
+    ours: sys::cudaStream_t,
+    theirs: sys::cudaStream_t,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    if theirs == ours {
+        return work();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { order_streams(ours, theirs) }?;
+    // SAFETY: as above.
+    let join = || unsafe { order_streams(theirs, ours) };
+    // A panic joins them too, since work may have been issued before it.
+    let on_panic = scopeguard::guard((), |()| drop(join()));
+    let result = work();
+    scopeguard::ScopeGuard::into_inner(on_panic);
+    result.and(join())
+}

@@ -8,7 +8,7 @@ use cuda_graph_sys as sys;
 use super::{device_of, from_driver};
 use crate::device::{BorrowedStream, Device, Stream};
 use crate::error::{Result, bail};
-use crate::runtime::order_streams;
+use crate::runtime::fork_to;
 
 impl Stream {
     /// Borrows a cudarc stream, so that graphs are launched in order with cudarc's own work on it.
@@ -106,17 +106,6 @@ pub(super) unsafe fn run_on(
             return Ok(());
         }
     };
-    let theirs = stream.cu_stream().cast();
-    if theirs == ours {
-        return work(stream);
-    }
     // SAFETY: the caller's promise, and `stream` keeps the other.
-    unsafe { order_streams(ours, theirs) }?;
-    // SAFETY: as above.
-    let join = || unsafe { order_streams(theirs, ours) };
-    // A panic joins them too, since work may have been issued before it.
-    let on_panic = scopeguard::guard((), |()| drop(join()));
-    let result = work(stream);
-    scopeguard::ScopeGuard::into_inner(on_panic);
-    result.and(join())
+    unsafe { fork_to(ours, stream.cu_stream().cast(), || work(stream)) }
 }

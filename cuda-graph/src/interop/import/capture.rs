@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use cuda_graph_sys::{self as sys, CUgraph_st};
 use rustc_hash::FxHashMap;
@@ -9,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::node::{CapturedNode, GRANULE};
 use super::order::order_of;
 use super::read::read_capture;
-use crate::device::{Device, MemoryKind, ResourceUse, Stream};
+use crate::device::{MemoryKind, ResourceUse, Timeline};
 use crate::error::{Result, bail};
 use crate::raw::{ForeignKernel, ForeignWork};
 use crate::record::{CaptureRules, ForeignCall, StreamCapture};
@@ -21,7 +22,7 @@ const MOST_LATER_CAPTURES: usize = 8;
 
 /// The captures of one closure, which all have the same nodes and edges.
 pub(super) struct Captures {
-    /// The first. It is never launched, but libraries tie what their kernels need to its lifetime.
+    /// The first, which is never launched. Libraries may tie what they make for it to its lifetime.
     pub(super) graph: Owned<CUgraph_st>,
     pub(super) first: Vec<CapturedNode>,
     /// The later captures, of which there is at least one. In some of them each temporary and each buffer that
@@ -63,23 +64,24 @@ pub(super) struct LentBuffer {
 }
 
 pub(super) fn capture(
-    device: Device,
+    line: &Arc<Timeline>,
     rules: CaptureRules,
     uses: &[ResourceUse<'_>],
     call: ForeignCall<'_>,
 ) -> Result<Captures> {
-    let stream = Stream::new(&device)?;
+    let device = line.device();
     let real: Vec<_> = uses
         .iter()
         .map(|one| (one.address(), one.span.len()))
         .collect();
-    let graph = StreamCapture::of_foreign(&stream, rules, |raw| call(raw, &real))?;
+    let graph = StreamCapture::of_foreign(line, rules, |raw| call(raw, &real))?;
     // SAFETY: the graph is ours alone.
     let first = device.run_relaxed(|| unsafe { read_capture(device, graph.raw(), [0, 0]) })?;
     if first.is_empty() {
         bail!(
             Capture,
-            "the closure captured nothing; it must issue its work on the stream that it is given"
+            "the closure captured nothing; it must issue its work on the stream that it is given. If it is \
+             bound to another stream, name that with ImportOptions::stream"
         );
     }
     let order = order_of(&first)?;
@@ -88,7 +90,7 @@ pub(super) fn capture(
     let mut unproven: Vec<_> = first.iter().filter(is_allocation).collect();
     let mut later = Vec::new();
     for shift in (0..MOST_LATER_CAPTURES).map(|count| count * GRANULE) {
-        let capture = capture_again(&stream, rules, uses, (&first, &order), shift, call)?;
+        let capture = capture_again(line, rules, uses, (&first, &order), shift, call)?;
         unproven.retain(|node| !low_bits_differ(node.word(0), capture.nodes[node.index].word(0)));
         later.push(capture);
         if unproven.is_empty() {
@@ -105,24 +107,27 @@ pub(super) fn capture(
         first,
         later,
         order,
-        stack_top: std::ptr::from_ref(&stream).addr(),
+        stack_top: std::ptr::from_ref(&device).addr(),
     })
 }
 
 /// Captures the closure with decoys for its buffers, and with its temporaries `shift` bytes further on.
 fn capture_again(
-    stream: &Stream,
+    line: &Arc<Timeline>,
     rules: CaptureRules,
     uses: &[ResourceUse<'_>],
     (first, order): (&[CapturedNode], &Reachability),
     shift: usize,
     call: ForeignCall<'_>,
 ) -> Result<LaterCapture> {
-    let device = stream.device();
+    let device = line.device();
     let mut moved: Vec<_> = uses.iter().map(|one| (0, one.span.len())).collect();
     // CUDA gives two graphs that are both alive different addresses for their allocations.
-    let (mut decoys, holes) = (Decoys::default(), holes_for(first, order));
-    let again = StreamCapture::of_foreign(stream, rules, |raw| {
+    let (mut decoys, holes) = (
+        Decoys::default(),
+        holes_within(first, order, device.properties().totalGlobalMem),
+    );
+    let again = StreamCapture::of_foreign(line, rules, |raw| {
         device.run(|| {
             if shift > 0 {
                 decoys.shift(shift, uses, &holes, raw)?;
@@ -248,14 +253,38 @@ fn free_all(decoys: &[*mut c_void], stream: sys::cudaStream_t) -> Result<()> {
     (decoys.iter()).try_for_each(|&decoy| unsafe { cuda!(cudaFreeAsync(decoy, stream)) })
 }
 
-/// For each size, how many holes the capture's allocations can fill at once.
-fn holes_for(nodes: &[CapturedNode], order: &Reachability) -> BTreeMap<usize, usize> {
+/// Holes for the capture's allocations, on a device with so much `memory`.
+///
+/// One that fits its allocation exactly leaves no room for a neighbour. But all graphs together may span only about
+/// twice the device's memory, so allocations of very many sizes share holes of a few.
+fn holes_within(
+    nodes: &[CapturedNode],
+    order: &Reachability,
+    memory: usize,
+) -> BTreeMap<usize, usize> {
+    let total = |holes: &BTreeMap<usize, usize>| -> usize {
+        holes.iter().map(|(size, count)| size * count).sum()
+    };
+    let exact = holes_for(nodes, order, |bytes| bytes);
+    if total(&exact) <= memory / 4 {
+        return exact;
+    }
+    let shared = holes_for(nodes, order, |bytes| bytes.next_power_of_two().min(memory));
+    std::cmp::min_by_key(exact, shared, total)
+}
+
+/// For each size of hole, how many the capture's allocations can fill at once.
+fn holes_for(
+    nodes: &[CapturedNode],
+    order: &Reachability,
+    hole_for: impl Fn(usize) -> usize,
+) -> BTreeMap<usize, usize> {
     let mut holes = BTreeMap::new();
     let (mut sizes, mut vacant) = (FxHashMap::default(), FxHashMap::<usize, usize>::default());
     for node in nodes {
         match node.work {
             ForeignWork::Allocate { bytes, .. } => {
-                let size = bytes.next_multiple_of(GRANULE);
+                let size = hole_for(bytes).next_multiple_of(GRANULE);
                 sizes.insert(node.word(0), size);
                 match vacant.get_mut(&size) {
                     Some(count @ 1..) => *count -= 1,

@@ -6,22 +6,27 @@ use cuda_graph_sys as sys;
 
 use super::ImportReport;
 use super::capture::capture;
+use super::check::check_overlap;
 use super::dependencies::Dependencies;
 use super::order::depth_of;
 use super::pointers::CapturedMemory;
 use super::translate::translate;
-use crate::device::Device;
+use crate::device::{Device, Stream};
 use crate::error::Result;
 use crate::graph::{Graph, GraphOptions};
 use crate::op::{Action, Arg, Op, Operands, Pointers, sealed::ClosureArgs};
-use crate::record::{ForeignCall, foreign_order};
+use crate::plan::Plan;
+use crate::record::{ForeignCall, OwnStream, foreign_order};
 
 /// Options for [`Graph::import`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ImportOptions {
     graph: GraphOptions,
-    overlap: bool,
+    pub(super) overlap: bool,
+    check_overlap: bool,
+    pub(super) same_work: bool,
+    own_stream: Option<OwnStream>,
     unordered: bool,
 }
 
@@ -49,8 +54,46 @@ impl ImportOptions {
     ///   one. A texture object, a pointer that is stored in memory, and a pointer that is not aligned
     ///   to 8 bytes do not count. So batched cuBLAS calls that take arrays of pointers do not qualify.
     /// - Two kernels that have pointer arguments pass no data through a module's variable.
+    ///
+    /// [`check_overlap`](Self::check_overlap) puts that to the test.
     pub fn overlap(mut self, on: bool) -> Self {
         self.overlap = on;
+        self
+    }
+
+    /// Tests [overlap](Self::overlap) before the import returns, by **running the work** several times.
+    ///
+    /// The nodes run one at a time from the same contents of memory: in the capture's order, and in
+    /// the most different order that their edges allow. If the results differ, the import fails with
+    /// [`Check`](crate::ErrorKind::Check), and names the first two nodes whose order matters. All
+    /// memory that the nodes point at is compared, and then put back as it was. That takes twice its
+    /// size in host memory.
+    ///
+    /// So the memory must be ready as for a launch, and nothing else may use it meanwhile. Give it
+    /// inputs that the work has not run on yet, since a kernel that starts too early would otherwise
+    /// find the right values left over. Work whose results differ from run to run, as sums by
+    /// floating-point atomics do, cannot be checked. Without overlap this option does nothing.
+    pub fn check_overlap(mut self, on: bool) -> Self {
+        self.check_overlap = on;
+        self
+    }
+
+    /// Vouches that the work is the same on every call, so that no argument is a counter, a seed or
+    /// a number computed from an address.
+    ///
+    /// Template code such as Thrust's, cuDNN's, CuPy's and PyTorch's passes structs with padding
+    /// that nobody set. Those bytes may differ between the captures, and the import cannot tell them
+    /// from a counter. With this option it keeps them as they were in the first capture. It still
+    /// refuses work whose nodes, shapes or memory differ.
+    pub fn same_work(mut self, on: bool) -> Self {
+        self.same_work = on;
+        self
+    }
+
+    /// Captures the work on this stream, for code that is bound to one, as
+    /// [`ForeignOptions::stream`](crate::ForeignOptions::stream) does. The graph can be launched on any.
+    pub fn stream(mut self, stream: &Stream) -> Self {
+        self.own_stream = Some(OwnStream::of(stream));
         self
     }
 
@@ -85,7 +128,8 @@ impl Graph {
     ///
     /// [`Varies`](crate::ErrorKind::Varies) if the captures differ in anything but those addresses, as
     /// when a generator's offset is an argument. No single graph can stand for such work, so issue it
-    /// on every call through [`GraphManager::run`](crate::GraphManager::run).
+    /// on every call through [`GraphManager::run`](crate::GraphManager::run). If only the
+    /// padding of a struct differs, set [`ImportOptions::same_work`].
     ///
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the import cannot keep a node. The error gives
     /// the node and the reason. Examples are a host function, a copy of pageable memory, and an NCCL call.
@@ -100,7 +144,8 @@ impl Graph {
     /// - The closure passes the addresses that it is given or allocates only to its kernels, copies and fills, and
     ///   keeps none. A kernel may store one for later kernels of the same launch.
     /// - No argument is a number that is computed from those addresses, such as the distance between two
-    ///   temporaries. The import refuses one unless it is the same in every capture.
+    ///   temporaries. The import refuses one unless it is the same in every capture, or
+    ///   [`same_work`](ImportOptions::same_work) is set.
     /// - A buffer is not rebound if the work also reaches it through an address from before the import, as in a
     ///   texture object.
     ///
@@ -149,29 +194,44 @@ fn import(
     buffers: &[Arg<'_>],
     call: ForeignCall<'_>,
 ) -> Result<(Graph, ImportReport)> {
-    let rules = options.graph.rules;
-    let recorder = options.graph.recorder(device)?;
+    let recorder = options.graph.clone().recorder(device)?;
     Op::check_real(buffers)?;
     recorder.check(Op::new(&Action::Foreign(None), buffers))?;
     let uses: Vec<_> = buffers.iter().filter_map(Arg::as_use).collect();
-    let captures = capture(device, rules, &uses, call)?;
-    let (memory, dependencies) = device.run_relaxed(|| {
-        let memory = CapturedMemory::of(device, &captures, options.overlap)?;
-        Dependencies::of(&captures, &memory, options.overlap)
-            .map(|dependencies| (memory, dependencies))
-    })?;
-    let mut plan = translate(recorder, buffers, &captures.first, &memory, &dependencies)?;
-    plan.kept.push(Arc::new(captures.graph));
-    plan.declare_buffers_in(&plan.facts.clone())?;
-    if !options.unordered {
-        plan.declared.push(foreign_order(device));
+    let stream = Stream::new(&device)?;
+    let line = match &options.own_stream {
+        Some(own) => own.ready(device)?,
+        None => stream.ready()?,
+    };
+    let captures = capture(line, options.graph.rules, &uses, call)?;
+    let memory = device.run_relaxed(|| CapturedMemory::of(device, &captures, &options))?;
+    let plan_with = |recorder, overlap| -> Result<Plan> {
+        let dependencies = device.run_relaxed(|| Dependencies::of(&captures, &memory, overlap))?;
+        let mut plan = translate(recorder, buffers, &captures.first, &memory, &dependencies)?;
+        plan.declare_buffers_in(&plan.facts.clone())?;
+        if !options.unordered {
+            plan.declared.push(foreign_order(device));
+        }
+        Ok(plan)
+    };
+    let mut plan = plan_with(recorder, options.overlap)?;
+    if options.overlap && options.check_overlap {
+        let in_order = plan_with(GraphOptions::new().recorder(device)?, false)?;
+        // The code may have prepared its memory on its own stream.
+        device.run_relaxed(|| line.synchronize())?;
+        check_overlap(&stream, &captures.first, &in_order, &plan, buffers)?;
+    }
+    let (nodes_before, depth_before) = (captures.first.len(), depth_of(&captures.first));
+    // A capture holds the addresses of its allocations, of which the driver has only so many.
+    if memory.temporaries.is_empty() || memory.may_need_capture {
+        plan.kept.push(Arc::new(captures.graph));
     }
     let graph = Graph::of(plan)?;
     let pointers = memory.pointers.iter().flatten();
     let report = ImportReport {
-        nodes_before: captures.first.len(),
+        nodes_before,
         nodes_after: graph.len(),
-        depth_before: depth_of(&captures.first),
+        depth_before,
         depth_after: graph.inspect()?.depth(),
         temporaries: memory.temporaries.len(),
         pointers_moved: pointers.filter(|pointer| pointer.moved).count(),

@@ -11,6 +11,7 @@
 //!    what such words point at on the host.
 //! 4. `order` says which nodes the capture kept in order, and `dependencies` which of those orders must stay.
 //! 5. `translate` records the nodes.
+//! 6. If asked to, `check` runs them in other orders, and compares the `contents` of their memory.
 //!
 //! # Invariants
 //!
@@ -19,10 +20,12 @@
 //!   the same memory.
 //! - Without overlap, any node may use a temporary until its free, through an address that a kernel has stored.
 //! - A word is changed only if it moved with its memory, down to its low 16 bits. One that moved in any other
-//!   way refuses the import, unless it is a stale pointer that no kernel can use.
+//!   way refuses the import, unless it is a stale pointer that no kernel can use, or the caller vouches for the work.
 //! - No programmatic edge is added, since a kernel that does not expect one would read its input too soon.
 
 mod capture;
+mod check;
+mod contents;
 mod dependencies;
 mod host_memory;
 mod import;

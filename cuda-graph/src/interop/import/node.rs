@@ -7,6 +7,7 @@ use cuda_graph_sys::cudaGraphNodeType as Type;
 use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind};
+use crate::kernel::readable_name;
 use crate::raw::{ForeignNode, ForeignWork};
 
 /// What CUDA rounds the size and the address of an allocation node to.
@@ -61,7 +62,9 @@ impl CapturedNode {
 
     pub(super) fn title(&self) -> String {
         let title = match &self.work {
-            ForeignWork::Kernel(kernel) => return format!("kernel {:?}", kernel.function.name),
+            ForeignWork::Kernel(kernel) => {
+                return format!("kernel {:?}", readable_name(&kernel.function.name));
+            }
             ForeignWork::Allocate { bytes, .. } => {
                 return format!("an allocation of {bytes} bytes");
             }

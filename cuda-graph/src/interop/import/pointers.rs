@@ -7,6 +7,7 @@ use std::mem;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::ImportOptions;
 use super::capture::{Captures, LaterCapture, LentBuffer, low_bits_differ};
 use super::host_memory::{PageableMemory, check_for_stored_addresses, was_on_the_stack};
 use super::node::{CapturedNode, GRANULE};
@@ -16,7 +17,11 @@ use crate::raw::{Fact, ForeignWork, LOWEST_ADDRESS, WORD, word_starts};
 use crate::track::{Access, Span};
 
 /// The size of the smallest mapping that a reserved range can have.
-const PAGE: usize = 2 << 20;
+pub(super) const PAGE: usize = 2 << 20;
+
+const OTHER_BLOCK: &str = "pointed at other memory in a later capture. If that came from a caching allocator, such as \
+    PyTorch's or CuPy's, a replay would overwrite whatever is given the memory next: make the code allocate with \
+    cudaMallocAsync. Otherwise the code takes turns among its buffers";
 
 /// Something that a node can point into.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -37,7 +42,8 @@ pub(super) struct Pointer {
     /// The byte of the arguments at which the word starts.
     pub(super) at: usize,
     pub(super) memory: Memory,
-    /// How far into the memory it points, which may be the whole length.
+    /// How far into the memory it points, which may be the whole length. With vouched work it may lie outside, and
+    /// wrap around.
     pub(super) offset: usize,
     /// Whether the word moved with its memory, and so is proven to be a pointer.
     pub(super) moved: bool,
@@ -49,7 +55,7 @@ impl Pointer {
         Self {
             at,
             memory,
-            offset: word - span.start,
+            offset: word.wrapping_sub(span.start),
             moved,
         }
     }
@@ -65,6 +71,8 @@ pub(super) struct CapturedMemory {
     pub(super) temporaries: Vec<Temporary>,
     /// The most bytes that the temporaries took at once.
     pub(super) peak_bytes: usize,
+    /// Whether a word that was taken for padding points at memory, which a library may have made for one capture.
+    pub(super) may_need_capture: bool,
 }
 
 /// One of the capture's allocations.
@@ -97,6 +105,8 @@ struct PointerFinder<'a> {
     buffers: &'a [LentBuffer],
     later: &'a [LaterCapture],
     pageable: &'a PageableMemory,
+    /// Whether the caller vouches that the work is the same on every call.
+    same_work: bool,
     /// The temporaries that are allocated, by their start, each with the node that allocated it.
     live: BTreeMap<usize, (MovedMemory, &'a CapturedNode)>,
     live_bytes: usize,
@@ -110,9 +120,9 @@ struct PointerFinder<'a> {
 }
 
 impl CapturedMemory {
-    /// Without `overlap`, nothing depends on which kernels use pageable memory, so that is not looked for.
-    pub(super) fn of(device: Device, captures: &Captures, overlap: bool) -> Result<Self> {
-        let pageable = if overlap {
+    pub(super) fn of(device: Device, captures: &Captures, options: &ImportOptions) -> Result<Self> {
+        // Without overlap, nothing depends on which kernels use pageable memory.
+        let pageable = if options.overlap {
             PageableMemory::open_to(device, captures.stack_top)
         } else {
             PageableMemory::default()
@@ -120,7 +130,7 @@ impl CapturedMemory {
         // A value may come round again, so the first capture is compared with each of the others.
         let mut found = Self::default();
         for capture in &captures.later {
-            found = Self::compare(captures, capture, &pageable)?;
+            found = Self::compare(captures, capture, &pageable, options.same_work)?;
         }
         check_for_stored_addresses(device, captures, &found)?;
         Ok(found)
@@ -130,11 +140,13 @@ impl CapturedMemory {
         captures: &Captures,
         capture: &LaterCapture,
         pageable: &PageableMemory,
+        same_work: bool,
     ) -> Result<Self> {
         let mut finder = PointerFinder {
             buffers: &capture.buffers,
             later: &captures.later,
             pageable,
+            same_work,
             live: BTreeMap::new(),
             live_bytes: 0,
             freed: BTreeMap::new(),
@@ -228,8 +240,10 @@ impl<'a> PointerFinder<'a> {
             let changed = |at: usize| {
                 first.varies(format_args!(
                     "the bytes from {} of argument {argument} differ between two captures, and are no pointer \
-                     into a temporary or a declared buffer. They may be a counter, a random seed, uninitialised \
-                     padding, or a number computed from an address",
+                     into a temporary or a declared buffer. They may be padding that nobody set, as Thrust, cuDNN, \
+                     CuPy and PyTorch leave in their structs: if the work is the same on every call, say so with \
+                     ImportOptions::same_work. Otherwise they are a counter, a random seed, or a number computed \
+                     from an address",
                     at - bytes.start
                 ))
             };
@@ -250,7 +264,21 @@ impl<'a> PointerFinder<'a> {
                     [] if self.was_freed(old, new) => {}
                     // cuBLAS passes the host addresses of its scalars, which no kernel can read, beside their values.
                     [] if was_on_the_stack(old) && was_on_the_stack(new) => {}
-                    [] | [_] => return Err(changed(at)),
+                    // An address that is the whole argument is no padding.
+                    [] if bytes.len() == WORD
+                        && self.is_outside(old)?
+                        && self.is_outside(new)? =>
+                    {
+                        return Err(first.varies(format_args!("argument {argument} {OTHER_BLOCK}")));
+                    }
+                    [] | [_] if !self.same_work => return Err(changed(at)),
+                    // What moved as far as some memory is no padding. A kernel may count from 1, or from a border.
+                    [] | [_] => match self.moved_as_far(old, new) {
+                        Some(one) if self.later.iter().any(moved_low_bits) => {
+                            pointers.push(Pointer::new(at, old, (one.memory, one.span), true))
+                        }
+                        _ => self.found.may_need_capture |= self.is_outside(old)?,
+                    },
                     _ => {
                         return Err(first.refusal(format_args!(
                             "argument {argument} points at the end of one allocation and at the start of another"
@@ -259,7 +287,7 @@ impl<'a> PointerFinder<'a> {
                 }
             }
             let rest = bytes.end - bytes.len() % WORD..bytes.end;
-            if first.arguments[rest.clone()] != second.arguments[rest.clone()] {
+            if !self.same_work && first.arguments[rest.clone()] != second.arguments[rest.clone()] {
                 return Err(changed(rest.start));
             }
         }
@@ -284,6 +312,9 @@ impl<'a> PointerFinder<'a> {
                     .map(|one| (one.memory, one.span))
             };
             let Some((memory, span)) = found else {
+                if old != new && self.is_outside(old)? && self.is_outside(new)? {
+                    return Err(first.varies(format_args!("it {OTHER_BLOCK}")));
+                }
                 if old != new && (self.is_in_a_temporary(old) || self.holder_of(old)?.is_some()) {
                     return Err(first.varies("in a later capture it used other memory"));
                 }
@@ -320,19 +351,39 @@ impl<'a> PointerFinder<'a> {
             .rev()
             .take(2)
             .map(|(_, &(one, _))| one);
-        let buffers = self
-            .buffers
-            .iter()
-            .enumerate()
-            .map(|(index, buffer)| MovedMemory {
-                memory: Memory::Buffer(index),
-                span: buffer.span,
-                distance: buffer.second_start.wrapping_sub(buffer.span.start),
-            });
         temporaries
-            .chain(buffers)
+            .chain(self.declared())
             .filter(|one| one.explains(old, new))
             .collect()
+    }
+
+    /// The nearest live memory that moved exactly as far as a word which lies outside it.
+    fn moved_as_far(&self, old: usize, new: usize) -> Option<MovedMemory> {
+        let live = self
+            .live
+            .values()
+            .map(|&(one, _)| one)
+            .chain(self.declared());
+        live.filter(|one| one.distance == new.wrapping_sub(old))
+            .min_by_key(|one| old.abs_diff(old.clamp(one.span.start, one.span.end)))
+    }
+
+    fn declared(&self) -> impl Iterator<Item = MovedMemory> {
+        let buffers = self.buffers.iter().enumerate();
+        buffers.map(|(index, buffer)| MovedMemory {
+            memory: Memory::Buffer(index),
+            span: buffer.span,
+            distance: buffer.second_start.wrapping_sub(buffer.span.start),
+        })
+    }
+
+    /// Whether `word` points at memory that is allocated, and is no declared buffer.
+    fn is_outside(&self, word: usize) -> Result<bool> {
+        let is_declared =
+            |buffer: &LentBuffer| (buffer.span.start..=buffer.span.end).contains(&word);
+        Ok(word >= LOWEST_ADDRESS
+            && !self.buffers.iter().any(is_declared)
+            && Allocation::at(word)?.is_some())
     }
 
     fn is_in_a_temporary(&self, address: usize) -> bool {

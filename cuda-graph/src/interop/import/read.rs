@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use super::node::{CapturedEdge, CapturedNode};
 use crate::device::Device;
 use crate::error::Result;
+use crate::kernel::readable_name;
 use crate::raw::{ForeignNode, ForeignWork, NodeReader, RawGraph, WORD};
 
 /// The nodes of `graph` in the order of issue, without so many at the start and at the end.
@@ -49,7 +50,7 @@ pub(super) unsafe fn read_capture(
 fn objection_to(device: Device, node: &ForeignNode) -> Option<&'static str> {
     let updatable = cudaLaunchAttributeID::cudaLaunchAttributeDeviceUpdatableKernelNode;
     Some(match &node.work {
-        ForeignWork::Kernel(kernel) if is_of_nccl(&kernel.function.name) => {
+        ForeignWork::Kernel(kernel) if readable_name(&kernel.function.name).starts_with("nccl") => {
             "NCCL's kernels share state that their arguments do not show"
         }
         ForeignWork::Kernel(kernel) if kernel.attributes.iter().any(|&(id, _)| id == updatable) => {
@@ -67,13 +68,6 @@ fn objection_to(device: Device, node: &ForeignNode) -> Option<&'static str> {
         }
         _ => return None,
     })
-}
-
-/// NCCL's kernels are global functions whose names start with `nccl`. Mangling puts `_Z` and a length before that.
-fn is_of_nccl(name: &str) -> bool {
-    let name = name.strip_prefix("_Z").unwrap_or(name);
-    name.trim_start_matches(|digit: char| digit.is_ascii_digit())
-        .starts_with("nccl")
 }
 
 fn add_edge(node: &mut CapturedNode, from: usize, data: sys::cudaGraphEdgeData) -> Result<()> {

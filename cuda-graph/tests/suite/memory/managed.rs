@@ -168,6 +168,8 @@ fn where_a_guard_could_not_be_safe_it_is_refused_and_the_device_can_still_use_it
             stream.queue().upload(&[1], &mut x)?;
             rig.add(&mut stream.queue(), &mut x, 1)?;
             assert_eq!(stream.download(&x)?, [2]);
+            let filled = ManagedBuffer::from_slice(&rig.device, &[3u32, 4])?;
+            assert_eq!(stream.download(&filled)?, [3, 4]);
             Ok(())
         },
     );

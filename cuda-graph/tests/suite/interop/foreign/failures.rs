@@ -311,3 +311,41 @@ fn another_recordings_scratch_is_refused_before_the_closure_runs() {
         Ok(())
     });
 }
+
+#[test]
+fn faults_a_bad_launch_is_explained_whether_or_not_it_is_checked() {
+    test(|rig| {
+        let other = Other::new(rig)?;
+        for is_checked in [true, false] {
+            // SAFETY: the stream is live.
+            let launch = |raw, _| match unsafe { other.bad_launch(raw) } {
+                Err(error) if is_checked => Err(error),
+                _ => Ok(()),
+            };
+            for error in errors_of(rig, launch)? {
+                let text = error.to_string();
+                assert!(text.contains("1,024 threads"), "{text}");
+                assert!(!text.contains("allocated before"), "{text}");
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn capturing_stream_0_is_refused_by_name() {
+    test(|rig| {
+        for raw in [std::ptr::null_mut(), sys::cudaStreamLegacy] {
+            // SAFETY: stream 0 is always live.
+            let mut stream = unsafe { Stream::borrow_raw(raw) }?;
+            let mut x = stream.zeroed::<u32>(N)?;
+            let error = stream.capture(|q| rig.add(q, &mut x, 1)).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Capture);
+            assert!(
+                error.to_string().contains("cannot capture stream 0"),
+                "{error}"
+            );
+        }
+        Ok(())
+    });
+}

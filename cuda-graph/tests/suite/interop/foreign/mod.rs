@@ -8,4 +8,5 @@ mod handles;
 mod keys;
 mod lifetimes;
 mod ordering;
+mod own_stream;
 mod strays;

@@ -281,17 +281,23 @@ fn a_host_function() {
 #[test]
 fn a_kernel_of_nccl() {
     test(|rig| {
-        for name in [
-            "ncclDevKernel_AllReduce",
-            "_Z40ncclDevKernel_AllReduce_Sum_bf16_RING_LL24ncclDevKernelArgsStorageILm4096EE",
-            "_Z30ncclSymkDevKernel_AllGather_LL21ncclSymkDevWorkArgs4K",
+        for (name, shown) in [
+            ("ncclDevKernel_AllReduce", "\"ncclDevKernel_AllReduce\""),
+            (
+                "_Z40ncclDevKernel_AllReduce_Sum_bf16_RING_LL24ncclDevKernelArgsStorageILm4096EE",
+                "\"ncclDevKernel_AllReduce_Sum_bf16_RING_LL\"",
+            ),
+            (
+                "_Z30ncclSymkDevKernel_AllGather_LL21ncclSymkDevWorkArgs4K",
+                "\"ncclSymkDevKernel_AllGather_LL\"",
+            ),
         ] {
             cuda_graph_sim::register(name, |_| {});
             let ptx = cuda_graph_sim::kernels::BASIC.replace("trap_now", name);
             let kernel = load(rig, &ptx, name)?;
             assert_refused(
                 rig,
-                [name, "NCCL's kernels share state"],
+                [shown, "NCCL's kernels share state"],
                 |library, _, _, _| library.launch(&kernel, 1, &[], &[]),
             )?;
         }

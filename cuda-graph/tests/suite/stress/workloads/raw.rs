@@ -181,29 +181,37 @@ pub fn import(t: &Trial, rig: &Rig) -> Result<()> {
     let kernel = t.step(|| rig.module.kernel("add_scalar"))?;
     // SAFETY: the work uses one element of `x` and of its temporary, on the given stream.
     let (graph, _) = t.step(|| unsafe {
-        Graph::import(&rig.device, Default::default(), (&mut x,), |raw, (x,)| {
-            let (mut temporary, one) = (std::ptr::null_mut(), sys::dim3 { x: 1, y: 1, z: 1 });
-            checked(
-                "cudaMallocAsync",
-                sys::cudaMallocAsync(&mut temporary, 4, raw),
-            )?;
-            checked(
-                "cudaMemsetAsync",
-                sys::cudaMemsetAsync(temporary, 0, 4, raw),
-            )?;
-            let mut words = [temporary as u64, 7, 1];
-            let mut args = words.each_mut().map(|word| std::ptr::from_mut(word).cast());
-            checked(
-                "cudaLaunchKernel",
-                sys::cudaLaunchKernel(kernel.as_raw(), one, one, args.as_mut_ptr(), 0, raw),
-            )?;
-            let kind = sys::cudaMemcpyKind::cudaMemcpyDeviceToDevice;
-            checked(
-                "cudaMemcpyAsync",
-                sys::cudaMemcpyAsync(x.cast(), temporary, 4, kind, raw),
-            )?;
-            checked("cudaFreeAsync", sys::cudaFreeAsync(temporary, raw))
-        })
+        let options = cuda_graph::ImportOptions::new()
+            .overlap(true)
+            .check_overlap(true);
+        Graph::import(
+            &rig.device,
+            options.stream(&stream),
+            (&mut x,),
+            |raw, (x,)| {
+                let (mut temporary, one) = (std::ptr::null_mut(), sys::dim3 { x: 1, y: 1, z: 1 });
+                checked(
+                    "cudaMallocAsync",
+                    sys::cudaMallocAsync(&mut temporary, 4, raw),
+                )?;
+                checked(
+                    "cudaMemsetAsync",
+                    sys::cudaMemsetAsync(temporary, 0, 4, raw),
+                )?;
+                let mut words = [temporary as u64, 7, 1];
+                let mut args = words.each_mut().map(|word| std::ptr::from_mut(word).cast());
+                checked(
+                    "cudaLaunchKernel",
+                    sys::cudaLaunchKernel(kernel.as_raw(), one, one, args.as_mut_ptr(), 0, raw),
+                )?;
+                let kind = sys::cudaMemcpyKind::cudaMemcpyDeviceToDevice;
+                checked(
+                    "cudaMemcpyAsync",
+                    sys::cudaMemcpyAsync(x.cast(), temporary, 4, kind, raw),
+                )?;
+                checked("cudaFreeAsync", sys::cudaFreeAsync(temporary, raw))
+            },
+        )
     })?;
     let exec = t.step(|| graph.instantiate())?;
     t.step(|| exec.rebind(&x, &mut next))?;

@@ -143,7 +143,9 @@ fn run(rig: &Rig, seed: u64, numbers: Numbers, overlap: bool) -> Result<(Program
     };
     let (graph, _) = import_with(
         rig,
-        ImportOptions::new().graph(graph).overlap(overlap),
+        (ImportOptions::new().graph(graph).overlap(overlap))
+            .check_overlap(seed.is_multiple_of(8) && numbers == Numbers::Fixed)
+            .same_work(seed.is_multiple_of(5)),
         (&x, &mut out),
         |library, (x, out)| {
             let streams = [library, library.on(sides[0].0), library.on(sides[1].0)];
