@@ -19,4 +19,12 @@ set_target_properties(cuda-graph::cuda-graph-static PROPERTIES
   INTERFACE_LINK_DIRECTORIES [==[@LINK_DIRECTORIES@]==]
   INTERFACE_LINK_LIBRARIES [==[@LINK_LIBRARIES@]==])
 
+# cuda_graph.hpp needs C++17. CMake refuses a feature of a language that the project lacks, as one in plain C does.
+set_property(TARGET cuda-graph::cuda-graph cuda-graph::cuda-graph-static PROPERTY INTERFACE_COMPILE_FEATURES
+  "$<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_17>")
+if(NOT CMAKE_VERSION VERSION_LESS 3.18)
+  set_property(TARGET cuda-graph::cuda-graph cuda-graph::cuda-graph-static APPEND PROPERTY INTERFACE_COMPILE_FEATURES
+    "$<$<BOOL:$<CUDA_COMPILER_ID>>:cuda_std_17>")
+endif()
+
 unset(_cuda_graph_prefix)

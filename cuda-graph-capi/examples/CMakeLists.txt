@@ -4,8 +4,7 @@ project(cuda-graph-examples LANGUAGES CXX CUDA)
 
 find_package(cuda-graph 0.2.0 REQUIRED)
 
-foreach(example jacobi import own_kernels)
+foreach(example jacobi import own_kernels porting)
   add_executable(${example} ${example}.cu)
   target_link_libraries(${example} PRIVATE cuda-graph::cuda-graph)
-  set_target_properties(${example} PROPERTIES CUDA_STANDARD 17)
 endforeach()

@@ -36,7 +36,7 @@ struct CUkern_st;
 // Memory for the scratch of several graphs, which then take turns. It is as large as the largest of them needs.
 typedef struct cgr_arena cgr_arena;
 
-// Bytes that work can use: device memory, pinned host memory, or a step's scratch.
+// Bytes that work can use: device memory, pinned host memory, managed memory, or a step's scratch.
 typedef struct cgr_buffer cgr_buffer;
 
 // A mark in a stream's work, to wait for or to time. Work that shares a buffer needs none.
@@ -81,14 +81,18 @@ typedef struct cgr_stream cgr_stream;
 // `CGR_OK`, or the broad cause of a failure. Later releases may add values.
 typedef int32_t cgr_status;
 
-// A figure that `cgr_pool_stat` reads.
-typedef int32_t cgr_pool_figure;
+// Is given one warning, in UTF-8 text that lasts until it returns. It may run on several threads at once, and
+// must not call CUDA or this library.
+typedef void (*cgr_warning_handler)(const char *text, void *user);
 
 // Releases something of the caller's. It may be null.
 //
 // It is called exactly once, even if the call that it was given to fails, on any thread that is
 // inside the library at the time. It may call CUDA and destroy handles, but must issue no work.
 typedef void (*cgr_destructor)(void *user);
+
+// A figure that `cgr_pool_stat` reads.
+typedef int32_t cgr_pool_figure;
 
 // What an operation does with a buffer. Two operations are ordered if one writes bytes that
 // the other uses.
@@ -101,6 +105,9 @@ typedef int32_t (*cgr_work)(struct cgr_queue *queue, void *user);
 typedef int32_t cgr_number;
 
 // Issues work on `stream`, a `cudaStream_t`. Any result but 0 abandons the step.
+//
+// If a CUDA call fails, return its `cudaError_t`, and the message will give the cause. The library cannot see the
+// errors in your copy of the CUDA runtime.
 typedef int32_t (*cgr_foreign_work)(struct CUstream_st *stream, void *user);
 
 // A sum of the choices for foreign work.
@@ -119,6 +126,11 @@ typedef int32_t (*cgr_case_work)(struct cgr_queue *queue, size_t index, void *us
 // Issues the operations of a loop's body. `turn` holds the number of the turn, from 0, as a `uint32_t`. That
 // handle is lent until the callback returns. Any result but 0 abandons the step.
 typedef int32_t (*cgr_turn_work)(struct cgr_queue *queue, const struct cgr_buffer *turn, void *user);
+
+// Issues the kernels that set `condition`, and the branch or the loop that tests it. That handle has no memory, and
+// serves only as their condition and for `cgr_arg_condition`. It is lent until the callback returns. Any result but 0
+// abandons the step.
+typedef int32_t (*cgr_condition_work)(struct cgr_queue *queue, const struct cgr_buffer *condition, void *user);
 
 // Names one operation of one graph, for the setters of that graph's execs. It is 0 where there is no graph.
 typedef uint64_t cgr_node;
@@ -265,11 +277,21 @@ typedef int32_t cgr_manager_figure;
 #define CGR_OPTION_RELAXED_CAPTURE 9
 
 // For graphs and managers, a switch: do not refuse work on stream 0 while your code is being captured. Such work is
-// missing from every replay. Set this if other threads use stream 0.
+// missing from every replay. Set this if other threads use stream 0, and capture only non-blocking streams.
 #define CGR_OPTION_ALLOW_DEFAULT_STREAM 10
 
 // For graphs, a switch: let a step use its buffers at once, which then comes before all of the graph's work.
 #define CGR_OPTION_ALLOW_EAGER_WORK 11
+
+// For imports, a switch: the caller vouches that the work is the same on every call, with no counter, seed or number
+// computed from an address among its arguments. Bytes that differ between the captures are then kept as padding.
+// Thrust, cuDNN, CuPy and PyTorch need this.
+#define CGR_OPTION_SAME_WORK 12
+
+// For imports with `CGR_OPTION_OVERLAP`, a switch: run the work in its own order and in the most different one that
+// the overlap allows, and give `CGR_CHECK_FAILED` if the results differ. The memory is then put back as it was. It
+// must be ready as for a launch, hold inputs that the work has not run on yet, and be used by nothing else meanwhile.
+#define CGR_OPTION_CHECK_OVERLAP 13
 
 // The number of nodes.
 #define CGR_GRAPH_NODES 1
@@ -369,15 +391,29 @@ const char *cgr_error_message(void);
 // Frees the UTF-8 text that a call gave through a `char **`. Null is fine.
 void cgr_string_free(char *string);
 
+// Sends the library's warnings to `handler`, or to stderr again if that is null. They tell of what no status can,
+// such as memory that could not be released. `destructor(user)` follows its last call.
+cgr_status cgr_set_warning_handler(cgr_warning_handler handler,
+                                   cgr_destructor destructor,
+                                   void *user);
+
+// Gives a warning as the library does. It is for bindings to other languages, such as `cuda_graph.hpp`.
+cgr_status cgr_warn(const char *text);
+
 // Counts the devices. Where none can be used it gives 0 and `CGR_UNAVAILABLE`, whose message says why.
 cgr_status cgr_device_count(int32_t *out);
 
-// Makes a stream that does not synchronize with the legacy default stream.
-cgr_status cgr_stream_create(int32_t device, struct cgr_stream **out);
+// Makes a stream as `cudaStreamCreate` does. Work on stream 0, such as a `cudaMemcpy`, waits for its work, and it
+// waits for that.
+cgr_status cgr_stream_create(int32_t device,
+                             struct cgr_stream **out);
 
 // The same with one of CUDA's priorities: 0 is normal, and lower is more urgent. It is clamped to
 // the device's range, so `INT32_MIN` gives the highest.
 cgr_status cgr_stream_create_with_priority(int32_t device, int32_t priority, struct cgr_stream **out);
+
+// The same for a stream that is not ordered with stream 0, as with `cudaStreamNonBlocking`.
+cgr_status cgr_stream_create_non_blocking(int32_t device, int32_t priority, struct cgr_stream **out);
 
 // Borrows the caller's `cudaStream_t`, of a device's primary context. It must be live in every
 // call that names the result. Null and `cudaStreamPerThread` mean those of the current device.
@@ -491,12 +527,26 @@ cgr_status cgr_buffer_pin(int32_t device,
                           void *user,
                           struct cgr_buffer **out);
 
-// Waits until the host may read, or write, a pinned buffer: for the work on any stream that conflicts with
-// that, in the whole of the buffer. The host may then do so until such work is next issued.
+// Waits until the host may read, or write, a pinned or managed buffer: for the work on any stream that
+// conflicts with that, in the whole of the buffer. The host may then do so until such work is next issued.
 cgr_status cgr_buffer_wait(const struct cgr_buffer *buffer, cgr_access access);
 
 // Gives 1 if `cgr_buffer_wait` would return at once, and 0 if not.
 cgr_status cgr_buffer_is_ready(const struct cgr_buffer *buffer, cgr_access access, int32_t *out);
+
+// Allocates memory with unspecified contents, whose pages move to whichever of the host and the device touches them.
+//
+// The host uses it through `cgr_buffer_address`, after `cgr_buffer_wait`. Where the host may not touch such memory
+// while any kernel runs, as under Windows, that wait gives `CGR_UNSUPPORTED`: upload and download instead.
+cgr_status cgr_buffer_alloc_managed(int32_t device,
+                                    size_t bytes,
+                                    struct cgr_buffer **out);
+
+// Moves the pages of such a buffer to its device, or to the host if `to_host` is not 0, after the work that writes
+// them. A graph cannot hold this, so call it before the launch.
+cgr_status cgr_buffer_prefetch(const struct cgr_buffer *buffer,
+                               const struct cgr_stream *stream,
+                               int32_t to_host);
 
 // Makes an empty buffer that can grow to `capacity` bytes without moving. The capacity costs only addresses.
 //
@@ -627,6 +677,16 @@ cgr_status cgr_copy(struct cgr_queue *queue,
                     const struct cgr_buffer *target,
                     const struct cgr_buffer *source);
 
+// Copies `height` rows of `width` bytes, as `cudaMemcpy2DAsync` does. A pitch is the bytes from the start of one
+// row to the start of the next. For the order of work, the gaps between the rows count as used too.
+cgr_status cgr_copy_2d(struct cgr_queue *queue,
+                       const struct cgr_buffer *target,
+                       size_t target_pitch,
+                       const struct cgr_buffer *source,
+                       size_t source_pitch,
+                       size_t width,
+                       size_t height);
+
 // Sets every byte of a buffer to `value`.
 cgr_status cgr_fill(struct cgr_queue *queue, const struct cgr_buffer *target, uint8_t value);
 
@@ -672,6 +732,13 @@ cgr_status cgr_foreign_with(struct cgr_queue *queue,
                             cgr_addressed_work work,
                             void *user);
 
+// Makes the next foreign work be given this stream, for code that is bound to one: it has the stream in a handle, uses
+// `cudaStreamPerThread`, or keeps a workspace for each stream. The work still takes its place in the step.
+//
+// Nothing else may use the stream during that call. In a capture of another stream, the work may not allocate.
+cgr_status cgr_next_stream(struct cgr_queue *queue,
+                           const struct cgr_stream *stream);
+
 // Runs `function` on the host, on each launch, in order with the other work on the pinned buffers just declared
 // with `cgr_use_buffer`. `destructor(user)` follows its last run.
 //
@@ -712,6 +779,18 @@ cgr_status cgr_while(struct cgr_queue *queue,
 // Runs the body `turns` times. The graph stays small however many those are.
 cgr_status cgr_repeat(struct cgr_queue *queue, uint32_t turns, cgr_turn_work body, void *user);
 
+// Gives `work` a condition that your own kernels set with `cudaGraphSetConditional`. That saves the small kernel that
+// the library otherwise adds for each test. Exactly one branch or loop inside `work` must test it. It is 0 at the
+// start of each launch, and after that the last value set.
+//
+// The kernels must then end a loop themselves: give `cgr_while` `UINT32_MAX` for `max_turns`, and null for `turns`.
+cgr_status cgr_with_condition(struct cgr_queue *queue,
+                              cgr_condition_work work,
+                              void *user);
+
+// Adds such a condition as an argument for the next `cgr_launch`, where it is a `cudaGraphConditionalHandle`.
+cgr_status cgr_arg_condition(struct cgr_queue *queue, const struct cgr_buffer *condition);
+
 // Runs a whole graph as one operation. It must have no conditionals, and no foreign work that allocates.
 cgr_status cgr_child(struct cgr_queue *queue, const struct cgr_graph *graph);
 
@@ -732,6 +811,10 @@ cgr_status cgr_options_set(const struct cgr_options *options, cgr_option option,
 
 // For graphs and managers: keep scratch in this arena, and not in one of their own.
 cgr_status cgr_options_set_arena(const struct cgr_options *options, const struct cgr_arena *arena);
+
+// For imports: capture the work on this stream, for code that is bound to one, as `cgr_next_stream` describes.
+cgr_status cgr_options_set_stream(const struct cgr_options *options,
+                                  const struct cgr_stream *stream);
 
 // Destroys the handle.
 cgr_status cgr_options_destroy(struct cgr_options *options);
@@ -781,7 +864,8 @@ cgr_status cgr_graph_destroy(struct cgr_graph *graph);
 //
 // `work` is called at least twice, with other addresses each time. It must free all that it allocates, and pass
 // the addresses that it gets only to its kernels, copies and fills. Work that differs between the calls gives
-// `CGR_VARIES`, and anything else that cannot be imported `CGR_UNSUPPORTED`, with the reason.
+// `CGR_VARIES`, as a struct's unset padding does without `CGR_OPTION_SAME_WORK`. Anything else that cannot be
+// imported gives `CGR_UNSUPPORTED`, with the reason.
 cgr_status cgr_graph_import(int32_t device,
                             const struct cgr_options *options,
                             const struct cgr_buffer *const *buffers,

@@ -17,6 +17,10 @@
 #ifndef CUDA_GRAPH_HPP
 #define CUDA_GRAPH_HPP
 
+#if __cplusplus < 201703L && !(defined(_MSVC_LANG) && _MSVC_LANG >= 201703L)
+#error "cuda_graph.hpp needs C++17: compile with -std=c++17, or use cuda_graph.h"
+#endif
+
 #include "cuda_graph/graph.hpp"
 
 #endif

@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use cuda_graph::binding::unborrowed;
-use cuda_graph::{DeviceBuffer, GrowingBuffer, PinnedBuffer, Source, View, ViewMut};
+use cuda_graph::{DeviceBuffer, GrowingBuffer, ManagedBuffer, PinnedBuffer, Source, View, ViewMut};
 
 use crate::handle::{create, destroy, device_of, get, put, raw_bytes, text_of};
 use crate::owner::{Owner, cgr_destructor};
@@ -13,7 +13,7 @@ use crate::pool::cgr_pool;
 use crate::status::{Failure, boundary, cgr_status};
 use crate::stream::cgr_stream;
 
-/// Bytes that work can use: device memory, pinned host memory, or a step's scratch.
+/// Bytes that work can use: device memory, pinned host memory, managed memory, or a step's scratch.
 #[derive(Clone)]
 pub struct cgr_buffer {
     /// What it stands for as an argument. C may pass it twice to one launch, or use it on two threads, so this
@@ -29,6 +29,7 @@ pub struct cgr_buffer {
 pub(crate) enum Memory {
     Device(DeviceBuffer<u8>),
     Pinned(PinnedBuffer<u8>),
+    Managed(ManagedBuffer<u8>),
     Growing(GrowingBuffer<u8>),
     /// The library owns them, as it does a loop's count of turns.
     Lent,
@@ -41,6 +42,7 @@ impl cgr_buffer {
             match &memory {
                 Memory::Device(buffer) => unborrowed(buffer),
                 Memory::Pinned(buffer) => unborrowed(buffer),
+                Memory::Managed(buffer) => unborrowed(buffer),
                 Memory::Growing(buffer) => unborrowed(buffer),
                 Memory::Lent => unreachable!("`lent` makes such a buffer"),
             }
@@ -227,6 +229,7 @@ pub unsafe extern "C" fn cgr_buffer_set_name(
         *memory = match mem::replace(&mut *memory, Memory::Lent) {
             Memory::Device(buffer) => Memory::Device(buffer.named(&name)),
             Memory::Pinned(buffer) => Memory::Pinned(buffer.named(&name)),
+            Memory::Managed(buffer) => Memory::Managed(buffer.named(&name)),
             Memory::Growing(buffer) => Memory::Growing(buffer.named(&name)),
             Memory::Lent => Memory::Lent,
         };

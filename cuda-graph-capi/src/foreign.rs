@@ -3,15 +3,20 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::resume_unwind;
 
-use cuda_graph::binding::{Addresses, WithAddresses};
+use cuda_graph::binding::{Addresses, WithAddresses, with_cuda_code};
 use cuda_graph::sys::CUstream_st;
 use cuda_graph::{Error, ForeignOptions};
 
+use crate::handle::get;
 use crate::owner::{Owner, cgr_destructor};
-use crate::queue::{cgr_queue, issue};
-use crate::status::{Failure, Result, cgr_status};
+use crate::queue::{cgr_queue, issue, on_queue};
+use crate::status::{CGR_CALLBACK_FAILED, Failure, Result, cgr_status};
+use crate::stream::cgr_stream;
 
 /// Issues work on `stream`, a `cudaStream_t`. Any result but 0 abandons the step.
+///
+/// If a CUDA call fails, return its `cudaError_t`, and the message will give the cause. The library cannot see the
+/// errors in your copy of the CUDA runtime.
 pub type cgr_foreign_work =
     Option<unsafe extern "C" fn(stream: *mut CUstream_st, user: *mut c_void) -> i32>;
 
@@ -40,13 +45,32 @@ pub const CGR_FOREIGN_NO_CAPTURE: cgr_foreign_flags = 4;
 /// It may copy from or to pageable host memory, which you keep allocated for as long as the graph.
 pub const CGR_FOREIGN_ALLOW_PAGEABLE: cgr_foreign_flags = 8;
 
-pub(crate) fn options_of(key: u64, flags: cgr_foreign_flags) -> Result<ForeignOptions> {
+/// What it means that foreign or imported work has `returned` this.
+pub(crate) fn result_of_work(returned: i32) -> cuda_graph::Result<()> {
+    let Err(failure) = Failure::unless_zero(returned) else {
+        return Ok(());
+    };
+    let code = returned as u32;
+    let meaning = Error::from_cuda("a CUDA call", code).to_string();
+    if returned < 0 || !meaning.contains("with cudaError") {
+        return Err(Error::other(failure));
+    }
+    let message = format!("{failure}. If that is a cudaError_t, {meaning}");
+    let failure = Failure::new(CGR_CALLBACK_FAILED, message);
+    Err(with_cuda_code(Error::other(failure), code))
+}
+
+pub(crate) fn options_of(
+    options: ForeignOptions,
+    key: u64,
+    flags: cgr_foreign_flags,
+) -> Result<ForeignOptions> {
     if flags >= 2 * CGR_FOREIGN_ALLOW_PAGEABLE {
         return Err(Failure::invalid(format!(
             "the flags, {flags}, are not a sum of cgr_foreign_flags"
         )));
     }
-    let options = ForeignOptions::new()
+    let options = options
         .unordered(flags & CGR_FOREIGN_UNORDERED != 0)
         .may_be_empty(flags & CGR_FOREIGN_MAY_BE_EMPTY != 0)
         .allow_pageable(flags & CGR_FOREIGN_ALLOW_PAGEABLE != 0)
@@ -66,11 +90,13 @@ unsafe fn issue_foreign(
 ) -> cgr_status {
     issue(queue, |queue, next| {
         let work = work.ok_or_else(|| Failure::invalid("the foreign callback is null"))?;
-        let options = options_of(key, flags)?;
+        let own = next.stream.take();
+        let options = own.as_ref().map(|own| own.as_own.clone());
+        let options = options_of(options.unwrap_or_default(), key, flags)?;
         // SAFETY: the caller's promise.
         next.consume_buffers("foreign work", |buffers| unsafe {
             queue.foreign_with(options, WithAddresses(buffers), |stream, addresses| {
-                Failure::unless_zero(work(stream, addresses)).map_err(Error::other)
+                result_of_work(work(stream, addresses))
             })
         })
     })
@@ -120,6 +146,23 @@ pub unsafe extern "C" fn cgr_foreign_with(
         });
         issue_foreign(queue, key, flags, work)
     }
+}
+
+/// Makes the next foreign work be given this stream, for code that is bound to one: it has the stream in a handle, uses
+/// `cudaStreamPerThread`, or keeps a workspace for each stream. The work still takes its place in the step.
+///
+/// Nothing else may use the stream during that call. In a capture of another stream, the work may not allocate.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_next_stream(
+    queue: *mut cgr_queue,
+    stream: *const cgr_stream,
+) -> cgr_status {
+    on_queue(queue, |_, next| {
+        // SAFETY: the contract.
+        next.stream = Some(unsafe { get(stream) }?);
+        Ok(())
+    })
 }
 
 /// Runs `function` on the host, on each launch, in order with the other work on the pinned buffers just declared

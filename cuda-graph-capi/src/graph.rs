@@ -11,6 +11,7 @@ use crate::queue::{cgr_work, lend};
 use crate::status::{Failure, Result, boundary, cgr_status};
 use crate::stream::cgr_stream;
 use crate::string::give_string;
+use crate::wording::in_c;
 
 /// A finished graph, which never changes and keeps alive everything that its nodes point at.
 pub struct cgr_graph {
@@ -180,7 +181,7 @@ pub unsafe extern "C" fn cgr_graph_audit(
     out: *mut *mut c_char,
 ) -> cgr_status {
     // SAFETY: the contract.
-    unsafe { give_string(out, || Ok(get(graph)?.graph.audit()?.to_string())) }
+    unsafe { give_string(out, || Ok(in_c(&get(graph)?.graph.audit()?.to_string()))) }
 }
 
 /// Destroys the handle. Execs made from the graph are unaffected.

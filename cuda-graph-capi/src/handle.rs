@@ -59,6 +59,8 @@ pub(crate) unsafe fn create<T: 'static>(
     make: impl FnOnce() -> Result<T>,
 ) -> cgr_status {
     boundary(|| {
+        // Nothing can give a warning before the first handle is made.
+        crate::warnings::listen();
         // SAFETY: the caller's promise.
         unsafe { put(out, std::ptr::null_mut()) }?;
         // SAFETY: as above.

@@ -3,12 +3,12 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use cuda_graph::Graph;
 use cuda_graph::binding::WithAddresses;
 use cuda_graph::sys::CUgraph_st;
-use cuda_graph::{Error, Graph};
 
 use crate::buffer::cgr_buffer;
-use crate::foreign::{cgr_addressed_work, cgr_foreign_flags, options_of};
+use crate::foreign::{cgr_addressed_work, cgr_foreign_flags, options_of, result_of_work};
 use crate::graph::cgr_graph;
 use crate::handle::{create, device_of, get, put};
 use crate::options::{Choices, cgr_options};
@@ -21,7 +21,8 @@ use crate::status::{Failure, boundary, cgr_status};
 ///
 /// `work` is called at least twice, with other addresses each time. It must free all that it allocates, and pass
 /// the addresses that it gets only to its kernels, copies and fills. Work that differs between the calls gives
-/// `CGR_VARIES`, and anything else that cannot be imported `CGR_UNSUPPORTED`, with the reason.
+/// `CGR_VARIES`, as a struct's unset padding does without `CGR_OPTION_SAME_WORK`. Anything else that cannot be
+/// imported gives `CGR_UNSUPPORTED`, with the reason.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_graph_import(
@@ -47,8 +48,7 @@ pub unsafe extern "C" fn cgr_graph_import(
                         options,
                         WithAddresses(buffers),
                         |stream, addresses| {
-                            Failure::unless_zero(work(stream, addresses.as_ptr().cast(), user))
-                                .map_err(Error::other)
+                            result_of_work(work(stream, addresses.as_ptr().cast(), user))
                         },
                     )
                 })?;
@@ -92,7 +92,10 @@ pub unsafe extern "C" fn cgr_graph_adopt_with(
     // SAFETY: the contract.
     unsafe {
         create(out, || {
-            let (device, options) = (device_of(device)?, options_of(0, flags)?);
+            let (device, options) = (
+                device_of(device)?,
+                options_of(Default::default(), 0, flags)?,
+            );
             let mut declared = Pending::of_arrays(buffers, accesses, count)?;
             declared
                 .consume(|buffers| Graph::from_raw_with(&device, options, raw, buffers))

@@ -22,6 +22,8 @@ mod status;
 
 mod string;
 
+mod warnings;
+
 mod stream;
 
 mod event;
@@ -31,6 +33,8 @@ mod pool;
 mod buffer;
 
 mod pinned;
+
+mod managed;
 
 mod growing;
 
@@ -70,13 +74,14 @@ mod manager;
 
 mod handle;
 mod owner;
+mod wording;
 
 #[cfg(test)]
 mod header;
 
 pub use self::{
     arena::*, arguments::*, buffer::*, control::*, event::*, exec::*, foreign::*, graph::*,
-    growing::*, import::*, kernel::*, launch::*, manager::*, node::*, operations::*, options::*,
-    owner::cgr_destructor, patch::*, pending::*, pinned::*, pool::*, profile::*, queue::*,
-    status::*, stream::*, string::*,
+    growing::*, import::*, kernel::*, launch::*, managed::*, manager::*, node::*, operations::*,
+    options::*, owner::cgr_destructor, patch::*, pending::*, pinned::*, pool::*, profile::*,
+    queue::*, status::*, stream::*, string::*, warnings::*,
 };

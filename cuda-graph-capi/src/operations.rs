@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use cuda_graph::binding;
+use cuda_graph::{Strides, binding};
 
 use crate::buffer::{Memory, cgr_buffer};
 use crate::event::cgr_event;
@@ -23,6 +23,29 @@ pub unsafe extern "C" fn cgr_copy(
         // SAFETY: the contract.
         let (target, source) = unsafe { (get(target)?, get(source)?) };
         Ok(queue.copy(&source.read(), &mut target.write())?)
+    })
+}
+
+/// Copies `height` rows of `width` bytes, as `cudaMemcpy2DAsync` does. A pitch is the bytes from the start of one
+/// row to the start of the next. For the order of work, the gaps between the rows count as used too.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_copy_2d(
+    queue: *mut cgr_queue,
+    target: *const cgr_buffer,
+    target_pitch: usize,
+    source: *const cgr_buffer,
+    source_pitch: usize,
+    width: usize,
+    height: usize,
+) -> cgr_status {
+    issue(queue, |queue, _| {
+        // SAFETY: the contract.
+        let (target, source) = unsafe { (get(target)?, get(source)?) };
+        let strides = Strides::new(width, height)
+            .source_pitch(source_pitch)
+            .target_pitch(target_pitch);
+        Ok(queue.copy_2d(&source.read(), &mut target.write(), strides)?)
     })
 }
 

@@ -1,12 +1,13 @@
 //! Options for making graphs, execs and managers.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use cuda_graph::{CaptureMode, ExecOptions, GraphOptions, ImportOptions};
 
 use crate::arena::cgr_arena;
-use crate::handle::{create, destroy, get};
+use crate::handle::{Tagged, create, destroy, get};
 use crate::status::{Failure, Result, boundary, cgr_status};
+use crate::stream::cgr_stream;
 
 /// Choices for the calls that make a graph, an exec or a manager. Each call copies those that concern it, and
 /// takes null for the defaults.
@@ -38,16 +39,26 @@ pub const CGR_OPTION_CALLER_FREES: cgr_option = 8;
 /// what the graph uses must stay allocated.
 pub const CGR_OPTION_RELAXED_CAPTURE: cgr_option = 9;
 /// For graphs and managers, a switch: do not refuse work on stream 0 while your code is being captured. Such work is
-/// missing from every replay. Set this if other threads use stream 0.
+/// missing from every replay. Set this if other threads use stream 0, and capture only non-blocking streams.
 pub const CGR_OPTION_ALLOW_DEFAULT_STREAM: cgr_option = 10;
 /// For graphs, a switch: let a step use its buffers at once, which then comes before all of the graph's work.
 pub const CGR_OPTION_ALLOW_EAGER_WORK: cgr_option = 11;
+/// For imports, a switch: the caller vouches that the work is the same on every call, with no counter, seed or number
+/// computed from an address among its arguments. Bytes that differ between the captures are then kept as padding.
+/// Thrust, cuDNN, CuPy and PyTorch need this.
+pub const CGR_OPTION_SAME_WORK: cgr_option = 12;
+/// For imports with `CGR_OPTION_OVERLAP`, a switch: run the work in its own order and in the most different one that
+/// the overlap allows, and give `CGR_CHECK_FAILED` if the results differ. The memory is then put back as it was. It
+/// must be ready as for a launch, hold inputs that the work has not run on yet, and be used by nothing else meanwhile.
+pub const CGR_OPTION_CHECK_OVERLAP: cgr_option = 13;
 
 #[derive(Clone, Default)]
 pub(crate) struct Choices {
     pub(crate) graph: GraphOptions,
     pub(crate) import: ImportOptions,
     pub(crate) exec: ExecOptions,
+    /// Keeps the stream that `import` names.
+    stream: Option<Arc<Tagged<cgr_stream>>>,
 }
 
 impl Choices {
@@ -92,6 +103,7 @@ pub unsafe extern "C" fn cgr_options_set(
             graph,
             import,
             exec,
+            ..
         } = choices.clone();
         match option {
             CGR_OPTION_EXACT => choices.graph = graph.exact(on),
@@ -107,6 +119,8 @@ pub unsafe extern "C" fn cgr_options_set(
             CGR_OPTION_CALLER_FREES => choices.exec = exec.caller_frees(on),
             CGR_OPTION_UNORDERED => choices.import = import.unordered(on),
             CGR_OPTION_OVERLAP => choices.import = import.overlap(on),
+            CGR_OPTION_CHECK_OVERLAP => choices.import = import.check_overlap(on),
+            CGR_OPTION_SAME_WORK => choices.import = import.same_work(on),
             CGR_OPTION_TIMED => choices.exec = exec.timed(on),
             CGR_OPTION_AUTO_FREE => choices.exec = exec.auto_free(on),
             CGR_OPTION_CHECK_ALLOCATIONS => choices.exec = exec.check_allocations(on),
@@ -130,6 +144,25 @@ pub unsafe extern "C" fn cgr_options_set_arena(
         let (options, arena) = unsafe { (get(options)?, get(arena)?) };
         options.change(|choices| {
             choices.graph = choices.graph.clone().arena(&arena.0);
+            Ok(())
+        })
+    })
+}
+
+/// For imports: capture the work on this stream, for code that is bound to one, as `cgr_next_stream` describes.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_options_set_stream(
+    options: *const cgr_options,
+    stream: *const cgr_stream,
+) -> cgr_status {
+    boundary(|| {
+        // SAFETY: the contract.
+        let (options, stream) = unsafe { (get(options)?, get(stream)?) };
+        options.change(|choices| {
+            let import = choices.import.clone();
+            choices.import = stream.shared(|own| Ok::<_, Failure>(import.stream(own)))?;
+            choices.stream = Some(stream);
             Ok(())
         })
     })

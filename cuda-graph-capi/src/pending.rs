@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use cuda_graph::binding::struct_of_bytes;
-use cuda_graph::{ArgList, LaunchConfig, Priority, StructArg, indirect};
+use cuda_graph::{ArgList, ConditionHandle, LaunchConfig, Priority, StructArg, indirect};
 use smallvec::SmallVec;
 
 use crate::buffer::cgr_buffer;
 use crate::handle::{Tagged, get, slice_of};
 use crate::status::{Failure, Result};
+use crate::stream::cgr_stream;
 
 /// What an operation does with a buffer. Two operations are ordered if one writes bytes that
 /// the other uses.
@@ -109,6 +110,7 @@ pub(crate) enum Argument {
     Value(SmallVec<[u8; 16]>, Vec<(usize, Declared)>),
     Number(Number),
     Pointer(Declared),
+    Condition(Arc<Tagged<ConditionHandle>>),
     /// A buffer that fills no parameter.
     Use(Declared),
 }
@@ -145,6 +147,8 @@ impl LaunchOptions {
 pub(crate) struct Pending {
     pub(crate) arguments: SmallVec<[Argument; 16]>,
     pub(crate) launch: LaunchOptions,
+    /// The stream that the next foreign work is bound to.
+    pub(crate) stream: Option<Arc<Tagged<cgr_stream>>>,
     /// Always empty. It keeps its memory from one launch to the next.
     spare: ArgList<'static>,
 }
@@ -170,6 +174,9 @@ impl Pending {
 
     pub(crate) fn expect_none(&self) -> Result {
         match self.arguments.len() {
+            _ if self.stream.is_some() => Err(Failure::invalid(
+                "a stream was named that no cgr_foreign follows",
+            )),
             0 if self.launch == LaunchOptions::default() => Ok(()),
             0 => Err(Failure::invalid(
                 "a launch option was set that no cgr_launch follows",
@@ -211,6 +218,7 @@ impl Pending {
                 Argument::Number(Number::F64(value)) => list.push(*value),
                 Argument::Pointer(one) if one.writes => list.push(one.buffer.argument_mut()),
                 Argument::Pointer(one) => list.push(one.buffer.argument()),
+                Argument::Condition(handle) => list.push(&***handle),
                 Argument::Use(one) if one.writes => list.push(indirect(one.buffer.argument_mut())),
                 Argument::Use(one) => list.push(indirect(one.buffer.argument())),
             };

@@ -73,14 +73,15 @@ pub unsafe extern "C" fn cgr_buffer_pin(
 fn is_free(buffer: &cgr_buffer, access: cgr_access, wait: bool) -> Result<bool> {
     match &*buffer.memory() {
         Memory::Pinned(pinned) => Ok(binding::is_free(pinned, writes(access)?, wait)?),
+        Memory::Managed(managed) => Ok(binding::is_managed_free(managed, writes(access)?, wait)?),
         _ => Err(Failure::invalid(
-            "the buffer is not pinned, so the host cannot use it",
+            "the buffer is not pinned or managed, so the host cannot use it",
         )),
     }
 }
 
-/// Waits until the host may read, or write, a pinned buffer: for the work on any stream that conflicts with
-/// that, in the whole of the buffer. The host may then do so until such work is next issued.
+/// Waits until the host may read, or write, a pinned or managed buffer: for the work on any stream that
+/// conflicts with that, in the whole of the buffer. The host may then do so until such work is next issued.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_buffer_wait(

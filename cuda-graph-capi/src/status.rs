@@ -6,6 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cuda_graph::{Error, ErrorKind};
 
+use crate::wording::in_c;
+
 /// The release that this header came from, as `major * 1000000 + minor * 1000 + patch`.
 pub const CGR_RELEASE: u32 = 2000;
 
@@ -108,41 +110,6 @@ impl std::fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
-/// What C calls the cures that the library's messages name.
-const C_NAMES: [(&str, &str); 13] = [
-    (
-        "GraphOptions::allow_default_stream",
-        "CGR_OPTION_ALLOW_DEFAULT_STREAM",
-    ),
-    (
-        "GraphOptions::allow_eager_work",
-        "CGR_OPTION_ALLOW_EAGER_WORK",
-    ),
-    (
-        "GraphOptions::capture_mode to relaxed",
-        "CGR_OPTION_RELAXED_CAPTURE",
-    ),
-    (
-        "ForeignOptions::allow_pageable",
-        "CGR_FOREIGN_ALLOW_PAGEABLE",
-    ),
-    ("ForeignOptions::may_be_empty", "CGR_FOREIGN_MAY_BE_EMPTY"),
-    (
-        "ExecOptions::auto_free and caller_frees",
-        "CGR_OPTION_AUTO_FREE and CGR_OPTION_CALLER_FREES",
-    ),
-    ("ExecOptions::caller_frees", "CGR_OPTION_CALLER_FREES"),
-    (
-        "ExecOptions::check_allocations",
-        "CGR_OPTION_CHECK_ALLOCATIONS",
-    ),
-    ("GraphManager::run", "cgr_manager_run"),
-    ("Queue::upload and Queue::host", "cgr_upload and cgr_host"),
-    ("Queue::keep_alive", "cgr_keep_alive"),
-    ("a PinnedBuffer", "a pinned cgr_buffer"),
-    ("with `&mut`", "with CGR_WRITE"),
-];
-
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let of_kind = match error.kind() {
@@ -168,11 +135,7 @@ impl From<Error> for Failure {
         };
         // A callback's failure keeps its status, and gains the library's advice.
         let status = (error.downcast_ref::<Self>()).map_or(of_kind, |ours| ours.status);
-        let mut message = error.to_string();
-        for (in_rust, in_c) in C_NAMES {
-            message = message.replace(in_rust, in_c);
-        }
-        Self::new(status, message)
+        Self::new(status, in_c(&error.to_string()))
     }
 }
 

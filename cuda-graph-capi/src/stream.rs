@@ -2,8 +2,11 @@
 
 use std::sync::{RwLock, TryLockError, TryLockResult};
 
+use cuda_graph::binding::blocking_stream;
 use cuda_graph::sys::CUstream_st;
-use cuda_graph::{BorrowedStream, CaptureStream, Graph, GraphOptions, Priority, Queue, Stream};
+use cuda_graph::{
+    BorrowedStream, CaptureStream, ForeignOptions, Graph, GraphOptions, Priority, Queue, Stream,
+};
 
 use crate::handle::{create, destroy, device_of, get, put};
 use crate::status::{CGR_BUSY, Failure, Result, boundary, cgr_status};
@@ -14,6 +17,8 @@ pub struct cgr_stream {
     stream: RwLock<Held>,
     /// Outside the lock, so that a capture's callback can ask for it.
     raw: *mut CUstream_st,
+    /// Foreign work's options that name the stream. They too are wanted while it is being captured.
+    pub(crate) as_own: ForeignOptions,
 }
 
 enum Held {
@@ -34,6 +39,7 @@ impl cgr_stream {
     fn of(stream: Held) -> Self {
         Self {
             raw: stream.get().as_raw(),
+            as_own: ForeignOptions::new().stream(stream.get()),
             stream: RwLock::new(stream),
         }
     }
@@ -85,7 +91,8 @@ pub unsafe extern "C" fn cgr_device_count(out: *mut i32) -> cgr_status {
     })
 }
 
-/// Makes a stream that does not synchronize with the legacy default stream.
+/// Makes a stream as `cudaStreamCreate` does. Work on stream 0, such as a `cudaMemcpy`, waits for its work, and it
+/// waits for that.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_stream_create(device: i32, out: *mut *mut cgr_stream) -> cgr_status {
@@ -98,6 +105,22 @@ pub unsafe extern "C" fn cgr_stream_create(device: i32, out: *mut *mut cgr_strea
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_stream_create_with_priority(
+    device: i32,
+    priority: i32,
+    out: *mut *mut cgr_stream,
+) -> cgr_status {
+    let make = || {
+        let stream = blocking_stream(&device_of(device)?, Priority::Level(priority))?;
+        Ok(cgr_stream::of(Held::Owned(stream)))
+    };
+    // SAFETY: the contract.
+    unsafe { create(out, make) }
+}
+
+/// The same for a stream that is not ordered with stream 0, as with `cudaStreamNonBlocking`.
+#[doc = contract!()]
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_stream_create_non_blocking(
     device: i32,
     priority: i32,
     out: *mut *mut cgr_stream,

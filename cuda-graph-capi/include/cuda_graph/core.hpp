@@ -46,26 +46,37 @@ template <class Function, class... Args> std::string text(Function function, Arg
 // A cgr_destructor for an object from `new`.
 template <class T> void destroy(void *object) noexcept { delete static_cast<T *>(object); }
 
+// What a body throws to make its callback return `result`. The C library then words the error, under `status` unless
+// it has found a better one.
+struct Returned {
+    int32_t result;
+    cgr_status status;
+};
+
 // Hands `call` a C callback with these parameters and its user pointer. The callback runs `body`, and lets no
 // exception out; one that it caught is thrown once `call` has returned.
 template <class... Args, class Body, class Call> void with_callback(Body body, Call call) {
     struct State {
         Body &body;
         std::exception_ptr thrown;
+        cgr_status blamed;
         static int32_t run(Args... args, void *user) noexcept {
             State &state = *static_cast<State *>(user);
             try {
                 state.body(args...);
                 return 0;
+            } catch (const Returned &returned) {
+                state.blamed = returned.status;
+                return returned.result;
             } catch (...) {
                 state.thrown = std::current_exception();
-                return 1;
+                return -1;
             }
         }
-    } state{body, nullptr};
+    } state{body, nullptr, CGR_CALLBACK_FAILED};
     const cgr_status status = call(&State::run, static_cast<void *>(&state));
     if (state.thrown) std::rethrow_exception(state.thrown);
-    check(status);
+    check(status == CGR_CALLBACK_FAILED ? state.blamed : status);
 }
 
 template <class T, cgr_status (*Destroy)(T *)> class Handle {
@@ -102,14 +113,23 @@ inline int device_count() { return detail::output<int32_t>(cgr_device_count); }
 // Releases what was destroyed and is no longer in use. It may wait for the whole device.
 inline void collect(int device = 0) { check(cgr_collect(device)); }
 
+// Sends the library's warnings to `handler(const char *)` instead of stderr; see cgr_warning_handler.
+template <class Handler> void on_warning(Handler handler) {
+    auto call = [](const char *text, void *user) noexcept { (*static_cast<Handler *>(user))(text); };
+    check(cgr_set_warning_handler(call, detail::destroy<Handler>, new Handler(std::move(handler))));
+}
+
 // An ordered lane of work. The library adds the waits between streams that share a buffer.
 class Stream : public detail::Handle<cgr_stream, cgr_stream_destroy> {
   public:
     using Handle::Handle;
-    // A lower priority is more urgent.
+    // It is ordered with stream 0, as one from cudaStreamCreate is. A lower priority is more urgent.
     explicit Stream(int device = 0, int priority = 0)
         : Handle(create(cgr_stream_create_with_priority, device, priority)) {}
-    // Borrows your cudaStream_t, which must outlive its uses.
+    static Stream non_blocking(int device = 0, int priority = 0) {
+        return Stream(create(cgr_stream_create_non_blocking, device, priority));
+    }
+    // Borrows your cudaStream_t, which must outlive its uses. Null is the legacy default stream, however you compile.
     static Stream wrap(CUstream_st *raw) { return Stream(create(cgr_stream_wrap, raw)); }
 
     // Calls `step(Queue &)`, and issues each of its operations at once, with no graph.

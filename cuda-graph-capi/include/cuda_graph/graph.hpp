@@ -21,6 +21,12 @@ class Options : public detail::Handle<cgr_options, cgr_options_destroy> {
         check(cgr_options_set_arena(get(), shared.get()));
         return *this;
     }
+
+    // The stream that imported code is bound to.
+    Options &stream(const Stream &own) {
+        check(cgr_options_set_stream(get(), own.get()));
+        return *this;
+    }
 };
 
 // When each node of one launch ran.

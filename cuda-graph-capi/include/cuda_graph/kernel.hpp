@@ -75,6 +75,29 @@ class Module : public detail::Handle<cgr_module, cgr_module_destroy> {
     }
 };
 
+// A condition that your own kernels set with cudaGraphSetConditional. Queue::with_condition lends it. Pass it for a
+// cudaGraphConditionalHandle, and to the one branch or loop that tests it.
+class Condition {
+  public:
+    explicit Condition(const cgr_buffer *handle) noexcept : handle_(handle) {}
+    Condition(const Condition &) = delete;
+    Condition &operator=(const Condition &) = delete;
+
+    const cgr_buffer *get() const noexcept { return handle_; }
+
+  private:
+    const cgr_buffer *handle_;
+};
+
+// What a branch tests: a buffer of one element, or a Condition.
+struct ConditionArg {
+    const cgr_buffer *handle;
+
+    ConditionArg(const Condition &condition) : handle(condition.get()) {}
+    template <class B, class = std::enable_if_t<std::is_convertible_v<B, BufferArg<const uint32_t>>>>
+    ConditionArg(B &&buffer) : handle(BufferArg<const uint32_t>(std::forward<B>(buffer)).handle) {}
+};
+
 namespace detail {
 
 // A buffer and its access. It has a handle of its own, since the caller's may be replaced or destroyed.
@@ -152,8 +175,11 @@ template <class T> class ValueArg {
     // For a class that converts from something else, as __half does from float.
     template <class U, class = std::enable_if_t<std::is_class_v<T> && std::is_convertible_v<const U &, T>>>
     ValueArg(const U &value) : converted_(value) {}
+    template <class U = T, class = std::enable_if_t<std::is_same_v<U, unsigned long long>>>
+    ValueArg(const Condition &condition) : condition_(condition.get()) {}
 
     void add_to(cgr_queue *queue) const {
+        if (condition_) return check(cgr_arg_condition(queue, condition_));
         if constexpr (is_number) return check(cgr_arg_number(queue, value(), sizeof(T), kind));
         check(cgr_arg_value(queue, value(), sizeof(T)));
         if (fields_)
@@ -162,6 +188,7 @@ template <class T> class ValueArg {
     }
 
     void set_in(const cgr_exec *exec, cgr_node node, size_t index) const {
+        if (condition_) throw Error(CGR_INVALID_ARGUMENT, "a condition can be passed only to a launch");
         if constexpr (is_number) return check(cgr_exec_set_number(exec, node, index, value(), sizeof(T), kind));
         std::vector<size_t> offsets;
         UseArrays uses;
@@ -179,6 +206,7 @@ template <class T> class ValueArg {
     const T *value() const { return given_ ? given_ : &*converted_; }
 
     const T *given_ = nullptr;
+    const cgr_buffer *condition_ = nullptr;
     std::optional<T> converted_;
     const std::map<size_t, Use> *fields_ = nullptr;
 };
@@ -229,19 +257,42 @@ template <class R, class... T> BufferParameters<T...> foreign_parameters(std::fu
 template <class F> using HostParameters = decltype(host_parameters(std::function(std::declval<F>())));
 template <class F> using ForeignParameters = decltype(foreign_parameters(std::function(std::declval<F>())));
 
-// The body of a cgr_addressed_work. It throws if `work` returns a status other than 0, or ignores a failed launch.
+template <class Status> constexpr bool returns_cuda_error = false;
+#ifdef CUDA_GRAPH_HAS_RUNTIME
+template <> inline constexpr bool returns_cuda_error<cudaError_t> = true;
+#endif
+
+// Takes the error that the program's own copy of the CUDA runtime holds for this thread. The library cannot see it.
+inline int32_t take_cuda_error() {
+#ifdef CUDA_GRAPH_HAS_RUNTIME
+    return cudaGetLastError();
+#else
+    return 0;
+#endif
+}
+
+// The body of a cgr_addressed_work. It fails if `work` returns a status other than 0, or ignores a failed CUDA call.
 template <class Work> auto foreign_body(Work &work) {
     return [&work](CUstream_st *stream, void *const *addresses) {
         using Parameters = ForeignParameters<Work &>;
-        if constexpr (std::is_void_v<decltype(Parameters::call(work, addresses, stream))>) {
+        // It is no fault of this work, and would be taken for one.
+        if (const int32_t earlier = take_cuda_error())
+            cgr_warn(
+                ("CUDA error " + std::to_string(earlier) + ", which nobody had taken, was cleared before foreign work")
+                    .c_str());
+        long long status = 0;
+        if constexpr (std::is_void_v<decltype(Parameters::call(work, addresses, stream))>)
             Parameters::call(work, addresses, stream);
-        } else if (const auto status = static_cast<long long>(Parameters::call(work, addresses, stream))) {
-            throw Error(CGR_CALLBACK_FAILED, "the foreign work returned " + std::to_string(status));
+        else
+            status = static_cast<long long>(Parameters::call(work, addresses, stream));
+        const int32_t error = take_cuda_error();
+        if (status != 0) {
+            // A library's status says less than the CUDA error behind it, and a CUDA status more than a later one.
+            constexpr bool is_cuda = returns_cuda_error<decltype(Parameters::call(work, addresses, stream))>;
+            const int32_t own = status == int32_t(status) ? int32_t(status) : -1;
+            throw Returned{error && !is_cuda ? error : own, CGR_CALLBACK_FAILED};
         }
-#ifdef CUDA_GRAPH_HAS_RUNTIME
-        if (const cudaError_t error = cudaGetLastError())
-            throw Error(CGR_CUDA_FAILED, std::string("the foreign work failed: ") + cudaGetErrorString(error));
-#endif
+        if (error) throw Returned{error, CGR_CUDA_FAILED};
     };
 }
 

@@ -72,13 +72,39 @@ template <class T> class Buffer : public detail::Handle<cgr_buffer, cgr_buffer_d
     }
 };
 
+namespace detail {
+
+// A buffer that the host can use too.
+template <class T> class HostBuffer : public Buffer<T> {
+  public:
+    // Each waits for the work that conflicts with it. Use the pointer only until such work is next issued.
+    const T *read() const { return after_waiting(CGR_READ); }
+    T *write() { return after_waiting(CGR_WRITE); }
+    // Whether read(), or with CGR_WRITE write(), would return at once.
+    bool is_ready(cgr_access access = CGR_READ) const {
+        return output<int32_t>(cgr_buffer_is_ready, this->get(), access) != 0;
+    }
+
+  protected:
+    HostBuffer() = default;
+    explicit HostBuffer(cgr_buffer *handle) : Buffer<T>(handle) {}
+
+  private:
+    T *after_waiting(cgr_access access) const {
+        check(cgr_buffer_wait(this->get(), access));
+        return this->data();
+    }
+};
+
+}  // namespace detail
+
 // Host memory that the device can reach. A copy to it is a download that does not block.
-template <class T> class PinnedBuffer : public Buffer<T> {
+template <class T> class PinnedBuffer : public detail::HostBuffer<T> {
   public:
     PinnedBuffer() = default;
     // Its elements start as zeros.
     PinnedBuffer(int device, size_t count)
-        : Buffer<T>(Buffer<T>::create(cgr_buffer_alloc_pinned, device, detail::bytes_of<T>(count))) {}
+        : PinnedBuffer(Buffer<T>::create(cgr_buffer_alloc_pinned, device, detail::bytes_of<T>(count))) {}
 
     // Pins host memory of your own where it lies. `owner` lives for as long as anything uses it.
     template <class Owner = std::nullptr_t>
@@ -88,21 +114,21 @@ template <class T> class PinnedBuffer : public Buffer<T> {
                                               new Owner(std::move(owner))));
     }
 
-    // Each waits for the work that conflicts with it. Use the pointer only until such work is next issued.
-    const T *read() const { return after_waiting(CGR_READ); }
-    T *write() { return after_waiting(CGR_WRITE); }
-    // Whether read(), or with CGR_WRITE write(), would return at once.
-    bool is_ready(cgr_access access = CGR_READ) const {
-        return detail::output<int32_t>(cgr_buffer_is_ready, this->get(), access) != 0;
-    }
-
   private:
-    explicit PinnedBuffer(cgr_buffer *handle) : Buffer<T>(handle) {}
+    explicit PinnedBuffer(cgr_buffer *handle) : detail::HostBuffer<T>(handle) {}
+};
 
-    T *after_waiting(cgr_access access) const {
-        check(cgr_buffer_wait(this->get(), access));
-        return this->data();
-    }
+// Memory whose pages move to whichever of the host and the device touches them.
+template <class T> class ManagedBuffer : public detail::HostBuffer<T> {
+  public:
+    ManagedBuffer() = default;
+    // Its contents are unspecified.
+    ManagedBuffer(int device, size_t count)
+        : detail::HostBuffer<T>(Buffer<T>::create(cgr_buffer_alloc_managed, device, detail::bytes_of<T>(count))) {}
+
+    // Each moves its pages, after the work that writes them.
+    void prefetch_to_device(const Stream &stream) const { check(cgr_buffer_prefetch(this->get(), stream.get(), 0)); }
+    void prefetch_to_host(const Stream &stream) const { check(cgr_buffer_prefetch(this->get(), stream.get(), 1)); }
 };
 
 // Stream-ordered device memory, which is kept for reuse.

@@ -75,6 +75,12 @@ class Queue {
         return *this;
     }
 
+    // Gives the next foreign work this stream, for code that is bound to it.
+    Queue &on(const Stream &stream) {
+        check(cgr_next_stream(handle_, stream.get()));
+        return *this;
+    }
+
     // Labels the next operation, for pictures, profiles and error messages.
     Queue &label(const std::string &text) {
         check(cgr_next_label(handle_, text.c_str()));
@@ -84,6 +90,15 @@ class Queue {
     // As in memcpy, the target comes first.
     template <class B> Node copy(B &&target, BufferArg<const detail::ElementOf<B>> source) {
         return issued(cgr_copy(handle_, detail::writable(target), source.handle));
+    }
+
+    // Copies rows, as cudaMemcpy2DAsync does. The pitches and the width count elements.
+    template <class B>
+    Node copy_2d(B &&target, size_t target_pitch, BufferArg<const detail::ElementOf<B>> source, size_t source_pitch,
+                 size_t width, size_t height) {
+        const auto bytes = detail::bytes_of<detail::ElementOf<B>>;
+        return issued(cgr_copy_2d(handle_, detail::writable(target), bytes(target_pitch), source.handle,
+                                  bytes(source_pitch), bytes(width), height));
     }
 
     template <class B> Node fill(B &&target, const detail::ElementOf<B> &value) {
@@ -141,14 +156,14 @@ class Queue {
 
     // A condition is one element, which the device tests when it gets there. Each body is a step, and is called once,
     // at once, to record it.
-    template <class Then> Node if_then(BufferArg<const uint32_t> condition, Then &&then) {
+    template <class Then> Node if_then(ConditionArg condition, Then &&then) {
         return issue<cgr_queue *>(detail::step_body(then), [&](cgr_work callback, void *user) {
             return cgr_if(handle_, condition.handle, callback, nullptr, user);
         });
     }
 
     template <class Then, class Otherwise>
-    Node if_else(BufferArg<const uint32_t> condition, Then &&then, Otherwise &&otherwise) {
+    Node if_else(ConditionArg condition, Then &&then, Otherwise &&otherwise) {
         bool is_first = true;
         auto both = [&](Queue &queue) { std::exchange(is_first, false) ? (void)then(queue) : (void)otherwise(queue); };
         return issue<cgr_queue *>(detail::step_body(both), [&](cgr_work callback, void *user) {
@@ -157,7 +172,7 @@ class Queue {
     }
 
     // `body(Queue &, size_t index)` records each case.
-    template <class Body> Node switch_on(BufferArg<const uint32_t> condition, size_t cases, Body &&body) {
+    template <class Body> Node switch_on(ConditionArg condition, size_t cases, Body &&body) {
         return issue<cgr_queue *, size_t>(detail::step_body(body), [&](cgr_case_work callback, void *user) {
             return cgr_switch(handle_, condition.handle, cases, callback, user);
         });
@@ -168,7 +183,12 @@ class Queue {
         return loop(condition.handle, max_turns, nullptr, body);
     }
 
-    // The same, and `turns` counts the turns that have ended.
+    // Runs the body for as long as its kernels leave the condition set. They must count the turns themselves.
+    template <class Body> Node while_loop(const Condition &condition, Body &&body) {
+        return loop(condition.get(), UINT32_MAX, nullptr, body);
+    }
+
+    // A loop on a buffer, in which `turns` counts the turns that have ended.
     template <class Body>
     Node counted_while_loop(BufferArg<const uint32_t> condition, uint32_t max_turns, BufferArg<uint32_t> turns,
                             Body &&body) {
@@ -185,6 +205,14 @@ class Queue {
         return issue<cgr_queue *, const cgr_buffer *>(
             detail::step_body(with_turn),
             [&](cgr_turn_work callback, void *user) { return cgr_repeat(handle_, turns, callback, user); });
+    }
+
+    // Calls `step(Queue &, const Condition &)` at once, with a condition that its own kernels set.
+    template <class Step> void with_condition(Step &&step) {
+        auto with_handle = [&](Queue &queue, const cgr_buffer *lent) { step(queue, Condition(lent)); };
+        detail::with_callback<cgr_queue *, const cgr_buffer *>(
+            detail::step_body(with_handle),
+            [&](cgr_condition_work callback, void *user) { return cgr_with_condition(handle_, callback, user); });
     }
 
     // Runs a whole graph as one operation.

@@ -21,6 +21,9 @@ extern cgr_pool *pool;
 extern cgr_module *module;
 extern cgr_kernel *mix;
 
+// Loads a module that lies beside basic.ptx.
+cgr_module *load(const char *name);
+
 // N numbers, each `value`.
 cgr_buffer *filled(uint32_t value);
 bool all_are(const cgr_buffer *buffer, uint32_t value);
@@ -47,7 +50,7 @@ typedef struct {
 
 // Each ends with a null name.
 extern const test memory_tests[], graph_tests[], manager_tests[], misuse_tests[], argument_tests[], foreign_tests[],
-    mistake_tests[];
+    mistake_tests[], porting_tests[], solver_tests[];
 
 #ifdef SIMULATOR
 void cgr_simulator_start(void);
@@ -58,6 +61,9 @@ void *cgr_simulator_malloc(size_t bytes);
 int32_t cgr_simulator_free(void *address);
 int32_t cgr_simulator_malloc_async(size_t bytes, struct CUstream_st *on);
 int32_t cgr_simulator_memcpy(void *to, const void *from, size_t bytes, struct CUstream_st *on);
+bool cgr_simulator_is_non_blocking(struct CUstream_st *stream);
+void cgr_simulator_leave_an_error(void);
+int32_t cgr_simulator_launch(const char *kernel, uint32_t threads, void **arguments, struct CUstream_st *on);
 #endif
 
 #endif

@@ -9,6 +9,7 @@ cgr_stream *stream;
 cgr_pool *pool;
 cgr_module *module;
 cgr_kernel *mix;
+static const char *first_module;
 
 void check(bool holds, const char *text, const char *file, int line) {
     if (holds) return;
@@ -79,11 +80,24 @@ cgr_exec *exec_of(cgr_work work, void *user) {
     return exec;
 }
 
-static void run(const test *one, const char *ptx, size_t bytes) {
+cgr_module *load(const char *name) {
+    static char path[4096], ptx[1 << 20];
+    const char *slash = strrchr(first_module, '/');
+    snprintf(path, sizeof path, "%.*s%s", slash ? (int)(slash + 1 - first_module) : 0, first_module, name);
+    FILE *file = fopen(path, "rb");
+    check(file != NULL, path, __FILE__, __LINE__);
+    const size_t bytes = fread(ptx, 1, sizeof ptx, file);
+    fclose(file);
+    cgr_module *loaded;
+    OK(cgr_module_load(0, ptx, bytes, &loaded));
+    return loaded;
+}
+
+static void run(const test *one) {
     fprintf(stderr, "%s\n", one->name);
     OK(cgr_stream_create(0, &stream));
     OK(cgr_pool_create(0, 8 * BYTES, &pool));
-    OK(cgr_module_load(0, ptx, bytes, &module));
+    module = load("basic.ptx");
     OK(cgr_module_kernel(module, "mix", &mix));
     one->run();
     OK(cgr_module_destroy(module));
@@ -97,20 +111,17 @@ static void run(const test *one, const char *ptx, size_t bytes) {
 }
 
 int main(int argc, char **argv) {
-    static char ptx[1 << 20];
-    FILE *file = argc == 2 ? fopen(argv[1], "rb") : NULL;
-    if (!file) {
+    if (argc != 2) {
         fprintf(stderr, "usage: %s PATH/basic.ptx\n", argv[0]);
         return 2;
     }
-    size_t bytes = fread(ptx, 1, sizeof ptx, file);
-    fclose(file);
+    first_module = argv[1];
     CHECK(cgr_release() == CGR_RELEASE);
 
     const test *parts[] = {
-        memory_tests, graph_tests, manager_tests, misuse_tests, argument_tests,
+        memory_tests, graph_tests, manager_tests, misuse_tests, argument_tests, solver_tests,
 #ifdef SIMULATOR
-        foreign_tests, mistake_tests,
+        foreign_tests, mistake_tests, porting_tests,
 #endif
         NULL,
     };
@@ -120,7 +131,7 @@ int main(int argc, char **argv) {
 #endif
     int passed = 0;
     for (const test **part = parts; *part; part++)
-        for (const test *one = *part; one->name; one++, passed++) run(one, ptx, bytes);
+        for (const test *one = *part; one->name; one++, passed++) run(one);
     printf("%d C tests passed\n", passed);
     return 0;
 }

@@ -1,17 +1,25 @@
 //! The C library with the simulator inside, and the hooks that the C and C++ tests declare for it.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use cuda_graph::{Device, Stream, sys};
+use cuda_graph::{Device, Module, Stream, sys};
 use cuda_graph_capi::{CGR_OK, cgr_collect};
+
+/// The kernels that the tests launch for themselves.
+static OTHER_CODE: OnceLock<Module> = OnceLock::new();
 
 /// Must come before any other call.
 #[unsafe(no_mangle)]
 pub extern "C" fn cgr_simulator_start() {
     cuda_graph_sim::init();
     // The first stream loads the library's own kernels, which are kept for good.
-    drop(Device::new(0).and_then(|device| Stream::new(&device)));
+    let device = Device::new(0).unwrap();
+    drop(Stream::new(&device));
+    // SAFETY: the image is PTX that NVRTC wrote.
+    OTHER_CODE
+        .get_or_init(|| unsafe { Module::load(&device, cuda_graph_sim::kernels::BASIC) }.unwrap());
     complaints(false);
 }
 
@@ -66,6 +74,26 @@ pub unsafe extern "C" fn cgr_simulator_memset(
     unsafe { sys::cudaMemsetAsync(address, value, bytes, stream) }.0 as i32
 }
 
+/// Whether the stream was made with `cudaStreamNonBlocking`.
+///
+/// # Safety
+/// The stream is live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_simulator_is_non_blocking(stream: sys::cudaStream_t) -> bool {
+    let mut flags = 0;
+    // SAFETY: the caller's promise; the output is a valid place.
+    let _ = unsafe { sys::cudaStreamGetFlags(stream, &mut flags) };
+    flags == sys::cudaStreamNonBlocking
+}
+
+/// Makes a call that fails, and leaves its error pending.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgr_simulator_leave_an_error() {
+    let mode = sys::cudaStreamCaptureMode::cudaStreamCaptureModeRelaxed;
+    // SAFETY: CUDA refuses to capture stream 0.
+    let _ = unsafe { sys::cudaStreamBeginCapture(std::ptr::null_mut(), mode) };
+}
+
 /// `cudaMalloc`, which gives null if it fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn cgr_simulator_malloc(bytes: usize) -> *mut c_void {
@@ -112,6 +140,37 @@ pub unsafe extern "C" fn cgr_simulator_memcpy(
     let kind = sys::cudaMemcpyKind::cudaMemcpyDefault;
     // SAFETY: the caller's promise.
     unsafe { sys::cudaMemcpyAsync(to, from, bytes, kind, stream) }.0 as i32
+}
+
+/// `cudaLaunchKernel` of one block of a module's kernel. The error is taken, as it would stay in the program's own copy
+/// of the runtime.
+///
+/// # Safety
+/// As for that call. `kernel` names one of the simulator's basic kernels.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cgr_simulator_launch(
+    kernel: *const c_char,
+    threads: u32,
+    arguments: *mut *mut c_void,
+    stream: sys::cudaStream_t,
+) -> i32 {
+    let along_x = |x| sys::dim3 { x, y: 1, z: 1 };
+    let module = OTHER_CODE.get().expect("the simulator has started");
+    // SAFETY: the caller's promise.
+    unsafe {
+        let kernel = module
+            .kernel(CStr::from_ptr(kernel).to_str().unwrap())
+            .unwrap();
+        let _ = sys::cudaLaunchKernel(
+            kernel.as_raw(),
+            along_x(1),
+            along_x(threads),
+            arguments,
+            0,
+            stream,
+        );
+        sys::cudaGetLastError().0 as i32
+    }
 }
 
 /// Whether a panic can still be caught once the library has been relinked for installing.

@@ -14,6 +14,8 @@ using Numbers = std::vector<uint32_t>;
 void check_that(bool holds, const char *text, const char *file, int line);
 bool fails(cgr_status status, const char *words, const std::function<void()> &call);
 bool has(const std::string &text, const char *words);
+// The path of a module that lies beside basic.ptx.
+std::string path_of(const char *name);
 Module load(const char *name);
 
 // Made anew for each test.

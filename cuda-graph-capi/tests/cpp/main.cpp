@@ -75,9 +75,11 @@ bool fails(cgr_status status, const char *words, const std::function<void()> &ca
     return false;
 }
 
+std::string path_of(const char *name) { return modules / name; }
+
 Module load(const char *name) {
     std::ostringstream image;
-    image << std::ifstream(modules / name).rdbuf();
+    image << std::ifstream(path_of(name)).rdbuf();
     return Module(0, image.str());
 }
 

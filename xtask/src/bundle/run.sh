@@ -14,7 +14,7 @@ usage: run.sh [TASK] [ARGS...]     ARGS go to each program
             whose times go into the file in ARGS for `bench --pytorch FILE`
   ranks     the NCCL examples on 2 and on 4 ranks, which share the first GPU
   bench     the benchmarks
-  c         the C library, from C, from CUDA C++ and from PyTorch
+  c         the C library, from C, from CUDA C++, and from PyTorch and CuPy
   matrix    the suite on three runtimes, other libraries on the oldest, and a consumer in three link modes
 RUN_TIMEOUT is the limit for one program, in seconds (default 240).
 END
@@ -157,6 +157,11 @@ case $task in
     c)
         export LD_LIBRARY_PATH=$here/c${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
         for program in "$here"/c/bin/*; do run "${program##*/}" "$program" "$here/c/basic.ptx"; done
+        for source in "$here"/c/*.cu; do
+            run "nvcc ${source##*/}" "${CUDA_PATH:-/usr/local/cuda}/bin/nvcc" -std=c++17 -arch=native "$source" \
+                -o "${source%.cu}" -I "$here/c/include" -L "$here/c" -l:libcuda_graph.so.1 -lcublas -lcufft -lcusolver
+            run "${source##*/}" "${source%.cu}"
+        done
         for script in "$here"/c/*.py; do
             run "${script##*/}" python3 "$script" "$here/c/libcuda_graph.so.1" "$here/c/basic.ptx"
         done

@@ -8,9 +8,9 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::install::{ARCHIVE, Build, HEADER, SONAME, exports};
-use super::programs::{LINKAGES, MODULES, Outside, SEEDS, STRICT};
+use super::programs::{LINKAGES, MODULES, Outside, PREFIX, SEEDS, STRICT};
 use crate::setup::{Needs, Setup};
-use crate::shell::{Outcome, Run, heading, workspace};
+use crate::shell::{Outcome, Run, copy_files, heading, workspace};
 use crate::{driver, test::uses_gpu};
 
 pub fn test() -> Result<()> {
@@ -50,14 +50,28 @@ pub fn test() -> Result<()> {
     for name in c_programs.iter().chain(&cuda_programs) {
         start(name)?.arg("basic.ptx").run()?;
     }
-    let python = || outside.command("python3".into(), &setup);
-    let has_torch = python()?
-        .args(["-c", "import torch; assert torch.cuda.is_available()"])
-        .output();
-    if has_torch.is_ok_and(|output| output.status.success()) {
-        return python()?.args(["pytorch.py", SONAME, "basic.ptx"]).run();
+    let nvcc = setup.toolkit.as_ref().and_then(|kit| kit.nvcc.as_ref());
+    // A toolkit from wheels has none of the libraries.
+    match nvcc.filter(|nvcc| nvcc.with_file_name("../include/cusolverDn.h").exists()) {
+        Some(nvcc) => {
+            (outside.compiler(nvcc, "--cflags --libs cuda-graph"))
+                .args("-std=c++17 libraries.cu -lcublas -lcufft -lcusolver -o libraries".split(' '))
+                .run()?;
+            start("libraries")?.run()?;
+        }
+        None => heading("The toolkit has no cuSOLVER, so libraries.cu is NOT run"),
     }
-    heading("There is no PyTorch for CUDA, so pytorch.py is NOT run");
+    let python = || outside.command("python3".into(), &setup);
+    for (script, modules) in [("pytorch.py", "torch"), ("frameworks.py", "torch, cupy")] {
+        let probe = format!("import {modules}; assert torch.cuda.is_available()");
+        if (python()?.args(["-c", &probe]).output()).is_ok_and(|output| output.status.success()) {
+            python()?.args([script, SONAME, "basic.ptx"]).run()?;
+        } else {
+            heading(format!(
+                "It needs {modules} for CUDA, so {script} is NOT run"
+            ));
+        }
+    }
     Ok(())
 }
 
@@ -126,8 +140,15 @@ pub fn bundle(dir: &Path, setup: &Setup) -> Result<()> {
         strip(outside.path(&name), format!("bin/{name}"))?;
     }
     strip(outside.lib().join(SONAME), SONAME.into())?;
-    for name in MODULES.into_iter().chain(["pytorch.py"]) {
+    for name in MODULES
+        .into_iter()
+        .chain(["pytorch.py", "frameworks.py", "libraries.cu"])
+    {
         fs::copy(outside.path(name), dir.join(name))?;
+    }
+    // `libraries.cu` is compiled where it runs, since only a whole toolkit has its libraries.
+    for folder in ["include", "include/cuda_graph"] {
+        copy_files(&outside.path(PREFIX).join(folder), &dir.join(folder))?;
     }
     Ok(())
 }

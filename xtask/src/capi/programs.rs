@@ -14,7 +14,7 @@ use crate::shell::{Outcome, Run, copy_files, workspace};
 /// The two pkg-config packages, and what their programs' names end in.
 pub const LINKAGES: [(&str, &str); 2] = [("cuda-graph", "shared"), ("cuda-graph-static", "static")];
 /// The test programs load these, and are given the path of the first.
-pub const MODULES: [&str; 3] = ["basic.ptx", "globals.ptx", "sm90.ptx"];
+pub const MODULES: [&str; 4] = ["basic.ptx", "conditional.ptx", "globals.ptx", "sm90.ptx"];
 /// How many of the simulator's schedules each test program runs on.
 pub const SEEDS: u32 = 4;
 pub const PREFIX: &str = "a prefix";
@@ -35,6 +35,7 @@ impl Outside {
         for (folder, copy) in [
             ("tests/c", "c"),
             ("tests/cpp", "cpp"),
+            ("tests/libraries", "."),
             ("examples", "."),
             ("benches", "."),
         ] {
@@ -85,9 +86,8 @@ impl Outside {
         let simulated = self.build == Build::Simulated;
         let mut sources = self.sources("c", "c")?;
         // These call the simulator's stand-ins for other code.
-        sources.retain(|path| {
-            simulated || !(path.ends_with("foreign.c") || path.ends_with("mistakes.c"))
-        });
+        let lent = ["foreign.c", "mistakes.c", "porting.c"];
+        sources.retain(|path| simulated || !lent.iter().any(|name| path.ends_with(name)));
         self.compiler("cc", &format!("--cflags --libs {package}"))
             .args(STRICT)
             .args(["-std=c99", "-pthread", "-o", &name])
@@ -106,7 +106,7 @@ impl Outside {
             return Ok(Vec::new());
         };
         let [shared, archive] = LINKAGES.map(|(package, _)| package);
-        let programs: [(&str, &[&str], &str); 6] = [
+        let programs: [(&str, &[&str], &str); 7] = [
             ("own-kernels-shared", &["own_kernels.cu"], shared),
             ("own-kernels-static", &["own_kernels.cu"], archive),
             (
@@ -116,11 +116,13 @@ impl Outside {
                     "cpp/memory.cpp",
                     "cpp/steps.cpp",
                     "cpp/graphs.cpp",
+                    "cpp/porting.cpp",
                 ],
                 shared,
             ),
             ("jacobi", &["jacobi.cu"], shared),
             ("import", &["-O2", "import.cu"], shared),
+            ("porting", &["-O2", "porting.cu"], shared),
             ("replay", &["-O2", "replay.cu"], shared),
         ];
         let build = |(name, sources, package): (&str, &[&str], &str)| {
