@@ -106,8 +106,8 @@ typedef int32_t cgr_number;
 
 // Issues work on `stream`, a `cudaStream_t`. Any result but 0 abandons the step.
 //
-// If a CUDA call fails, return its `cudaError_t`, and the message will give the cause. The library cannot see the
-// errors in your copy of the CUDA runtime.
+// If a CUDA call fails, return its `cudaError_t`, and the message will give the cause. The library cannot take it
+// from your copy of the CUDA runtime.
 typedef int32_t (*cgr_foreign_work)(struct CUstream_st *stream, void *user);
 
 // A sum of the choices for foreign work.

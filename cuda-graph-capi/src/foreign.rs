@@ -15,8 +15,8 @@ use crate::stream::cgr_stream;
 
 /// Issues work on `stream`, a `cudaStream_t`. Any result but 0 abandons the step.
 ///
-/// If a CUDA call fails, return its `cudaError_t`, and the message will give the cause. The library cannot see the
-/// errors in your copy of the CUDA runtime.
+/// If a CUDA call fails, return its `cudaError_t`, and the message will give the cause. The library cannot take it
+/// from your copy of the CUDA runtime.
 pub type cgr_foreign_work =
     Option<unsafe extern "C" fn(stream: *mut CUstream_st, user: *mut c_void) -> i32>;
 

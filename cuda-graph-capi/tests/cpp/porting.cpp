@@ -64,6 +64,11 @@ TEST(failed_work_gets_the_librarys_message) {
         return set_bytes(stream, const_cast<uint32_t *>(in), 0);
     };
     FAILS(CGR_UNSUPPORTED, "passed as CGR_READ", Graph::import(0, writes_its_input, x));
+    auto throws = [&](CUstream_st *stream, uint32_t *to) {
+        if (stray(stream, to)) throw Error(CGR_INTERNAL, "the program's own");
+    };
+    FAILS(CGR_INTERNAL, "the program's own", Graph::import(0, throws, x));
+    CHECK(has(cgr_error_message(), "issued on stream 0"));
     CHECK(rig.read(x) == 1);
 }
 
@@ -169,6 +174,12 @@ TEST(an_error_that_the_work_ignores_gets_its_cause) {
     auto x = rig.cell(0);
     auto too_wide = [](cudaStream_t stream, uint32_t *to) { ops::bump<<<1, 2048, 0, stream>>>(to, 1u); };
     FAILS(CGR_CUDA_FAILED, "more than 1,024 threads", Graph::import(0, too_wide, x));
+    auto goes_on = [&](cudaStream_t stream, uint32_t *to) {
+        too_wide(stream, to);
+        ops::bump<<<1, 1, 0, stream>>>(to, 1u);
+    };
+    // CUDA 12's runtime refuses the first launch by itself. Later ones leave only the driver's log to tell of it.
+    FAILS(CGR_CUDA_FAILED, CUDART_VERSION < 13000 ? "1,024 threads" : "(2048,1,1)", Graph::import(0, goes_on, x));
     auto waits = [](cudaStream_t stream, uint32_t *) { cudaStreamSynchronize(stream); };
     FAILS(CGR_CUDA_FAILED, "cannot hold a wait", Graph::import(0, waits, x));
     auto clears = [](cudaStream_t, uint32_t *to) { cudaMemset(to, 0, sizeof *to); };

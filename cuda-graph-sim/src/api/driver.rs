@@ -74,6 +74,8 @@ pub unsafe fn entry_point(
         b"cuMemRelease" => function!(virtual_memory::release as PFN_cuMemRelease_v10020),
         b"cuMemSetAccess" => function!(virtual_memory::set_access as PFN_cuMemSetAccess_v10020),
         b"cuMemUnmap" => function!(virtual_memory::unmap as PFN_cuMemUnmap_v10020),
+        // The model keeps no log, as drivers before 575 do not.
+        b"cuLogsCurrent" | b"cuLogsDumpToMemory" => out.set(ptr::null_mut()),
         name => unmodelled(String::from_utf8_lossy(name)),
     }
 }

@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
+use cuda_graph_sys::cudaStreamCaptureMode;
+
 use crate::rig::*;
 
 const BYTES: usize = 8 << 20;
@@ -65,5 +67,37 @@ fn a_variable_is_an_allocation_until_its_module_is_unloaded() {
         assert!(id != 0 && (start, bytes) == (address.addr(), 64));
         ok!(cudaLibraryUnload(library));
         assert_eq!(identify(address), [0; 3]);
+    });
+}
+
+#[test]
+fn live_graphs_may_reserve_about_twice_the_devices_memory_and_each_reuses_its_own() {
+    with_rig(|rig| {
+        let (mut free, mut total, mut graphs) = (0, 0, Vec::new());
+        ok!(cudaMemGetInfo(&mut free, &mut total));
+        let mut status = Code::cudaSuccess;
+        while status == Code::cudaSuccess && graphs.len() < 50 {
+            let (mode, mut graph) = (
+                cudaStreamCaptureMode::cudaStreamCaptureModeThreadLocal,
+                null_mut(),
+            );
+            ok!(cudaStreamBeginCapture(rig.s, mode));
+            for _ in 0..3 {
+                let mut address = null_mut();
+                status = code!(cudaMallocAsync(&mut address, total / 20, rig.s));
+                if status != Code::cudaSuccess {
+                    break;
+                }
+                ok!(cudaFreeAsync(address, rig.s));
+            }
+            let _ = code!(cudaStreamEndCapture(rig.s, &mut graph));
+            graphs.extend(Some(graph).filter(|graph| !graph.is_null()));
+        }
+        let count = graphs.len();
+        for graph in graphs {
+            ok!(cudaGraphDestroy(graph));
+        }
+        assert_eq!(status, Code::cudaErrorMemoryAllocation);
+        assert!((36..=42).contains(&count), "{count}");
     });
 }

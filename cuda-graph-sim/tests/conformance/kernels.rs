@@ -297,3 +297,25 @@ fn faults_truncated_ptx_loads_and_is_refused_with_a_log_at_the_first_lookup() {
         assert_ne!(log[0], 0);
     });
 }
+
+#[test]
+fn ptx_must_be_ascii_even_in_its_comments() {
+    with_rig(|_| {
+        for (comment, expected) in [
+            ("cafe", Code::cudaErrorSymbolNotFound),
+            ("café", Code::cudaErrorInvalidPtx),
+        ] {
+            let ptx = format!(
+                "// {comment}\n.version 7.0\n.target sm_75\n.address_size 64\n.entry idle() {{ ret; }}\n"
+            );
+            let library = load(&ptx);
+            let code = code!(cudaLibraryGetKernel(
+                &mut null_mut(),
+                library,
+                c"absent".as_ptr()
+            ));
+            ok!(cudaLibraryUnload(library));
+            assert_eq!(code, expected);
+        }
+    });
+}

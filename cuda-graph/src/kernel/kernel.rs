@@ -80,7 +80,8 @@ impl Kernel {
     /// Wraps a function that other code loaded with the driver's API, such as one of cudarc's.
     ///
     /// As with [`from_symbol`](Self::from_symbol), declare the variables that it uses. The code that loaded it
-    /// also stays in charge of its attributes, such as how much shared memory it may have.
+    /// also stays in charge of its attributes, such as how much shared memory it may have. The library
+    /// raises that limit only if CUDA refuses a node for it.
     ///
     /// # Safety
     /// `function` is a `CUfunction` of the primary context of `device`. It stays loaded while anything uses it.

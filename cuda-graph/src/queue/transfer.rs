@@ -35,7 +35,9 @@ impl<T: Pod> ManagedBuffer<T> {
         let mut buffer = Self::alloc(device, data.len())?;
         if device.properties().concurrentManagedAccess == 0 {
             // There are no guards on such a device, so CUDA must write the pages.
-            Stream::new(device)?.queue().upload(data, &mut buffer)?;
+            let stream = Stream::new(device)?;
+            stream.queue().upload(data, &mut buffer)?;
+            stream.synchronize()?;
         } else {
             buffer.write()?.copy_from_slice(data);
         }

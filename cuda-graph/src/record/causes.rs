@@ -18,6 +18,7 @@ const OLDER_MEMORY: &str = "if the work freed memory that was allocated before t
 /// Adds the likely cause to the error of a call that was being captured.
 pub(super) fn explain(error: Error, is_intact: bool) -> Error {
     let is_invalid = error.is(Code::cudaErrorInvalidValue);
+    let is_of_device = matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::OutOfMemory);
     let names_its_cause = [
         Code::cudaErrorStreamCaptureImplicit,
         Code::cudaErrorStreamCaptureIsolation,
@@ -32,7 +33,7 @@ pub(super) fn explain(error: Error, is_intact: bool) -> Error {
         // CUDA gives only "invalid argument" for freeing older memory. cudarc reports a failed drop at its
         // next call, and candle keeps only the text of that, so the call that is named proves nothing.
         error.advise(OLDER_MEMORY)
-    } else if is_intact || names_its_cause.iter().any(|&code| error.is(code)) {
+    } else if is_intact || is_of_device || names_its_cause.iter().any(|&code| error.is(code)) {
         error
     } else {
         with_all_causes(error)

@@ -9,7 +9,7 @@ use super::causes::explain;
 use super::{CaptureRules, StreamCapture};
 use crate::device::{Device, Timeline};
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::{Owned, pending_error};
+use crate::runtime::{DriverLog, Owned, pending_error};
 
 impl StreamCapture {
     /// Captures other code's work as a graph of its own, on a stream that nothing else uses.
@@ -34,8 +34,21 @@ impl StreamCapture {
         if let Some(earlier) = take_refusal() {
             log::warn!("an error that nobody had taken was cleared before a capture: {earlier}");
         }
+        let log = device.run(DriverLog::from_now)?;
         let trap = DefaultStreamTrap::set(device, rules)?;
         let result = work(self.raw());
+        self.judge(result, trap).map_err(|error| {
+            // An error that is all the work's own has nothing to do with what the driver has refused.
+            let is_of_cuda = error.code().is_some() || !self.is_intact();
+            match log.filter(|_| is_of_cuda).and_then(DriverLog::read) {
+                Some(log) => error.advise(format_args!("the driver has logged: {log}")),
+                None => error,
+            }
+        })
+    }
+
+    /// What it means for the capture that the work has ended with `result`.
+    fn judge(&self, result: Result<()>, trap: Option<DefaultStreamTrap>) -> Result<()> {
         // A broken capture has a better explanation.
         if let Some(Err(stray)) = trap.map(|trap| trap.check())
             && self.is_intact()

@@ -99,7 +99,7 @@ fn failure(call: &'static str, status: Option<types::CUresult>) -> Error {
 }
 
 /// `name` ends in a NUL, and `signature` in the version that fixed it, as in `_v12030`.
-fn look_up(name: &str, signature: &str) -> Result<*mut c_void> {
+pub(super) fn look_up(name: &str, signature: &str) -> Result<*mut c_void> {
     let name = CStr::from_bytes_with_nul(name.as_bytes()).expect("the table ends it in a NUL");
     let version = signature
         .rsplit_once("_v")

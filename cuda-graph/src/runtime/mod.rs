@@ -14,6 +14,7 @@ mod call;
 mod callback;
 mod context;
 mod driver;
+mod driver_log;
 mod guard;
 mod links;
 mod process;
@@ -26,6 +27,7 @@ pub(crate) use call::{
 pub(crate) use callback::{catch, in_callback, run_callback};
 pub(crate) use context::{CurrentContext, PrimaryContext, SelectedContext};
 pub(crate) use driver::{driver, driver_status_to_result, driver_table};
+pub(crate) use driver_log::DriverLog;
 pub(crate) use guard::{Relaxed, ThreadFlag};
 pub(crate) use links::{copying, unlinking};
 pub(crate) use process::{

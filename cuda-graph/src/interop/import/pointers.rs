@@ -277,7 +277,12 @@ impl<'a> PointerFinder<'a> {
                         Some(one) if self.later.iter().any(moved_low_bits) => {
                             pointers.push(Pointer::new(at, old, (one.memory, one.span), true))
                         }
-                        _ => self.found.may_need_capture |= self.is_outside(old)?,
+                        // It may be no padding after all, but memory that a library makes for each capture.
+                        _ if self.is_outside(old)? => {
+                            self.found.may_need_capture = true;
+                            self.unmoved(at, old, &mut pointers)?;
+                        }
+                        _ => {}
                     },
                     _ => {
                         return Err(first.refusal(format_args!(

@@ -349,3 +349,26 @@ fn capturing_stream_0_is_refused_by_name() {
         Ok(())
     });
 }
+
+#[test]
+#[ignore = "needs a GPU: the simulator keeps no log"]
+fn faults_the_drivers_log_names_a_bad_launch_whose_error_was_lost() {
+    test(|rig| {
+        let other = Other::new(rig)?;
+        let launch = |raw, _| {
+            // SAFETY: the stream is live.
+            let _ = unsafe { (other.bad_launch(raw), sys::cudaGetLastError()) };
+            Err(Error::other("a library's status"))
+        };
+        // CUDA 12's runtime refuses the launch before the driver sees it.
+        let is_logged = cuda_graph::versions().runtime >= Some((13, 0));
+        for error in errors_of(rig, launch)? {
+            assert_eq!(
+                error.to_string().contains("(4096,1,1)"),
+                is_logged,
+                "{error}"
+            );
+        }
+        Ok(())
+    });
+}

@@ -38,8 +38,8 @@ fn growing_temporaries_may_add_up_to_more_than_the_device_has() {
     test(|rig| {
         let stream = rig.stream();
         let (x, mut out) = (stream.upload(&[7u32; LEN])?, stream.zeroed::<u32>(LEN)?);
-        // Together they take five quarters of the device.
-        let step = (rig.device.memory()?.total * 5 / 8 / COUNT.pow(2)).next_multiple_of(LEN);
+        // Together they take five times the device's memory.
+        let step = (rig.device.memory()?.total * 5 / 2 / COUNT.pow(2)).next_multiple_of(LEN);
         let (graph, report) = import(rig, (&mut out, &x), |library, (out, x)| {
             let mut last = library.alloc(step)?;
             library.copy(last, x, LEN)?;

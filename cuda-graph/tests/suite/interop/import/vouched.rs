@@ -1,9 +1,10 @@
 //! Work whose arguments differ between captures, though the caller knows it to be the same.
 
-use cuda_graph::{ErrorKind, ImportOptions};
+use cuda_graph::{ErrorKind, FindingKind, ImportOptions};
+use cuda_graph_sim::{Child, Config};
 
 use super::library::{LEN, Library, arg, import, import_with};
-use crate::rig::test;
+use crate::rig::{release_all, test};
 use crate::support::graphs::assert_fails;
 use crate::support::other::{N, RawMemory};
 
@@ -117,5 +118,32 @@ fn another_block_of_a_caching_allocator_is_refused_by_name() {
             );
         }
         Ok(())
+    });
+}
+
+#[test]
+fn the_first_capture_is_kept_only_if_a_library_may_have_tied_memory_to_it() {
+    Child::simulated(Config::default()).run(|| {
+        test(|rig| {
+            let (mut out, blocks) = (rig.stream().zeroed::<u64>(1)?, RawMemory::of_bytes(4096)?);
+            let live_graphs = || cuda_graph_sim::live().unwrap().graphs;
+            for (distance, expected) in [(0, 1), (N, 2)] {
+                let (before, mut calls) = (live_graphs(), 0..);
+                let imported = import_with(rig, vouched(), (&mut out,), |library, (out,)| {
+                    let temporary = library.alloc(LEN)?;
+                    library.store(
+                        out.cast(),
+                        blocks.ptr().wrapping_add(distance * calls.next().unwrap()),
+                    )?;
+                    library.free(temporary)
+                })?;
+                assert_eq!(live_graphs() - before, expected);
+                let audit = imported.0.audit()?;
+                assert_eq!(audit.find(FindingKind::OutsideAllocation).unwrap().count, 1);
+                drop(imported);
+                release_all(&rig.device)?;
+            }
+            Ok(())
+        })
     });
 }
