@@ -55,7 +55,11 @@ impl StreamCapture {
         {
             return Err(stray);
         }
-        result.map_err(|error| explain(error, self.is_intact()))?;
+        if let Err(error) = result {
+            // The work has reported it, so it must not turn up again in unrelated code.
+            take_refusal();
+            return Err(explain(error, self.is_intact()));
+        }
         self.check()?;
         match take_refusal() {
             Some(cause) => Err(explain(cause.with_kind(ErrorKind::Capture), true)
