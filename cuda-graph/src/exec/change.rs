@@ -7,6 +7,7 @@ use super::exec::ExecState;
 use super::instance::Instance;
 use crate::error::{ErrorKind, Result};
 use crate::graph::BuiltGraph;
+use crate::plan::Shape;
 
 /// How CUDA's exec comes to do what an edit says.
 pub(super) enum Via {
@@ -72,7 +73,8 @@ impl ExecState {
     }
 
     fn rebuild(&self) -> Result<Box<Instance>> {
-        Instance::build(self.plan(), self.description.disabled(), &self.options).map(Box::new)
+        let disabled = self.description.disabled();
+        Instance::build(self.plan(), Shape::Lanes, disabled, &self.options).map(Box::new)
     }
 
     /// Mends what a failed patch has left in the instance.

@@ -9,6 +9,7 @@ use super::ExecOptions;
 use super::description::ExecDescription;
 use super::instance::Instance;
 use super::measure::{ExecCounters, ExecStats};
+use super::shape::ShapeSearch;
 use super::uses::ExecUses;
 use crate::device::{Device, PoolId, Resource, Spare, Stream, Timeline, UserValue, in_foreign};
 use crate::error::{Error, Result, bail};
@@ -128,6 +129,10 @@ impl GraphExec {
     /// keep waiting for it, the call also records an event. It creates that event if all of the
     /// stream's events are still pending.
     ///
+    /// A recording with more than 32 parallel branches also has a few of its launches timed: the second to the
+    /// fourth, and then about three in a thousand. If its [lanes](crate::GraphOptions::exact) may be making slow
+    /// kernels take turns, a launch instantiates it again without them, and the exec keeps the faster form.
+    ///
     /// # Errors
     /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if `stream` belongs to another device.
     /// [`Busy`](crate::ErrorKind::Busy) if a host guard holds a buffer that the exec needs, or a step that
@@ -141,7 +146,7 @@ impl GraphExec {
         let line = self.timeline_of(stream)?;
         self.0.device.with_room(|| {
             let mut state = self.lock()?;
-            if state.instance.is_stale() | state.options.timed {
+            if state.instance.is_stale() | state.options.timed | state.instance.is_measuring() {
                 // Mending it, or making events, may release things. That must wait until the lock is given up.
                 drop(state);
                 return self.change_once(|state| self.launch_locked(state, line));
@@ -177,7 +182,11 @@ impl GraphExec {
     /// Returns the raw handle, which the library still owns, and which is valid until the next
     /// patch or update. The library does not see launches that are made through the handle.
     pub fn as_raw(&self) -> Result<sys::cudaGraphExec_t> {
-        Ok(self.lock()?.instance.raw())
+        let _later = self.0.device.defer_releases();
+        let instance = &mut self.lock()?.instance;
+        // Another shape would take another handle.
+        instance.search = None;
+        Ok(instance.raw())
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -230,15 +239,16 @@ impl GraphExec {
             state.restore_stale_nodes()?;
         }
         state.uses.check_allocations(state.description.plan())?;
+        if state.instance.is_measuring() {
+            state.change_shape_if_due();
+        }
         // A first launch may allocate inside the driver.
         let first = !state.instance.launched;
         let _relaxed = first.then(|| line.device().relax()).transpose()?;
-        let launched = state.uses.launch(
-            state.description.plan(),
-            state.instance.raw(),
-            line,
-            state.counters.timer(),
-        );
+        let (plan, raw) = (state.description.plan(), state.instance.raw());
+        let search = state.instance.search.as_deref_mut();
+        let timers = [state.counters.timer(), search.and_then(ShapeSearch::timer)];
+        let launched = state.uses.launch(plan, raw, line, timers);
         launched.map_err(|error| state.explain(error))?;
         state.instance.launched = true;
         self.count_launch(state);

@@ -8,13 +8,14 @@ use cuda_graph_sys::{self as sys, cudaGraphInstantiateFlags as Flags};
 
 use super::ExecOptions;
 use super::disable::{DisabledNodes, blanked};
+use super::shape::{ShapeSearch, shaped, shaped_child};
 use super::uses::ExecUses;
 use crate::device::{Points, ReleaseAfter};
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::{BuiltGraph, RawExec};
 use crate::memory::{Allocator, FreeOnDrop};
 use crate::op::{InputWatch, NodeParams};
-use crate::plan::Plan;
+use crate::plan::{Plan, Shape};
 use crate::raw::{Finding, FindingKind, left_allocated, node_type};
 use crate::runtime::{Owned, copying, cuda};
 
@@ -32,6 +33,9 @@ pub(super) struct Instance {
     updated_to: Option<Arc<BuiltGraph>>,
     /// The nodes that a failed patch may have left with other parameters than the plan's.
     stale: BTreeSet<usize>,
+    pub(super) shape: Shape,
+    /// `None` if the instance is to keep its shape.
+    pub(super) search: Option<Box<ShapeSearch>>,
 }
 
 /// The graph that an instance was made from, marked as having its exec.
@@ -97,6 +101,8 @@ impl Instance {
             launched: false,
             updated_to: None,
             stale: BTreeSet::new(),
+            shape: Shape::Lanes,
+            search: ShapeSearch::of(plan),
         })
     }
 
@@ -104,15 +110,18 @@ impl Instance {
     #[cold]
     pub(super) fn build(
         plan: &Plan,
+        shape: Shape,
         disabled: &DisabledNodes,
         options: &ExecOptions,
     ) -> Result<Self> {
+        let plan = &*shaped(plan, shape)?;
         // The disabled nodes that take no stand-in, and so are left out of the next try.
         let mut left_out = Vec::new();
         loop {
             let blanked = (!left_out.is_empty()).then(|| blanked(plan, &left_out));
             let plan = blanked.as_ref().unwrap_or(plan);
-            let instance = Self::new(&BuiltGraph::of(plan)?, plan, options)?;
+            let mut instance = Self::new(&BuiltGraph::of(plan)?, plan, options)?;
+            instance.shape = shape;
             let known = left_out.len();
             for &index in disabled.keys() {
                 match plan
@@ -146,6 +155,13 @@ impl Instance {
     pub(super) fn note_updated(&mut self, built: Arc<BuiltGraph>) {
         self.updated_to = Some(built);
         self.stale.clear();
+        // The exec's plan may no longer be complete.
+        self.search = None;
+    }
+
+    #[inline]
+    pub(super) fn is_measuring(&self) -> bool {
+        (self.search.as_ref()).is_some_and(|search| search.is_measuring())
     }
 
     #[inline]
@@ -184,7 +200,9 @@ impl Instance {
 
     /// Gives node `index` its parameters in `plan`, or its stand-in's.
     fn set(&self, plan: &Plan, index: usize, disabled: &DisabledNodes) -> Result<()> {
-        let (BuiltGraph { raw, handles, .. }, op) = (&**self.built(), plan.nodes[index].work.op());
+        let (BuiltGraph { raw, handles, .. }, work) = (&**self.built(), &plan.nodes[index].work);
+        let child = shaped_child(work, self.shape)?;
+        let op = child.as_ref().unwrap_or(work).op();
         if op.does_nothing() {
             return Ok(());
         }

@@ -16,6 +16,8 @@
 //! 2. It makes the instance follow, by setting nodes or with a new instance. If that fails, it swaps back.
 //! 3. It brings the uses up to date, and retires whatever was replaced.
 //!
+//! A launch may also replace the instance, with one that does the same in a faster shape (`shape.rs`).
+//!
 //! # Invariants
 //!
 //! - At every launch the instance does what the description says. Nodes that a failed patch left otherwise
@@ -34,6 +36,7 @@ mod profile;
 mod rebind;
 mod set_launches;
 mod setters;
+mod shape;
 mod update;
 mod uses;
 

@@ -3,6 +3,7 @@
 use super::disable::blanked;
 use super::instance::Instance;
 use super::measure::{Profile, event_pair};
+use super::shape::shaped;
 use super::{ExecOptions, GraphExec};
 use crate::device::{Event, ReleaseAfter, Stream};
 use crate::error::{Result, bail};
@@ -50,10 +51,11 @@ impl GraphExec {
             }
             state.uses.check_allocations(&plan)?;
             let blanked = blanked(&plan, state.description.disabled().keys());
-            let (instance, probes) = probed(&blanked, &state.options)?;
+            let (instance, probes) =
+                probed(&*shaped(&blanked, state.instance.shape)?, &state.options)?;
             stream.record_event(&origin)?;
             self.device()
-                .run_relaxed(|| state.uses.launch(&plan, instance.raw(), line, None))?;
+                .run_relaxed(|| state.uses.launch(&plan, instance.raw(), line, [None, None]))?;
             self.count_launch(state);
             state.uses.retire((instance, probes.clone(), plan.clone()));
             Ok((plan, probes))

@@ -14,7 +14,7 @@ use crate::device::{Stream, is_device_full};
 use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::node_id::NodeId;
-use crate::plan::{Plan, PlanDiff};
+use crate::plan::{Plan, PlanDiff, Shape};
 use crate::record::Recorder;
 use crate::runtime::{cuda, unlinking};
 
@@ -231,13 +231,20 @@ impl ExecState {
     /// Has CUDA make the instance do what `graph` does. The caller then brings the description in line.
     fn update_through_cuda(&mut self, graph: &Graph) -> Result<()> {
         match self.update_raw(&self.instance, graph) {
-            // A rebuild may have put an empty node in a disabled one's place, so try one that has them all.
+            // A rebuild may have put an empty node in a disabled one's place, or have left out the lanes. So try an
+            // instance that is like the exec's first.
             Err(error)
                 if matches!(error.refusal(), Some(Refusal::NodeKind | Refusal::Topology))
-                    && !self.description.disabled().is_empty()
+                    && (!self.description.disabled().is_empty()
+                        || self.instance.shape != Shape::Lanes)
                     && self.plan().is_complete() =>
             {
-                let whole = Instance::build(self.plan(), &DisabledNodes::new(), &self.options)?;
+                let whole = Instance::build(
+                    self.plan(),
+                    Shape::Lanes,
+                    &DisabledNodes::new(),
+                    &self.options,
+                )?;
                 self.update_raw(&whole, graph)?;
                 self.apply(Edit::Nothing, Via::Instance(whole.into()))
                     .map(drop)

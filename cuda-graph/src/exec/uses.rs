@@ -109,7 +109,7 @@ impl ExecUses {
         plan: &Plan,
         exec: sys::cudaGraphExec_t,
         line: &Arc<Timeline>,
-        timer: Option<&mut LaunchTimer>,
+        timers: [Option<&mut LaunchTimer>; 2],
     ) -> Result<()> {
         let LaunchListeners { hosts, events } =
             &*self.listeners.get_or_insert_with(|| plan.listeners());
@@ -123,10 +123,12 @@ impl ExecUses {
                 .inspect_err(|_| hosts.iter().for_each(|host| host.cancel_run()))
         };
         self.device.run(|| {
-            self.ordering.launch(line, &self.footprint, || match timer {
-                Some(timer) => timer.time(line, launch),
-                None => launch(),
-            })
+            self.ordering
+                .launch(line, &self.footprint, || match timers {
+                    [None, None] => launch(),
+                    [Some(timer), None] | [None, Some(timer)] => timer.time(line, launch),
+                    [Some(inner), Some(outer)] => outer.time(line, || inner.time(line, launch)),
+                })
         })?;
         for event in events {
             event.note_recorded(line.latest());

@@ -77,8 +77,8 @@ impl GraphOptions {
     /// Gives CUDA a recording's nodes and edges exactly as [`Graph::inspect`] shows them.
     ///
     /// Otherwise the library adds edges that make a wide graph faster, and keep its scratch within the
-    /// [budget](Self::scratch_budget). Use this for code that reads the raw graph, or for more than 32 slow
-    /// kernels that should all run at once.
+    /// [budget](Self::scratch_budget). It deals the nodes into 32 *lanes*, which are chains, and an exec leaves
+    /// those out again if it runs faster without them. Use this option for code that reads the raw graph.
     pub fn exact(mut self, on: bool) -> Self {
         self.planning.exact = on;
         self

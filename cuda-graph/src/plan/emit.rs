@@ -1,12 +1,11 @@
 //! Turning planned nodes into CUDA's.
 
-use std::collections::HashSet;
-use std::ptr;
+use std::{mem, ptr};
 
 use cuda_graph_sys::{self as sys, CUgraph_st, cudaGraphEdgeData, cudaGraphNodeType};
-use smallvec::SmallVec;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::edges::{LaneNode, deal_into_lanes, saves_edges};
+use super::edges::{DealtPlan, LaneNode, Shape, deal_into_lanes};
 use super::verify::debug_verify_lanes;
 use super::{EdgeKind, Node, Plan, Vertex};
 use crate::device::Event;
@@ -26,6 +25,7 @@ const MANY_FILLS: usize = 32;
 pub(super) struct Fitting {
     idle: Option<&'static Kernel>,
     fill: Option<&'static Kernel>,
+    shape: Shape,
 }
 
 /// What CUDA calls a plan's nodes and conditions.
@@ -35,6 +35,8 @@ pub(crate) struct NodeHandles {
     pub(crate) conditions: Vec<u64>,
     /// The kernel that the plan's fills were made as.
     fill: Option<&'static Kernel>,
+    /// While the graph is being built, the scopes that are fitted to the driver.
+    dealt: DealtPlan,
 }
 
 /// Events to record just before and just after a node.
@@ -44,28 +46,61 @@ impl Plan {
     /// Has its graph fitted to the driver. This may load modules, which cannot wait for [`emit`], since that
     /// also runs under an exec's lock.
     pub(crate) fn fit_to_driver(&mut self) {
-        let (mut fills, mut followers) = (0, vec![0; self.joins.len()]);
-        for Node { work, edges, .. } in &self.nodes {
-            fills +=
-                usize::from(matches!(work.action, Action::Fill(None)) && !work.op().does_nothing());
-            for edge in edges {
-                if let Vertex::Join(join) = edge.from {
-                    followers[join as usize] += 1;
-                }
-            }
-        }
-        let has_wide_join = self
-            .joins
-            .iter()
-            .zip(followers)
-            .any(|(sources, followers)| saves_edges(sources.len(), followers));
+        let is_fill = |node: &&Node| {
+            matches!(node.work.action, Action::Fill(None)) && !node.work.op().does_nothing()
+        };
+        let fills = self.nodes.iter().filter(is_fill).count();
         // The graph is right without them, as it must be where the driver may not compile PTX.
         let load =
             |kernel: Builtin, is_needed: bool| is_needed.then(|| kernel.on(self.device).ok())?;
         self.fitting = Some(Fitting {
-            idle: load(Builtin::Idle, has_wide_join),
+            idle: load(Builtin::Idle, !self.joins.is_empty()),
             fill: load(Builtin::Fill, fills >= MANY_FILLS),
+            shape: Shape::Lanes,
         });
+    }
+
+    /// Chooses the shape of the plan's own nodes, if they are fitted to the driver at all.
+    pub(crate) fn set_shape(&mut self, shape: Shape) {
+        if let Some(fitting) = &mut self.fitting {
+            fitting.shape = shape;
+        }
+    }
+
+    /// How many edges lanes add to its graph, and to those of its children that can be built again.
+    pub(crate) fn lane_edges(&self) -> usize {
+        let children = self
+            .nodes
+            .iter()
+            .filter_map(|node| node.work.child.as_deref());
+        let in_children: usize = children.map(Self::lane_edges).sum();
+        match in_children + self.dealt().lane_edges {
+            edges if edges > 0 && self.is_complete() => edges,
+            _ => 0,
+        }
+    }
+
+    /// The nodes of a scope, with exactly the plan's edges.
+    fn as_planned(&self, scope: u32) -> Vec<LaneNode> {
+        let with_sources = |index: u32| {
+            let deps = self.deps(&self.nodes[index as usize]);
+            LaneNode {
+                vertex: Vertex::Node(index),
+                sources: deps.into_iter().map(Vertex::Node).collect(),
+            }
+        };
+        if scope != 0 {
+            let members = self.scopes[scope as usize].members.iter();
+            return members.copied().map(with_sources).collect();
+        }
+        let top_level = (0..).zip(&self.nodes).filter(|(_, node)| node.scope == 0);
+        top_level.map(|(index, _)| with_sources(index)).collect()
+    }
+
+    fn dealt(&self) -> DealtPlan {
+        self.fitting.map_or_else(DealtPlan::default, |fitting| {
+            deal_into_lanes(self, fitting.shape, fitting.idle.is_some())
+        })
     }
 }
 
@@ -74,60 +109,17 @@ pub(crate) fn emit(
     plan: &Plan,
     probes: &[Option<EventPair>],
 ) -> Result<(Owned<CUgraph_st>, NodeHandles)> {
-    let Fitting { idle, fill } = plan.fitting.unwrap_or_default();
-    let dealt = plan
-        .fitting
-        .and_then(|_| deal_into_lanes(plan, idle.is_some()))
-        .inspect(|dealt| debug_verify_lanes(plan, dealt));
-    // SAFETY: the graph is new and ours alone, and each node is added after its dependencies. The idle kernel
-    // takes no arguments, and stays loaded.
+    let mut handles = NodeHandles {
+        fill: plan.fitting.and_then(|fitting| fitting.fill),
+        dealt: plan.dealt(),
+        ..NodeHandles::default()
+    };
+    debug_verify_lanes(plan, &handles.dealt);
+    // SAFETY: the graph is new and ours alone.
     plan.device.run_relaxed(|| unsafe {
         let graph = Owned::create(|raw| cuda!(cudaGraphCreate(raw, 0)))?;
-        let mut handles = NodeHandles {
-            fill,
-            ..NodeHandles::default()
-        };
         handles.prepare(plan, graph.raw())?;
-        // For each node and join, the one that its followers wait for: itself, or the event after it.
-        let (mut ends, mut deps) = (handles.nodes.clone(), Vec::new());
-        let mut joins = vec![RawHandle(ptr::null_mut()); plan.joins.len()];
-        let record = |event: &Event, deps: &[RawNode]| {
-            add_plain_node(graph.raw(), &Action::Record(event.clone()), deps)
-        };
-        let mut add = |index: usize, deps: &[RawNode]| match probes.get(index) {
-            Some(Some([start, end])) => {
-                let timed = handles.add(plan, graph.raw(), index, &[record(start, deps)?], &[])?;
-                record(end, &[timed])
-            }
-            _ => handles.add_with_edges(plan, graph.raw(), index, deps),
-        };
-        if dealt.is_none() {
-            for (index, node) in plan
-                .nodes
-                .iter()
-                .enumerate()
-                .filter(|(_, node)| node.scope == 0)
-            {
-                deps.clear();
-                deps.extend(plan.deps(node).iter().map(|&dep| ends[dep as usize]));
-                ends[index] = add(index, &deps)?;
-            }
-        }
-        for LaneNode { vertex, sources } in dealt.iter().flatten() {
-            deps.clear();
-            deps.extend(sources.iter().map(|source| match *source {
-                Vertex::Node(node) => ends[node as usize],
-                Vertex::Join(join) => joins[join as usize],
-            }));
-            match *vertex {
-                Vertex::Node(node) => ends[node as usize] = add(node as usize, &deps)?,
-                Vertex::Join(join) => {
-                    let idle = idle.expect("a join is a node only if there is a kernel for it");
-                    joins[join as usize] =
-                        add_plain_node(graph.raw(), &idle.action(LaunchConfig::new(1, 1)), &deps)?;
-                }
-            }
-        }
+        handles.add_scope(plan, graph.raw(), 0, probes)?;
         Ok((graph, handles))
     })
 }
@@ -169,6 +161,71 @@ impl NodeHandles {
         let fill = matches!(op.action, Action::Fill(None)).then(|| Action::Fill(self.fill));
         let op = Op::new(fill.as_ref().unwrap_or(op.action), op.args);
         with_params(op, &address, call)
+    }
+
+    /// Adds the nodes of one scope, each after its sources.
+    ///
+    /// # Safety
+    /// `graph` is live and empty, and no other thread uses it.
+    unsafe fn add_scope(
+        &mut self,
+        plan: &Plan,
+        graph: sys::cudaGraph_t,
+        scope: u32,
+        probes: &[Option<EventPair>],
+    ) -> Result<()> {
+        let dealt = self.dealt.scopes.get_mut(scope as usize).map(mem::take);
+        let nodes = dealt.filter(|dealt| !dealt.is_empty());
+        let nodes = nodes.unwrap_or_else(|| plan.as_planned(scope));
+        // What followers wait for, where that is no node of the plan's: an idle kernel, or the event after a node.
+        let (mut ends, mut deps) = (FxHashMap::default(), Vec::new());
+        let end_of = |handles: &Self, ends: &FxHashMap<_, _>, vertex: &Vertex| match *vertex {
+            Vertex::Node(node) if probes.is_empty() => handles.nodes[node as usize],
+            _ => ends[vertex],
+        };
+        let idle = || {
+            Ok(Builtin::Idle
+                .on(plan.device)?
+                .action(LaunchConfig::new(1, 1)))
+        };
+        // SAFETY: the caller's promise. The idle kernel takes no arguments and stays loaded, and whoever asked for
+        // probes keeps their events.
+        unsafe {
+            let record = |event: &Event, deps: &[RawNode]| {
+                add_plain_node(graph, &Action::Record(event.clone()), deps)
+            };
+            for LaneNode { vertex, sources } in &nodes {
+                deps.clear();
+                deps.extend(sources.iter().map(|source| end_of(self, &ends, source)));
+                let end = match *vertex {
+                    Vertex::Join(_) => add_plain_node(graph, &idle()?, &deps)?,
+                    Vertex::Node(node) => match probes.get(node as usize) {
+                        Some(Some([start, end])) => {
+                            let start = record(start, &deps)?;
+                            record(end, &[self.add(plan, graph, node as usize, &[start], &[])?])?
+                        }
+                        _ => self.add_with_edges(plan, graph, node as usize, &deps)?,
+                    },
+                };
+                if !probes.is_empty() || matches!(vertex, Vertex::Join(_)) {
+                    ends.insert(*vertex, end);
+                }
+            }
+            // On driver 580, a loop in which one node both begins and ends a turn faults the device when another
+            // conditional runs beside it. So an idle kernel follows any such node.
+            let is_loop = |owner: u32| {
+                let action = &plan.nodes[owner as usize].work.action;
+                matches!(action, Action::Conditional(ConditionalKind::While, _))
+            };
+            if scope != 0 && is_loop(plan.scopes[scope as usize].owner) {
+                deps.clear();
+                deps.extend(lone_nodes(plan, &nodes).map(|lone| end_of(self, &ends, lone)));
+                if !deps.is_empty() {
+                    add_plain_node(graph, &idle()?, &deps)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Adds one planned node, with edges of its own kind from `deps`.
@@ -241,61 +298,37 @@ impl NodeHandles {
                 .with_params(plan, op, is_watched, add)
                 .map_err(|error| error.at(plan.id_of(index)))?;
             for (case, &scope) in plan.nodes[index].bodies().iter().enumerate() {
-                let body = *bodies.add(case);
-                for &member in &plan.scopes[scope as usize].members {
-                    let deps = plan.deps(&plan.nodes[member as usize]).into_iter();
-                    let deps: SmallVec<[RawNode; 8]> =
-                        deps.map(|dep| self.nodes[dep as usize]).collect();
-                    self.add_with_edges(plan, body, member as usize, &deps)?;
-                }
-                if matches!(op.action, Action::Conditional(ConditionalKind::While, _)) {
-                    self.add_idle_kernel(plan, scope, body)?;
-                }
+                self.add_scope(plan, *bodies.add(case), scope, &[])?;
             }
         }
         Ok(self.nodes[index])
     }
+}
 
-    /// On driver 580, a loop in which one node both begins and ends a turn faults the device when
-    /// another conditional runs beside it. So an idle kernel follows any such node.
-    ///
-    /// # Safety
-    /// `body` is the graph of `scope`, with all its nodes, and no other thread uses it.
-    unsafe fn add_idle_kernel(
-        &self,
-        plan: &Plan,
-        scope: u32,
-        body: sys::cudaGraph_t,
-    ) -> Result<()> {
-        let members = &plan.scopes[scope as usize].members;
-        let node = |index: u32| &plan.nodes[index as usize];
-        // The driver leaves out empty nodes, and a child may hold nothing else.
-        let has_work = |index| {
-            let op = node(index).work.op();
+/// The nodes of a body that have no edge to or from a node that is sure to do some work.
+fn lone_nodes<'a>(plan: &'a Plan, nodes: &'a [LaneNode]) -> impl Iterator<Item = &'a Vertex> {
+    let op = |vertex: &Vertex| match *vertex {
+        Vertex::Node(index) => Some(plan.nodes[index as usize].work.op()),
+        Vertex::Join(_) => None,
+    };
+    // The driver leaves out empty nodes, and a child may hold nothing else.
+    let has_work = move |vertex: &Vertex| {
+        op(vertex).is_none_or(|op| {
             matches!(
                 op.action,
                 Action::Kernel(..) | Action::Copy(_) | Action::Fill(_)
             ) && !op.does_nothing()
-        };
-        let working = members.iter().filter(|&&index| has_work(index));
-        let followed: HashSet<u32> = working.flat_map(|&index| plan.deps(node(index))).collect();
-        let lone: Vec<RawNode> = members
-            .iter()
-            .filter(|&&index| !node(index).work.op().does_nothing())
-            .filter(|&&index| {
-                !followed.contains(&index) && !plan.deps(node(index)).into_iter().any(has_work)
-            })
-            .map(|&index| self.nodes[index as usize])
-            .collect();
-        if lone.is_empty() {
-            return Ok(());
-        }
-        let idle = Builtin::Idle
-            .on(plan.device)?
-            .action(LaunchConfig::new(1, 1));
-        // SAFETY: the caller's promise; the kernel takes no arguments, and stays loaded.
-        unsafe { add_plain_node(body, &idle, &lone) }.map(drop)
-    }
+        })
+    };
+    let working = nodes.iter().filter(|node| has_work(&node.vertex));
+    let followed: FxHashSet<&Vertex> = working.flat_map(|node| &node.sources).collect();
+    nodes
+        .iter()
+        .filter_map(move |LaneNode { vertex, sources }| {
+            let is_empty = op(vertex).is_some_and(|op| op.does_nothing());
+            (!is_empty && !followed.contains(vertex) && !sources.iter().any(has_work))
+                .then_some(vertex)
+        })
 }
 
 /// Adds a node that has no arguments, and is no part of a plan.

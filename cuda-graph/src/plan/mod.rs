@@ -35,6 +35,7 @@ mod tests;
 mod uses;
 mod verify;
 
+pub(crate) use edges::Shape;
 pub(crate) use emit::{EventPair, NodeHandles, add_plain_node, edge_data, emit};
 pub(crate) use patch::{NodeChange, NodeChanges, OpDiff, PlanDiff, StandIn, UseIndex};
 pub(crate) use plan::{

@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::edges::LaneNode;
+use super::edges::{DealtPlan, LaneNode};
 use super::uses::{KeyedUse, MemoryKey};
 use super::{EdgeOrigin, Node, Plan, Vertex};
 use crate::device::SharedUse;
@@ -42,8 +42,8 @@ pub(super) fn debug_verify(plan: &Plan) {
     }
 }
 
-pub(super) fn debug_verify_lanes(plan: &Plan, dealt: &[LaneNode]) {
-    if cfg!(debug_assertions) && plan.nodes.len() <= MOST_VERIFIED {
+pub(super) fn debug_verify_lanes(plan: &Plan, dealt: &DealtPlan) {
+    if cfg!(debug_assertions) && !dealt.scopes.is_empty() && plan.nodes.len() <= MOST_VERIFIED {
         assert_eq!(
             verify_lanes(plan, dealt),
             Ok(()),
@@ -80,18 +80,18 @@ impl Ancestors {
     }
 }
 
-/// The graph in lanes has a path for every edge of the plan's top level.
-pub(super) fn verify_lanes(plan: &Plan, dealt: &[LaneNode]) -> Result<(), Violation> {
+/// The graph in lanes has a path for every edge of the scopes that were dealt.
+pub(super) fn verify_lanes(plan: &Plan, dealt: &DealtPlan) -> Result<(), Violation> {
     let at = |&vertex: &Vertex| match vertex {
         Vertex::Node(node) => node as usize,
         Vertex::Join(join) => plan.nodes.len() + join as usize,
     };
     let mut ancestors = Ancestors::new(plan.nodes.len() + plan.joins.len());
-    for LaneNode { vertex, sources } in dealt {
+    for LaneNode { vertex, sources } in dealt.scopes.iter().flatten() {
         ancestors.add(at(vertex), sources.iter().map(at));
     }
     for (node, later) in plan.nodes.iter().zip(0..) {
-        if node.scope == 0 {
+        if (dealt.scopes.get(node.scope as usize)).is_some_and(|nodes| !nodes.is_empty()) {
             ancestors.require(plan.deps(node).into_iter().chain([later]), later)?;
         }
     }

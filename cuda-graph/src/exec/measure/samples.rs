@@ -49,7 +49,7 @@ pub struct Timings {
 
 #[derive(Clone, Default)]
 pub(crate) struct DurationSamples {
-    count: u64,
+    pub(super) count: u64,
     total: Duration,
     recent: VecDeque<Duration>,
 }

@@ -46,8 +46,13 @@ impl LaunchTimer {
         Ok(())
     }
 
+    /// How many launches have a time, or will once they have finished.
+    pub(crate) fn launches(&self) -> u64 {
+        self.gpu.count + self.pending.len() as u64
+    }
+
     /// The time on the GPU, and the host's time in the launch call.
-    pub(super) fn timings(&mut self) -> (Option<Timings>, Option<Timings>) {
+    pub(crate) fn timings(&mut self) -> (Option<Timings>, Option<Timings>) {
         self.collect_finished();
         (self.gpu.timings(), self.enqueue.timings())
     }

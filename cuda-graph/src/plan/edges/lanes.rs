@@ -7,6 +7,11 @@
 //!
 //! Edges are added only in the order of issue, and never put work behind a gate that it did not depend on. The
 //! result depends on the plan's edges and the kinds of its nodes, and on nothing that a patch can change.
+//!
+//! Lanes make slow kernels take turns, and nothing here can tell which those are. So an exec times its launches,
+//! and may ask for the [`Shape`] that has no lanes.
+
+use std::mem;
 
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -25,6 +30,25 @@ pub(crate) const LANES: usize = 32;
 const FREE_LANES: usize = 2;
 /// A join is worth a kernel if it saves about this many edges.
 const EDGES_PER_KERNEL: usize = 100;
+
+/// The two forms in which CUDA can be given a wide recording. Both have idle kernels where wide phases meet.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Shape {
+    /// Edges are added to make a few long chains, which is best for fast kernels.
+    #[default]
+    Lanes,
+    /// No node waits for more than the plan says, which is best for slow kernels.
+    Open,
+}
+
+/// A plan as CUDA should get it.
+#[derive(Default)]
+pub(crate) struct DealtPlan {
+    /// By scope. A scope has no entry here, or an empty one, if its own edges will do.
+    pub(crate) scopes: Vec<Vec<LaneNode>>,
+    /// How many edges make a node wait only because it shares a lane.
+    pub(crate) lane_edges: usize,
+}
 
 /// A node or an idle kernel of CUDA's graph, and what it follows.
 pub(crate) struct LaneNode {
@@ -60,17 +84,20 @@ struct LaneDealer<'a> {
     /// By chain.
     chain_lanes: Vec<Option<usize>>,
     gates: Gates,
+    /// The lanes of the scope that is being dealt, and how many of them it gets freely.
     lanes: Vec<Lane>,
+    free_lanes: usize,
+    lane_edges: usize,
     /// By place.
     dealt: Vec<LaneVertex>,
 }
 
-/// The top level of `plan` as CUDA should get it, or `None` if its own edges will do.
-pub(crate) fn deal_into_lanes(plan: &Plan, has_idle_kernel: bool) -> Option<Vec<LaneNode>> {
-    if plan.joins.is_empty() && is_narrow(plan) {
-        return None;
+pub(crate) fn deal_into_lanes(plan: &Plan, shape: Shape, has_idle_kernel: bool) -> DealtPlan {
+    let is_wide = wide_scopes(plan);
+    if !is_wide.contains(&true) {
+        return DealtPlan::default();
     }
-    let order = Order::row_of(plan, |node| node.scope == 0);
+    let order = Order::row_of(plan, |node| is_wide[node.scope as usize]);
     let chains = Chains::of(&order);
     let mut dealer = LaneDealer {
         order: &order,
@@ -78,65 +105,88 @@ pub(crate) fn deal_into_lanes(plan: &Plan, has_idle_kernel: bool) -> Option<Vec<
         chains,
         gates: Gates::default(),
         lanes: Vec::new(),
-        dealt: Vec::with_capacity(order.places().len()),
+        free_lanes: 0,
+        lane_edges: 0,
+        dealt: Vec::from_iter(order.places().map(|_| LaneVertex::default())),
     };
+    // A join lies just before the first node that follows it, and is of that node's scope.
+    let (mut places, mut joins) = (vec![Vec::new(); plan.scopes.len()], Vec::new());
+    for place in order.places() {
+        let node = match order.vertex_at(place) {
+            Vertex::Node(index) => Some(&plan.nodes[index as usize]),
+            Vertex::Join(_) => None,
+        };
+        let is_gate = node.is_some_and(|node| node.work.is_gate());
+        dealer.gates.push(place, is_gate, order.sources(place));
+        joins.push(place);
+        if let Some(node) = node {
+            places[node.scope as usize].append(&mut joins);
+        }
+    }
     // The end of an imported kernel that starts early does not show that its source has ended.
     let early_sources: FxHashSet<u32> = plan
         .nodes
         .iter()
         .flat_map(Node::imported_early_sources)
         .collect();
-    let mut nodes = Vec::new();
-    for place in order.places() {
-        let vertex = order.vertex_at(place);
-        let (is_node, is_gate, takes_lane) = match vertex {
-            Vertex::Node(index) => {
-                let node = &plan.nodes[index as usize];
-                (
-                    true,
-                    node.work.is_gate(),
-                    takes_lane(node) && !early_sources.contains(&index),
-                )
-            }
-            Vertex::Join(_) => {
-                let is_kernel = has_idle_kernel
-                    && saves_edges(
-                        order.sources(place).len(),
-                        dealer.chains.at(place).followers,
-                    );
-                (is_kernel, false, is_kernel)
-            }
-        };
-        dealer.gates.push(place, is_gate, order.sources(place));
-        let sources = dealer.add(place, takes_lane);
-        if is_node {
-            let sources = sources
-                .iter()
-                .map(|&source| order.vertex_at(source))
-                .collect();
-            nodes.push(LaneNode { vertex, sources });
-        } else {
-            dealer.dealt[place as usize].inlined = Some(sources);
+    let may_take_lane = |vertex| match vertex {
+        _ if shape == Shape::Open => false,
+        Vertex::Node(index) => {
+            takes_lane(&plan.nodes[index as usize]) && !early_sources.contains(&index)
         }
+        Vertex::Join(_) => true,
+    };
+    let mut scopes = Vec::new();
+    for places in places {
+        dealer.begin_scope(&places);
+        let mut nodes = Vec::with_capacity(places.len());
+        for place in places {
+            let (vertex, sources) = (order.vertex_at(place), dealer.sources_of(place));
+            let followers = dealer.chains.at(place).followers;
+            let is_node = match (vertex, shape) {
+                (Vertex::Node(_), _) => true,
+                _ if !has_idle_kernel => false,
+                (_, Shape::Lanes) => {
+                    let [sources, followers] =
+                        [order.sources(place).len(), followers].map(|count| count.min(LANES));
+                    sources * followers >= EDGES_PER_KERNEL
+                }
+                (_, Shape::Open) => followers > 1 && sources.len() * followers >= EDGES_PER_KERNEL,
+            };
+            let sources = dealer.add(place, sources, is_node && may_take_lane(vertex));
+            if is_node {
+                let sources = sources.iter().map(|&source| order.vertex_at(source));
+                let sources = sources.collect();
+                nodes.push(LaneNode { vertex, sources });
+            } else {
+                dealer.dealt[place as usize].inlined = Some(sources);
+            }
+        }
+        scopes.push(nodes);
     }
-    Some(nodes)
+    DealtPlan {
+        scopes,
+        lane_edges: dealer.lane_edges,
+    }
 }
 
-/// Whether an idle kernel is better than an edge from each of so many sources to each of so many followers.
-pub(crate) fn saves_edges(sources: usize, followers: usize) -> bool {
-    sources.min(LANES) * followers.min(LANES) >= EDGES_PER_KERNEL
-}
-
-/// Whether the plan, which has no joins, is a few chains. This is quick, since most are.
-fn is_narrow(plan: &Plan) -> bool {
-    let (mut is_continued, mut chains) = (vec![false; plan.nodes.len()], 0);
-    for node in plan.nodes.iter().filter(|node| node.scope == 0) {
-        let continues = node.edges.iter().any(|edge| {
-            matches!(edge.from, Vertex::Node(from) if !std::mem::replace(&mut is_continued[from as usize], true))
-        });
-        chains += usize::from(!continues);
+/// For each scope, whether it has a join or more than a few chains. This is quick, since most have neither.
+fn wide_scopes(plan: &Plan) -> Vec<bool> {
+    let (mut is_continued, mut chains) =
+        (vec![false; plan.nodes.len()], vec![0; plan.scopes.len()]);
+    for node in &plan.nodes {
+        let mut continues = false;
+        for edge in &node.edges {
+            match edge.from {
+                Vertex::Node(from) => {
+                    continues = continues || !mem::replace(&mut is_continued[from as usize], true);
+                }
+                Vertex::Join(_) => chains[node.scope as usize] += LANES + 1,
+            }
+        }
+        chains[node.scope as usize] += usize::from(!continues);
     }
-    chains <= LANES
+    chains.into_iter().map(|chains| chains > LANES).collect()
 }
 
 /// Whether edges may be added to and from a node. Not if the user cares when it starts, or if it may take any time.
@@ -151,13 +201,31 @@ fn takes_lane(node: &Node) -> bool {
 }
 
 impl LaneDealer<'_> {
-    /// Adds the next vertex, and returns the places that it needs an edge from.
-    fn add(&mut self, place: u32, takes_lane: bool) -> Vec<u32> {
+    /// Starts with no lanes on the scope that has these `places`.
+    fn begin_scope(&mut self, places: &[u32]) {
+        let chain_ends = places
+            .iter()
+            .filter(|&&place| self.chains.at(place).left == 1);
+        self.lanes.clear();
+        self.free_lanes = if chain_ends.count() <= LANES {
+            LANES
+        } else {
+            FREE_LANES
+        };
+    }
+
+    /// The places that a vertex follows, with the joins that are no kernels spelt out.
+    fn sources_of(&self, place: u32) -> Vec<u32> {
         let mut sources = Vec::new();
         for source in self.order.sources(place) {
             let inlined = self.dealt[*source as usize].inlined.as_deref();
             sources.extend_from_slice(inlined.unwrap_or(std::slice::from_ref(source)));
         }
+        sources
+    }
+
+    /// Adds the next vertex of the scope, and returns the places that it needs an edge from.
+    fn add(&mut self, place: u32, mut sources: Vec<u32>, takes_lane: bool) -> Vec<u32> {
         let mut vertex = self.follow(&mut sources);
         let chain = self.chains.at(place).chain;
         let lane = takes_lane.then(|| self.lane_for(place, &vertex)).flatten();
@@ -165,9 +233,10 @@ impl LaneDealer<'_> {
             self.lanes[own].promised -= 1;
         }
         if let Some(lane) = lane {
-            let last = std::mem::replace(&mut self.lanes[lane].last, place);
+            let last = mem::replace(&mut self.lanes[lane].last, place);
             if last != place && vertex.clock[lane] <= last {
                 sources.push(last);
+                self.lane_edges += 1;
                 vertex = self.follow(&mut sources);
             }
             (vertex.lane, vertex.clock[lane]) = (Some(lane), place + 1);
@@ -176,7 +245,7 @@ impl LaneDealer<'_> {
         if let Some(lane) = lane {
             self.lanes[lane].end = vertex.end;
         }
-        self.dealt.push(vertex);
+        self.dealt[place as usize] = vertex;
         sources
     }
 
@@ -236,11 +305,6 @@ impl LaneDealer<'_> {
         let end = |&lane: &usize| self.lanes[lane].end;
         let new_below = |most| (self.lanes.len() < most).then_some(self.lanes.len());
         let start = vertex.end.max(self.chains.wanted_start(place));
-        let free = if self.chains.len() <= LANES {
-            LANES
-        } else {
-            FREE_LANES
-        };
 
         let finished = unpromised
             .clone()
@@ -250,7 +314,7 @@ impl LaneDealer<'_> {
             .filter(is_allowed);
         let load = |lane: &usize| end(lane) + self.lanes[*lane].promised;
         finished
-            .or_else(|| new_below(free))
+            .or_else(|| new_below(self.free_lanes))
             .or_else(|| free_in_time.next())
             .or_else(|| new_below(LANES))
             .or_else(|| all.filter(is_allowed).min_by_key(load))

@@ -14,5 +14,5 @@ mod paths;
 pub(crate) use infer::EdgePass;
 #[cfg(test)]
 pub(crate) use lanes::LANES;
-pub(crate) use lanes::{LaneNode, deal_into_lanes, saves_edges};
+pub(crate) use lanes::{DealtPlan, LaneNode, Shape, deal_into_lanes};
 pub(crate) use order::{JOINED, Order};

@@ -22,7 +22,10 @@ fn assert_planning_is_linear(record: impl Fn(&mut Draft, usize)) {
         );
         record(&mut draft, size);
         // Shaping goes through every edge and join, so its steps count the plan's size too.
-        drop(deal_into_lanes(&draft.finish(), true));
+        let plan = draft.finish();
+        for shape in [Shape::Lanes, Shape::Open] {
+            drop(deal_into_lanes(&plan, shape, true));
+        }
     });
 }
 
@@ -63,6 +66,25 @@ fn phases_that_each_read_all_of_the_last() {
             }
         }
     });
+}
+
+#[test]
+fn such_phases_in_one_body_or_in_many() {
+    for has_many in [false, true] {
+        assert_planning_is_linear(|draft, size| {
+            let width = if has_many { 42 } else { size };
+            for _ in 0..size / width {
+                draft.open_loop();
+                for phase in 0..2 {
+                    for index in 0..width {
+                        let last = part(&buffer(phase), 0, width);
+                        draft.node(&[read(&last), write(&cell(1 - phase, index))]);
+                    }
+                }
+                draft.close_loop();
+            }
+        });
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::draft::*;
 use super::programs::*;
-use crate::plan::edges::{LANES, LaneNode, deal_into_lanes};
+use crate::plan::edges::{DealtPlan, LANES, LaneNode, deal_into_lanes};
 use crate::plan::verify::{Violation, verify_lanes};
 use crate::plan::*;
 
@@ -27,18 +27,27 @@ proptest! {
         for (data, planned) in by_data.iter().zip(&by_plan) {
             prop_assert!(gates.iter().all(|&gate| data[gate] == planned[gate]));
         }
-        let dealt = deal_into_lanes(&plan, has_kernel).unwrap_or_default();
-        for (later, before) in dealt.iter().zip(dealt_ancestors(&dealt)) {
-            for (earlier, is_before) in dealt.iter().zip(before) {
-                if let (Vertex::Node(earlier), Vertex::Node(later)) = (earlier.vertex, later.vertex) {
-                    let (earlier, later) = (earlier as usize, later as usize);
-                    let may_be_added = earlier < later && !gates.contains(&earlier);
-                    prop_assert!(is_before == by_plan[later][earlier] || (is_before && may_be_added));
+        for shape in [Shape::Lanes, Shape::Open] {
+            let all = deal_into_lanes(&plan, shape, has_kernel);
+            for dealt in &all.scopes {
+                for (later, before) in dealt.iter().zip(dealt_ancestors(dealt)) {
+                    for (earlier, is_before) in dealt.iter().zip(before) {
+                        if let (Vertex::Node(earlier), Vertex::Node(later)) = (earlier.vertex, later.vertex) {
+                            let (earlier, later) = (earlier as usize, later as usize);
+                            let may_be_added = all.lane_edges > 0 && earlier < later && !gates.contains(&earlier);
+                            prop_assert!(is_before == by_plan[later][earlier] || (is_before && may_be_added));
+                        }
+                    }
                 }
             }
+            prop_assert!(shape == Shape::Lanes || all.lane_edges == 0);
+            prop_assert!(verify_lanes(&plan, &all).is_ok());
         }
-        prop_assert!(dealt.is_empty() || verify_lanes(&plan, &dealt).is_ok());
     }
+}
+
+fn in_lanes(plan: &Plan) -> DealtPlan {
+    deal_into_lanes(plan, Shape::Lanes, true)
 }
 
 /// What a shape costs the driver, and how long it takes if each node takes one unit of time.
@@ -68,7 +77,7 @@ fn cells(nodes: usize, reads: impl Fn(usize) -> Vec<std::ops::Range<usize>>) -> 
 }
 
 fn cost(plan: &Plan) -> Cost {
-    let dealt = deal_into_lanes(plan, true).unwrap();
+    let dealt = in_lanes(plan).scopes.pop().unwrap();
     let mut depths: Vec<(Vertex, usize, bool)> = Vec::new();
     for LaneNode { vertex, sources } in &dealt {
         let mut depth = 0;
@@ -81,7 +90,10 @@ fn cost(plan: &Plan) -> Cost {
         roots: dealt.iter().filter(|one| one.sources.is_empty()).count(),
         leaves: depths.iter().filter(|one| !one.2).count(),
         edges: dealt.iter().map(|one| one.sources.len()).sum(),
-        idle_kernels: dealt.len() - plan.nodes.len(),
+        idle_kernels: dealt
+            .iter()
+            .filter(|one| matches!(one.vertex, Vertex::Join(_)))
+            .count(),
         depth: depths.iter().map(|one| one.1).max().unwrap(),
     }
 }
@@ -93,7 +105,11 @@ fn earlier(index: usize, back: usize) -> Vec<std::ops::Range<usize>> {
 
 #[test]
 fn a_few_chains_are_left_alone() {
-    assert!(deal_into_lanes(&cells(1000, |index| earlier(index, LANES)), true).is_none());
+    assert!(
+        in_lanes(&cells(1000, |index| earlier(index, LANES)))
+            .scopes
+            .is_empty()
+    );
 }
 
 #[test]
@@ -157,6 +173,29 @@ fn wide_phases_meet_at_one_kernel() {
 }
 
 #[test]
+fn a_body_is_dealt_as_the_top_level_is() {
+    let [top, body] = [false, true].map(|is_body| {
+        let mut draft = Draft::new();
+        if is_body {
+            draft.open_loop();
+        }
+        for index in 0..1000 {
+            let (from, to) = (buffer(index / 250 % 2), buffer(1 - index / 250 % 2));
+            draft.node(&[
+                read(&part(&from, 0, 250)),
+                write(&part(&to, index % 250, 1)),
+            ]);
+        }
+        if is_body {
+            draft.close_loop();
+        }
+        cost(&draft.finish())
+    });
+    assert_eq!((top.roots, top.idle_kernels), (LANES, 3));
+    assert_eq!(body, top);
+}
+
+#[test]
 fn forks_that_fit_the_lanes_keep_their_edges() {
     let plan = cells(900, |index| match index % 9 {
         8 => Vec::from_iter(Some(index - 8..index)),
@@ -177,8 +216,8 @@ fn forks_that_fit_the_lanes_keep_their_edges() {
 #[test]
 fn verify_catches_an_edge_that_shaping_lost() {
     let plan = cells(200, |index| earlier(index, 100));
-    let mut dealt = deal_into_lanes(&plan, true).unwrap();
-    dealt[199].sources.clear();
+    let mut dealt = in_lanes(&plan);
+    dealt.scopes[0][199].sources.clear();
     assert_eq!(
         verify_lanes(&plan, &dealt),
         Err(Violation::Unordered {

@@ -10,6 +10,8 @@ use crate::rig::{Rig, test};
 use crate::support::graphs::{edges_of, record};
 use crate::support::{calls, count, ok, run_once};
 
+type Body<'a> = &'a mut dyn FnMut(&mut Queue<'_>) -> Result<()>;
+
 /// The nodes and the edges of CUDA's graph.
 fn raw_counts(graph: &Graph) -> [usize; 2] {
     let (raw, mut counts) = (graph.as_raw(), [0; 2]);
@@ -167,6 +169,37 @@ fn a_wide_graph_is_a_child_a_loops_body_and_updated() {
         assert_eq!(
             [&a, &b, &c].map(|x| stream.download(x).unwrap()),
             [[6; 40], [8; 40], [7; 40]]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn wide_phases_in_a_body_meet_at_one_kernel() {
+    test(|rig| {
+        const WIDTH: usize = 100;
+        let stream = rig.stream();
+        let (mut a, mut b) = (stream.upload(&[1; WIDTH])?, stream.upload(&[1; WIDTH])?);
+        let mut both =
+            |q: &mut Queue<'_>| phase(rig, q, &mut a, &b).and_then(|()| phase(rig, q, &mut b, &a));
+        let yes = stream.upload(&[1u32])?;
+        // The nodes that CUDA gets beyond the graph's own: here the kernel between the phases, and no more.
+        let mut idle_kernels = |wrap: &dyn Fn(&mut Queue<'_>, Body<'_>) -> Result<NodeId>| {
+            let (made, log) = cuda_graph_sim::log_calls(|| record(rig, |q| wrap(q, &mut both)));
+            let graph = made?.0;
+            run_once(&graph, &stream)?;
+            Ok::<_, cuda_graph::Error>(count(&log, "cudaGraphAddNode") - graph.len())
+        };
+        assert_eq!(idle_kernels(&|q, body| q.if_then(&yes, body))?, 1);
+        assert_eq!(
+            idle_kernels(&|q, body| q.if_then(&yes, |q| q.if_then(&yes, body)))?,
+            1
+        );
+        // The kernel that counts the turns has no edge, and so gets an idle one too.
+        assert!((1..=2).contains(&idle_kernels(&|q, body| q.repeat(1, |q, _| body(q)))?));
+        assert_eq!(
+            [stream.download(&a)?, stream.download(&b)?],
+            [[13; WIDTH], [21; WIDTH]]
         );
         Ok(())
     });

@@ -4,3 +4,4 @@ mod budget;
 mod edges;
 mod lanes;
 mod scratch;
+mod slow_kernels;
