@@ -81,6 +81,32 @@ fn many_execs_on_one_buffer() {
 }
 
 #[test]
+fn many_execs_on_views_that_lie_apart() {
+    for eager_line in [0, 1] {
+        assert_linear(|size| {
+            let (mut slot, lines) = (Slot::default(), lines());
+            let execs = Vec::from_iter((0..size).map(|_| Arc::new(ExecOrdering::on(&lines[0]))));
+            // Each also reads a header that they all share.
+            let (header, view) = (Span::new(0, 8), |nth: usize| Span::new(8 + 8 * nth, 8));
+            for (nth, exec) in execs.iter().enumerate() {
+                let usage = Usage::of([(header, Access::Read), (view(nth), Access::Write)]);
+                slot.add_exec(exec, &usage, lines[0].id());
+            }
+            for nth in 0..size {
+                issue(&mut slot, &lines[eager_line], 2 * nth, header, Access::Read);
+                issue(
+                    &mut slot,
+                    &lines[eager_line],
+                    2 * nth + 1,
+                    view(nth),
+                    Access::Write,
+                );
+            }
+        });
+    }
+}
+
+#[test]
 fn a_panic_slows_waits_only_until_it_is_reported() {
     let [line, _] = lines();
     let wait = || line.device().report_panics(&[line.point(line.issued())]);

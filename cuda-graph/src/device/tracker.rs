@@ -143,7 +143,7 @@ impl Slot {
             .flat_map(|execs| &mut execs[usize::from(access == Access::Read)..]);
         for rivals in rivals.filter(|rivals| !rivals.is_empty()) {
             let in_order = line.filter(|_| !requester.exclusive);
-            for exec in rivals.tell(index, in_order, |usage| usage.conflicts(span, access)) {
+            for exec in rivals.tell(index, in_order, span, access) {
                 let last = exec.ordering.note_dirty(index, requester.line);
                 note_launch(&mut self.hazards, &exec.usage, last.as_ref());
             }
