@@ -8,6 +8,7 @@ use cuda_graph_sys::CUDART_VERSION;
 pub struct Config {
     pub(crate) devices: usize,
     pub(crate) memory: usize,
+    pub(crate) address_space: usize,
     pub(crate) pools: bool,
     pub(crate) virtual_memory: bool,
     pub(crate) concurrent_managed_access: bool,
@@ -21,6 +22,7 @@ impl Default for Config {
         Self {
             devices: 1,
             memory: 8 << 30,
+            address_space: usize::MAX,
             pools: true,
             virtual_memory: true,
             concurrent_managed_access: true,
@@ -41,6 +43,14 @@ impl Config {
     pub fn memory(self, bytes: usize) -> Self {
         Self {
             memory: bytes,
+            ..self
+        }
+    }
+
+    /// Limits the addresses that the process can have reserved at one time, as `ulimit -v` does.
+    pub fn address_space(self, bytes: usize) -> Self {
+        Self {
+            address_space: bytes,
             ..self
         }
     }
@@ -104,9 +114,10 @@ impl Config {
     /// The form in which a child process is given its machine.
     pub(crate) fn encode(self) -> String {
         format!(
-            "{} {} {} {} {} {} {} {}",
+            "{} {} {} {} {} {} {} {} {}",
             self.devices,
             self.memory,
+            self.address_space,
             self.pools,
             self.virtual_memory,
             self.concurrent_managed_access,
@@ -121,6 +132,7 @@ impl Config {
         Some(Self {
             devices: words.next()?.parse().ok()?,
             memory: words.next()?.parse().ok()?,
+            address_space: words.next()?.parse().ok()?,
             pools: words.next()?.parse().ok()?,
             virtual_memory: words.next()?.parse().ok()?,
             concurrent_managed_access: words.next()?.parse().ok()?,

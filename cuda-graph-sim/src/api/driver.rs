@@ -14,6 +14,7 @@ use super::argument::{Argument, Out, array, pointer};
 use super::graph::kernel_of;
 use super::{context, exec, graph, launch, library, virtual_memory};
 use crate::model::error::{Result, unmodelled};
+use crate::model::memory::Source;
 use crate::model::{Lock, thread};
 
 /// # Safety
@@ -275,10 +276,15 @@ unsafe extern "C" fn pointer_attributes(
         let live = sim.memory.live_block(address as usize);
         let (start, len) = live.map_or((0, 0), |(start, block)| (start, block.len));
         let id = sim.memory.id_at(address as usize).unwrap_or(0);
-        // SAFETY: the caller's promise. These three attributes are 64 bits wide.
+        let is_plain = live.is_some_and(|(_, block)| block.source == Source::Malloc);
+        // SAFETY: the caller's promise. One of these attributes is a boolean, and the others are 64 bits wide.
         unsafe {
             let outputs = array(outputs, count as usize)?;
             for (&attribute, output) in array(attributes, count as usize)?.iter().zip(outputs) {
+                if attribute == Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE {
+                    output.cast::<bool>().write(is_plain);
+                    continue;
+                }
                 output.cast::<u64>().write(match attribute {
                     Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID => id,
                     Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => start as u64,

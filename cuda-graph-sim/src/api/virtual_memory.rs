@@ -77,8 +77,11 @@ pub unsafe extern "C" fn reserve(
     supported("cuMemAddressReserve", |sim| {
         ensure(len > 0 && len.is_multiple_of(PAGE), INVALID)?;
         ensure(len < 1 << 47, Code::cudaErrorMemoryAllocation)?;
+        let left = sim.config.address_space - sim.reserved_addresses;
+        ensure(len <= left, Code::cudaErrorMemoryAllocation)?;
         let device = sim.current_device()?;
         let address = sim.memory.allocate(len, device, Source::Reserved)?;
+        sim.reserved_addresses += len;
         // SAFETY: the caller's promise.
         unsafe { Out::receive(out) }.set(address as Address)
     })
@@ -90,7 +93,9 @@ pub extern "C" fn free_addresses(address: Address, len: usize) -> CUresult {
         ensure(block.len == len && block.backed() == 0, INVALID)?;
         free_now(sim, address as usize, "cuMemAddressFree", |source| {
             source == Source::Reserved
-        })
+        })?;
+        sim.reserved_addresses -= len;
+        Ok(())
     })
 }
 

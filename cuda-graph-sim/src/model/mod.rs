@@ -75,6 +75,8 @@ pub struct Sim {
     pub captures: Table<Capture>,
     pub pools: Table<Pool>,
     pub physical: Table<Physical>,
+    /// The bytes of all reserved ranges.
+    pub reserved_addresses: usize,
     /// The kernels of each, or why it did not compile.
     pub libraries: Table<std::result::Result<kernel::Library, error::Code>>,
     pub kernels: Table<Kernel>,
@@ -128,6 +130,7 @@ impl Sim {
             execs: Table::new("exec", 0x58, INVALID),
             objects: Table::new("user object", 0x59, INVALID),
             physical: Table::new("physical allocation", 0x5a, INVALID),
+            reserved_addresses: 0,
             calls: 0,
             holding_back: false,
             host_functions: Vec::new(),
