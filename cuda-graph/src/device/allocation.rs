@@ -45,6 +45,16 @@ impl Allocation {
         }))
     }
 
+    /// Whether the memory at `address` came from `cudaMalloc`, and not from a pool or a reserved range. Only such
+    /// memory can be shared in CUDA's old way.
+    pub(crate) fn is_plain(address: usize) -> Result<bool> {
+        let mut is_plain = 0u64;
+        let attribute = Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+        // SAFETY: the output has room for a boolean of any width.
+        unsafe { ask(address, [attribute], [ptr::from_mut(&mut is_plain).cast()]) }?;
+        Ok(is_plain != 0)
+    }
+
     /// The addresses that a pointer into it can reach. Two pointers may lead to the same bytes only if they
     /// have the same span.
     pub(crate) fn span(self) -> Span {

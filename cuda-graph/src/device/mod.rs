@@ -40,6 +40,7 @@ mod exec_ordering;
 mod exposed;
 #[cfg(test)]
 mod growth_tests;
+mod idle_scratch;
 mod issue;
 mod limits;
 mod memory_kind;
@@ -65,6 +66,7 @@ pub use discover::{Versions, availability, devices, is_available, versions};
 pub use event::Event;
 pub(crate) use exec_ordering::{ExecOrdering, Footprint};
 pub(crate) use exposed::{Exposure, is_exposed};
+pub(crate) use idle_scratch::{Holds, IdleScratch};
 pub(crate) use issue::{EnqueueKind, ResourceUse, SharedUse, UseOf, in_foreign};
 pub use limits::DeviceLimits;
 pub(crate) use memory_kind::MemoryKind;

@@ -5,14 +5,18 @@
 //!
 //! 1. Release what the GPU has finished with, and empty the caches.
 //! 2. Do the same after waiting for the GPU.
-//! 3. Evict, a few at a time, the graphs that a manager can make again.
+//! 3. Evict, a few at a time, the graphs that a manager can make again, if that could be enough.
 
 use std::sync::{Arc, Mutex, Weak};
 
-use super::Device;
 use super::release::is_deferring_releases;
+use super::{Device, IdleScratch};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::{cuda, forked, lock};
+
+/// How often a call at a pool's limit tries again although it has found nothing to evict. Between its try and its
+/// search, other threads may have evicted what there was, or have begun to use it and given up something else.
+const TRIES_IN_VAIN: usize = 4;
 
 /// Tells a pool from the others that are alive.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,8 +28,9 @@ pub(crate) enum Spare {
     /// A graph that a manager can make again, and that keeps alive buffers which the program has dropped. No later
     /// run can be given those, so it is the first to go.
     GraphWithDroppedBuffers,
-    /// The graphs that a manager can make again, and without which their arena would shrink.
-    GraphsWithScratch,
+    /// The graphs that a manager can make again, and without which their arena would shrink. The arena in this slot
+    /// is the one that wants to grow, so its graphs stay.
+    GraphsWithScratch(Option<u32>),
     /// An arena's blocks that no graph uses.
     ArenaBlocks,
     /// The blocks on a pool's free list.
@@ -38,6 +43,9 @@ pub(crate) enum Spare {
 pub(crate) trait SpareHolder: Send + Sync {
     /// Gives up what it has of this kind, in `pool` or else in any. Says whether it has evicted a graph.
     fn give_up(&self, spare: Spare, pool: Option<PoolId>) -> Result<bool>;
+
+    /// Adds the scratch of all the graphs that it could evict.
+    fn list_idle_scratch(&self, _idle: &mut IdleScratch) {}
 }
 
 #[derive(Default)]
@@ -48,8 +56,11 @@ pub(super) struct SpareHolders(Mutex<Vec<Weak<dyn SpareHolder>>>);
 pub(crate) struct MemoryRequest<'a> {
     /// The pool whose limit it may meet.
     pub(crate) pool: Option<PoolId>,
-    /// Whether the request would fit if no graph kept anything alive. If not, no graph is evicted for it.
-    pub(crate) could_fit: &'a dyn Fn() -> bool,
+    /// The slot of the arena's range, if the memory is for that.
+    pub(crate) growing: Option<u32>,
+    /// Whether the request would fit without this scratch, or with `None` if no graph kept anything alive. If
+    /// not, no graph is evicted for it.
+    pub(crate) could_fit: &'a dyn Fn(Option<&IdleScratch>) -> bool,
 }
 
 impl Device {
@@ -102,14 +113,18 @@ impl Device {
         request: Option<MemoryRequest<'_>>,
         attempt: &mut dyn FnMut() -> Result<T>,
     ) -> Result<T> {
+        let mut tries_in_vain = 0;
         for step in 1.. {
             // At a pool's limit only that pool's memory helps, and its caches do not count.
             let pool = request
                 .filter(|_| !is_device_full(&error))
                 .and_then(|one| one.pool);
-            let could_fit = || request.is_none_or(|request| (request.could_fit)());
-            if step > 2 && !(could_fit() && self.evict_graphs(pool)?) {
-                break;
+            if step > 2 {
+                let has_evicted = self.evict_graphs(request, pool)?;
+                tries_in_vain = if has_evicted { 0 } else { tries_in_vain + 1 };
+                if tries_in_vain > if pool.is_some() { TRIES_IN_VAIN } else { 1 } {
+                    break;
+                }
             }
             match pool {
                 Some(_) => self.release_unused(pool, step > 1)?,
@@ -144,16 +159,35 @@ impl Device {
         self.ask_for(Spare::ArenaBlocks, pool).map(drop)
     }
 
-    /// Says whether there were any to evict.
-    fn evict_graphs(&self, pool: Option<PoolId>) -> Result<bool> {
-        Ok(self.ask_for(Spare::GraphWithDroppedBuffers, pool)?
-            || self.ask_for(Spare::GraphsWithScratch, pool)?)
+    /// Says whether there were any whose eviction could help.
+    fn evict_graphs(
+        &self,
+        request: Option<MemoryRequest<'_>>,
+        pool: Option<PoolId>,
+    ) -> Result<bool> {
+        let could_fit = |idle: Option<&_>| request.is_none_or(|request| (request.could_fit)(idle));
+        if !could_fit(None) {
+            return Ok(false);
+        }
+        if self.ask_for(Spare::GraphWithDroppedBuffers, pool)? {
+            return Ok(true);
+        }
+        let growing = request.and_then(|request| request.growing);
+        let mut idle = IdleScratch::except(growing);
+        for holder in self.spare_holders() {
+            holder.list_idle_scratch(&mut idle);
+        }
+        Ok(could_fit(Some(&idle)) && self.ask_for(Spare::GraphsWithScratch(growing), pool)?)
+    }
+
+    fn spare_holders(&self) -> impl Iterator<Item = Arc<dyn SpareHolder>> {
+        let holders = lock(&self.0.spare_holders.0).clone();
+        holders.into_iter().filter_map(|holder| holder.upgrade())
     }
 
     /// Asks each holder, until one has evicted a graph.
     fn ask_for(&self, spare: Spare, pool: Option<PoolId>) -> Result<bool> {
-        let holders = lock(&self.0.spare_holders.0).clone();
-        for holder in holders.iter().filter_map(Weak::upgrade) {
+        for holder in self.spare_holders() {
             if holder.give_up(spare, pool)? {
                 return Ok(true);
             }

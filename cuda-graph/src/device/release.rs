@@ -3,7 +3,10 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use smallvec::SmallVec;
 
 use super::{Device, Point, Points, Timeline};
 use crate::error::Result;
@@ -16,8 +19,14 @@ use crate::track::Span;
 /// this many bytes, are waiting.
 const MOST_BLOCKING: (usize, usize) = (64, 256 << 20);
 
+/// A thread that waits for all releases so far ends a *round*. It waits for the items of that round and of earlier
+/// ones, whichever thread is releasing them, and is not held up for ever by threads that go on dropping things.
+static ROUND: AtomicU64 = AtomicU64::new(0);
+
 thread_local! {
     static DEFERRING: Cell<bool> = const { Cell::new(false) };
+    /// The round of the item that this thread is releasing. What that retires in turn is of the same round.
+    static RELEASING: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 /// Whether this thread holds a lock under which nothing may be released, or is making a release.
@@ -48,14 +57,42 @@ struct PendingRelease {
     after: ReleaseAfter,
     /// The bytes that the value holds, if dropping it waits for the whole device.
     blocking: Option<usize>,
+    round: u64,
     _value: Box<dyn Send>,
 }
 
 #[derive(Default)]
 pub(super) struct ReleaseQueue {
     lists: Mutex<ReleaseLists>,
-    /// Signalled when a thread stops collecting.
-    collected: Condvar,
+    /// Signalled when an item is released or put on a list.
+    changed: Condvar,
+}
+
+impl ReleaseQueue {
+    fn signal(&self, lists: MutexGuard<'_, ReleaseLists>) {
+        if lists.waiters > 0 {
+            self.changed.notify_all();
+        }
+    }
+
+    /// Waits while other threads hold all the items up to `round` that are left. Says whether any are.
+    fn has_items_up_to(&self, round: u64) -> bool {
+        let has_any = |lists: &ReleaseLists| lists.unreleased.iter().any(|one| one.0 <= round);
+        let others_hold_all = |lists: &mut ReleaseLists| {
+            let mut listed = lists
+                .new
+                .iter()
+                .chain(&lists.waiting)
+                .chain(&lists.blocking);
+            has_any(lists) && !listed.any(|item| item.round <= round)
+        };
+        let mut lists = lock(&self.lists);
+        lists.waiters += 1;
+        let lists = self.changed.wait_while(lists, others_hold_all);
+        let mut lists = lists.unwrap_or_else(PoisonError::into_inner);
+        lists.waiters -= 1;
+        has_any(&lists)
+    }
 }
 
 #[derive(Default)]
@@ -64,8 +101,20 @@ struct ReleaseLists {
     waiting: VecDeque<PendingRelease>,
     blocking: VecDeque<PendingRelease>,
     blocking_bytes: usize,
-    /// How many threads are collecting, and so may have taken items off the lists that they have yet to release.
-    collectors: usize,
+    /// For each round that has any, how many of its items are on a list or in some thread's hands.
+    unreleased: SmallVec<[(u64, usize); 2]>,
+    /// How many threads wait for the queue to change.
+    waiters: usize,
+}
+
+impl ReleaseLists {
+    fn count_unreleased(&mut self, round: u64, change: isize) {
+        match self.unreleased.iter_mut().find(|one| one.0 == round) {
+            Some((_, count)) => *count = count.wrapping_add_signed(change),
+            None => self.unreleased.push((round, 1)),
+        }
+        self.unreleased.retain(|one| one.1 > 0);
+    }
 }
 
 /// While it lives, what this thread retires is only queued. For code that holds a lock.
@@ -169,26 +218,15 @@ impl Device {
         let queue = &self.0.retired;
         self.run_relaxed(|| {
             let deferring = ThreadFlag::raise(&DEFERRING);
-            let wait_for_others = || {
-                if wait && deferring.is_outermost() {
-                    let lists = queue
-                        .collected
-                        .wait_while(lock(&queue.lists), |lists| lists.collectors > 0);
-                    drop(lists.unwrap_or_else(PoisonError::into_inner));
+            if wait && deferring.is_outermost() {
+                let round = ROUND.fetch_add(1, Ordering::SeqCst);
+                while queue.has_items_up_to(round) {
+                    self.release_listed(true)?;
                 }
-            };
-            // A release may retire more, as an exec does its buffers.
-            loop {
-                wait_for_others();
-                lock(&queue.lists).collectors += 1;
-                let released = self.release_listed(wait);
-                lock(&queue.lists).collectors -= 1;
-                queue.collected.notify_all();
-                if !released? {
-                    break;
-                }
+            } else {
+                // A release may retire more, as an exec does its buffers.
+                while self.release_listed(wait)? {}
             }
-            wait_for_others();
             release_orphans();
             self.forget_finished_timelines();
             Ok(())
@@ -213,15 +251,22 @@ impl Device {
     }
 
     fn enqueue(&self, after: ReleaseAfter, blocking: Option<usize>, _value: Box<dyn Send>) {
+        let round = RELEASING
+            .get()
+            .unwrap_or_else(|| ROUND.load(Ordering::SeqCst));
         let item = PendingRelease {
             after,
             blocking,
+            round,
             _value,
         };
         if forked() {
             return mem::forget(item);
         }
-        lock(&self.0.retired.lists).new.push_back(item);
+        let mut lists = lock(&self.0.retired.lists);
+        lists.count_unreleased(round, 1);
+        lists.new.push_back(item);
+        self.0.retired.signal(lists);
         if !DEFERRING.get() {
             self.release_in_passing();
         }
@@ -273,15 +318,19 @@ impl Device {
     }
 
     fn release_or_requeue(&self, item: PendingRelease, release: bool) {
+        let (queue, round) = (&self.0.retired, item.round);
         if release {
-            if let Err(message) = catch(|| drop(item)) {
+            let outer = RELEASING.replace(Some(round));
+            let released = catch(|| drop(item));
+            RELEASING.set(outer);
+            if let Err(message) = released {
                 log::error!("a destructor panicked during a release: {message}");
             }
         } else if self.is_lost() {
             // The device is lost, so there is no way to learn that the GPU has finished with it.
             mem::forget(item);
         } else {
-            let mut lists = lock(&self.0.retired.lists);
+            let mut lists = lock(&queue.lists);
             lists.blocking_bytes += item.blocking.unwrap_or(0);
             if item.blocking.is_some() {
                 &mut lists.blocking
@@ -289,7 +338,11 @@ impl Device {
                 &mut lists.waiting
             }
             .push_back(item);
+            return queue.signal(lists);
         }
+        let mut lists = lock(&queue.lists);
+        lists.count_unreleased(round, -1);
+        queue.signal(lists);
     }
 }
 

@@ -17,6 +17,8 @@ const MANY: u64 = u64::MAX;
 /// In place of a number of guards: the resource has given up its memory.
 const ASLEEP: isize = isize::MIN;
 
+static LEFT_TO_GRAPHS: AtomicU64 = AtomicU64::new(0);
+
 /// Memory between two owners, with the ordering state that the next inherits.
 ///
 /// It reuses the last owner's `Resource`, of which it is the only share. So passing it on moves a pointer
@@ -316,7 +318,18 @@ impl Resource {
         self.held_by_graphs.store(true, Ordering::Relaxed);
         if let Some(cache) = self.cache() {
             cache.count_held_by_graphs(self.kind, self.bytes as isize);
+            LEFT_TO_GRAPHS.fetch_add(1, Ordering::Release);
         }
+    }
+
+    /// How often a block has been [left to graphs](Self::leave_to_graphs), in the whole process.
+    pub(crate) fn left_to_graphs() -> u64 {
+        LEFT_TO_GRAPHS.load(Ordering::Acquire)
+    }
+
+    /// Whether it is a block of a pool's device memory.
+    pub(crate) fn is_from_a_pool(&self) -> bool {
+        self.cache().is_some_and(|cache| cache.pool().is_some())
     }
 
     pub(crate) fn is_held_by_graphs(&self) -> bool {

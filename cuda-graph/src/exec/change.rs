@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::description::Edit;
 use super::exec::ExecState;
 use super::instance::Instance;
+use crate::device::is_device_full;
 use crate::error::{ErrorKind, Result};
 use crate::graph::BuiltGraph;
 use crate::plan::Shape;
@@ -19,6 +20,8 @@ pub(super) enum Via {
     Instance(Box<Instance>),
     /// CUDA's own update has already made it equal to this graph.
     Updated(Arc<BuiltGraph>),
+    /// Not yet. The edit names memory that is asleep for good, so another must set the same nodes before a launch.
+    NextPatch,
 }
 
 impl ExecState {
@@ -36,6 +39,7 @@ impl ExecState {
                 self.counters.count_patch();
                 Ok(None)
             }
+            Via::NextPatch => Ok(None),
         };
         if instance.is_err() {
             self.description.swap(&mut edit);
@@ -66,7 +70,17 @@ impl ExecState {
         match self.instance.set_nodes(plan, disabled, edit.nodes()) {
             Ok(()) => self.counters.count_patch(),
             Err(error) if error.kind() == ErrorKind::Asleep => return Err(error),
-            Err(error) if plan.is_complete() => return self.rebuild().map(Some).or(Err(error)),
+            Err(error) if plan.is_complete() => {
+                // The caller can find room and try again. Any other failure says less than the first.
+                let worse = |second| {
+                    if is_device_full(&second) {
+                        second
+                    } else {
+                        error
+                    }
+                };
+                return self.rebuild().map(Some).map_err(worse);
+            }
             Err(error) => return Err(error),
         }
         Ok(None)

@@ -9,9 +9,8 @@ use super::ExecOptions;
 use super::description::ExecDescription;
 use super::instance::Instance;
 use super::measure::{ExecCounters, ExecStats};
-use super::shape::ShapeSearch;
 use super::uses::ExecUses;
-use crate::device::{Device, PoolId, Resource, Spare, Stream, Timeline, UserValue, in_foreign};
+use crate::device::{Device, Resource, Stream, Timeline, UserValue, in_foreign};
 use crate::error::{Error, Result, bail};
 use crate::graph::{Graph, GraphMemory};
 use crate::plan::{NodeChanges, Plan};
@@ -56,6 +55,8 @@ pub(super) struct ExecState {
     pub(super) options: ExecOptions,
     /// An empty list, which is kept for its memory.
     pub(super) spare_changes: NodeChanges,
+    /// How many buffers had been left to graphs when it last looked for those among its own.
+    pub(super) drops_seen: u64,
 }
 
 impl Graph {
@@ -89,6 +90,7 @@ impl Graph {
             counters: ExecCounters::new(options.timed),
             options,
             spare_changes: NodeChanges::default(),
+            drops_seen: 0,
         };
         Ok(GraphExec(Arc::new(ExecInner {
             device,
@@ -129,9 +131,10 @@ impl GraphExec {
     /// keep waiting for it, the call also records an event. It creates that event if all of the
     /// stream's events are still pending.
     ///
-    /// A recording with more than 32 parallel branches also has a few of its launches timed: the second to the
-    /// fourth, and then about three in a thousand. If its [lanes](crate::GraphOptions::exact) may be making slow
-    /// kernels take turns, a launch instantiates it again without them, and the exec keeps the faster form.
+    /// A recording with more than 32 parallel branches also has a few of its launches timed: the second
+    /// to the fourth, and later about three in a thousand. If its [lanes](crate::GraphOptions::exact)
+    /// may be making slow kernels take turns, a launch instantiates it again without them, and the
+    /// exec keeps the faster shape.
     ///
     /// # Errors
     /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if `stream` belongs to another device.
@@ -180,7 +183,8 @@ impl GraphExec {
     }
 
     /// Returns the raw handle, which the library still owns, and which is valid until the next
-    /// patch or update. The library does not see launches that are made through the handle.
+    /// patch or update. The library does not see launches that are made through the handle, and
+    /// does not [change the exec's shape](Self::launch) while it is valid.
     pub fn as_raw(&self) -> Result<sys::cudaGraphExec_t> {
         let _later = self.0.device.defer_releases();
         let instance = &mut self.lock()?.instance;
@@ -247,8 +251,7 @@ impl GraphExec {
         let _relaxed = first.then(|| line.device().relax()).transpose()?;
         let (plan, raw) = (state.description.plan(), state.instance.raw());
         let search = state.instance.search.as_deref_mut();
-        let timers = [state.counters.timer(), search.and_then(ShapeSearch::timer)];
-        let launched = state.uses.launch(plan, raw, line, timers);
+        let launched = (state.uses).launch(plan, raw, line, state.counters.timer(), search);
         launched.map_err(|error| state.explain(error))?;
         state.instance.launched = true;
         self.count_launch(state);
@@ -274,12 +277,9 @@ impl GraphExec {
         Ok(self.lock()?.stats(visit))
     }
 
-    /// Whether dropping this handle would help to free such memory in `pool`, or in any pool.
-    pub(crate) fn holds_spare(&self, spare: Spare, pool: Option<PoolId>) -> bool {
-        let is_last = Arc::strong_count(&self.0) == 1;
-        is_last
-            && (self.0.state.get().try_lock())
-                .is_ok_and(|state| state.uses.holds_spare(spare, pool))
+    /// The exec's state, if nothing but this handle can reach it.
+    pub(super) fn lock_if_idle(&self) -> Option<MutexGuard<'_, ExecState>> {
+        (Arc::strong_count(&self.0) == 1).then(|| self.0.state.get().try_lock().ok())?
     }
 
     /// The exec's statistics at the last such call, and now.

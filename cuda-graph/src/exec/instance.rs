@@ -51,6 +51,7 @@ impl Instance {
     /// `built` is the graph of `plan`, which keeps alive what it points at.
     pub(super) fn new(built: &Arc<BuiltGraph>, plan: &Plan, options: &ExecOptions) -> Result<Self> {
         let summary = &built.raw.summary;
+        let search = ShapeSearch::of(plan)?;
         let _awake = plan.keep_awake()?;
         if options.auto_free
             && options.caller_frees.is_none()
@@ -102,7 +103,7 @@ impl Instance {
             updated_to: None,
             stale: BTreeSet::new(),
             shape: Shape::Lanes,
-            search: ShapeSearch::of(plan),
+            search,
         })
     }
 

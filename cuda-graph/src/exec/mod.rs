@@ -37,6 +37,7 @@ mod rebind;
 mod set_launches;
 mod setters;
 mod shape;
+mod spare;
 mod update;
 mod uses;
 

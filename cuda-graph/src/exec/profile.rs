@@ -55,7 +55,7 @@ impl GraphExec {
                 probed(&*shaped(&blanked, state.instance.shape)?, &state.options)?;
             stream.record_event(&origin)?;
             self.device()
-                .run_relaxed(|| state.uses.launch(&plan, instance.raw(), line, [None, None]))?;
+                .run_relaxed(|| state.uses.launch(&plan, instance.raw(), line, None, None))?;
             self.count_launch(state);
             state.uses.retire((instance, probes.clone(), plan.clone()));
             Ok((plan, probes))

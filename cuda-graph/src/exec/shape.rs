@@ -10,10 +10,11 @@ use std::time::Duration;
 
 use super::exec::ExecState;
 use super::instance::Instance;
-use super::measure::LaunchTimer;
+use super::measure::{event_pair, record_on};
+use crate::device::Timeline;
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::plan::{NodeWork, Plan, Shape};
+use crate::plan::{EventPair, NodeWork, Plan, Shape};
 
 /// How many launches in a row are timed, and the most that go by between two such measurements.
 const TIMED: u32 = 3;
@@ -34,8 +35,9 @@ const DRIFT: f64 = 1.25;
 pub(super) struct ShapeSearch {
     /// How many launches go by before the next is timed.
     pause: u32,
-    /// The timer of the measurement under way.
-    timer: Option<LaunchTimer>,
+    /// The events around the timed launches, and how many of the pairs this measurement has used.
+    events: [EventPair; TIMED as usize],
+    timed: usize,
     judge: Judge,
 }
 
@@ -61,16 +63,19 @@ enum Stage {
 
 impl ShapeSearch {
     /// `None` if both shapes of `plan` are the same, or it cannot be built again.
-    pub(super) fn of(plan: &Plan) -> Option<Box<Self>> {
+    pub(super) fn of(plan: &Plan) -> Result<Option<Box<Self>>> {
         let lane_edges = plan.lane_edges();
-        (lane_edges > 0).then(|| {
-            Box::new(Self {
-                // The first launch also uploads the graph, and may be the only one.
-                pause: 1,
-                timer: None,
-                judge: Judge::new(plan.summary().nodes as u32, lane_edges as u32),
-            })
-        })
+        if lane_edges == 0 {
+            return Ok(None);
+        }
+        let pair = || event_pair(plan.device);
+        Ok(Some(Box::new(Self {
+            // The first launch also uploads the graph, and may be the only one.
+            pause: 1,
+            events: [pair()?, pair()?, pair()?],
+            timed: 0,
+            judge: Judge::new(plan.summary().nodes as u32, lane_edges as u32),
+        })))
     }
 
     /// Whether the next launch is timed, or asks for the times of earlier ones.
@@ -79,25 +84,42 @@ impl ShapeSearch {
         self.pause == 0
     }
 
-    /// Counts a launch, and returns the timer for it if it is to be timed.
+    /// Runs `launch`, and times it if it is due for that.
     #[inline]
-    pub(super) fn timer(&mut self) -> Option<&mut LaunchTimer> {
-        if self.pause > 0 {
-            self.pause -= 1;
-            return None;
-        }
-        Some(self.timer.get_or_insert_default()).filter(|timer| timer.launches() < TIMED.into())
+    pub(super) fn watch(
+        &mut self,
+        line: &Timeline,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Some([start, end]) = self.events.get(self.timed).filter(|_| self.is_measuring()) else {
+            self.pause = self.pause.saturating_sub(1);
+            return launch();
+        };
+        record_on(line, start)?;
+        launch()?;
+        // The launch has happened, so a failure now costs only the sample.
+        self.timed += usize::from(line.device().note(record_on(line, end)).is_ok());
+        Ok(())
     }
 
     /// Ends the measurement if its launches have finished, and says whether the exec should leave `shape`.
     fn wants_change(&mut self, shape: Shape) -> bool {
-        let timings = self.timer.as_mut().and_then(|timer| timer.timings().0);
-        let Some(timings) = timings.filter(|timings| timings.count >= TIMED.into()) else {
+        // Launches of one exec finish in their order.
+        let [.., [_, last]] = &self.events;
+        if self.timed < self.events.len() || !matches!(last.is_complete(), Ok(true)) {
+            return false;
+        }
+        self.timed = 0;
+        let times = self
+            .events
+            .each_ref()
+            .map(|[start, end]| end.elapsed_since(start).ok());
+        // Other work on the device can only make a launch slower.
+        let Some(time) = times.into_iter().flatten().min() else {
             return false;
         };
         let changes;
-        (changes, self.pause) = self.judge.after(shape, timings.p50);
-        self.timer = None;
+        (changes, self.pause) = self.judge.after(shape, time);
         changes
     }
 }
@@ -224,7 +246,7 @@ mod tests {
 
     #[test]
     fn lanes_that_no_shape_could_beat_are_never_left() {
-        assert_eq!(changes(100_000, |_| [200, 1000]), []);
+        assert!(changes(100_000, |_| [200, 1000]).is_empty());
     }
 
     #[test]

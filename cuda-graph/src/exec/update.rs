@@ -15,7 +15,7 @@ use crate::error::{Error, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::node_id::NodeId;
 use crate::plan::{Plan, PlanDiff, Shape};
-use crate::record::Recorder;
+use crate::record::{Recorder, RecorderMode};
 use crate::runtime::{cuda, unlinking};
 
 /// What had to be done to bring an [exec](crate#terms) up to date with new work.
@@ -109,7 +109,15 @@ impl GraphExec {
             recorder.step.close(Some(state.uses.footprint()));
             let (changes, kept) = recorder.end_matched();
             let nodes = changes.len();
-            let rebuilt = nodes > 0 && state.apply(Edit::Work(changes), Via::SetNodes)?;
+            let rebuilt = match (nodes > 0).then(|| state.apply(Edit::Work(changes), Via::SetNodes))
+            {
+                // Room cannot be found under the lock. The caller plans the recording, and `run` tries again.
+                Some(Err(error)) if is_device_full(&error) => {
+                    recorder.mode = RecorderMode::Compare(state.plan().clone());
+                    return Ok(None);
+                }
+                result => result.transpose()? == Some(true),
+            };
             if !(kept.is_empty() && state.plan().kept.is_empty()) {
                 state.apply(Edit::Kept(kept), Via::SetNodes)?;
             }

@@ -9,10 +9,8 @@ use smallvec::SmallVec;
 
 use super::description::{Edit, ExecDescription};
 use super::measure::LaunchTimer;
-use crate::device::{
-    Device, ExecOrdering, Footprint, MemoryKind, Point, PoolId, ReleaseAfter, SharedUse, Spare,
-    Timeline,
-};
+use super::shape::ShapeSearch;
+use crate::device::{Device, ExecOrdering, Footprint, Point, ReleaseAfter, SharedUse, Timeline};
 use crate::error::Result;
 use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan, StandIn, UseIndex};
 use crate::raw::OutsideAllocations;
@@ -57,25 +55,6 @@ impl ExecUses {
         &self.footprint
     }
 
-    /// Whether the exec uses memory of the kind `spare` that lives only for graphs, in `pool` or in any.
-    pub(super) fn holds_spare(&self, spare: Spare, pool: Option<PoolId>) -> bool {
-        self.footprint.iter().any(|(resource, usage)| {
-            // An arena shrinks only from its end, and not at all while it sleeps.
-            let is_at_end = || {
-                usage
-                    .iter()
-                    .any(|(span, _)| span.end >= resource.usable_and_held().0)
-            };
-            resource.is_held_by_graphs()
-                && !resource.is_asleep()
-                && pool.is_none_or(|_| resource.pool() == pool)
-                && match resource.kind {
-                    MemoryKind::Arena => spare == Spare::GraphsWithScratch && is_at_end(),
-                    _ => spare == Spare::GraphWithDroppedBuffers,
-                }
-        })
-    }
-
     pub(super) fn last_launch(&self) -> Option<Point> {
         self.ordering.last()
     }
@@ -109,7 +88,8 @@ impl ExecUses {
         plan: &Plan,
         exec: sys::cudaGraphExec_t,
         line: &Arc<Timeline>,
-        timers: [Option<&mut LaunchTimer>; 2],
+        timer: Option<&mut LaunchTimer>,
+        search: Option<&mut ShapeSearch>,
     ) -> Result<()> {
         let LaunchListeners { hosts, events } =
             &*self.listeners.get_or_insert_with(|| plan.listeners());
@@ -122,13 +102,15 @@ impl ExecUses {
             unsafe { cuda!(cudaGraphLaunch(exec, line.raw())) }
                 .inspect_err(|_| hosts.iter().for_each(|host| host.cancel_run()))
         };
+        let watched = || match search {
+            Some(search) => search.watch(line, launch),
+            None => launch(),
+        };
         self.device.run(|| {
-            self.ordering
-                .launch(line, &self.footprint, || match timers {
-                    [None, None] => launch(),
-                    [Some(timer), None] | [None, Some(timer)] => timer.time(line, launch),
-                    [Some(inner), Some(outer)] => outer.time(line, || inner.time(line, launch)),
-                })
+            self.ordering.launch(line, &self.footprint, || match timer {
+                Some(timer) => timer.time(line, watched),
+                None => watched(),
+            })
         })?;
         for event in events {
             event.note_recorded(line.latest());

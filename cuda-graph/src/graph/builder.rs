@@ -66,9 +66,10 @@ impl GraphOptions {
     /// take. Once the budget is spent, a new temporary waits until it can reuse the memory of an
     /// earlier one.
     ///
-    /// The default is twice the most scratch that is live at once, and at least 4 MiB. The budget
-    /// is exceeded if more than that is live at once, or if reusing memory would mean waiting for a
-    /// host function or an event. If memory runs out, the budget becomes 0.
+    /// The default is twice the most scratch that is live at once, and at least 4 MiB. In a pool with a
+    /// limit, it exceeds what is live by at most 1/64 of that limit. The budget is exceeded if more than
+    /// that is live at once, or if reusing memory would mean waiting for a host function or an event. If
+    /// memory runs out, the budget becomes 0.
     pub fn scratch_budget(mut self, bytes: usize) -> Self {
         self.planning.scratch_budget = Some(bytes);
         self
@@ -76,9 +77,9 @@ impl GraphOptions {
 
     /// Gives CUDA a recording's nodes and edges exactly as [`Graph::inspect`] shows them.
     ///
-    /// Otherwise the library adds edges that make a wide graph faster, and keep its scratch within the
-    /// [budget](Self::scratch_budget). It deals the nodes into 32 *lanes*, which are chains, and an exec leaves
-    /// those out again if it runs faster without them. Use this option for code that reads the raw graph.
+    /// Otherwise the library adds edges that keep the scratch within its [budget](Self::scratch_budget), and
+    /// that deal a wide graph into *lanes*: 32 chains, which the driver launches faster. An exec leaves the
+    /// lanes out again if they slow it down, so this option is for code that reads the raw graph.
     pub fn exact(mut self, on: bool) -> Self {
         self.planning.exact = on;
         self

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::ops::Deref;
 
 use super::GraphManager;
-use super::kept::Origin;
+use super::kept::{Freshness, Origin};
 use crate::device::Stream;
 use crate::error::{Result, bail};
 use crate::exec::{GraphExec, Outcome};
@@ -89,12 +89,17 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        let (exec, is_outdated) = self.existing(key)?;
-        if is_outdated {
-            bail!(
+        let (exec, freshness) = self.existing(key)?;
+        match freshness {
+            Freshness::Current => {}
+            Freshness::Outdated => bail!(
                 NotFound,
                 "the last run under this key was in eager mode, so its graph has an older run's values; call run"
-            );
+            ),
+            Freshness::Emptied => bail!(
+                NotFound,
+                "a run under this key has freed its graph's dropped buffers, and has failed or is still under way; call run"
+            ),
         }
         exec.launch(stream)
             .inspect(|()| self.note_used(key, &exec, |_| {}))
@@ -111,20 +116,20 @@ impl<K: Hash + Eq> GraphManager<K> {
         let (exec, _) = self.existing(key)?;
         let outcome = exec.update_or_rebuild(graph)?;
         self.note_used(key, &exec, |kept| {
-            (kept.origin, kept.is_outdated) = (Origin::User, false);
+            (kept.origin, kept.freshness) = (Origin::User, Freshness::Current);
         });
         Ok(outcome)
     }
 
-    /// The exec under `key`, and whether an eager run has outdated it.
-    fn existing<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Result<(GraphExec, bool)>
+    /// The exec under `key`, and whether it is up to date.
+    fn existing<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Result<(GraphExec, Freshness)>
     where
         K: Borrow<Q>,
     {
         let mut store = self.store()?;
         let evictions = store.totals.evictions;
         match store.graphs.get(key) {
-            Some(kept) => Ok((kept.exec.clone(), kept.is_outdated)),
+            Some(kept) => Ok((kept.exec.clone(), kept.freshness)),
             None if self.is_eager() => bail!(
                 NotFound,
                 "the manager has no graph under this key; it is in eager mode, where run makes none"

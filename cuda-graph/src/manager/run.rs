@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 
 use super::GraphManager;
-use super::kept::Origin;
+use super::kept::{Freshness, Origin};
 use crate::device::Stream;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{GraphExec, Outcome};
@@ -25,6 +25,10 @@ impl<K: Hash + Eq> GraphManager<K> {
     /// A graph keeps alive the buffers of its last run. When an allocation finds no room, idle
     /// graphs that this method built are evicted if that could help, and are built again on their
     /// next run.
+    ///
+    /// Unless you hold the exec, a run begins by freeing those of its buffers that you have dropped,
+    /// so that the closure can allocate new ones in their place. If there were any,
+    /// [`get`](Self::get) and [`launch`](Self::launch) find no graph until a run has succeeded.
     ///
     /// A [`NodeId`](crate::NodeId) names a position in the graph, so after a rebuild, ids from
     /// earlier runs may mean other nodes.
@@ -58,10 +62,15 @@ impl<K: Hash + Eq> GraphManager<K> {
         K: Borrow<Q>,
     {
         self.device.expect(stream.device(), "stream")?;
+        let later = self.device.defer_releases();
         let mut store = self.store()?;
         let is_eager = self.is_eager();
         let exec = store.graphs.get_mut(key).map(|kept| {
-            kept.is_outdated |= is_eager;
+            if kept.origin == Origin::Run && kept.exec.let_go_of_dropped_buffers() {
+                kept.freshness = Freshness::Emptied;
+            } else if is_eager && kept.freshness == Freshness::Current {
+                kept.freshness = Freshness::Outdated;
+            }
             kept.exec.clone()
         });
         let unproven = exec.is_none() && self.eager_runs > 0 && {
@@ -73,6 +82,8 @@ impl<K: Hash + Eq> GraphManager<K> {
         if unproven || is_eager {
             store.totals.eager_runs += 1;
             drop(store);
+            // The step may need the memory of the key's graph, which can be evicted only once this has let go.
+            drop((exec, later));
             let mut queue = stream.queue();
             queue.scratch_pool = Some(self.arena.pool());
             queue.rules = self.graph_options.rules;
@@ -80,6 +91,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         }
         let spare = store.recorders.pop();
         drop(store);
+        drop(later);
 
         let mut recorder = match spare {
             Some(recorder) => recorder,
@@ -119,7 +131,7 @@ impl<K: Hash + Eq> GraphManager<K> {
                 plan => exec.run(plan?.into(), stream)?,
             },
         };
-        self.note_used(key, &exec, |kept| kept.is_outdated = false);
+        self.note_used(key, &exec, |kept| kept.freshness = Freshness::Current);
         Ok(outcome)
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use lru::LruCache;
 
 use super::ManagerOptions;
-use super::kept::{KeptExec, ManagerStore, Origin};
+use super::kept::{Freshness, KeptExec, ManagerStore, Origin};
 use super::stats::ManagerStats;
 use crate::device::Device;
 use crate::error::{Result, bail};
@@ -88,6 +88,7 @@ impl<K: Hash + Eq + Send + 'static> GraphManager<K> {
             recorders: Vec::new(),
             totals: ManagerStats::empty(),
             pools: BTreeMap::new(),
+            arena: arena.clone(),
         };
         store.sightings.resize(sightings);
         let store = Arc::new(Mutex::new(store));
@@ -143,7 +144,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     where
         K: Borrow<Q>,
     {
-        self.peek(|store| Some(store.graphs.get(key)?.exec.clone()))
+        self.peek(|store| store.graphs.get(key)?.launchable())
     }
 
     /// Removes the exec under `key`, and returns it. Launches that were already issued still run.
@@ -153,7 +154,7 @@ impl<K: Hash + Eq> GraphManager<K> {
     {
         let (_, kept) = self.peek(|store| store.graphs.pop_entry(key))?;
         self.count_departure(&kept.exec);
-        Some(kept.exec)
+        kept.launchable()
     }
 
     /// Removes every graph.
@@ -220,7 +221,7 @@ impl<K: Hash + Eq> GraphManager<K> {
         let kept = KeptExec {
             exec,
             origin,
-            is_outdated: false,
+            freshness: Freshness::Current,
         };
         let mut gone = store.graphs.push(key, kept);
         if store.graphs.len() > self.capacity {

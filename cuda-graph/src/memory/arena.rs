@@ -1,12 +1,30 @@
 //! The memory that graphs share for their scratch, and putting it to sleep.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::pages::page_size;
-use super::{ArenaRange, MemoryPool};
+use super::{ArenaRange, Eviction, MemoryPool};
 use crate::device::{Device, MemoryKind, Point, Points, PoolId, Resource, Spare, SpareHolder};
 use crate::error::{Result, bail};
 use crate::runtime::{lock, lock_unless_forked};
+
+/// Where memory is short, scratch takes one part in this many of it to keep its parallelism, and no more.
+const SLACK_SHARE: usize = 64;
+
+/// One graph's arena takes blocks up to one part in this many of the device's memory, since those are quick to get.
+const BLOCKS_SHARE: usize = 1024;
+
+/// A shared arena takes blocks while they come to less than one part in this many of a page.
+const TINY_SHARE: usize = 64;
+
+/// New memory that a graph's scratch needs.
+#[derive(Clone, Copy)]
+pub(crate) struct ScratchNeed {
+    pub(crate) bytes: usize,
+    /// The most bytes that the graph has had live at once so far, or `None` if it is finished.
+    pub(crate) peak_so_far: Option<usize>,
+}
 
 /// The device memory that holds graphs' temporary buffers, their [scratch](crate::Queue::scratch).
 /// Graphs that do not need to run at the same time can share one arena.
@@ -34,15 +52,16 @@ use crate::runtime::{lock, lock_unless_forked};
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 ///
-/// An arena takes memory in pages of 2 MiB. While it is so small that whole pages would waste much,
-/// which is never the case above 6.4 MiB, it takes blocks from its pool instead. On a device
-/// without virtual memory it always takes blocks, and then holds more if small graphs are made
-/// before large ones.
+/// An arena takes memory in pages of 2 MiB, except that its first 32 KiB may be blocks from its
+/// pool. On a device without virtual memory it always takes blocks, and then holds more if small graphs are made before large ones.
 #[derive(Clone)]
 pub struct Arena(Arc<ArenaInner>);
 
 struct ArenaInner {
     pool: MemoryPool,
+    is_for_one_graph: bool,
+    /// Whether one of its graphs has been evicted for its scratch.
+    is_short: AtomicBool,
     state: Mutex<ArenaState>,
 }
 
@@ -61,23 +80,21 @@ struct ArenaState {
 impl Arena {
     /// Creates an empty arena, whose memory counts against the limit of `pool`.
     pub fn new(pool: &MemoryPool) -> Self {
-        let inner = Arc::new(ArenaInner {
-            pool: pool.clone(),
-            state: Mutex::default(),
-        });
-        pool.device().add_spare_holder(&inner);
-        Self(inner)
+        let arena = Self::of(pool, false);
+        pool.device().add_spare_holder(&arena.0);
+        arena
     }
 
-    /// An arena for one graph, which has nothing to gain from a range of addresses.
     pub(crate) fn for_one_graph(pool: &MemoryPool) -> Self {
-        let state = Mutex::new(ArenaState {
-            only_blocks: true,
-            ..ArenaState::default()
-        });
+        Self::of(pool, true)
+    }
+
+    fn of(pool: &MemoryPool, is_for_one_graph: bool) -> Self {
         Self(Arc::new(ArenaInner {
             pool: pool.clone(),
-            state,
+            is_for_one_graph,
+            is_short: AtomicBool::new(false),
+            state: Mutex::default(),
         }))
     }
 
@@ -103,7 +120,7 @@ impl Arena {
     }
 
     /// Puts the arena to sleep: waits for the launches of its graphs, and gives its pages back to
-    /// the device. It keeps the few blocks that it took from its pool.
+    /// the device. It keeps any blocks that it took from its pool.
     ///
     /// Until the arena is [woken](Self::wake), launching or making a graph that has scratch in it
     /// fails with [`Asleep`](crate::ErrorKind::Asleep). The library does not see launches of a raw
@@ -173,23 +190,44 @@ impl Arena {
         state.check_awake().map(|()| state.blocks.clone())
     }
 
-    /// The range, if that is a better place than a new block for `bytes` more of a graph's scratch.
-    pub(crate) fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
+    /// How much more than its peak a graph's scratch may take by default, if memory is known to be short.
+    pub(crate) fn slack(&self) -> Option<usize> {
+        let pool = &self.pool().0;
+        let is_short = pool.limit != usize::MAX || self.0.is_short.load(Ordering::Relaxed);
+        is_short.then(|| pool.capacity() / SLACK_SHARE)
+    }
+
+    /// Makes later graphs take little more than they need, so that they are not evicted in their turn.
+    pub(crate) fn note_eviction(&self) {
+        self.0.is_short.store(true, Ordering::Relaxed);
+    }
+
+    /// The range, if that is a better place for `need` than a new block.
+    pub(crate) fn range_for(&self, need: ScratchNeed) -> Result<Option<Arc<ArenaRange>>> {
         let mut state = self.state()?;
         state.check_awake()?;
-        if state.only_blocks || state.uses_range() {
+        if state.only_blocks || state.range.is_some() {
             return Ok(state.range.clone());
         }
         let Some(page) = page_size(self.device())? else {
             return Ok(None);
         };
-        // Blocks will do while pages would hold a quarter more than they.
-        let in_blocks = bytes + state.blocks.iter().map(|block| block.bytes).sum::<usize>();
-        if in_blocks + in_blocks / 4 < bytes.next_multiple_of(page) {
+        let in_blocks = need.bytes + state.blocks.iter().map(|block| block.bytes).sum::<usize>();
+        let takes_block = if self.0.is_for_one_graph {
+            // Larger temporaries cannot lie across the blocks of smaller ones, so those may come to be wasted.
+            let most = self.device().properties().totalGlobalMem / BLOCKS_SHARE;
+            (need.peak_so_far).is_none_or(|peak| in_blocks <= page + peak.min(most))
+        } else {
+            // A limit would count the blocks of all its graphs together.
+            in_blocks < page / TINY_SHARE && self.pool().0.limit == usize::MAX
+        };
+        if takes_block {
             return Ok(None);
         }
-        if state.range.is_none() {
-            state.range = ArenaRange::reserve(self.pool(), page)?;
+        // Nothing could hold more, and a request that is bound to fail must not cost the arena its range.
+        if need.bytes <= ArenaRange::most_bytes(self.pool()) {
+            state.range =
+                ArenaRange::reserve(self.pool(), page, need.bytes, self.0.is_for_one_graph)?;
             state.only_blocks = state.range.is_none();
             if let (Some(range), Some(name)) = (&state.range, &state.name) {
                 range.resource.set_name(name);
@@ -198,10 +236,8 @@ impl Arena {
         Ok(state.range.clone())
     }
 
-    pub(crate) fn add_block(&self, bytes: usize) -> Result<Arc<Resource>> {
-        let block = self
-            .pool()
-            .allocate(self.device().service()?, bytes, MemoryKind::Arena)?;
+    pub(crate) fn add_block(&self, bytes: usize, eviction: Eviction) -> Result<Arc<Resource>> {
+        let block = self.pool().allocate_for_arena(bytes, eviction)?;
         block.leave_to_graphs();
         let mut state = self.state()?;
         state.check_awake()?;

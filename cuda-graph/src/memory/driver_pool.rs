@@ -72,7 +72,7 @@ impl DriverPool {
             }
         };
         let raw = device.run_relaxed(|| {
-            (device.properties().memoryPoolsSupported != 0)
+            (device.properties().memoryPoolsSupported != 0 && !options.is_plain)
                 .then(create)
                 .transpose()
         })?;

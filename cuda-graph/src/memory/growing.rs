@@ -142,7 +142,7 @@ impl<T: Pod> GrowingBuffer<T> {
                 });
             saved.inspect_err(|_| self.resource.set_asleep(false))?;
             // SAFETY: it refuses new work, and the rest has finished.
-            unsafe { self.range.shrink_to(0) };
+            unsafe { self.range.shrink_to(0, 0) };
         }
         if contents == Contents::Discard {
             self.host_copy = None;
@@ -170,7 +170,7 @@ impl<T: Pod> GrowingBuffer<T> {
             // SAFETY: both hold its length. It still refuses work, and a failed copy is not running.
             unsafe {
                 self.copy_and_wait(copy, &self.resource)
-                    .inspect_err(|_| self.range.shrink_to(0))
+                    .inspect_err(|_| self.range.shrink_to(0, 0))
             }?;
         }
         self.resource.set_asleep(false);

@@ -102,7 +102,8 @@ impl<T: Pod> ManagedBuffer<T> {
         // It takes no device memory until it is touched, so no graph is in its way.
         let request = MemoryRequest {
             pool: None,
-            could_fit: &|| false,
+            growing: None,
+            could_fit: &|_| false,
         };
         let address = match bytes {
             0 => 0,

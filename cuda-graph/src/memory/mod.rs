@@ -6,7 +6,7 @@
 //! When the last owner of a pooled resource goes, its memory becomes a *block* on a free list. The block keeps
 //! its slot in the tracker, so its next owner is ordered after the last one's work.
 //!
-//! A growing buffer, and an arena that is not small, lie in a *reserved range* of addresses instead (`range.rs`).
+//! A growing buffer, and an arena that graphs share, lie in a *reserved range* of addresses instead (`range.rs`).
 //! Pages are mapped behind its start as it grows, and unmapped when it shrinks or sleeps. They count against a
 //! pool's limit as blocks do.
 //!
@@ -50,6 +50,7 @@ mod wrapped;
 pub(crate) use access::sealed;
 pub use access::{Source, Target};
 pub use arena::Arena;
+pub(crate) use arena::ScratchNeed;
 pub(crate) use arena_range::{ArenaRange, Lease};
 pub use buffer::DeviceBuffer;
 pub(crate) use element::{ALIGNMENT, byte_len};
@@ -59,6 +60,7 @@ pub use guard::{ReadGuard, WriteGuard};
 pub use managed::{Advice, Location, ManagedBuffer};
 pub use pinned::PinnedBuffer;
 pub(crate) use pinned_cache::{allocate_pinned, snapshot};
+pub(crate) use pool::Eviction;
 pub use pool::MemoryPool;
 pub use pool_options::{PoolOptions, PoolStats};
 pub(crate) use region::{MemoryRef, Region, SharedRef};

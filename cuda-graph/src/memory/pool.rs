@@ -11,8 +11,8 @@ use super::free_list::capacity_for;
 use super::pool_inventory::{InventoryState, PoolInventory};
 use super::{DeviceBuffer, PoolOptions, PoolStats, byte_len, pinned_cache};
 use crate::device::{
-    Block, Device, MemoryKind, MemoryRequest, PerDevice, PoolId, Resource, Spare, SpareHolder,
-    Stream, Timeline, is_device_full,
+    Block, Device, IdleScratch, MemoryKind, MemoryRequest, PerDevice, PoolId, Resource, Spare,
+    SpareHolder, Stream, Timeline, is_device_full,
 };
 use crate::error::{Error, ErrorKind, Result, bail};
 
@@ -55,6 +55,32 @@ pub(super) struct PoolInner {
     #[cfg(unix)]
     pub(super) descriptor: Option<super::sharing::Sharing>,
     pub(super) inventory: &'static PoolInventory,
+}
+
+/// Whether graphs may be evicted to make room. They may not for memory that would only be nice to have.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Eviction {
+    Allowed,
+    Forbidden,
+}
+
+/// What a call wants of a pool.
+#[derive(Clone, Copy)]
+pub(super) struct Demand {
+    pub(super) bytes: usize,
+    pub(super) eviction: Eviction,
+    /// If an arena's range is to grow to that size: its slot, and the bytes that it has.
+    pub(super) growing: Option<(u32, usize)>,
+}
+
+impl Demand {
+    fn of(bytes: usize, eviction: Eviction) -> Self {
+        Self {
+            bytes,
+            eviction,
+            growing: None,
+        }
+    }
 }
 
 impl MemoryPool {
@@ -129,7 +155,7 @@ impl MemoryPool {
     )]
     pub fn alloc<T: Pod>(&self, stream: &Stream, len: usize) -> Result<DeviceBuffer<T>> {
         self.0.device.expect(stream.device(), "stream")?;
-        self.allocate(stream.ready()?, byte_len::<T>(len)?, MemoryKind::Device)
+        self.allocate(stream.ready()?, byte_len::<T>(len)?)
             .map(DeviceBuffer::of)
     }
 
@@ -168,13 +194,19 @@ impl MemoryPool {
         self.0.inventory.id()
     }
 
-    #[inline]
-    pub(crate) fn allocate(
+    /// Allocates a block for an arena. It lives long, so rounding it up would gain nothing.
+    pub(super) fn allocate_for_arena(
         &self,
-        line: &Arc<Timeline>,
         bytes: usize,
-        kind: MemoryKind,
+        eviction: Eviction,
     ) -> Result<Arc<Resource>> {
+        let (line, demand) = (self.device().service()?, Demand::of(bytes, eviction));
+        let block = self.0.allocate_slowly(line, demand, true)?;
+        Ok(block.occupy(MemoryKind::Arena, bytes, self.0.inventory))
+    }
+
+    #[inline]
+    pub(crate) fn allocate(&self, line: &Arc<Timeline>, bytes: usize) -> Result<Arc<Resource>> {
         let pool = &self.0;
         if bytes == 0 {
             let empty = Resource::of_owner(pool.device, MemoryKind::Device, 0, 0, ());
@@ -198,10 +230,9 @@ impl MemoryPool {
         };
         let block = match cached {
             Some(block) => block,
-            // An arena's block lives long, so rounding it up would gain nothing.
-            None => pool.allocate_slowly(line, bytes, kind == MemoryKind::Arena)?,
+            None => pool.allocate_slowly(line, Demand::of(bytes, Eviction::Allowed), false)?,
         };
-        Ok(block.occupy(kind, bytes, pool.inventory))
+        Ok(block.occupy(MemoryKind::Device, bytes, pool.inventory))
     }
 }
 
@@ -215,15 +246,35 @@ impl PoolInner {
     pub(super) fn with_room<T>(
         &self,
         bytes: usize,
+        attempt: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
+        self.with_room_for(Demand::of(bytes, Eviction::Allowed), attempt)
+    }
+
+    pub(super) fn with_room_for<T>(
+        &self,
+        demand: Demand,
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
-        let could_fit = || {
-            let own = self.inventory.lock().live_bytes();
-            let all = PoolInventory::sum_on(self.device, InventoryState::live_bytes);
-            own + bytes <= self.limit && all + bytes <= self.device.properties().totalGlobalMem
+        let (bytes, id) = (demand.bytes, self.inventory.id());
+        let could_fit = |idle: Option<&IdleScratch>| {
+            let (figure, held): (fn(&InventoryState) -> usize, _) = match idle {
+                Some(_) => (|state| state.in_use, demand.growing.map_or(0, |one| one.1)),
+                None => (InventoryState::live_bytes, 0),
+            };
+            let fits = |in_use: usize, pool, most: usize| {
+                let freed = held + idle.map_or(0, |idle| idle.bytes(pool));
+                in_use.saturating_sub(freed) + bytes <= most
+            };
+            let own = figure(&self.inventory.lock());
+            let all = PoolInventory::sum_on(self.device, figure);
+            demand.eviction == Eviction::Allowed
+                && fits(own, Some(id), self.limit)
+                && fits(all, None, self.device.properties().totalGlobalMem)
         };
         let request = MemoryRequest {
-            pool: Some(self.inventory.id()),
+            pool: Some(id),
+            growing: demand.growing.map(|one| one.0),
             could_fit: &could_fit,
         };
         let result = if bytes <= self.capacity() {
@@ -235,9 +286,9 @@ impl PoolInner {
     }
 
     #[cold]
-    fn allocate_slowly(&self, line: &Arc<Timeline>, bytes: usize, exact: bool) -> Result<Block> {
-        let mut exact = exact || !self.caches;
-        self.with_room(bytes, || {
+    fn allocate_slowly(&self, line: &Arc<Timeline>, demand: Demand, exact: bool) -> Result<Block> {
+        let (bytes, mut exact) = (demand.bytes, exact || !self.caches);
+        self.with_room_for(demand, || {
             self.claim(bytes)?;
             let found = match self.idle_block(line, bytes) {
                 Some(block) => Ok((block, true)),
@@ -339,6 +390,16 @@ impl Device {
         DEFAULTS
             .get(*self, |_| OnceCell::new())
             .get_or_try_init(|| MemoryPool::new(self))
+    }
+
+    /// A pool whose blocks come from `cudaMalloc`, for the few things that must lie in such memory.
+    pub(crate) fn plain_pool(&self) -> Result<&'static MemoryPool> {
+        static PLAIN: PerDevice<OnceCell<MemoryPool>> = PerDevice::new();
+        let mut options = PoolOptions::new();
+        options.is_plain = true;
+        PLAIN
+            .get(*self, |_| OnceCell::new())
+            .get_or_try_init(|| MemoryPool::with_options(self, options))
     }
 
     /// The bytes that buffers and arenas hold, over all the library's pools on this device.

@@ -8,6 +8,8 @@ pub struct PoolOptions {
     pub(super) release_threshold: usize,
     pub(super) free_list: Option<bool>,
     pub(super) shareable: bool,
+    /// Whether to do without a pool of the driver's.
+    pub(super) is_plain: bool,
 }
 
 impl Default for PoolOptions {
@@ -17,6 +19,7 @@ impl Default for PoolOptions {
             release_threshold: usize::MAX,
             free_list: None,
             shareable: false,
+            is_plain: false,
         }
     }
 }
@@ -33,6 +36,9 @@ impl PoolOptions {
     ///
     /// What the pool [holds](crate::PoolStats::reserved) of the device can be more, since the driver takes memory in
     /// blocks of tens of MiB, and freed buffers are cached.
+    ///
+    /// A graph's scratch counts as it would eagerly: with the most bytes that are in use at one time. As between
+    /// buffers, the gaps between temporaries do not count.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.limit = bytes;
         self

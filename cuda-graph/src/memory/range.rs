@@ -26,6 +26,8 @@ struct RangeState {
     mappings: Vec<Mapping>,
     /// The bytes that may be used.
     usable: usize,
+    /// What the pool counts as in use for them.
+    counted: usize,
     held_by_graphs: bool,
 }
 
@@ -45,6 +47,7 @@ impl ReservedRange {
         let state = RangeState {
             mappings: Vec::new(),
             usable: 0,
+            counted: 0,
             held_by_graphs: kind == MemoryKind::Arena,
         };
         let range = Arc::new(Self {
@@ -60,13 +63,22 @@ impl ReservedRange {
 
     /// Makes at least the first `bytes` usable. After an error nothing has changed.
     ///
-    /// It looks for no memory elsewhere, so it may be called under a lock.
+    /// The pool counts whole pages, or many small buffers would hold far more than its limit. This looks for no
+    /// memory elsewhere, so it may be called under a lock.
     pub(super) fn grow_to(&self, bytes: usize) -> Result<()> {
+        self.grow_counting(bytes, bytes.next_multiple_of(self.page))
+    }
+
+    /// [`grow_to`](Self::grow_to), after which the pool counts at least `counted` bytes for the range.
+    pub(super) fn grow_counting(&self, bytes: usize, counted: usize) -> Result<()> {
         let mut state = lock(&self.state);
-        if bytes <= state.usable {
+        if bytes <= state.usable && counted <= state.counted {
             return Ok(());
         }
-        let more = self.counted(bytes) - self.counted(state.usable);
+        let (bytes, more) = (
+            bytes.max(state.usable),
+            counted.saturating_sub(state.counted),
+        );
         let pool = &self.pool.0;
         pool.claim(more)?;
         let before = self.mapped(&state);
@@ -74,7 +86,7 @@ impl ReservedRange {
             .map(before, bytes)
             .inspect_err(|_| pool.inventory.lock().in_use -= more)?;
         state.mappings.extend(mappings);
-        state.usable = bytes;
+        (state.usable, state.counted) = (bytes, state.counted + more);
         let mut accounts = pool.inventory.lock();
         accounts.mapped += self.mapped(&state) - before;
         accounts.peak = accounts.peak.max(accounts.in_use);
@@ -113,20 +125,20 @@ impl ReservedRange {
         Ok(mappings)
     }
 
-    /// Gives back what it can of the memory above the first `bytes`.
+    /// Gives back what it can of the memory above the first `bytes`, and has the pool count at most `counted`.
     ///
     /// # Safety
     /// No work uses that memory, and none will until it has grown again.
-    pub(super) unsafe fn shrink_to(&self, bytes: usize) {
+    pub(super) unsafe fn shrink_to(&self, bytes: usize, counted: usize) {
         let mut state = lock(&self.state);
         let (before, usable) = (self.mapped(&state), state.usable.min(bytes));
-        let fewer = self.counted(state.usable) - self.counted(usable);
+        let fewer = state.counted.saturating_sub(counted);
         let end = self.reservation.address + bytes;
         let kept = state
             .mappings
             .partition_point(|mapping| mapping.addresses.start < end);
         state.mappings.truncate(kept);
-        state.usable = usable;
+        (state.usable, state.counted) = (usable, state.counted - fewer);
         self.count_held_by_graphs(&state, -(fewer as isize));
         let mut accounts = self.pool.0.inventory.lock();
         accounts.mapped -= before - self.mapped(&state);
@@ -137,17 +149,7 @@ impl ReservedRange {
     pub(super) fn leave_to_graphs(&self) {
         let mut state = lock(&self.state);
         state.held_by_graphs = true;
-        self.count_held_by_graphs(&state, self.counted(state.usable) as isize);
-    }
-
-    /// What the pool counts as in use while `usable` bytes may be used.
-    fn counted(&self, usable: usize) -> usize {
-        // A buffer counts whole pages, or many small ones would hold far more than their pool's limit. An arena
-        // does not, so that scratch which fits eagerly fits in a graph.
-        match self.kind {
-            MemoryKind::Arena => usable,
-            _ => usable.next_multiple_of(self.page),
-        }
+        self.count_held_by_graphs(&state, state.counted as isize);
     }
 
     fn count_held_by_graphs(&self, state: &RangeState, change: isize) {
@@ -178,6 +180,6 @@ impl Backing for ReservedRange {
 impl Drop for ReservedRange {
     fn drop(&mut self) {
         // SAFETY: its resource has a share of it, which is released only after the last use has finished.
-        unsafe { self.shrink_to(0) };
+        unsafe { self.shrink_to(0, 0) };
     }
 }

@@ -10,7 +10,8 @@
 //! 3. `verify.rs`, in debug builds, checks the result.
 //!
 //! A capture, and foreign work that uses scratch, need edges and addresses before the recording ends. So
-//! the passes can be run on the nodes so far, and later go on from there. They never revise an address.
+//! the passes can be run on the nodes so far, and later go on from there. They never revise an address that
+//! CUDA or foreign work has been given.
 //!
 //! `emit.rs` builds CUDA's graph from a plan, `patch/` compares two plans, and `uses.rs` sums up what a plan uses.
 //! The passes make no CUDA call, and get memory through [`ScratchMemory`], so they are tested without CUDA.
@@ -43,5 +44,5 @@ pub(crate) use plan::{
     ScratchLayout, ScratchRequest, Vertex,
 };
 pub(crate) use planner::{PlanOptions, Planner};
-pub(crate) use scratch::ArenaShare;
+pub(crate) use scratch::{ArenaPart, ArenaShare};
 pub(crate) use uses::{LaunchListeners, MemoryKey};

@@ -1,12 +1,15 @@
 //! [`Planner`], which runs the passes in their order.
 
 use super::edges::EdgePass;
-use super::scratch::{AddressMap, Budget, ScratchMemory, ScratchPass};
+use super::scratch::{AddressMap, Budget, Layout, ScratchMemory, ScratchPass};
 use super::verify::debug_verify;
-use super::{Checkpoint, MemoryKey, Plan, ScratchLayout};
+use super::{Checkpoint, EdgeOrigin, MemoryKey, Plan, ScratchLayout};
 use crate::error::{ErrorKind, Result};
-use crate::memory::Arena;
+use crate::memory::{Arena, Eviction};
 use crate::op::{Arg, regions};
+
+/// The size of an arena's pages. A tighter layout is worth looking for only if it could save one.
+const PAGE: usize = 2 << 20;
 
 /// What the user has said about the edges that the library may add.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,12 +53,8 @@ impl<M: ScratchMemory> Planner<M> {
         checkpoints: &[Checkpoint],
     ) -> Result<()> {
         plan.layout.checkpoints.extend_from_slice(checkpoints);
-        self.scratch.keeps_addresses = true;
-        let result = checkpoints
-            .iter()
-            .try_for_each(|&end| self.run_passes(plan, Some(end)));
-        self.scratch.keeps_addresses = false;
-        result
+        self.follow_earlier_layout(plan, checkpoints.iter().copied().map(Some))?;
+        self.scratch.assign(plan, false, Eviction::Allowed)
     }
 
     /// Plans the nodes up to `end`, while the recording goes on.
@@ -87,35 +86,104 @@ impl<M: ScratchMemory> Planner<M> {
         Ok(())
     }
 
-    /// If the scratch does not fit, this starts again and reuses all the memory that it can.
+    /// Runs the passes, and gets the memory. No graph is evicted for that while a tighter layout could do.
     fn run_in_the_memory_there_is(
         &mut self,
         plan: &mut Plan,
         end: Option<Checkpoint>,
     ) -> Result<()> {
-        match self.run_passes(plan, end) {
-            Err(error)
-                if error.kind() == ErrorKind::OutOfMemory
-                    && self.scratch.start_again_with_least_memory() =>
-            {
-                self.edges = EdgePass::default();
-                plan.joins.clear();
-                for node in &mut plan.nodes {
-                    node.edges.clear();
-                }
-                let passed = std::mem::take(&mut plan.layout.checkpoints);
-                self.plan_as_before(plan, &passed)?;
-                self.run_passes(plan, end)
-            }
-            result => result,
+        self.run_passes(plan, end)?;
+        let (is_last, budget) = (end.is_none(), self.scratch.budget);
+        let addresses = &self.scratch.addresses;
+        let excess = addresses.used().saturating_sub(self.scratch.peak());
+        let is_over_slack = addresses.memory.slack().is_some_and(|slack| excess > slack);
+        let mut may_tighten = excess > 0 && !matches!(budget, Budget::Exact | Budget::Capture);
+        if may_tighten
+            && is_over_slack
+            && (budget == Budget::Default || (budget == Budget::Least && is_last))
+        {
+            self.pack_tightly(plan, end)?;
+            may_tighten = false;
+        } else if excess > 0 && is_last && budget != Budget::Capture {
+            self.pack_if_it_costs_no_edge(plan)?;
         }
+        if may_tighten {
+            match self.scratch.assign(plan, is_last, Eviction::Forbidden) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    self.pack_tightly(plan, end)?
+                }
+                result => return result,
+            }
+        }
+        self.scratch.assign(plan, is_last, Eviction::Allowed)
+    }
+
+    /// Takes as little memory as it can from now on, whatever edges that needs.
+    fn pack_tightly(&mut self, plan: &mut Plan, end: Option<Checkpoint>) -> Result<()> {
+        self.scratch.budget = Budget::Least;
+        let addresses = &self.scratch.addresses;
+        let now = addresses.beyond_blocks(addresses.ranges());
+        match self.scratch.packed(plan, false) {
+            Some(packed) if addresses.beyond_blocks(&packed) < now => {
+                self.change_layout(plan, packed, end)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Closes the gaps in a finished plan's scratch, if that saves a page and nothing has to wait for it.
+    fn pack_if_it_costs_no_edge(&mut self, plan: &mut Plan) -> Result<()> {
+        let has_reuse_edges = |plan: &Plan| {
+            let mut edges = plan.nodes.iter().flat_map(|node| &node.edges);
+            edges.any(|edge| edge.origin == EdgeOrigin::Reuse)
+        };
+        let addresses = &self.scratch.addresses;
+        let pages = |layout: &Layout| addresses.beyond_blocks(layout).div_ceil(PAGE);
+        let fewest = addresses.not_in_blocks(self.scratch.peak()).div_ceil(PAGE);
+        let now = pages(addresses.ranges());
+        if now > fewest
+            && !has_reuse_edges(plan)
+            && let Some(packed) = self.scratch.packed(plan, true)
+            && pages(&packed) < now
+        {
+            let loose = addresses.ranges().clone();
+            self.change_layout(plan, packed, None)?;
+            if has_reuse_edges(plan) {
+                self.change_layout(plan, loose, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the scratch pass again up to `end`, which gives `layout` the edges that it needs.
+    fn change_layout(
+        &mut self,
+        plan: &mut Plan,
+        layout: Layout,
+        end: Option<Checkpoint>,
+    ) -> Result<()> {
+        for node in &mut plan.nodes {
+            node.edges.retain(|edge| edge.origin != EdgeOrigin::Reuse);
+        }
+        self.scratch.start_again(layout);
+        let passed = plan.layout.checkpoints.clone();
+        self.follow_earlier_layout(plan, passed.into_iter().map(Some).chain([end]))
+    }
+
+    fn follow_earlier_layout(
+        &mut self,
+        plan: &mut Plan,
+        mut ends: impl Iterator<Item = Option<Checkpoint>>,
+    ) -> Result<()> {
+        self.scratch.keeps_addresses = true;
+        let result = ends.try_for_each(|end| self.run_passes(plan, end));
+        self.scratch.keeps_addresses = false;
+        result
     }
 
     fn run_passes(&mut self, plan: &mut Plan, end: Option<Checkpoint>) -> Result<()> {
         self.edges
             .run(plan, end.map_or(plan.nodes.len(), |end| end.nodes));
-        self.scratch.run(plan, &mut self.edges, end)?;
-        plan.layout.leased_range = self.scratch.addresses.leased_range();
-        Ok(())
+        self.scratch.run(plan, &mut self.edges, end)
     }
 }

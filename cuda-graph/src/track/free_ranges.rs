@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Span, Stamps, count_steps};
 
-/// The most ranges that one search looks at, unless it is thorough.
+/// The most ranges that one search looks at.
 const MOST_SEARCHED: usize = 256;
 
 /// A stretch of memory that is handed out from the bottom up.
@@ -27,8 +27,6 @@ pub(crate) struct Wanted {
     pub(crate) len: usize,
     /// How far the range may reach above its segment's top.
     pub(crate) most_growth: usize,
-    /// Whether to look at every free range, however many there are.
-    pub(crate) is_thorough: bool,
 }
 
 /// Free stretches, each with the nodes that its next user must come after.
@@ -66,17 +64,17 @@ impl FreeRanges {
 
     /// For each range that a search would look at, the last of its users.
     pub(crate) fn last_users(&self) -> impl Iterator<Item = u32> {
-        self.searched(MOST_SEARCHED)
+        self.searched()
             .filter_map(|(_, users)| users.last().copied())
     }
 
-    fn searched(&self, most: usize) -> impl Iterator<Item = (&SegmentRange, &Stamps<u32>)> {
+    fn searched(&self) -> impl Iterator<Item = (&SegmentRange, &Stamps<u32>)> {
         let start = self
             .next
-            .filter(|_| self.users.len() > most)
+            .filter(|_| self.users.len() > MOST_SEARCHED)
             .unwrap_or(SegmentRange::at(0, 0));
         let all = self.users.range(start..).chain(self.users.range(..start));
-        all.take(most).inspect(|_| count_steps(1))
+        all.take(MOST_SEARCHED).inspect(|_| count_steps(1))
     }
 
     /// The lowest range whose earlier users are all `over`.
@@ -89,11 +87,6 @@ impl FreeRanges {
         wanted: Wanted,
         over: impl Fn(u32) -> bool,
     ) -> Option<SegmentRange> {
-        let most = if wanted.is_thorough {
-            usize::MAX
-        } else {
-            MOST_SEARCHED
-        };
         let is_over = |users: &Stamps<u32>| users.iter().all(|&user| over(user));
         let sized = |segment, start| SegmentRange {
             segment,
@@ -101,7 +94,7 @@ impl FreeRanges {
         };
         let mut run = SegmentRange::at(0, 0);
         let hole = self
-            .searched(most)
+            .searched()
             .filter(|(_, users)| is_over(users))
             .find_map(|(&free, _)| {
                 if (free.segment, free.span.start) == (run.segment, run.span.end) {
@@ -118,7 +111,7 @@ impl FreeRanges {
                 .users
                 .range(SegmentRange::at(index, 0)..SegmentRange::at(index + 1, 0))
                 .rev();
-            for (free, users) in from_top.take(most) {
+            for (free, users) in from_top.take(MOST_SEARCHED) {
                 count_steps(1);
                 if free.span.end != start || segment.top - start >= wanted.len || !is_over(users) {
                     break;
@@ -167,7 +160,6 @@ mod tests {
             let wanted = Wanted {
                 len,
                 most_growth: usize::MAX,
-                is_thorough: false,
             };
             let range = self.find(segments, wanted, over)?;
             self.take(range, &mut Vec::new());

@@ -5,11 +5,14 @@ use cuda_graph::{Error, GraphBuilder, Strides, sys};
 
 use cuda_graph_sim::Fault;
 
+use cuda_graph_sim::Config;
+
 use crate::rig::test;
+use crate::support::on_machine;
 
 #[test]
 fn an_arena_lets_go_of_blocks_that_its_graphs_have_outgrown() {
-    test(|rig| {
+    on_machine(Config::default().without_virtual_memory(), |rig| {
         const STEP: usize = 1024;
         const STEPS: usize = 40;
         let stream = rig.stream();

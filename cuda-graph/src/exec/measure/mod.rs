@@ -17,4 +17,4 @@ pub use profile::{NodeTime, Profile};
 pub use samples::{Timings, Trend};
 pub(crate) use stats::ExecCounters;
 pub use stats::ExecStats;
-pub(crate) use timer::{LaunchTimer, event_pair};
+pub(crate) use timer::{LaunchTimer, event_pair, record_on};

@@ -49,7 +49,7 @@ pub struct Timings {
 
 #[derive(Clone, Default)]
 pub(crate) struct DurationSamples {
-    pub(super) count: u64,
+    count: u64,
     total: Duration,
     recent: VecDeque<Duration>,
 }

@@ -28,8 +28,7 @@ impl LaunchTimer {
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         self.collect_finished();
-        // SAFETY: the event is ours, and the caller names the stream.
-        let record = |event: &Event| unsafe { cuda!(cudaEventRecord(event.as_raw(), line.raw())) };
+        let record = |event: &Event| record_on(line, event);
         let events = match self.spare.pop() {
             None if self.pending.len() < MOST_PENDING => Some(event_pair(line.device())?),
             spare => spare,
@@ -46,13 +45,8 @@ impl LaunchTimer {
         Ok(())
     }
 
-    /// How many launches have a time, or will once they have finished.
-    pub(crate) fn launches(&self) -> u64 {
-        self.gpu.count + self.pending.len() as u64
-    }
-
     /// The time on the GPU, and the host's time in the launch call.
-    pub(crate) fn timings(&mut self) -> (Option<Timings>, Option<Timings>) {
+    pub(super) fn timings(&mut self) -> (Option<Timings>, Option<Timings>) {
         self.collect_finished();
         (self.gpu.timings(), self.enqueue.timings())
     }
@@ -72,4 +66,10 @@ impl LaunchTimer {
 
 pub(crate) fn event_pair(device: Device) -> Result<EventPair> {
     Ok([Event::with_timing(&device)?, Event::with_timing(&device)?])
+}
+
+/// Records an event that only its owner ever asks about, as a part of a launch on `line`.
+pub(crate) fn record_on(line: &Timeline, event: &Event) -> Result<()> {
+    // SAFETY: the event is ours, and the caller names the stream.
+    unsafe { cuda!(cudaEventRecord(event.as_raw(), line.raw())) }
 }

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use crate::device::{Device, MemoryKind, Resource, SharedUse};
+use crate::device::{Allocation, Device, MemoryKind, Resource, SharedUse};
 use crate::error::Result;
 use crate::kernel::{Builtin, Dim3, Kernel, LaunchConfig};
 use crate::memory::{Region, allocate_pinned};
@@ -95,10 +95,20 @@ impl StandIn {
     }
 }
 
-/// A sink that a node can be set to in place of `operand`. CUDA allows only memory on the same side.
+/// A sink that a node can be set to in place of `operand`. CUDA allows only memory on the same side, and a copy
+/// cannot go from the memory of `cudaMalloc` to a pool's.
 fn sink_for(device: Device, operand: &Region<'_>) -> Result<Arc<Resource>> {
     if operand.kind().is_on_device() {
-        return (device.pool()?).allocate(device.service()?, SINK_BYTES, MemoryKind::Device);
+        let pool = match operand
+            .resource()
+            .filter(|resource| resource.pool().is_none())
+        {
+            Some(outside) if device.run(|| Allocation::is_plain(outside.address))? => {
+                device.plain_pool()
+            }
+            _ => device.pool(),
+        };
+        return pool?.allocate(device.service()?, SINK_BYTES);
     }
     allocate_pinned(device, MemoryKind::Pinned, SINK_BYTES)
 }

@@ -1,30 +1,44 @@
 //! Giving a recording's scratch addresses in an arena.
 //!
-//! What fits in none of the arena's blocks goes into an open segment of no fixed size. That gets memory only
+//! What fits in none of the memory so far goes into an open segment of no fixed size. That gets memory only
 //! when addresses are needed, so a whole recording usually grows the arena just once. If the memory is a new
-//! block, the segment is closed at that size. If it is the arena's range, the segment stays open for good.
+//! block, the segment is closed at that size. If it is the arena's range, the segment can go on growing there.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::sync::Arc;
 
-use crate::device::{Device, Resource, SharedUse};
+use super::{ArenaPart, ArenaShare};
+use crate::device::{Device, Resource};
 use crate::error::{ErrorKind, Result, bail};
-use crate::memory::{ALIGNMENT, Arena, ArenaRange, Lease};
+use crate::memory::{ALIGNMENT, Arena, ArenaRange, Eviction, Lease, ScratchNeed};
 use crate::op::Arg;
 use crate::plan::{Plan, ScratchLayout};
-use crate::track::{Segment, SegmentRange, Span};
+use crate::track::{Segment, SegmentRange, Span, count_steps};
 
 /// The capacity of the open segment.
 const OPEN: usize = isize::MAX as usize / 2;
+
+/// A recording that has this many blocks, and goes on, takes ever larger ones.
+const FEW_BLOCKS: usize = 8;
+
+/// The range of each temporary, if it has one.
+pub(crate) type Layout = Vec<Option<SegmentRange>>;
 
 /// Where memory for scratch comes from.
 pub(crate) trait ScratchMemory: Default {
     /// The blocks that it has.
     fn blocks(&self) -> Result<Vec<Arc<Resource>>>;
-    /// The arena's range, if `bytes` more should go there and not into a new block.
-    fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>>;
-    fn add_block(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>>;
+    /// How much more than its peak scratch may take by default, if memory is known to be short.
+    fn slack(&self) -> Option<usize>;
+    /// The arena's range, if `need` should go there and not into a new block.
+    fn range_for(&mut self, device: Device, need: ScratchNeed) -> Result<Option<Arc<ArenaRange>>>;
+    fn add_block(
+        &mut self,
+        device: Device,
+        bytes: usize,
+        eviction: Eviction,
+    ) -> Result<Arc<Resource>>;
     /// Lets go of the blocks that growing has made useless.
     fn shed(&self);
 }
@@ -35,17 +49,21 @@ impl ScratchMemory for Option<Arena> {
         self.as_ref().map_or(Ok(Vec::new()), Arena::blocks)
     }
 
-    fn range_for(&self, bytes: usize) -> Result<Option<Arc<ArenaRange>>> {
-        self.as_ref()
-            .map_or(Ok(None), |arena| arena.range_for(bytes))
+    fn slack(&self) -> Option<usize> {
+        self.as_ref()?.slack()
     }
 
-    fn add_block(&mut self, device: Device, bytes: usize) -> Result<Arc<Resource>> {
-        let arena = match self {
-            Some(arena) => arena,
-            None => self.insert(Arena::for_one_graph(device.pool()?)),
-        };
-        arena.add_block(bytes)
+    fn range_for(&mut self, device: Device, need: ScratchNeed) -> Result<Option<Arc<ArenaRange>>> {
+        or_own(self, device)?.range_for(need)
+    }
+
+    fn add_block(
+        &mut self,
+        device: Device,
+        bytes: usize,
+        eviction: Eviction,
+    ) -> Result<Arc<Resource>> {
+        or_own(self, device)?.add_block(bytes, eviction)
     }
 
     fn shed(&self) {
@@ -55,58 +73,48 @@ impl ScratchMemory for Option<Arena> {
     }
 }
 
-/// The part of an arena that holds a plan's scratch.
-#[derive(Clone, Default)]
-pub(crate) struct ArenaShare {
-    pub(crate) blocks: Vec<Arc<Resource>>,
-    lease: Option<Arc<Lease>>,
+fn or_own(arena: &mut Option<Arena>, device: Device) -> Result<&Arena> {
+    Ok(match arena {
+        Some(arena) => arena,
+        None => arena.insert(Arena::for_one_graph(device.pool()?)),
+    })
 }
 
-impl ArenaShare {
-    /// How each launch uses it.
-    pub(crate) fn uses(&self) -> impl Iterator<Item = SharedUse<'_>> + Clone {
-        let blocks = self.blocks.iter().map(SharedUse::writing);
-        blocks.chain(self.lease.as_deref().map(Lease::as_use))
-    }
+/// How a planner asks for the memory of its layout.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    /// The most bytes that are live at once.
+    pub(crate) peak: usize,
+    /// Whether the user has asked for the memory beyond the peak, so that a pool's limit covers it.
+    pub(crate) counts_gaps: bool,
+    /// Whether the recording has ended.
+    pub(crate) is_last: bool,
+    pub(crate) eviction: Eviction,
+}
 
-    pub(crate) fn bytes(&self) -> usize {
-        let in_blocks: usize = self.blocks.iter().map(|block| block.bytes).sum();
-        in_blocks + self.lease.as_ref().map_or(0, |lease| lease.span.len())
-    }
-
-    pub(crate) fn overlaps(&self, slot: u32, span: Span) -> bool {
-        self.uses()
-            .any(|own| own.resource.slot == slot && own.span.overlaps(span))
-    }
-
-    /// Whether the share keeps memory behind these addresses.
-    pub(crate) fn holds(&self, addresses: Span) -> bool {
-        let blocks = self
-            .blocks
-            .iter()
-            .map(|block| Span::new(block.address, block.bytes));
-        let leased = self.lease.as_deref().map(Lease::addresses);
-        blocks.chain(leased).any(|own| own.contains(addresses))
-    }
+/// The memory of one segment.
+enum SegmentMemory {
+    Block(Arc<Resource>),
+    /// The arena's range, and the part of it that has been taken so far.
+    Range(Arc<ArenaRange>, Option<Lease>),
+    /// A block that was given back unused.
+    Nothing,
 }
 
 /// Where each temporary lies.
 #[derive(Default)]
 pub(crate) struct AddressMap<M> {
-    memory: M,
+    pub(crate) memory: M,
     grew: bool,
-    /// A block for each segment but the open one, or `None` if it was given back unused.
-    blocks: Vec<Option<Arc<Resource>>>,
-    /// Where the open segment lies or will lie, once that is known to be no block.
-    range: Option<Arc<ArenaRange>>,
-    lease: Option<Lease>,
+    /// For each segment but the open one. At most one is a range.
+    backing: Vec<SegmentMemory>,
     /// Empty until the first temporary is placed.
     segments: Vec<Segment>,
     /// By slot, where the bytes end that children use. Their scratch is not ours to overlap.
     avoided: HashMap<u32, usize>,
-    ranges: Vec<Option<SegmentRange>>,
+    ranges: Layout,
     /// Where an earlier planning put each temporary, in the same segments.
-    earlier: Vec<Option<SegmentRange>>,
+    earlier: Layout,
     /// The sum of the segments' tops.
     used: usize,
     /// The temporaries whose addresses have yet to be written into the plan.
@@ -116,21 +124,31 @@ pub(crate) struct AddressMap<M> {
 impl<M: ScratchMemory> AddressMap<M> {
     /// The memory of the `previous` layout is tried before the rest of `memory`.
     pub(crate) fn new(memory: M, previous: &ScratchLayout) -> Self {
+        let backing = previous.memory.0.iter().map(|part| match part {
+            ArenaPart::Block(block) => SegmentMemory::Block(block.clone()),
+            ArenaPart::Lease(lease) => SegmentMemory::Range(lease.range.clone(), None),
+        });
         Self {
             memory,
-            blocks: previous.memory.blocks.iter().cloned().map(Some).collect(),
-            range: previous
-                .memory
-                .lease
-                .as_ref()
-                .map(|lease| lease.range.clone()),
+            backing: backing.collect(),
             earlier: previous.ranges.clone(),
             ..Self::default()
         }
     }
 
     pub(crate) fn leased_range(&self) -> Option<Arc<Resource>> {
-        (self.lease.as_ref()).map(|lease| lease.range.resource.clone())
+        self.backing.iter().find_map(|memory| match memory {
+            SegmentMemory::Range(range, Some(_)) => Some(range.resource.clone()),
+            _ => None,
+        })
+    }
+
+    fn has_range(&self) -> bool {
+        (self.backing.iter()).any(|memory| matches!(memory, SegmentMemory::Range(..)))
+    }
+
+    pub(crate) fn ranges(&self) -> &Layout {
+        &self.ranges
     }
 
     pub(crate) fn range(&self, scratch: u32) -> Option<SegmentRange> {
@@ -146,21 +164,22 @@ impl<M: ScratchMemory> AddressMap<M> {
         self.close_avoided()
     }
 
-    /// Where the bytes of `resource` end that children use.
-    fn avoided_end(&self, resource: &Resource) -> usize {
-        self.avoided.get(&resource.slot).copied().unwrap_or(0)
-    }
-
     fn close_avoided(&mut self) -> Result<()> {
-        let mut clash = (self.lease.as_ref())
-            .is_some_and(|own| self.avoided_end(&own.range.resource) > own.span.start);
-        for (block, segment) in self.blocks.iter().zip(&mut self.segments) {
-            if block
-                .as_ref()
-                .is_some_and(|block| self.avoided.contains_key(&block.slot))
-            {
-                clash |= segment.top > 0;
-                segment.capacity = segment.top;
+        let mut clash = false;
+        for (memory, segment) in self.backing.iter().zip(&mut self.segments) {
+            match memory {
+                SegmentMemory::Block(block) if self.avoided.contains_key(&block.slot) => {
+                    clash |= segment.top > 0;
+                    segment.capacity = segment.top;
+                }
+                SegmentMemory::Range(range, lease) => {
+                    let room = room_in(range, &self.avoided);
+                    clash |= lease
+                        .as_ref()
+                        .is_some_and(|own| room.start > own.span.start);
+                    segment.capacity = room.len();
+                }
+                _ => {}
             }
         }
         if clash {
@@ -176,24 +195,49 @@ impl<M: ScratchMemory> AddressMap<M> {
     pub(crate) fn open(&mut self) -> Result<()> {
         let unused = |capacity| Segment { capacity, top: 0 };
         if self.segments.is_empty() {
-            let known: HashSet<_> = self
-                .blocks
-                .iter()
-                .flatten()
-                .map(|block| block.slot)
-                .collect();
-            let mut others = self.memory.blocks()?;
             // A block that came before a preferred range could take a temporary that lay in the range.
-            others.retain(|block| self.range.is_none() && !known.contains(&block.slot));
-            self.blocks.extend(others.into_iter().map(Some));
-            let sizes = self.blocks.iter().flatten().map(|block| block.bytes);
-            self.segments.extend(sizes.map(unused));
+            let mut others = self.memory.blocks()?;
+            let known: HashSet<_> = self.blocks().map(|block| block.slot).collect();
+            others.retain(|block| !self.has_range() && !known.contains(&block.slot));
+            self.backing
+                .extend(others.into_iter().map(SegmentMemory::Block));
+            self.segments
+                .extend(self.backing.iter().map(|memory| match memory {
+                    SegmentMemory::Block(block) => unused(block.bytes),
+                    _ => unused(0),
+                }));
             self.close_avoided()?;
         }
-        if self.segments.len() == self.blocks.len() {
+        if self.segments.len() == self.backing.len() {
             self.segments.push(unused(OPEN));
         }
         Ok(())
+    }
+
+    fn blocks(&self) -> impl Iterator<Item = &Arc<Resource>> {
+        self.backing.iter().filter_map(|memory| match memory {
+            SegmentMemory::Block(block) => Some(block),
+            _ => None,
+        })
+    }
+
+    /// The bytes that `layout` needs beyond the blocks that there are.
+    pub(crate) fn beyond_blocks(&self, layout: &Layout) -> usize {
+        let mut tops = vec![0; self.segments.len()];
+        for range in layout.iter().flatten() {
+            if !matches!(
+                self.backing.get(range.segment),
+                Some(SegmentMemory::Block(_))
+            ) {
+                tops[range.segment] = range.span.end.max(tops[range.segment]);
+            }
+        }
+        tops.into_iter().sum()
+    }
+
+    /// The bytes of `peak` that the blocks cannot hold.
+    pub(crate) fn not_in_blocks(&self, peak: usize) -> usize {
+        peak.saturating_sub(self.blocks().map(|block| block.bytes).sum())
     }
 
     pub(crate) fn segments(&self) -> &[Segment] {
@@ -221,33 +265,42 @@ impl<M: ScratchMemory> AddressMap<M> {
         Ok(self.earlier.get(scratch as usize).copied().flatten())
     }
 
-    pub(crate) fn set_range(&mut self, scratch: u32, range: SegmentRange) {
-        let growth = range.growth(&self.segments);
+    /// Returns the gap that this leaves below `range`, which nothing has used.
+    pub(crate) fn set_range(&mut self, scratch: u32, range: SegmentRange) -> Option<SegmentRange> {
+        let (growth, top) = (
+            range.growth(&self.segments),
+            self.segments[range.segment].top,
+        );
         self.segments[range.segment].top += growth;
         self.used += growth;
         self.ranges
             .resize(self.ranges.len().max(scratch as usize + 1), None);
         self.ranges[scratch as usize] = Some(range);
         self.unassigned.push((scratch, range));
+        let span = Span::new(top, range.span.start.checked_sub(top)?);
+        (!span.is_empty()).then_some(SegmentRange { span, ..range })
     }
 
-    /// Makes all its memory unused again. The ranges so far become the earlier ones.
-    pub(crate) fn start_again(&mut self) {
-        (self.earlier, self.used) = (mem::take(&mut self.ranges), 0);
+    /// Makes all its memory unused again. `layout` becomes the earlier one.
+    pub(crate) fn start_again(&mut self, layout: Layout) {
+        (self.earlier, self.used) = (layout, 0);
+        self.ranges.clear();
         self.unassigned.clear();
         for segment in &mut self.segments {
             segment.top = 0;
         }
     }
 
-    /// Backs the open segment with memory, and writes the new addresses into `plan`. After an error it can
+    /// Puts memory behind all temporaries so far, and writes the new addresses into `plan`. After an error it can
     /// be called again.
-    pub(crate) fn assign(&mut self, plan: &mut Plan) -> Result<()> {
-        match self.back_open_segment(plan.device) {
+    pub(crate) fn assign(&mut self, plan: &mut Plan, claim: Claim) -> Result<()> {
+        match self.back_segments(plan.device, claim) {
             Err(error)
-                if error.kind() == ErrorKind::OutOfMemory && self.give_back_unused_blocks() =>
+                if error.kind() == ErrorKind::OutOfMemory
+                    && claim.eviction == Eviction::Allowed
+                    && self.give_back_unused_blocks() =>
             {
-                self.back_open_segment(plan.device)
+                self.back_segments(plan.device, claim)
             }
             result => result,
         }
@@ -255,45 +308,81 @@ impl<M: ScratchMemory> AddressMap<M> {
         let addresses = &mut plan.layout.addresses;
         addresses.resize(plan.scratch.len(), 0);
         for (scratch, range) in self.unassigned.drain(..) {
-            let start = match self.blocks.get(range.segment) {
-                Some(block) => block.as_ref().map(|block| block.address),
-                None => self.lease.as_ref().map(|lease| lease.addresses().start),
+            let start = match &self.backing[range.segment] {
+                SegmentMemory::Block(block) => block.address,
+                SegmentMemory::Range(_, Some(lease)) => lease.addresses().start,
+                _ => unreachable!("a segment in use has memory"),
             };
-            addresses[scratch as usize] =
-                start.expect("a segment in use has memory") + range.span.start;
+            addresses[scratch as usize] = start + range.span.start;
+        }
+        plan.layout.leased_range = self.leased_range();
+        Ok(())
+    }
+
+    fn back_segments(&mut self, device: Device, claim: Claim) -> Result<()> {
+        count_steps(self.segments.len());
+        if self
+            .segments
+            .get(self.backing.len())
+            .is_some_and(|open| open.top > 0)
+        {
+            self.back_open_segment(device, claim)?;
+        }
+        let live = if claim.counts_gaps {
+            usize::MAX
+        } else {
+            self.not_in_blocks(claim.peak)
+        };
+        for (memory, segment) in self.backing.iter_mut().zip(&self.segments) {
+            if let SegmentMemory::Range(range, lease) = memory {
+                // No child that comes later may reach higher, so a longer lease starts where the last one did.
+                let span = Span::new(room_in(range, &self.avoided).start, segment.top);
+                if span.is_empty() {
+                    *lease = None;
+                } else if !lease.as_ref().is_some_and(|lease| lease.is(span, live)) {
+                    *lease = Some(range.lease(span, live, claim.eviction)?);
+                    self.grew = true;
+                }
+            }
         }
         Ok(())
     }
 
-    fn back_open_segment(&mut self, device: Device) -> Result<()> {
-        let open = self.blocks.len();
-        let bytes = self.segments.get(open).map_or(0, |segment| segment.top);
-        if bytes <= self.lease.as_ref().map_or(0, |lease| lease.span.len()) {
+    /// Makes the open segment a range or a block.
+    fn back_open_segment(&mut self, device: Device, claim: Claim) -> Result<()> {
+        let open = self.backing.len();
+        let bytes = self.segments[open].top;
+        let peak_so_far = (!claim.is_last).then_some(claim.peak);
+        if !self.has_range()
+            && let Some(range) = self
+                .memory
+                .range_for(device, ScratchNeed { bytes, peak_so_far })?
+            && let room = room_in(&range, &self.avoided).len()
+            && bytes <= room
+        {
+            self.segments[open].capacity = room;
+            self.backing.push(SegmentMemory::Range(range, None));
             return Ok(());
         }
-        if self.range.is_none() {
-            self.range = self.memory.range_for(bytes)?;
-        }
-        if let Some(range) = &self.range {
-            // No child that comes later may reach higher, so a longer lease starts where the last one did.
-            let start = self.avoided_end(&range.resource);
-            self.lease = Some(range.lease(Span::new(start, bytes))?);
-        } else {
-            self.blocks
-                .push(Some(self.memory.add_block(device, bytes)?));
-            self.segments[open].capacity = bytes;
-        }
-        self.grew = true;
+        let roomy = (self.used / 2).next_multiple_of(ALIGNMENT);
+        let is_roomy = !claim.is_last && open >= FEW_BLOCKS && roomy > bytes;
+        let block = is_roomy.then(|| self.memory.add_block(device, roomy, Eviction::Forbidden));
+        let block = match block {
+            Some(Err(error)) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+            Some(Ok(block)) => block,
+            _ => self.memory.add_block(device, bytes, claim.eviction)?,
+        };
+        (self.segments[open].capacity, self.grew) = (block.bytes, true);
+        self.backing.push(SegmentMemory::Block(block));
         Ok(())
     }
 
     /// Stops holding the blocks that have no scratch of ours, and says whether there were any.
     fn give_back_unused_blocks(&mut self) -> bool {
         let mut any = false;
-        for (block, segment) in self.blocks.iter_mut().zip(&mut self.segments) {
-            if segment.top == 0 {
-                any |= block.take().is_some();
-                segment.capacity = 0;
+        for (memory, segment) in self.backing.iter_mut().zip(&mut self.segments) {
+            if segment.top == 0 && matches!(memory, SegmentMemory::Block(_)) {
+                (*memory, segment.capacity, any) = (SegmentMemory::Nothing, 0, true);
             }
         }
         any
@@ -301,12 +390,17 @@ impl<M: ScratchMemory> AddressMap<M> {
 
     /// Gives `layout` the memory that holds some scratch, and lets go of the rest.
     pub(crate) fn hand_over(&mut self, layout: &mut ScratchLayout) {
-        let (mut blocks, mut renumbered) = (Vec::new(), Vec::new());
-        for (block, segment) in self.blocks.drain(..).zip(&self.segments) {
-            renumbered.push(blocks.len());
-            blocks.extend(block.filter(|_| segment.top > 0));
+        let (mut parts, mut renumbered) = (Vec::new(), Vec::new());
+        for (memory, segment) in self.backing.drain(..).zip(&self.segments) {
+            renumbered.push(parts.len());
+            match memory {
+                SegmentMemory::Block(block) if segment.top > 0 => {
+                    parts.push(ArenaPart::Block(block))
+                }
+                SegmentMemory::Range(_, Some(lease)) => parts.push(ArenaPart::Lease(lease.into())),
+                _ => {}
+            }
         }
-        renumbered.push(blocks.len());
         layout.ranges = mem::take(&mut self.ranges);
         for range in layout.ranges.iter_mut().flatten() {
             range.segment = renumbered[range.segment];
@@ -314,9 +408,15 @@ impl<M: ScratchMemory> AddressMap<M> {
         if self.grew {
             self.memory.shed();
         }
-        layout.memory = ArenaShare {
-            blocks,
-            lease: self.lease.take().map(Arc::new),
-        };
+        layout.memory = ArenaShare(parts);
+    }
+}
+
+/// The bytes of `range` above those that children use.
+fn room_in(range: &ArenaRange, avoided: &HashMap<u32, usize>) -> Span {
+    let (start, end) = (avoided.get(&range.resource.slot), range.resource.bytes);
+    Span {
+        start: start.copied().unwrap_or(0),
+        end,
     }
 }

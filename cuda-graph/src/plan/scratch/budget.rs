@@ -11,7 +11,7 @@ const LEAST_DEFAULT: usize = 4 << 20;
 /// How much memory scratch may take before edges are added to reuse some.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Budget {
-    /// Twice the peak of live bytes.
+    /// Twice the peak of live bytes, or less where memory is short.
     Default,
     Bytes(usize),
     /// Any amount, since no edge may be added.
@@ -37,6 +37,8 @@ pub(crate) struct RangeChoice<'a> {
     /// The most bytes that are live at once, and how many have been handed out.
     pub(crate) peak: usize,
     pub(crate) used: usize,
+    /// The most by which the default budget may exceed the peak.
+    pub(crate) slack: Option<usize>,
     pub(crate) segments: &'a [Segment],
     pub(crate) edges: &'a EdgePass,
     pub(crate) candidates: &'a [Candidate<'a>],
@@ -49,7 +51,10 @@ impl RangeChoice<'_> {
     /// Returns `None` only if the size overflows.
     pub(crate) fn choose(&self) -> Option<SegmentRange> {
         let budget = match self.budget {
-            Budget::Default => self.peak.saturating_mul(2).max(LEAST_DEFAULT),
+            Budget::Default => {
+                let most = self.peak.saturating_add(self.slack.unwrap_or(usize::MAX));
+                self.peak.saturating_mul(2).max(LEAST_DEFAULT).min(most)
+            }
             Budget::Bytes(bytes) => bytes,
             Budget::Exact | Budget::Capture => usize::MAX,
             Budget::Least => return self.find(usize::MAX, |_, _| true),
@@ -91,7 +96,6 @@ impl RangeChoice<'_> {
         let wanted = Wanted {
             len: self.len,
             most_growth,
-            is_thorough: self.budget == Budget::Least,
         };
         let in_each = self.candidates.iter().filter_map(|one| {
             one.free

@@ -5,13 +5,17 @@
 //! none of its others, gets an edge from those that it does not follow anyway.
 
 use std::mem;
+use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::addresses::{AddressMap, ScratchMemory};
+use super::addresses::{AddressMap, Claim, Layout, ScratchMemory};
 use super::budget::{Budget, Candidate, RangeChoice};
 use super::lifetimes::{Lifetimes, scratch_of};
+use super::pack::{Temporary, pack};
 use crate::error::{Result, bail};
+use crate::memory::{ALIGNMENT, Eviction};
+use crate::op::Action;
 use crate::plan::edges::{EdgePass, JOINED, Order};
 use crate::plan::uses::{KeyedUse, MemoryKey};
 use crate::plan::{Checkpoint, EdgeOrigin, Plan, Vertex};
@@ -21,7 +25,7 @@ use crate::track::{Access, FreeRanges, SegmentRange, Span};
 const MOST_ENTRIES: usize = 64;
 
 pub(crate) struct ScratchPass<M> {
-    budget: Budget,
+    pub(crate) budget: Budget,
     /// Whether each temporary goes where it lay before.
     pub(crate) keeps_addresses: bool,
     /// How many nodes it has visited.
@@ -29,6 +33,8 @@ pub(crate) struct ScratchPass<M> {
     lifetimes: Lifetimes,
     /// By temporary.
     inherited: Vec<EarlierUsers>,
+    /// By temporary, the nodes during which it has had its range to itself.
+    lives: Vec<Range<u32>>,
     scopes: Vec<ScopeScratch>,
     pub(crate) addresses: AddressMap<M>,
 }
@@ -39,6 +45,8 @@ struct ScopeScratch {
     free: FreeRanges,
     /// The earlier users of what a body has taken from `free`, which its conditional inherits.
     lent: EarlierUsers,
+    /// How many nodes the pass had visited after the last one of this scope.
+    done: u32,
 }
 
 /// Places that a node must follow.
@@ -57,19 +65,70 @@ impl<M: ScratchMemory> ScratchPass<M> {
             done: 0,
             lifetimes: Lifetimes::default(),
             inherited: Vec::new(),
+            lives: Vec::new(),
             scopes: Vec::new(),
             addresses,
         }
     }
 
-    /// Goes back to the first node, with the least budget. Returns false, having done nothing, if that is no use.
-    pub(crate) fn start_again_with_least_memory(&mut self) -> bool {
-        let can = matches!(self.budget, Budget::Default | Budget::Bytes(_));
-        if can {
-            self.addresses.start_again();
-            *self = Self::new(mem::take(&mut self.addresses), Budget::Least);
+    /// Goes back to the first node, to give the temporaries so far their ranges in `layout`.
+    pub(crate) fn start_again(&mut self, layout: Layout) {
+        self.addresses.start_again(layout);
+        *self = Self::new(mem::take(&mut self.addresses), self.budget);
+    }
+
+    pub(crate) fn peak(&self) -> usize {
+        self.lifetimes.peak()
+    }
+
+    /// A layout of the temporaries so far that leaves few gaps. Those that foreign work has seen stay where they
+    /// are. Unless it `keeps_room`, the others lose the room that they were given to grow in.
+    pub(crate) fn packed(&self, plan: &Plan, keeps_room: bool) -> Option<Layout> {
+        let mut layout = self.addresses.ranges().clone();
+        let mut is_fixed = vec![false; plan.scratch.len()];
+        for node in &plan.nodes {
+            if matches!(node.work.action, Action::Foreign(Some(_))) {
+                for (scratch, ..) in scratch_of(node) {
+                    is_fixed[scratch as usize] = true;
+                }
+            }
         }
-        can
+        let temporary = |(scratch, range): (usize, &Option<SegmentRange>)| {
+            let len = if keeps_room || is_fixed[scratch] {
+                (*range)?.span.len()
+            } else {
+                range.and(Some(
+                    plan.scratch[scratch].bytes.next_multiple_of(ALIGNMENT),
+                ))?
+            };
+            let (life, fixed) = (
+                self.lives[scratch].clone(),
+                range.filter(|_| is_fixed[scratch]),
+            );
+            Some(Temporary { life, len, fixed })
+        };
+        let temporaries = Vec::from_iter(layout.iter().enumerate().filter_map(temporary));
+        let packed = pack(&temporaries, self.addresses.segments())?;
+        for (range, packed) in layout.iter_mut().flatten().zip(packed) {
+            *range = packed;
+        }
+        Some(layout)
+    }
+
+    /// Puts memory behind the temporaries so far, and writes their addresses into `plan`.
+    pub(crate) fn assign(
+        &mut self,
+        plan: &mut Plan,
+        is_last: bool,
+        eviction: Eviction,
+    ) -> Result<()> {
+        let claim = Claim {
+            peak: self.peak(),
+            counts_gaps: matches!(self.budget, Budget::Bytes(_) | Budget::Exact),
+            is_last,
+            eviction,
+        };
+        self.addresses.assign(plan, claim)
     }
 
     /// Goes on from the last call, up to `end`, or with `None` to the end of a finished recording.
@@ -94,6 +153,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
             .resize_with(plan.scopes.len(), ScopeScratch::default);
         self.inherited
             .resize_with(plan.scratch.len(), EarlierUsers::default);
+        self.lives.resize(plan.scratch.len(), 0..u32::MAX);
         for scratch in self
             .lifetimes
             .look_ahead(plan, &edges.order, nodes.clone(), end)?
@@ -103,7 +163,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
         while self.done < nodes.end {
             self.visit_next(plan, edges)?;
         }
-        self.addresses.assign(plan)
+        Ok(())
     }
 
     /// Notes that the last node, which has been visited, also has `uses`. It will follow their earlier users, and so
@@ -129,6 +189,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
             }
         }
         self.done += 1;
+        self.scopes[scope as usize].done = self.done as u32;
         self.close_bodies(plan, &edges.order, index);
         for scratch in self.lifetimes.visit(plan, index) {
             let first = self.lifetimes.users(scratch).first().copied();
@@ -151,9 +212,18 @@ impl<M: ScratchMemory> ScratchPass<M> {
             self.choose(plan, edges, scratch)?
         };
         let Some(range) = range else { return Ok(()) };
-        self.addresses.set_range(scratch, range);
+        if let Some(gap) = self.addresses.set_range(scratch, range) {
+            self.scopes[0].free.add(gap, Default::default());
+        }
+        // A body may run many times, so a temporary from outside it needs its range from the body's start.
+        let outward = plan.scopes_outward(home);
+        let body_start = outward.map(|scope| self.scopes[scope as usize].done).max();
+        self.lives[scratch as usize].start = match body_start {
+            Some(start) if plan.nodes[self.done].scope != home => start,
+            _ => self.done as u32,
+        };
         for scope in plan.scopes_outward(home) {
-            let ScopeScratch { free, lent } = &mut self.scopes[scope as usize];
+            let ScopeScratch { free, lent, .. } = &mut self.scopes[scope as usize];
             let heir = if scope == home {
                 &mut self.inherited[scratch as usize]
             } else {
@@ -217,6 +287,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
             budget: self.budget,
             peak: self.lifetimes.peak(),
             used: self.addresses.used(),
+            slack: self.addresses.memory.slack(),
             segments: self.addresses.segments(),
             edges,
             candidates: &candidates,
@@ -237,14 +308,18 @@ impl<M: ScratchMemory> ScratchPass<M> {
         let scope = node.scope as usize;
         for &body in node.bodies() {
             let unreleased = self.lifetimes.end_body(plan, body);
+            for &scratch in &unreleased {
+                self.lives[scratch as usize].end = self.done as u32;
+            }
             let ranges = unreleased
                 .into_iter()
                 .filter_map(|one| self.addresses.range(one));
             for range in ranges.chain(mem::take(&mut self.scopes[body as usize].free).into_ranges())
             {
-                self.scopes[scope]
-                    .free
-                    .add(range, [order.place_of(index)].into());
+                // The bodies of one conditional may have used the same bytes.
+                let free = &mut self.scopes[scope].free;
+                free.take(range, &mut Vec::new());
+                free.add(range, [order.place_of(index)].into());
             }
         }
         if !node.bodies().is_empty() {
@@ -257,6 +332,7 @@ impl<M: ScratchMemory> ScratchPass<M> {
             && let Some(users) = self.lifetimes.release_if_over(scratch, self.done)
         {
             self.inherited[scratch as usize] = EarlierUsers::default();
+            self.lives[scratch as usize].end = self.done as u32;
             let scope = plan.scratch[scratch as usize].scope;
             self.scopes[scope as usize]
                 .free

@@ -3,8 +3,8 @@
 use std::sync::{Arc, LazyLock};
 
 use crate::device::{Device, MemoryKind, Resource};
-use crate::error::Result;
-use crate::memory::{ArenaRange, MemoryRef, Region, SharedRef};
+use crate::error::{Result, bail};
+use crate::memory::{ArenaRange, Eviction, MemoryRef, Region, ScratchNeed, SharedRef};
 use crate::op::{Action, Arg, ConditionalKind, Op};
 use crate::plan::scratch::ScratchMemory;
 use crate::plan::*;
@@ -61,20 +61,31 @@ pub(super) fn write(region: &Region<'static>) -> Arg<'static> {
 
 /// An arena whose blocks are only numbers.
 #[derive(Default)]
-pub(super) struct FakeArena(pub(super) Vec<Arc<Resource>>);
+pub(super) struct FakeArena {
+    blocks: Vec<Arc<Resource>>,
+    /// Whether it has room only for those who say that they cannot do with less.
+    is_full: bool,
+}
 
 impl ScratchMemory for FakeArena {
     fn blocks(&self) -> Result<Vec<Arc<Resource>>> {
-        Ok(self.0.clone())
+        Ok(self.blocks.clone())
     }
 
-    fn range_for(&self, _: usize) -> Result<Option<Arc<ArenaRange>>> {
+    fn slack(&self) -> Option<usize> {
+        None
+    }
+
+    fn range_for(&mut self, _: Device, _: ScratchNeed) -> Result<Option<Arc<ArenaRange>>> {
         Ok(None)
     }
 
-    fn add_block(&mut self, _: Device, bytes: usize) -> Result<Arc<Resource>> {
-        let block = resource(MemoryKind::Arena, (self.0.len() + 1) << 32, bytes);
-        self.0.push(block.clone());
+    fn add_block(&mut self, _: Device, bytes: usize, eviction: Eviction) -> Result<Arc<Resource>> {
+        if self.is_full && eviction == Eviction::Forbidden {
+            bail!(OutOfMemory, "the arena is full");
+        }
+        let block = resource(MemoryKind::Arena, (self.blocks.len() + 1) << 40, bytes);
+        self.blocks.push(block.clone());
         Ok(block)
     }
 
@@ -86,6 +97,8 @@ pub(super) struct Draft {
     pub(super) plan: Plan,
     pub(super) planner: Planner<FakeArena>,
     open_bodies: Vec<u32>,
+    /// The finished bodies of the conditionals that are still open.
+    earlier_cases: Vec<u32>,
 }
 
 impl Draft {
@@ -95,11 +108,36 @@ impl Draft {
 
     /// A draft in the memory of an earlier one.
     pub(super) fn after(previous: &ScratchLayout, options: PlanOptions) -> Self {
-        let arena = FakeArena(previous.memory.blocks.clone());
+        let blocks = previous
+            .memory
+            .uses()
+            .map(|one| one.resource.clone())
+            .collect();
+        Self::in_arena(
+            FakeArena {
+                blocks,
+                is_full: false,
+            },
+            previous,
+            options,
+        )
+    }
+
+    /// A draft whose scratch is packed as tightly as can be.
+    pub(super) fn with_no_room() -> Self {
+        let arena = FakeArena {
+            blocks: Vec::new(),
+            is_full: true,
+        };
+        Self::in_arena(arena, &ScratchLayout::default(), PlanOptions::default())
+    }
+
+    fn in_arena(arena: FakeArena, previous: &ScratchLayout, options: PlanOptions) -> Self {
         Self {
             plan: Plan::new(*DEVICE),
             planner: Planner::new(arena, previous, options, false),
             open_bodies: Vec::new(),
+            earlier_cases: Vec::new(),
         }
     }
 
@@ -157,10 +195,17 @@ impl Draft {
 
     pub(super) fn close_loop(&mut self) {
         let body = self.open_bodies.pop().unwrap();
-        self.add(
-            Action::Conditional(ConditionalKind::While, [body].into()),
-            &[],
-        );
+        let (scopes, parent) = (&self.plan.scopes, self.scope());
+        let earlier =
+            (self.earlier_cases).extract_if(.., |case| scopes[*case as usize].parent == parent);
+        let bodies = earlier.chain([body]).collect();
+        self.add(Action::Conditional(ConditionalKind::While, bodies), &[]);
+    }
+
+    /// Ends the open body, and begins another of the same conditional.
+    pub(super) fn next_case(&mut self) {
+        self.earlier_cases.extend(self.open_bodies.pop());
+        self.open_loop();
     }
 
     pub(super) fn plan_so_far(&mut self) {

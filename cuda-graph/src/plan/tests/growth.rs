@@ -126,6 +126,43 @@ fn temporaries_that_are_live_one_at_a_time_or_all_at_once() {
 }
 
 #[test]
+fn temporaries_of_mixed_sizes_with_no_room_or_with_addresses_at_once() {
+    for (has_room, plans_each) in [(false, false), (true, true)] {
+        assert_linear(|size| {
+            let mut draft = if has_room {
+                Draft::new()
+            } else {
+                Draft::with_no_room()
+            };
+            let use_one = |draft: &mut Draft, units: usize| {
+                let temporary = draft.scratch(units * ALIGNMENT);
+                draft.node(&[write(&temporary), write(&buffer(0))]);
+                if plans_each {
+                    draft.plan_so_far();
+                }
+                temporary
+            };
+            // Every other one goes, which leaves many gaps that are too small for those that follow.
+            let pairs = (0..size / 2).map(|_| (use_one(&mut draft, 1), use_one(&mut draft, 1)));
+            let (mut live, going): (Vec<_>, Vec<_>) = pairs.unzip();
+            for temporary in going {
+                draft.node(&[read(&temporary), write(&buffer(0))]);
+                draft.drop_scratch(temporary);
+            }
+            live.extend((0..size / 2).map(|_| use_one(&mut draft, 2)));
+            for temporary in live {
+                draft.node(&[read(&temporary), write(&buffer(0))]);
+            }
+            let bytes = draft.finish().layout.memory.bytes();
+            assert!(
+                has_room || bytes == 3 * size / 2 * ALIGNMENT,
+                "{bytes} for {size}"
+            );
+        });
+    }
+}
+
+#[test]
 fn moving_each_node_of_a_chain_to_another_buffer() {
     assert_linear(|size| {
         let mut draft = Draft::new();

@@ -24,6 +24,13 @@ proptest! {
     }
 
     #[test]
+    fn so_is_any_program_whose_scratch_is_packed(steps in programs()) {
+        let plan = drafted(&steps, Draft::with_no_room()).finish();
+        prop_assert_eq!(verify(&plan), Ok(()));
+        prop_assert!(!has_a_race(&plan));
+    }
+
+    #[test]
     fn planning_again_in_the_same_blocks_gives_the_same_plan(steps in programs(), options in options()) {
         let first = planned(&steps, options);
         let again = drafted(&steps, Draft::after(&first.layout, options)).finish();
@@ -41,8 +48,8 @@ proptest! {
     }
 
     #[test]
-    fn scratch_keeps_its_addresses_when_the_buffers_around_it_change(steps in programs(), options in options(), turn in 0..4usize) {
-        let first = planned(&steps, options);
+    fn scratch_keeps_its_addresses_when_the_buffers_around_it_change(steps in programs(), options in options(), turn in 0..4usize, is_packed in any::<bool>()) {
+        let first = if is_packed { drafted(&steps, Draft::with_no_room()).finish() } else { planned(&steps, options) };
         let mut again = Draft::after(&first.layout, options);
         again.plan = Plan { joins: Vec::new(), ..first.clone() };
         for (node, index) in again.plan.nodes.iter_mut().zip(0..) {
@@ -195,7 +202,7 @@ fn verify_catches_a_child_in_its_parents_block() {
     plan.nodes[2]
         .work
         .args
-        .push(whole_block(&plan.layout.memory.blocks[0]));
+        .push(whole_block(plan.layout.memory.0[0].as_use().resource));
     assert_eq!(verify(&plan), Err(Violation::SharedBlock { node: 2 }));
 }
 

@@ -24,6 +24,7 @@ pub(super) enum Step {
     Scratch(usize),
     Drop(usize),
     OpenLoop,
+    NextCase,
     CloseLoop,
     /// What foreign work and captures cause.
     PlanSoFar,
@@ -46,6 +47,7 @@ pub(super) fn programs() -> impl Strategy<Value = Vec<Step>> {
         4 => (1..5usize).prop_map(Step::Scratch),
         3 => (0..64usize).prop_map(Step::Drop),
         1 => Just(Step::OpenLoop),
+        1 => Just(Step::NextCase),
         2 => Just(Step::CloseLoop),
         1 => Just(Step::PlanSoFar),
     ];
@@ -106,8 +108,12 @@ pub(super) fn drafted(steps: &[Step], mut draft: Draft) -> Draft {
                 memory.retain(|one| one.1 != draft.scope());
                 draft.close_loop();
             }
+            Step::NextCase if draft.scope() != 0 => {
+                memory.retain(|one| one.1 != draft.scope());
+                draft.next_case();
+            }
             Step::PlanSoFar => draft.plan_so_far(),
-            Step::Gate(_) | Step::Drop(_) | Step::CloseLoop => {}
+            Step::Gate(_) | Step::Drop(_) | Step::NextCase | Step::CloseLoop => {}
         }
     }
     while draft.scope() != 0 {

@@ -265,7 +265,9 @@ fn a_launch_that_must_rebuild_runs_no_destructor_under_the_execs_lock() {
         })?;
         exec.launch(&stream)?;
         let patch = || set.during(|| exec.set_fill(fill, &mut y, 2)).0;
-        assert!(Fault::named("cudaGraphCreate").during(patch).0.is_err());
+        let create =
+            Fault::named("cudaGraphCreate").code(cuda_graph::sys::cudaError_t::cudaErrorUnknown);
+        assert!(create.during(patch).0.is_err());
         let ((dropped, verdict), gate) = (mpsc::channel(), Gate::hold(&stream)?);
         stream.queue().keep_alive(Probe(exec.clone(), dropped));
         gate.open();

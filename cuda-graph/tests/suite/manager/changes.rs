@@ -131,6 +131,25 @@ fn an_empty_batch_between_full_ones_is_patched() {
 }
 
 #[test]
+fn an_empty_copy_to_or_from_memory_of_cuda_malloc_is_patched() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));
+        let (mut plain, _) = crate::support::other::RawMemory::buffer(&rig.device)?;
+        let (source, mut back) = (stream.upload(&[7u32])?, stream.zeroed::<u32>(1)?);
+        let outcomes = [1, 0, 1, 0, 1].map(|len| {
+            did(graphs.run(&0, &stream, |q| {
+                q.copy(&source.view(..len)?, &mut plain.view_mut(..len)?)?;
+                q.copy(&plain.view(..len)?, &mut back.view_mut(..len)?)
+            }))
+        });
+        let patch = Did::Patch(2);
+        assert_eq!(outcomes, [Did::Build, patch, patch, patch, patch]);
+        assert_eq!(stream.download(&back)?, [7]);
+        Ok(())
+    });
+}
+
+#[test]
 fn an_unchanged_child_allocates_nothing() {
     test(|rig| {
         let (stream, graphs) = (rig.stream(), manager(rig, ManagerOptions::new()));

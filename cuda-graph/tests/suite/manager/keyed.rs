@@ -136,7 +136,7 @@ fn buckets_share_a_few_graphs_and_one_arena() {
         for size in (1..=64).rev() {
             let size = buckets.round_up(size).unwrap();
             graphs.run(&(size as u32), &stream, |q| {
-                let mut ones = q.scratch(1024 * size)?;
+                let mut ones = q.scratch(8192 * size)?;
                 q.fill(&mut ones, 1)?;
                 rig.mix(q, &mut x.view_mut(..size)?, &ones.view(..size)?, 1, 0)
             })?;
@@ -147,7 +147,7 @@ fn buckets_share_a_few_graphs_and_one_arena() {
         );
         assert_eq!(
             (graphs.keys(), arena.bytes(), graphs.stats()?.memory.scratch),
-            (vec![4, 16, 64], 4096 * 64, 4096 * 64)
+            (vec![4, 16, 64], 32768 * 64, 32768 * 64)
         );
         Ok(())
     });

@@ -311,3 +311,61 @@ fn arenas_past_their_share_of_addresses_take_blocks() {
         Ok(())
     });
 }
+
+#[test]
+fn small_batches_in_rising_order_hold_one_page() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), manager_in(&Arena::new(rig.device.pool()?))?);
+        let mut out = stream.zeroed(1)?;
+        for batch in 1..=32 {
+            graphs.run(&batch, &stream, |q| {
+                add_by_scratch(rig, q, &mut out, batch * WORDS / 32, 1)
+            })?;
+        }
+        assert_eq!(
+            (graphs.arena().bytes(), stream.download(&out)?),
+            (2 * MIB, vec![32])
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn where_addresses_are_short_arenas_take_a_part_of_them_and_can_outgrow_it() {
+    on_machine(Config::default().address_space(1024 * MIB), |rig| {
+        let (stream, mut out) = (rig.stream(), rig.stream().zeroed(1)?);
+        let arenas = [(); 4].map(|()| Arena::new(rig.device.pool().unwrap()));
+        let mut graphs = Vec::new();
+        for size in [8, 16, 1100] {
+            for arena in &arenas {
+                graphs.push(record_in(arena, |q| {
+                    add_by_scratch(rig, q, &mut out, size * WORDS, 1)
+                })?);
+                let in_block = if size > 16 { size } else { 0 };
+                assert_eq!(arena.bytes(), (size.min(16) + in_block) * MIB);
+            }
+        }
+        let _room_for_others = cuda_graph::GrowingBuffer::<u8>::new(rig.device.pool()?, 256 * MIB)?;
+        graphs
+            .iter()
+            .try_for_each(|graph| run_once(graph, &stream))?;
+        assert_eq!(stream.download(&out)?, [12]);
+        Ok(())
+    });
+}
+
+#[test]
+fn with_no_addresses_at_all_scratch_lies_in_blocks() {
+    on_machine(Config::default().address_space(0), |rig| {
+        let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        let mut out = stream.zeroed(1)?;
+        graphs.run(&0, &stream, |q| {
+            add_by_scratch(rig, q, &mut out, 8 * WORDS, 1)
+        })?;
+        assert_eq!(
+            (graphs.arena().bytes(), stream.download(&out)?),
+            (8 * MIB, vec![1])
+        );
+        Ok(())
+    });
+}

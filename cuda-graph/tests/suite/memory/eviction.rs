@@ -138,3 +138,71 @@ fn a_graph_that_the_user_updated_a_key_to_stays() {
         graphs.launch(&8, &stream)
     });
 }
+
+#[test]
+fn two_managers_that_fit_side_by_side_evict_nothing() {
+    // Eagerly each needs 20 parts of the 60, and with room to spare it would take 40.
+    let both_run = |rig: &Rig, pool: &MemoryPool, part: usize| {
+        let (stream, mut sum) = (rig.stream(), rig.stream().zeroed(1)?);
+        let managers = [
+            manager_in(&Arena::new(pool))?,
+            manager_in(&Arena::new(pool))?,
+        ];
+        for graphs in managers.iter().cycle().take(6) {
+            graphs.run(&0, &stream, |q| {
+                (0..3).try_for_each(|_| add_by_scratch(rig, q, &mut sum, 20 * part, 1).map(drop))
+            })?;
+        }
+        for graphs in &managers {
+            assert_eq!((graphs.stats()?.builds, graphs.stats()?.evictions), (1, 0));
+        }
+        assert_eq!(stream.download(&sum)?, [18]);
+        Ok(())
+    };
+    on_machine(small_machine(), |rig| {
+        both_run(rig, &limited(rig, 60)?, WORDS)?;
+        both_run(rig, rig.device.pool()?, 3 * WORDS + WORDS / 2)
+    });
+}
+
+#[test]
+fn a_graph_that_was_evicted_for_its_scratch_comes_back_with_the_least() {
+    on_machine(small_machine(), |rig| {
+        let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        let mut sum = stream.zeroed(1)?;
+        for _ in 0..4 {
+            graphs.run(&0, &stream, |q| {
+                (0..3).try_for_each(|_| add_by_scratch(rig, q, &mut sum, 64 * WORDS, 1).map(drop))
+            })?;
+            drop(stream.alloc::<u8>(128 * MIB)?);
+        }
+        assert_eq!(
+            (graphs.stats()?.evictions, stream.download(&sum)?),
+            (1, vec![12])
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn nothing_is_evicted_if_all_that_can_go_would_not_be_enough() {
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), limited(rig, 32)?);
+        let (graphs, mut sum) = (manager_in(&Arena::new(&pool))?, stream.zeroed(1)?);
+        let _stays = record_in(&Arena::new(&pool), |q| {
+            add_by_scratch(rig, q, &mut sum, 20 * WORDS, 1)
+        })?;
+        warm(rig, &graphs, &stream, &mut sum, &[4, 8])?;
+        fails(pool.alloc::<u32>(&stream, 13 * WORDS), OutOfMemory, "");
+        // An arena gains nothing from losing its own graphs.
+        fails(
+            warm(rig, &graphs, &stream, &mut sum, &[13]),
+            OutOfMemory,
+            "",
+        );
+        assert_eq!(graphs.len(), 2);
+        let _fits = pool.alloc::<u32>(&stream, 12 * WORDS)?;
+        assert_eq!(graphs.len(), 0);
+        Ok(())
+    });
+}

@@ -3,6 +3,7 @@
 mod arenas;
 mod casts;
 mod eviction;
+mod fits;
 mod growing;
 mod guards;
 mod managed;

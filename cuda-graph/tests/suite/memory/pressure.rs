@@ -9,6 +9,8 @@ use cuda_graph_sim::{Child, Config, Fault, hold_back, kernels};
 
 use super::{WORDS, add_by_scratch, limited, manager_in, record_in};
 use crate::rig::{Rig, test};
+use crate::support::graphs::build;
+use crate::support::other::RawMemory;
 use crate::support::*;
 
 /// Runs a key on a fresh mebibyte of ones, which it then drops.
@@ -290,6 +292,44 @@ fn a_steady_run_that_finds_the_device_full_tries_again() {
             Fault::named("cudaGraphLaunch").during(run).0?,
             Outcome::Unchanged
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_patch_that_turns_into_a_rebuild_on_a_full_device_tries_again() {
+    test(|rig| {
+        let (stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        // CUDA cannot set a copy from a pool's memory to other memory.
+        let (source, mut pooled) = (stream.upload(&[7u32])?, stream.zeroed::<u32>(1)?);
+        let (mut plain, _) = RawMemory::buffer(&rig.device)?;
+        let mut plain = plain.view_mut(..1)?;
+        let (exec, copy) = build(rig, |q| q.copy(&source, &mut pooled))?;
+        graphs.run(&0, &stream, |q| q.copy(&source, &mut pooled))?;
+        let no_room = || Fault::named("cudaGraphInstantiateWithParams");
+
+        fn never_room(tries: usize, call: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+            let fault = Fault::named("cudaGraphInstantiateWithParams").skip(tries);
+            let inner = || {
+                if tries == 0 {
+                    call()
+                } else {
+                    never_room(tries - 1, call)
+                }
+            };
+            fault.during(inner).0
+        }
+        fails(
+            never_room(8, &mut || exec.set_copy(copy, &source, &mut plain)),
+            OutOfMemory,
+            "",
+        );
+        let (set, struck) = no_room().during(|| exec.set_copy(copy, &source, &mut plain));
+        assert_eq!((set?, struck.is_some()), ((), true));
+        let (ran, struck) =
+            no_room().during(|| graphs.run(&0, &stream, |q| q.copy(&source, &mut plain)));
+        assert!(matches!((ran?, struck), (Outcome::Rebuilt { .. }, Some(_))));
+        assert_eq!(stream.download(&plain)?, [7]);
         Ok(())
     });
 }

@@ -35,6 +35,35 @@ fn two_threads_both_wait_for_dropped_memory() {
 }
 
 #[test]
+fn an_allocation_waits_for_what_another_thread_is_releasing_in_passing() {
+    /// Says that its drop has begun, and then takes its time to give up the buffer.
+    struct Slow {
+        begun: std::sync::mpsc::Sender<()>,
+        _buffer: DeviceBuffer<u32>,
+    }
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            self.begun.send(()).unwrap();
+            std::thread::sleep(Duration::from_millis(300));
+        }
+    }
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), limited(rig, 1)?);
+        let (begun, has_begun) = std::sync::mpsc::channel();
+        let _buffer = pool.alloc(&stream, WORDS)?;
+        let graph = Graph::record(&rig.device, |q| {
+            q.keep_alive(Slow { begun, _buffer });
+            q.empty()
+        })?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| drop(graph));
+            has_begun.recv_timeout(PATIENCE).unwrap();
+            pool.alloc::<u32>(&stream, WORDS).map(drop)
+        })
+    });
+}
+
+#[test]
 fn unregister_waits_for_a_dropped_exec_while_another_thread_releases() {
     test(|rig| {
         let (busy, pool) = (rig.stream(), limited(rig, 1)?);
@@ -77,6 +106,43 @@ fn a_second_sleep_returns_only_when_the_memory_is_back() {
             threads.map(|thread| thread.join().unwrap())
         });
         assert_eq!(held, [0, 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn threads_that_each_use_all_of_their_share_never_run_out() {
+    const THREADS: usize = 4;
+    const TURNS: u32 = 150;
+    test(|rig| {
+        let pool = &limited(rig, 2 * THREADS)?;
+        let work = |thread: usize| {
+            let (stream, mut random) = (
+                rig.stream(),
+                fastrand::Rng::with_seed(seed() + thread as u64),
+            );
+            let managers = [(); 2].map(|()| manager_in(&Arena::new(pool)).unwrap());
+            let mut sum = stream.zeroed(1)?;
+            for _ in 0..TURNS {
+                let graphs = &managers[random.usize(..2)];
+                let in_scratch = |q: &mut Queue<'_>| add_by_scratch(rig, q, &mut sum, 2 * WORDS, 1);
+                match random.usize(..3) {
+                    0 => run_once(&record_in(&Arena::new(pool), in_scratch)?, &stream)?,
+                    1 => drop(graphs.run(&0, &stream, in_scratch)?),
+                    _ => drop(graphs.run(&1, &stream, |q| {
+                        let mut own = pool.alloc::<u32>(&stream, 2 * WORDS)?;
+                        q.fill(&mut own.view_mut(..1)?, 1)?;
+                        rig.mix(q, &mut sum, &own.view(..1)?, 1, 0)
+                    })?),
+                }
+            }
+            stream.download(&sum)
+        };
+        let sums = std::thread::scope(|scope| {
+            let threads: [_; THREADS] = std::array::from_fn(|nth| scope.spawn(move || work(nth)));
+            threads.map(|thread| thread.join().unwrap().map_err(|error| error.to_string()))
+        });
+        assert_eq!(sums.to_vec(), vec![Ok(vec![TURNS]); THREADS]);
         Ok(())
     });
 }

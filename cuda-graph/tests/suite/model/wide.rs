@@ -193,6 +193,7 @@ fn run(
     budget: Option<usize>,
     mut phases: Vec<Phase>,
     edits: &[(usize, Phase)],
+    is_slow: bool,
 ) -> Result<bool> {
     let stream = rig.stream();
     let mut model = Vec::from_iter(
@@ -207,7 +208,11 @@ fn run(
         options = options.scratch_budget(bytes);
     }
     let managed = ManagerOptions::new().graph(options.clone());
+    let mut late = stream.zeroed(1)?;
     let mut issue = |q: &mut Queue<'_>, phases: &[Phase]| {
+        if is_slow {
+            rig.slow_fill(q, &mut late, 1, 5)?;
+        }
         phases.iter().for_each(|phase| phase.apply(&mut model));
         phases
             .iter()
@@ -216,7 +221,13 @@ fn run(
     let (graph, ()) = Graph::record_with(&rig.device, options, |q| issue(q, &phases))?;
     graph.instantiate()?.launch(&stream)?;
     let graphs = GraphManager::<u8>::with_options(&rig.device, managed)?;
-    graphs.run(&0, &stream, |q| issue(q, &phases))?;
+    // After four slow launches an exec leaves its lanes, so the edits then meet its other shape.
+    for _ in 0..if is_slow { 5 } else { 1 } {
+        graphs.run(&0, &stream, |q| issue(q, &phases))?;
+        if is_slow {
+            stream.synchronize()?;
+        }
+    }
     for (
         nth,
         &(
@@ -252,7 +263,7 @@ fn run(
         == model)
 }
 
-fn check(exact: bool, budget: Option<usize>) {
+fn check(exact: bool, budget: Option<usize>, is_slow: bool) {
     test(|rig| {
         let programs = (
             any::<u64>(),
@@ -263,7 +274,7 @@ fn check(exact: bool, budget: Option<usize>) {
             &programs,
             |(schedule, phases, edits)| {
                 cuda_graph_sim::reseed(schedule);
-                let is_right = run(rig, exact, budget, phases, &edits);
+                let is_right = run(rig, exact, budget, phases, &edits, is_slow);
                 let violations = cuda_graph_sim::take_violations();
                 prop_assert!(
                     matches!(is_right, Ok(true)) && violations.is_empty(),
@@ -280,15 +291,20 @@ fn check(exact: bool, budget: Option<usize>) {
 
 #[test]
 fn shaped_graphs_keep_program_order() {
-    check(false, None);
+    check(false, None, false);
+}
+
+#[test]
+fn graphs_that_leave_their_lanes_keep_program_order() {
+    check(false, None, true);
 }
 
 #[test]
 fn graphs_with_little_scratch_keep_program_order() {
-    check(false, Some(4096));
+    check(false, Some(4096), false);
 }
 
 #[test]
 fn exact_graphs_keep_program_order() {
-    check(true, None);
+    check(true, None, false);
 }

@@ -204,6 +204,8 @@ sweeps!(
     streams,
     memory,
     pages,
+    tight,
+    shapes,
     host_memory,
     guards,
     kernels,

@@ -126,3 +126,28 @@ pub fn conditionals(t: &Trial, rig: &Rig) -> Result<()> {
     t.step(|| stream.queue().child(&child))?;
     t.expect(&stream, &total, &[122])
 }
+
+/// An exec that leaves its lanes, since its two slow kernels share one.
+pub fn shapes(t: &Trial, rig: &Rig) -> Result<()> {
+    const WIDTH: usize = 33;
+    let stream = t.stream(&rig.device)?;
+    let mut x = t.step(|| stream.zeroed::<u32>(WIDTH))?;
+    let graph = t.step(|| {
+        Graph::record(&rig.device, |q| {
+            (0..WIDTH).try_for_each(|at| {
+                let mut one = x.view_mut(at..=at)?;
+                match at % (WIDTH - 1) {
+                    0 => rig.slow_fill(q, &mut one, 5, 1),
+                    _ => rig.add(q, &mut one, 1),
+                }
+                .map(drop)
+            })
+        })
+    })?;
+    let exec = t.step(|| graph.instantiate())?;
+    for _ in 0..5 {
+        t.step(|| exec.launch(&stream))?;
+        t.step(|| stream.synchronize())?;
+    }
+    t.expect(&stream, &x, &[5; WIDTH])
+}

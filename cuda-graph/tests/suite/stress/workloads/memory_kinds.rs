@@ -46,6 +46,31 @@ pub fn pages(t: &Trial, rig: &Rig) -> Result<()> {
     run(&mut cache, 1).map(drop)
 }
 
+/// A step with an output of its own and temporaries that must be packed, in a pool that has no byte to spare.
+pub fn tight(t: &Trial, rig: &Rig) -> Result<()> {
+    let stream = t.stream(&rig.device)?;
+    let limit = PoolOptions::new().limit(4 * (7 * PAGE + 1));
+    let pool = t.step(|| MemoryPool::with_options(&rig.device, limit.clone()))?;
+    let options = ManagerOptions::new().arena(&Arena::new(&pool));
+    let graphs = GraphManager::<u8>::with_options(&rig.device, options)?;
+    for value in [1, 2] {
+        let (_, output) = t.step(|| {
+            graphs.run_with(&0, &stream, |q| {
+                let (mut output, mut last) = (pool.alloc(&stream, 1)?, q.scratch(2 * PAGE)?);
+                q.fill(&mut last.view_mut(..1)?, value)?;
+                for pages in [3, 4, 3] {
+                    let mut next = q.scratch(pages * PAGE)?;
+                    q.copy(&last.view(..1)?, &mut next.view_mut(..1)?)?;
+                    last = next;
+                }
+                q.copy(&last.view(..1)?, &mut output).map(|_| output)
+            })
+        })?;
+        t.expect(&stream, &output, &[value])?;
+    }
+    Ok(())
+}
+
 pub fn host_memory(t: &Trial, rig: &Rig) -> Result<()> {
     let stream = t.stream(&rig.device)?;
     let mut managed = t.step(|| ManagedBuffer::from_slice(&rig.device, &[1u32]))?;
