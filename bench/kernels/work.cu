@@ -36,4 +36,18 @@ extern "C" __global__ void combine(float* to, u32 n, const float* a, u32 a_len, 
     if (i < n) to[i] = (a[i % a_len] - b[b_len - 1 - i % b_len]) * 0.75f;
 }
 
+static __device__ unsigned long long nanoseconds() {
+    unsigned long long now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+// `combine`, which first lets some microseconds go by.
+extern "C" __global__ void combine_slowly(float* to, u32 n, const float* a, u32 a_len, const float* b, u32 b_len, u32 micros) {
+    unsigned long long end = nanoseconds() + 1000ull * micros;
+    while (nanoseconds() < end) {}
+    u32 i = element();
+    if (i < n) to[i] = (a[i % a_len] - b[b_len - 1 - i % b_len]) * 0.75f;
+}
+
 extern "C" __global__ void decrement(u32* left) { *left -= 1; }

@@ -58,6 +58,7 @@ pub struct Kernels {
     heavy: Kernel,
     heavy_into: Kernel,
     combine: Kernel,
+    combine_slowly: Kernel,
     decrement: Kernel,
 }
 
@@ -76,6 +77,7 @@ impl Kernels {
             heavy: module.kernel("heavy")?,
             heavy_into: module.kernel("heavy_into")?,
             combine: module.kernel("combine")?,
+            combine_slowly: module.kernel("combine_slowly")?,
             decrement: module.kernel("decrement")?,
         })
     }
@@ -142,13 +144,33 @@ impl Kernels {
         a: &impl Source<f32>,
         b: &impl Source<f32>,
     ) -> Result<NodeId> {
+        self.combine_in(q, to, a, b, 0)
+    }
+
+    /// [`combine`](Self::combine), which takes at least so many microseconds.
+    pub fn combine_in(
+        &self,
+        q: &mut Queue<'_>,
+        to: &mut impl Target<f32>,
+        a: &impl Source<f32>,
+        b: &impl Source<f32>,
+        micros: u32,
+    ) -> Result<NodeId> {
         let (to, a, b) = (to.as_view_mut(), a.as_view(), b.as_view());
         let [a_len, b_len] = [a.len() as u32, b.len() as u32];
         assert!(!a.is_empty() && !b.is_empty());
         let (config, n) = shape(to.len());
-        let args = (to, n, a, a_len, b, b_len);
-        // SAFETY: it writes only `to`, and stays within the length given for each buffer.
-        unsafe { q.launch(&self.combine, config, args) }
+        // SAFETY: each writes only `to`, and stays within the length given for each buffer.
+        unsafe {
+            match micros {
+                0 => q.launch(&self.combine, config, (to, n, a, a_len, b, b_len)),
+                _ => q.launch(
+                    &self.combine_slowly,
+                    config,
+                    (to, n, a, a_len, b, b_len, micros),
+                ),
+            }
+        }
     }
 
     pub fn decrement(&self, q: &mut Queue<'_>, left: &mut DeviceBuffer<u32>) -> Result<NodeId> {

@@ -20,17 +20,20 @@ fn register_twins() {
     });
     register("heavy", |k| heavy(k, k.arg(0), k.arg(1), k.arg(2)));
     register("heavy_into", |k| heavy(k, k.arg(1), k.arg(2), k.arg(3)));
-    register("combine", |k| {
-        let [a, b] = [2, 4].map(|at| k.read(k.arg(at), k.arg::<u32>(at + 1)));
-        let result = model::combine(k.arg::<u32>(1) as usize, &a, &b);
-        k.write(k.arg(0), result.len()).copy_from_slice(&result);
-    });
+    register("combine", combine);
+    register("combine_slowly", combine);
     register("decrement", |k| k.set(k.arg(0), k.get::<u32>(k.arg(0)) - 1));
     register("subtract_and_test", |k| {
         let left = k.get::<u32>(k.arg(0)) - k.arg::<u32>(1);
         k.set(k.arg(0), left);
         k.set_conditional(k.arg(2), (left != 0).into());
     });
+}
+
+fn combine(k: &Launch<'_>) {
+    let [a, b] = [2, 4].map(|at| k.read(k.arg(at), k.arg::<u32>(at + 1)));
+    let result = model::combine(k.arg::<u32>(1) as usize, &a, &b);
+    k.write(k.arg(0), result.len()).copy_from_slice(&result);
 }
 
 fn heavy(k: &Launch<'_>, from: u64, rounds: u32, n: u32) {
@@ -69,7 +72,7 @@ macro_rules! rows {
 
 rows! {
     replay replay_buffers alternate eager threads threads_shared branches branches_scratch shapes
-    shapes_launch wide patch rerecord rerecord_view rerecord_buffer rerecord_edge pool churn arena
-    arena_any_order scratch_layers grow wake pipeline device_loop early_launch build wide_build
-    build_growth
+    shapes_launch shapes_mixed wide wide_body patch rerecord rerecord_view rerecord_buffer
+    rerecord_edge pool churn arena arena_any_order scratch_layers scratch_rising grow wake pipeline
+    device_loop early_launch build wide_build build_growth
 }

@@ -13,6 +13,7 @@ mod operands;
 mod pages;
 mod pipeline;
 mod pool;
+mod scratch;
 mod shapes;
 mod threads;
 mod update;
@@ -57,8 +58,10 @@ pub const ROWS: &[Row] = &[
     row("branches_scratch", AtLeast(6.0), branches::with_scratch),
     row("shapes", AtMost(1.05), shapes::shapes),
     row("shapes_launch", AtMost(0.12), shapes::launch),
+    row("shapes_mixed", AtMost(1.25), shapes::mixed),
     row("wide", AtLeast(4.0), shapes::wide),
-    row("patch", AtMost(1.25), update::patch),
+    row("wide_body", AtMost(1.5), shapes::wide_body),
+    row("patch", AtMost(1.10), update::patch),
     row("rerecord", AtLeast(15.0), update::rerecord),
     row("rerecord_view", AtLeast(12.0), operands::view),
     row("rerecord_buffer", AtLeast(12.0), operands::buffer),
@@ -67,7 +70,8 @@ pub const ROWS: &[Row] = &[
     memory_row("churn", AtMost(1.5), churn::churn),
     memory_row("arena", AtMost(1.25), arena::arena),
     memory_row("arena_any_order", AtMost(1.15), arena::any_order),
-    memory_row("scratch_layers", AtMost(2.15), shapes::scratch_layers),
+    memory_row("scratch_layers", AtMost(2.15), scratch::layers),
+    memory_row("scratch_rising", AtMost(2.5), scratch::rising),
     row("grow", AtMost(1.25), pages::grow),
     row("wake", AtMost(1.25), pages::wake),
     row("pipeline", AtMost(1.10), pipeline::pipeline),

@@ -1,39 +1,50 @@
-//! Recordings against captures of the same code: `shapes`, `shapes_launch`, `wide`, `wide_build` and `scratch_layers`.
+//! Recordings against other graphs of the same code: `shapes`, `shapes_launch`, `shapes_mixed`, `wide`, `wide_body` and
+//! `wide_build`.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use cuda_graph::GraphOptions;
 use cuda_graph::prelude::*;
 
 use super::Until;
 use crate::Bench;
-use crate::measure::{Contest, Lane, Schedule, check, timed};
+use crate::measure::{Contest, Lane, Schedule, timed};
 use crate::model::{self, Start};
 use crate::ours::{Kernels, OURS, Ours};
 use crate::report::Figures;
 
 const CAPTURED: &str = "captured";
+const EXACT: &str = "exact";
+const CHILD: &str = "as a child";
 /// The elements that a tiny kernel writes.
-const CELL: usize = 32;
+pub(super) const CELL: usize = 32;
 
 /// Tiny kernels over the cells of one buffer. Cell 0 is the input, and step `i` writes cell `i + 1`.
-struct Shape(Vec<Step>);
+struct Shape {
+    steps: Vec<Step>,
+    /// The steps that are slow, and how many microseconds each of them takes.
+    slow: (Vec<usize>, u32),
+}
 
 /// The two runs of cells that a step combines. In place of the second it may read a temporary that it has zeroed.
 type Step = (Range<usize>, Option<Range<usize>>);
 
-fn one(cell: usize) -> Range<usize> {
+pub(super) fn one(cell: usize) -> Range<usize> {
     cell..cell + 1
 }
 
-fn elements(cells: &Range<usize>) -> Range<usize> {
+pub(super) fn elements(cells: &Range<usize>) -> Range<usize> {
     cells.start * CELL..cells.end * CELL
 }
 
 impl Shape {
     /// `step` is given the cell that each step writes.
     fn new(steps: usize, step: impl FnMut(usize) -> Step) -> Self {
-        Self((1..=steps).map(step).collect())
+        Self {
+            steps: (1..=steps).map(step).collect(),
+            slow: (Vec::new(), 0),
+        }
     }
 
     fn independent(nodes: usize) -> Self {
@@ -99,12 +110,12 @@ impl Shape {
     }
 
     fn start(&self) -> Start {
-        Start::new(1, (self.0.len() + 1) * CELL)
+        Start::new(1, (self.steps.len() + 1) * CELL)
     }
 
     fn expected(&self, start: &Start) -> Vec<Vec<f32>> {
         let mut cells = start.0[0][..CELL].to_vec();
-        for (a, b) in &self.0 {
+        for (a, b) in &self.steps {
             let b = b.as_ref().map_or(&[0.0; CELL][..], |b| &cells[elements(b)]);
             cells.extend(model::combine(CELL, &cells[elements(a)], b));
         }
@@ -117,15 +128,21 @@ impl Shape {
         q: &mut Queue<'_>,
         cells: &mut DeviceBuffer<f32>,
     ) -> cuda_graph::Result<()> {
-        for ((a, b), cell) in self.0.iter().zip(1..) {
+        for ((a, b), cell) in self.steps.iter().zip(1..) {
             let (done, mut rest) = cells.split_at_mut(cell * CELL)?;
             let (mut to, a) = (rest.view_mut(..CELL)?, done.view(elements(a))?);
+            let (slow, micros) = &self.slow;
+            let micros = if slow.contains(&(cell - 1)) {
+                *micros
+            } else {
+                0
+            };
             if let Some(b) = b {
-                kernels.combine(q, &mut to, &a, &done.view(elements(b))?)?;
+                kernels.combine_in(q, &mut to, &a, &done.view(elements(b))?, micros)?;
             } else {
                 let mut zeroes = q.scratch(CELL)?;
                 q.fill(&mut zeroes, 0.0)?;
-                kernels.combine(q, &mut to, &a, &zeroes)?;
+                kernels.combine_in(q, &mut to, &a, &zeroes, micros)?;
             }
         }
         Ok(())
@@ -140,12 +157,13 @@ impl Shape {
         let (stream, issue) = (&mut lane.streams[0], |q: &mut Queue<'_>| {
             self.issue(kernels, q, &mut lane.x[0])
         });
-        let graph = if side == OURS {
-            Graph::record(&stream.device(), issue)
+        let options = GraphOptions::new().exact(side == EXACT);
+        let (graph, ()) = if side == CAPTURED {
+            stream.capture_with(options, issue)
         } else {
-            stream.capture(issue)
-        };
-        graph?.instantiate()
+            Graph::record_with(&stream.device(), options, issue)
+        }?;
+        graph.instantiate()
     }
 
     /// The capture's time is always until it is done.
@@ -158,6 +176,27 @@ impl Shape {
             contest.replay(side, until, lane, exec);
         }
         Ok(contest.run(&self.expected(&start))?.against(CAPTURED))
+    }
+
+    /// Steady launches, against the faster of the exact graph and the capture.
+    fn against_the_better(&self, bench: &Bench) -> Result<Figures> {
+        let (start, kernels) = (self.start(), Kernels::load(bench)?);
+        let mut contest = Contest::new(Schedule::new(bench, 3, 5), &start);
+        for side in [OURS, EXACT, CAPTURED] {
+            let mut lane = Ours::new(bench, 1, &start)?;
+            let exec = self.exec(side, &kernels, &mut lane)?;
+            for _ in 0..if side == OURS { bench.size(32, 2) } else { 0 } {
+                exec.launch(&lane.streams[0])?;
+                lane.synchronize()?;
+            }
+            contest.replay(side, Until::Done, lane, exec);
+        }
+        let mut figures = contest.run(&self.expected(&start))?.against(EXACT);
+        let (name, captured) = figures.extras.remove(0);
+        if Some(captured) < figures.baseline.1 {
+            figures.baseline = (name, Some(captured));
+        }
+        Ok(figures)
     }
 }
 
@@ -185,6 +224,68 @@ pub fn launch(bench: &Bench) -> Result<Figures> {
     worst(bench, Until::Returned)
 }
 
+/// The worst of the shapes with 16 slow kernels, and beside it both times of the worst case of each.
+pub fn mixed(bench: &Bench) -> Result<Figures> {
+    let (count, mut random) = (bench.size(16, 2), fastrand::Rng::with_seed(2));
+    let ratio = |figures: &Figures| figures.ours / figures.baseline.1.unwrap_or(f64::NAN);
+    let (mut all, mut extras) = (Vec::new(), Vec::new());
+    for (name, mut shape) in Shape::all(bench) {
+        let steps = shape.steps.len();
+        let mut placings = vec![
+            Vec::from_iter((0..count).map(|nth| 32 * nth)),
+            random.choose_multiple(0..steps, count),
+        ];
+        // In both shapes that have side nodes, those are the even steps.
+        if name.starts_with("side") {
+            placings.push(Vec::from_iter(
+                (0..count).map(|nth| (nth * steps / count) & !1),
+            ));
+        }
+        let mut cases = Vec::new();
+        for slow in placings {
+            shape.slow = (slow, bench.size(500, 1) as u32);
+            cases.push(shape.against_the_better(bench).context(name)?);
+        }
+        let worst = cases
+            .into_iter()
+            .max_by(|a, b| ratio(a).total_cmp(&ratio(b)));
+        let worst = worst.context("there are no cases")?;
+        extras.push((name, worst.ours));
+        extras.extend(worst.baseline.1.map(|time| (worst.baseline.0, time)));
+        all.push(worst);
+    }
+    let worst = all.into_iter().max_by(|a, b| ratio(a).total_cmp(&ratio(b)));
+    Ok(Figures {
+        extras,
+        ..worst.context("there are no shapes")?
+    })
+}
+
+/// Four wide phases in a loop, written straight into its body or wrapped in a child.
+pub fn wide_body(bench: &Bench) -> Result<Figures> {
+    let (width, turns) = (bench.size(250, 40), bench.size(10, 2) as u32);
+    let (shape, kernels) = (
+        Shape::layers(4 * width, width, width),
+        Kernels::load(bench)?,
+    );
+    let start = shape.start();
+    let mut contest = Contest::new(Schedule::new(bench, 8, 6), &start);
+    for side in [OURS, CHILD] {
+        let mut lane = Ours::new(bench, 1, &start)?;
+        let mut issue = |q: &mut Queue<'_>| shape.issue(&kernels, q, &mut lane.x[0]);
+        let child = (side == CHILD).then(|| Graph::record(&bench.device, &mut issue));
+        let child = child.transpose()?;
+        let graph = Graph::record(&bench.device, |q| {
+            q.repeat(turns, |q, _| match &child {
+                Some(child) => q.child(child).map(drop),
+                None => issue(q),
+            })
+        })?;
+        contest.replay(side, Until::Done, lane, graph.instantiate()?);
+    }
+    Ok(contest.run(&shape.expected(&start))?.against(CHILD))
+}
+
 pub fn wide(bench: &Bench) -> Result<Figures> {
     Shape::independent(bench.size(10_000, 40)).replay(bench, Until::Done)
 }
@@ -207,50 +308,4 @@ pub fn wide_build(bench: &Bench) -> Result<Figures> {
         });
     }
     Ok(contest.run(&shape.expected(&start))?.against(CAPTURED))
-}
-
-/// Each layer expands its weights into a temporary, and combines that with the last layer's output.
-pub fn scratch_layers(bench: &Bench) -> Result<Figures> {
-    let (layers, len, kernels) = (
-        bench.size(80, 5),
-        bench.size(4 << 20, 64),
-        Kernels::load(bench)?,
-    );
-    let (stream, start) = (Stream::new(&bench.device)?, Start::new(layers + 1, CELL));
-    let (weights, mut outputs) = (
-        stream.upload(&start.0.concat())?,
-        stream.upload(&start.0.concat())?,
-    );
-    let graph = Graph::record(&bench.device, |q| {
-        (1..=layers).try_for_each(|layer| {
-            let (mut expanded, weights) = (q.scratch(len)?, weights.view(elements(&one(layer)))?);
-            kernels.combine(q, &mut expanded, &weights, &weights)?;
-            let (done, mut rest) = outputs.split_at_mut(layer * CELL)?;
-            kernels
-                .combine(
-                    q,
-                    &mut rest.view_mut(..CELL)?,
-                    &done.view(elements(&one(layer - 1)))?,
-                    &expanded,
-                )
-                .map(drop)
-        })
-    })?;
-    graph.instantiate()?.launch(&stream)?;
-    let mut expected = start.0[0].clone();
-    for weights in &start.0[1..] {
-        // The temporary repeats after one cell.
-        let expanded = model::combine(CELL, weights, weights);
-        expected.extend(model::combine(
-            CELL,
-            &expected[expected.len() - CELL..],
-            &expanded,
-        ));
-    }
-    check(&[stream.download(&outputs)?], &[expected])?;
-    Ok(Figures {
-        ours: graph.memory().scratch as f64,
-        baseline: ("peak live", Some((len * size_of::<f32>()) as f64)),
-        extras: Vec::new(),
-    })
 }
