@@ -20,10 +20,10 @@ use crate::runtime::{Owned, RawHandle, cuda, out};
 /// many, they are kernels.
 const MANY_FILLS: usize = 32;
 
-/// The library's kernels with which a recording is fitted to the driver, if it needs them.
+/// How a recording is fitted to the driver: its shape, and those of the library's kernels that it needs and could load.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Fitting {
-    idle: Option<&'static Kernel>,
+    has_idle_kernel: bool,
     fill: Option<&'static Kernel>,
     shape: Shape,
 }
@@ -54,7 +54,7 @@ impl Plan {
         let load =
             |kernel: Builtin, is_needed: bool| is_needed.then(|| kernel.on(self.device).ok())?;
         self.fitting = Some(Fitting {
-            idle: load(Builtin::Idle, !self.joins.is_empty()),
+            has_idle_kernel: load(Builtin::Idle, !self.joins.is_empty()).is_some(),
             fill: load(Builtin::Fill, fills >= MANY_FILLS),
             shape: Shape::Lanes,
         });
@@ -99,7 +99,7 @@ impl Plan {
 
     fn dealt(&self) -> DealtPlan {
         self.fitting.map_or_else(DealtPlan::default, |fitting| {
-            deal_into_lanes(self, fitting.shape, fitting.idle.is_some())
+            deal_into_lanes(self, fitting.shape, fitting.has_idle_kernel)
         })
     }
 }

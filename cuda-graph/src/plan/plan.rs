@@ -145,7 +145,7 @@ pub(crate) struct Plan {
     /// Long lists of sources, which many nodes may share. Two wide phases would otherwise need an edge for
     /// each pair of their nodes.
     pub(super) joins: Vec<Box<[Vertex]>>,
-    /// The kernels for fitting CUDA's graph to the driver, or `None` if it is to have exactly these edges.
+    /// How CUDA's graph is fitted to the driver, or `None` if it is to have exactly these edges.
     pub(super) fitting: Option<Fitting>,
     pub(crate) scopes: Vec<Scope>,
     pub(crate) scratch: Vec<ScratchRequest>,
