@@ -15,8 +15,10 @@ const SLACK_SHARE: usize = 64;
 /// One graph's arena takes blocks up to one part in this many of the device's memory, since those are quick to get.
 const BLOCKS_SHARE: usize = 1024;
 
-/// A shared arena takes blocks while they come to less than one part in this many of a page.
-const TINY_SHARE: usize = 64;
+/// A shared arena begins with a block only below the first of these sizes. A page would then come on top of its
+/// blocks, so it goes on with those up to the second.
+const TINY: usize = 32 << 10;
+const SMALL: usize = 256 << 10;
 
 /// New memory that a graph's scratch needs.
 #[derive(Clone, Copy)]
@@ -52,8 +54,9 @@ pub(crate) struct ScratchNeed {
 /// # Ok::<(), cuda_graph::Error>(())
 /// ```
 ///
-/// An arena takes memory in pages of 2 MiB, except that its first 32 KiB may be blocks from its
-/// pool. On a device without virtual memory it always takes blocks, and then holds more if small graphs are made before large ones.
+/// An arena takes memory in pages of 2 MiB. One that begins with less than 32 KiB takes blocks from
+/// its pool instead, up to 256 KiB in all. On a device without virtual memory it always takes
+/// blocks, and then holds more if small graphs are made before large ones.
 #[derive(Clone)]
 pub struct Arena(Arc<ArenaInner>);
 
@@ -219,7 +222,8 @@ impl Arena {
             (need.peak_so_far).is_none_or(|peak| in_blocks <= page + peak.min(most))
         } else {
             // A limit would count the blocks of all its graphs together.
-            in_blocks < page / TINY_SHARE && self.pool().0.limit == usize::MAX
+            let most = if state.blocks.is_empty() { TINY } else { SMALL };
+            in_blocks < most && self.pool().0.limit == usize::MAX
         };
         if takes_block {
             return Ok(None);

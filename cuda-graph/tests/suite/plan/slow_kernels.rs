@@ -70,7 +70,7 @@ fn an_exec_goes_back_to_its_lanes_if_they_were_not_at_fault() {
         let stream = rig.stream();
         let (mut sum, mut outputs) = (stream.zeroed(1)?, stream.zeroed::<u32>(STEPS)?);
         let (graph, ()) = record(rig, |q| {
-            let slow = rig.slow_fill(q, &mut sum, 1, 20)?;
+            let slow = rig.slow_fill(q, &mut sum, 1, 50)?;
             (0..STEPS).try_for_each(|at| {
                 let mut output = outputs.view_mut(at..=at)?;
                 rig.add(q.after(&[slow]), &mut output, 1).map(drop)
