@@ -120,6 +120,26 @@ fn a_launch_in_flight_keeps_its_parameters() {
 }
 
 #[test]
+fn setting_a_kernels_arguments_breaks_no_capture_even_while_the_exec_runs() {
+    with_rig(|rig| {
+        let graph = rig.capture(|| rig.add(1));
+        let (exec, node) = (rig.exec(graph), nodes(graph)[0]);
+        for amount in 0..300 {
+            ok!(cudaStreamBeginCapture(rig.t, GLOBAL));
+            assert_eq!(Params::add(rig.x, amount).set(exec, node), OK);
+            let mut captured = std::ptr::null_mut();
+            ok!(cudaStreamEndCapture(rig.t, &mut captured));
+            rig.keep(captured);
+            if amount == 100 {
+                write_slowly(rig.at(1), 1, rig.s);
+            }
+            ok!(cudaGraphLaunch(exec, rig.s));
+        }
+        assert_eq!(rig.read(), [299 * 300 / 2]);
+    });
+}
+
+#[test]
 fn faults_a_copy_node_cannot_be_set_from_a_pools_memory_to_other_memory() {
     with_rig(|rig| {
         let pooled: *mut std::ffi::c_void = make!(cudaMallocAsync(_, 4, rig.s));

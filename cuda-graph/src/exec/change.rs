@@ -67,7 +67,11 @@ impl ExecState {
             return Ok(None);
         }
         let (plan, disabled) = (self.description.plan(), self.description.disabled());
-        match self.instance.set_nodes(plan, disabled, edit.nodes()) {
+        let only_values = matches!(edit, Edit::Value { .. }) && disabled.is_empty();
+        match self
+            .instance
+            .set_nodes(plan, disabled, edit.nodes(), only_values)
+        {
             Ok(()) => self.counters.count_patch(),
             Err(error) if error.kind() == ErrorKind::Asleep => return Err(error),
             Err(error) if plan.is_complete() => {

@@ -17,7 +17,7 @@ use crate::memory::{Allocator, FreeOnDrop};
 use crate::op::{InputWatch, NodeParams};
 use crate::plan::{Plan, Shape};
 use crate::raw::{Finding, FindingKind, left_allocated, node_type};
-use crate::runtime::{Owned, copying, cuda};
+use crate::runtime::{Owned, Relaxed, check_mode, copying, cuda};
 
 /// An exec as CUDA knows it. A `GraphExec` gets a new one whenever it is rebuilt.
 pub(super) struct Instance {
@@ -171,14 +171,21 @@ impl Instance {
     }
 
     /// Gives `nodes` their parameters in `plan`. After a failure, those that it touched are stale.
+    ///
+    /// If `only_values` of kernels have changed, CUDA loads nothing, and no capture forbids the call.
     #[inline(always)]
     pub(super) fn set_nodes(
         &mut self,
         plan: &Plan,
         disabled: &DisabledNodes,
         nodes: impl Iterator<Item = usize> + Clone,
+        only_values: bool,
     ) -> Result<()> {
-        plan.device.run_relaxed(|| {
+        plan.device.run(|| {
+            // In the checking mode a kernel's node is a child, which takes more to set.
+            let _relaxed = (!only_values || check_mode())
+                .then(Relaxed::enter)
+                .transpose()?;
             for (done, index) in nodes.clone().enumerate() {
                 if let Err(error) = self.set(plan, index, disabled) {
                     // A node that CUDA refuses is as it was, and might refuse its old values too.
@@ -194,7 +201,7 @@ impl Instance {
     /// Sets the stale nodes again.
     pub(super) fn restore(&mut self, plan: &Plan, disabled: &DisabledNodes) -> Result<()> {
         let stale = self.stale.clone();
-        self.set_nodes(plan, disabled, stale.iter().copied())?;
+        self.set_nodes(plan, disabled, stale.iter().copied(), false)?;
         self.stale.clear();
         Ok(())
     }
