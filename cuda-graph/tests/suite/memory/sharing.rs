@@ -155,6 +155,20 @@ fn only_a_shareable_pool_exports_and_only_its_own_buffers() {
 }
 
 #[test]
+#[ignore = "needs a GPU: it asks what the driver does"]
+fn a_trim_gives_back_a_shareable_pools_memory() {
+    test(|rig| {
+        let (stream, pool) = (rig.stream(), shareable(rig)?);
+        drop(pool.zeroed::<u8>(&stream, 256 << 20)?);
+        stream.synchronize()?;
+        assert!(pool.stats()?.reserved >= 256 << 20);
+        pool.trim()?;
+        assert_eq!(pool.stats()?.reserved, 0);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_device_without_pools_cannot_share() {
     on_machine(Config::default().without_memory_pools(), |rig| {
         fails(
