@@ -80,7 +80,7 @@ on_both! {
             }
             step.call([&zero])?;
             for count in 2..15u8 {
-                assert_eq!(values(&step.call([&state])?)?, [count.into(); 4]);
+                assert_eq!(values(&step.call([&state])?)?, [f32::from(count); 4]);
             }
         }
         Ok(())
