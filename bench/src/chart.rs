@@ -161,10 +161,10 @@ mod tests {
 
     #[test]
     fn the_manuals_chart_is_that_of_its_figures() {
-        let drawn = svg(include_str!("../../docs/benchmarks.tsv")).unwrap();
+        let drawn = svg(include_str!("../benchmarks.tsv")).unwrap();
         assert!(
-            drawn == include_str!("../../docs/benchmarks.svg"),
-            "draw docs/benchmarks.svg again with --chart"
+            drawn == include_str!("../benchmarks.svg"),
+            "draw bench/benchmarks.svg again with --chart"
         );
     }
 

@@ -1,4 +1,4 @@
-//! A run as `--tsv` saved it, and the manual's table of one.
+//! A run as `--tsv` saved it, and the table of one in this folder's README.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -93,11 +93,11 @@ mod tests {
     }
 
     #[test]
-    fn the_manuals_table_is_that_of_its_figures() {
-        let table = markdown(include_str!("../../docs/benchmarks.tsv")).unwrap();
+    fn the_readmes_table_is_that_of_its_figures() {
+        let table = markdown(include_str!("../benchmarks.tsv")).unwrap();
         assert!(
-            include_str!("../../docs/performance.md").contains(&table),
-            "put the output of --table in docs/performance.md:\n{table}"
+            include_str!("../README.md").contains(&table),
+            "put the output of --table in bench/README.md:\n{table}"
         );
     }
 }
