@@ -49,6 +49,8 @@ pub enum ErrorKind {
     /// There is no usable runtime, driver or device.
     Unavailable,
     /// A kernel faulted. The device cannot be used again in this process.
+    ///
+    /// The error names the call that noticed the fault, which may not be the one that caused it.
     DeviceLost,
     /// The device or the host is out of memory, or a pool has reached its limit.
     OutOfMemory,
@@ -77,6 +79,9 @@ pub enum ErrorKind {
     HostPanic,
     /// The library was called from a host function or from a forked child process, or a per-thread
     /// stream was used from another thread.
+    ///
+    /// A drop in a host function leaves the freeing for later, and one in a forked child does
+    /// nothing.
     WrongContext,
     /// Any other failure of a CUDA call; see [`Error::code`].
     Cuda,

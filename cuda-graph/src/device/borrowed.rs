@@ -101,6 +101,10 @@ impl Stream {
     /// if other code adds work outside [`Queue::foreign`](crate::Queue::foreign), except on the stream
     /// that [`CaptureSession::as_raw`](crate::CaptureSession::as_raw) gives. To vouch for all such work,
     /// pass `cudaStreamPerThread` to [`borrow_raw`](Self::borrow_raw) instead.
+    ///
+    /// If other code ends the library's capture of this stream and keeps the graph, the session
+    /// fails, and leaks whatever its nodes point at. The library does not order the launches of
+    /// that graph, and leaves alone any capture that the other code then begins.
     #[doc(alias = "cudaStreamPerThread")]
     pub fn per_thread(device: &Device) -> Result<BorrowedStream<'static>> {
         // SAFETY: the per-thread stream lives as long as the thread, which alone can reach it.

@@ -20,6 +20,10 @@ use crate::runtime::{PrimaryContext, Relaxed, SelectedContext, cuda, lock, may_c
 /// One GPU. Every stream, buffer, kernel and graph belongs to the device that it was made for, and
 /// can be used from any thread.
 ///
+/// The library works in the device's primary context, and makes that context only on a device that
+/// the program opens. If other code calls `cudaDeviceReset`, every later call on the device fails
+/// with `DeviceLost`, and drops do not try to free what the reset has already freed.
+///
 /// ```
 /// # cuda_graph_sim::init();
 /// let device = cuda_graph::Device::new(0)?;

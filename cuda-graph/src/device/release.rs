@@ -187,6 +187,20 @@ impl Device {
     /// memory or an exec with conditionals makes CUDA wait for the whole device, so the library puts that off until this call, a
     /// [trim](Self::trim), or an allocation that runs out of memory. Once 64 such objects or 256
     /// MiB are waiting, the next module load, pinned allocation or conditional frees them too.
+    ///
+    /// Registered and managed memory count as pinned memory here.
+    ///
+    /// A buffer that was dropped while in use on several streams or on a borrowed stream, and the
+    /// pages of an arena whose largest graph was dropped while it ran, go back to the driver only
+    /// after that work. The library checks on them when it next frees something, when memory runs
+    /// out, and in this call.
+    ///
+    /// Some things are never freed:
+    ///
+    /// - a device's default pool, and the library's own stream and kernels;
+    /// - a value given to `mem::forget`, or a closure that owns its own exec;
+    /// - anything that may still be in use on a device that was lost to a fault;
+    /// - anything that CUDA fails twice to free. A warning then goes to `log`.
     pub fn collect(&self) -> Result<()> {
         self.release_all(false)
     }

@@ -52,6 +52,10 @@ impl Priority {
 /// them writes it, the library makes the later one wait. Dropping a stream neither waits for its
 /// work nor cancels it.
 ///
+/// The first time that a buffer passes from one stream to another, the second may also wait for
+/// later work on the first, because the library records the event for that wait only when it is
+/// needed.
+///
 /// ```
 /// # use cuda_graph::prelude::*;
 /// # cuda_graph_sim::init();
@@ -102,6 +106,9 @@ impl Stream {
 
     /// Takes ownership of a raw stream, and destroys it on drop. If this call fails, the caller
     /// still owns the stream.
+    ///
+    /// A green context is one that is limited to some multiprocessors. Its streams are refused
+    /// because a graph would not stay on those multiprocessors.
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for a default stream, which can only
@@ -165,6 +172,10 @@ impl Stream {
     }
 
     /// Waits for everything issued on this stream.
+    ///
+    /// Driver 580 may never report a kernel's trap if kernels of other processes on the same card
+    /// trap at the same time. This call, other waits and futures then hang, as
+    /// `cudaStreamSynchronize` does in plain C++.
     ///
     /// # Errors
     /// [`DeviceLost`](crate::ErrorKind::DeviceLost) if a kernel faulted, and

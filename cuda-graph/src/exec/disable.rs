@@ -30,6 +30,11 @@ impl GraphExec {
     /// Turns a copy or a fill off for later launches, or on again. The node keeps its edges and its
     /// buffers.
     ///
+    /// A node that is off is still launched, with harmless work, because driver 580 runs the
+    /// neighbours of a disabled node out of order. Turning off a strided copy needs a rebuild, and
+    /// so may a copy of memory that is not from a pool. That is refused if the graph holds captured
+    /// foreign work.
+    ///
     /// # Errors
     /// [`Refused`](crate::ErrorKind::Refused) if the node is of another kind. For a kernel, use
     /// [`set_kernel_enabled`](Self::set_kernel_enabled).
@@ -42,6 +47,8 @@ impl GraphExec {
 
     /// Turns a kernel off for later launches, or on again. The node keeps its edges and its
     /// buffers.
+    ///
+    /// A kernel that does nothing is launched in its place.
     ///
     /// # Errors
     /// [`Refused`](crate::ErrorKind::Refused) if the node is not a kernel.

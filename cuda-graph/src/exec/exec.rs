@@ -35,6 +35,9 @@ use crate::runtime::{cuda, lock};
 /// A change that cannot be made in place fails with [`Refused`](crate::ErrorKind::Refused), and
 /// leaves the exec as it was. [`Error::refusal`](crate::Error::refusal) gives the reason. A node id
 /// from another graph is an [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
+///
+/// After you patch one view of a buffer that more than 32 nodes use, other streams may for a while
+/// still wait for the exec on the view's old bytes.
 #[derive(Clone)]
 #[doc(alias = "cudaGraphExec_t", alias = "cudaGraphExecDestroy")]
 pub struct GraphExec(Arc<ExecInner>);
@@ -65,6 +68,9 @@ impl Graph {
     ///
     /// A graph with conditional or allocation nodes can have only one exec at a time. If its last
     /// exec was dropped but is still running, this call waits for it.
+    ///
+    /// CUDA also allows only one exec, and no copy, of an adopted graph that has device-updatable
+    /// nodes. The library passes CUDA's error on.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the graph can have only one exec, and that
@@ -135,6 +141,22 @@ impl GraphExec {
     /// to the fourth, and later about three in a thousand. If its [lanes](crate::GraphOptions::exact)
     /// may be making slow kernels take turns, a launch instantiates it again without them, and the
     /// exec keeps the faster shape.
+    ///
+    /// # Cost
+    /// Every launch asks the driver whether the device's context is the current one, and has not
+    /// been reset. Besides the events and timings above, these cases cost more:
+    ///
+    /// | Case | Extra cost |
+    /// |---|---|
+    /// | The first launch, and the first launch on a different stream | a check of every buffer for conflicting work |
+    /// | A later change of stream | a wait for the exec's last launch, and a check of the buffers that other work has used |
+    /// | A buffer was patched in, or another stream or the host has used it in a conflicting way | a check of that buffer, and a wait if it needs one |
+    /// | The stream is borrowed | recording an event, and asking whether other code is capturing the stream |
+    /// | Another device or context is current | selecting ours, and putting the other back |
+    /// | The graph has host functions | a note for each, so that a panic is blamed on the right launch |
+    /// | Foreign work points at memory that the graph does not own, or a buffer was wrapped with no owner | a question to the driver for each such allocation, unless `ExecOptions::check_allocations` is off |
+    /// | `ExecOptions::timed` | recording two events, and reading those that have finished |
+    /// | The graph uses managed memory | recording an event, as for pinned buffers |
     ///
     /// # Errors
     /// [`WrongDevice`](crate::ErrorKind::WrongDevice) if `stream` belongs to another device.

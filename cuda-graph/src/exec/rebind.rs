@@ -27,6 +27,8 @@ impl GraphExec {
     /// see where its address is stored. Foreign work that was [imported](Graph::import) is an
     /// exception.
     ///
+    /// A `GrowingBuffer` counts as a whole buffer only once it has reached its capacity.
+    ///
     /// ```
     /// # use cuda_graph::prelude::*;
     /// # cuda_graph_sim::init();

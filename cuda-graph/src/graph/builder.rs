@@ -57,6 +57,9 @@ impl GraphOptions {
     /// operations that were written earlier. So by default it fails with
     /// [`Busy`](crate::ErrorKind::Busy) if it conflicts with one of those. Set this if that order
     /// is what you mean, as when you build the next graph between launches of the last.
+    ///
+    /// By default, a wait for one of the graph's host functions or events fails in the same way.
+    /// Other threads are free to use the buffers, except for guards during a manager's `run`.
     pub fn allow_eager_work(mut self, on: bool) -> Self {
         self.rules.allows_eager_work = on;
         self
@@ -70,6 +73,9 @@ impl GraphOptions {
     /// limit, it exceeds what is live by at most 1/64 of that limit. The budget is exceeded if more than
     /// that is live at once, or if reusing memory would mean waiting for a host function or an event. If
     /// memory runs out, the budget becomes 0.
+    ///
+    /// In a manager that has had to evict a graph for scratch, the default is little more than what
+    /// is live.
     pub fn scratch_budget(mut self, bytes: usize) -> Self {
         self.planning.scratch_budget = Some(bytes);
         self
@@ -80,6 +86,13 @@ impl GraphOptions {
     /// Otherwise the library adds edges that keep the scratch within its [budget](Self::scratch_budget), and
     /// that deal a wide graph into *lanes*: 32 chains, which the driver launches faster. An exec leaves the
     /// lanes out again if they slow it down, so this option is for code that reads the raw graph.
+    ///
+    /// Without this option, the library also turns 32 or more fills into kernels, and puts a kernel
+    /// that does nothing between two wide groups of nodes that depend on each other.
+    ///
+    /// The added edges never make work wait for a host function or an event wait that it did not
+    /// depend on. There are two exceptions: when memory is too short for the scratch otherwise, and
+    /// when scratch must keep an address that foreign work has captured.
     pub fn exact(mut self, on: bool) -> Self {
         self.planning.exact = on;
         self

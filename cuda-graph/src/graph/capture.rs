@@ -22,6 +22,10 @@ use crate::runtime::forked;
 /// The stream is never left stuck. The capture ends at [`end`](Self::end), when the session is
 /// dropped, or, if the session is leaked with `mem::forget`, at the stream's next use.
 ///
+/// If other code calls `cudaDeviceSynchronize`, or `cudaMalloc` where the capture mode forbids it,
+/// the capture fails, but still ends. The error gives the cause as far as this thread's
+/// `cudaGetLastError` or the driver's log still tells it.
+///
 /// ```
 /// # use cuda_graph::prelude::*;
 /// # cuda_graph_sim::init();
@@ -81,6 +85,8 @@ impl CaptureSession<'_> {
     ///
     /// For a capture of [`Stream::per_thread`], the result is a private stream that is part of the
     /// same capture.
+    ///
+    /// The graph's launches keep their order with all other foreign work.
     pub fn as_raw(&self) -> sys::cudaStream_t {
         if !forked() {
             // If this fails, so does the capture, and its end says why.

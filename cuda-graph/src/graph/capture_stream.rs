@@ -12,6 +12,10 @@ pub(crate) trait Exclusive {
 
 /// The methods that capture a [`Stream`] or a [`BorrowedStream`]. The prelude imports them.
 ///
+/// A capture needs its stream to itself, so it takes `&mut`. You cannot capture a stream that
+/// threads share, such as one from a `StreamPool`. Record instead, or capture on a new stream of
+/// the same priority: the graph can be launched on any stream afterwards.
+///
 /// ```
 /// # use cuda_graph::prelude::*;
 /// # cuda_graph_sim::init();

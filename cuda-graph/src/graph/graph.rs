@@ -105,6 +105,10 @@ impl Graph {
     /// Whether [foreign](crate#terms) code allocated or freed memory inside the graph. Such a graph
     /// cannot be a child, can have only one exec at a time, and may need
     /// [`ExecOptions::auto_free`](crate::ExecOptions::auto_free).
+    ///
+    /// An allocation inside a child counts too. Instantiating such a graph, or handing it to other
+    /// code, waits for the last launch of an earlier exec that was dropped while it ran. The same
+    /// holds for a graph with conditionals.
     pub fn has_allocation_nodes(&self) -> bool {
         self.built.raw.summary.allocates
     }

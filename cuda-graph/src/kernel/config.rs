@@ -216,6 +216,9 @@ impl LaunchConfig {
     ///
     /// An exec cannot move the window. So it refuses a patch of that argument, and a manager
     /// rebuilds its graph.
+    ///
+    /// If other code sets a window on a stream that is then captured, the captured kernels keep it.
+    /// A recording has no stream, so use this option there.
     #[doc(alias = "cudaAccessPolicyWindow")]
     pub fn l2_window(mut self, argument: usize, hit_ratio: f32) -> Self {
         self.attributes.l2_window = Some(L2Window {

@@ -55,6 +55,11 @@ impl Module {
     /// though they are not passed it. PTX tells which those are. In a cubin or a fatbin, every kernel is taken to
     /// write each `__device__` variable, and to read each `__constant__` one.
     ///
+    /// With PTX, a kernel is taken to read the variables that its code only loads from, and to
+    /// write the others that it names. In a fatbin whose code is all compressed, it is taken to
+    /// write every variable that this method has returned, so ask for the variables before the
+    /// kernels. Kernels that share a variable stay in order, unless they only read it.
+    ///
     /// ```
     /// # use cuda_graph::prelude::*;
     /// # cuda_graph_sim::init();

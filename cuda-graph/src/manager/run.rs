@@ -37,6 +37,14 @@ impl<K: Hash + Eq> GraphManager<K> {
     /// shapes cost no heap allocation. A different view, buffer or size of scratch costs a patch of
     /// the nodes that use it. If the change needs an edge that the graph lacks, the graph is
     /// rebuilt, and keeps the edges of both runs.
+    ///
+    /// Graphs that hold dropped buffers are evicted first, and then those whose arena would shrink
+    /// without them. A graph is not evicted for memory if you hold its exec, if its closure is
+    /// running, or if you inserted or updated it yourself.
+    ///
+    /// A copy or a fill that has become empty is a patch too. Of the edges that earlier runs
+    /// needed, the graph drops those that would make work wait for a host function or an event
+    /// wait.
     pub fn run<Q: ToOwned<Owned = K> + Hash + Eq + ?Sized, T>(
         &self,
         key: &Q,

@@ -57,6 +57,14 @@ pub(crate) struct ScratchNeed {
 /// An arena takes memory in pages of 2 MiB. One that begins with less than 32 KiB takes blocks from
 /// its pool instead, up to 256 KiB in all. On a device without virtual memory it always takes
 /// blocks, and then holds more if small graphs are made before large ones.
+///
+/// It also takes only blocks once arenas have reserved 32 TiB of addresses, and then cannot sleep.
+/// Where addresses are short, as under `ulimit -v`, it goes on in blocks beyond those that it could
+/// reserve.
+///
+/// Gaps between temporaries take device memory too. When memory is short, the library closes them
+/// by laying the scratch out again. It cannot move a temporary whose address has been given to
+/// foreign work or to a capture.
 #[derive(Clone)]
 pub struct Arena(Arc<ArenaInner>);
 
@@ -128,6 +136,9 @@ impl Arena {
     /// Until the arena is [woken](Self::wake), launching or making a graph that has scratch in it
     /// fails with [`Asleep`](crate::ErrorKind::Asleep). The library does not see launches of a raw
     /// handle, and those would fault.
+    ///
+    /// NCCL registers the buffers of a captured collective. If those are scratch, do not put their
+    /// arena to sleep while that graph exists.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on a device without virtual memory. After any

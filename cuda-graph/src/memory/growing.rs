@@ -126,6 +126,12 @@ impl<T: Pod> GrowingBuffer<T> {
     /// [`Asleep`](crate::ErrorKind::Asleep). The library does not see uses of the raw address or
     /// launches of a raw handle, and those would fault.
     ///
+    /// Making or patching a graph of such work fails in the same way. NCCL registers the buffers of
+    /// a captured collective, so do not put one of those to sleep while that graph exists.
+    ///
+    /// The first sleep that keeps the contents is slow, since pinning the host memory takes about
+    /// 30 times as long as the copy.
+    ///
     /// # Errors
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host has no room for the contents.
     /// After any error the buffer is as it was.
@@ -153,6 +159,8 @@ impl<T: Pod> GrowingBuffer<T> {
     /// Takes memory again after [`sleep`](Self::sleep), at the same address, and restores the
     /// contents if they were kept. Every graph then works as before. If the buffer is awake, this
     /// does nothing.
+    ///
+    /// If the contents were kept, the call waits until they have been copied back.
     ///
     /// # Errors
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if there is no room. The buffer is then still

@@ -35,6 +35,8 @@ pub struct ReadGuard<'a, T>(GuardClaim<'a>, PhantomData<&'a [T]>);
 /// Lets the host use a [`PinnedBuffer`](crate::PinnedBuffer) or a
 /// [`ManagedBuffer`](crate::ManagedBuffer) as a mutable slice. While the guard lives, issuing work
 /// that uses the buffer fails with [`Busy`](crate::ErrorKind::Busy).
+///
+/// A guard of either kind that is given to `mem::forget` counts as held until the next write guard.
 pub struct WriteGuard<'a, T>(GuardClaim<'a>, PhantomData<&'a mut [T]>);
 
 macro_rules! guards {

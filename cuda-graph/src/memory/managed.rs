@@ -40,6 +40,8 @@ use crate::track::Access;
 /// On some devices, such as those under Windows and WSL, the host may not touch managed memory
 /// while any kernel runs. There, guards, advice and prefetching fail with
 /// [`Unsupported`](crate::ErrorKind::Unsupported), and the buffer counts as device memory.
+///
+/// GPUs older than Pascal are such devices too. Uploads, downloads and kernels work on all of them.
 #[doc(alias = "cudaMallocManaged", alias = "unified")]
 pub struct ManagedBuffer<T> {
     memory: GuardedMemory,

@@ -22,6 +22,8 @@ use crate::track::Access;
 /// [`write`](Self::write), which first wait for the device. Memory that the program already owns
 /// can be [pinned in place](Self::register).
 ///
+/// Up to 256 MiB of dropped pinned memory is cached for each device, until `Device::trim`.
+///
 /// ```
 /// # use cuda_graph::prelude::*;
 /// # cuda_graph_sim::init();

@@ -30,6 +30,9 @@ const POLLS: usize = 2;
 /// Before an allocation fails for lack of room, it empties the caches, waits for dropped memory to
 /// become free, and has [managers](crate::GraphManager) evict the idle graphs that hold memory.
 ///
+/// Memory that does not stay on the free list goes back to the driver. Other code in the process
+/// can allocate it once the host has waited for the buffer's stream.
+///
 /// ```
 /// # use cuda_graph::{prelude::*, PoolOptions};
 /// # cuda_graph_sim::init();

@@ -108,6 +108,9 @@ impl<T: Pod> PinnedBuffer<T> {
     /// time that other pinned memory is [freed](Device::collect), once no graph or work uses the
     /// buffer.
     ///
+    /// The same bytes cannot be pinned twice, and CUDA refuses to copy from a slice that is only
+    /// partly pinned.
+    ///
     /// ```
     /// # use cuda_graph::prelude::*;
     /// # cuda_graph_sim::init();

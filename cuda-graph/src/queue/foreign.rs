@@ -24,6 +24,17 @@ impl Queue<'_> {
     /// order among themselves. Use [`keep_alive`](Self::keep_alive) for anything else that the work
     /// needs. [`Graph::audit`](crate::Graph::audit) shows what the captured work points at.
     ///
+    /// While the closure runs, another thread's conflicting operation, launch or guard waits for
+    /// it. Inside a foreign closure, such a call fails with `Busy` instead of waiting.
+    ///
+    /// Check every launch in the closure. If other code launches through its own copy of the CUDA
+    /// 12 runtime and ignores a failure, that launch is missing from the graph, and only that copy
+    /// of the runtime knows.
+    ///
+    /// A slice of cudarc's that was allocated in a captured closure may be dropped later in the
+    /// capture. The drop becomes a node that frees it. If the stream is one of cudarc's own,
+    /// another `Queue::cudarc` on that stream must follow, or the capture fails.
+    ///
     /// # Errors
     /// The closure's own error. If its work is being captured, also:
     ///

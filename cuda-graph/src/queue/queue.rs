@@ -136,6 +136,15 @@ impl Queue<'_> {
     /// kernel's PTX tells, these are refused too: an integer for a float, a float for an integer, and `&`
     /// for a buffer that the kernel writes.
     ///
+    /// # The checking mode
+    /// With `CUDA_GRAPH_CHECK=1`, the library hashes each `&` buffer before and after the launch.
+    /// It also fills new scratch, which is an extra node in a graph. The check does not notice:
+    ///
+    /// - a write that leaves the bytes as they were, or that lands outside every buffer;
+    /// - mistakes in the kernels of an imported graph, in kernels that set a condition, or in
+    ///   programmatic launches, which a check would keep from starting early;
+    /// - a write to an operation's `&` buffers beyond the first 160.
+    ///
     /// # Errors
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `args` do not match the
     /// parameters, or `config` does not fit the kernel or the device.
@@ -251,6 +260,8 @@ impl Queue<'_> {
     /// released later. All host functions may share one thread, so the function must not wait for
     /// other GPU work, or for a thread that is issuing any. A panic is caught, and calls that wait
     /// for this work report it as [`HostPanic`](crate::ErrorKind::HostPanic).
+    ///
+    /// The runs of one host function never overlap.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;

@@ -48,6 +48,8 @@ impl<T: Pod> ManagedBuffer<T> {
 impl Stream {
     /// Allocates a buffer of `len` elements with unspecified contents, from the
     /// [device's pool](crate::Device::pool). See [`MemoryPool::alloc`].
+    ///
+    /// For the ordering of streams, allocating a buffer counts as a write on this stream.
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         self.device().pool()?.alloc(self, len)

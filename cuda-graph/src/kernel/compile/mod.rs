@@ -64,6 +64,10 @@ impl Module {
     /// `cudaGridDependencySynchronize`, `cudaTriggerProgrammaticLaunchCompletion` and
     /// `cudaGraphSetConditional` need no header.
     ///
+    /// NVRTC has no standard headers, so include `<cuda/std/cstdint>` in place of `<stdint.h>` or
+    /// `<cstdint>`. That header and the toolkit's others, such as `cuda_fp16.h`, are found if they
+    /// are installed beside NVRTC or beside the CUDA runtime.
+    ///
     /// ```
     /// # use cuda_graph::prelude::*;
     /// # cuda_graph_sim::init();
@@ -98,6 +102,9 @@ impl Module {
     }
 
     /// [Compiles](Self::compile) a file, which may include others from its own folder.
+    ///
+    /// The file may have any line ends and a byte-order mark, but must not be UTF-16. The files
+    /// that it includes must have no byte-order mark, since NVRTC reads those itself.
     pub fn compile_file(
         device: &Device,
         path: impl AsRef<Path>,
