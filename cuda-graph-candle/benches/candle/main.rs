@@ -33,7 +33,9 @@ use anyhow::{Result, ensure};
 use candle_core::Device;
 use clap::Parser;
 
-const GROUPS: [&str; 5] = ["fused", "stock", "serving", "lengths", "decoders"];
+const GROUPS: [&str; 6] = [
+    "fused", "stock", "serving", "lengths", "decoders", "families",
+];
 
 /// Measures candle models on a GPU
 #[derive(Parser)]
@@ -109,6 +111,7 @@ fn main() -> Result<()> {
             "stock" => fused::stock_rows(device)?,
             "serving" => graphed::rows(device)?,
             "lengths" => traced::length_rows(device)?,
+            "families" => traced::family_rows(device)?,
             _ => traced::decoder_rows(device)?,
         };
     }

@@ -25,6 +25,23 @@ pub fn decoder_rows(device: &Device) -> Result<String> {
     Ok(tsv)
 }
 
+/// The first few layers of other stock decoders. These rows have no target.
+pub fn family_rows(device: &Device) -> Result<String> {
+    type Make = fn(Size, &Device) -> Result<Decoder>;
+    let all: [(&str, Make, usize); 4] = [
+        ("traced_qwen3", made_up::qwen3, 6),
+        ("traced_gemma3", made_up::gemma3, 6),
+        ("traced_mamba", made_up::mamba, 6),
+        ("traced_experts", made_up::qwen3_moe, 3),
+    ];
+    let mut tsv = String::new();
+    for (id, make, layers) in all {
+        let times = token_times(make((layers, 4096), device)?, device)?;
+        tsv += &row(id, times, Ratio::Gain(None));
+    }
+    Ok(tsv)
+}
+
 pub fn length_rows(device: &Device) -> Result<String> {
     let tsv = row(
         "traced_lengths",
