@@ -1,6 +1,14 @@
 """Runs a kernel and a PyTorch operation as one managed graph, on PyTorch's tensors and stream.
 
 usage: pytorch.py PATH/libcuda_graph.so.1 PATH/basic.ptx
+
+It shows three things that any such binding needs:
+
+- Declare each function's argument types, or ctypes cuts addresses and sizes to 32 bits.
+- Wrap a tensor's storage once, and make each view a slice of that, so that the library sees where
+  views overlap. Refuse a tensor that is not contiguous.
+- PyTorch operations inside cgr_foreign must not allocate, since its allocator does not know of the
+  capture. Use `out=`, or work in place.
 """
 
 import ctypes

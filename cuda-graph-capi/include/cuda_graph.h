@@ -3,6 +3,7 @@
 //
 // Errors     A call returns a cgr_status, and cgr_error_message() says why it failed. A null pointer or a
 //            handle of the wrong kind gives a status. After a failure, a handle output is null.
+//            A panic in the library's Rust code gives CGR_INTERNAL.
 // Pointers   A handle must not be used once it is destroyed, or destroyed while another thread is in a call
 //            that names it. Any other pointer must be valid for its stated size until the call returns.
 // Ownership  Destroy each handle once, in any order and at any time; destroying null does nothing. Graphs and
@@ -13,7 +14,11 @@
 //            declared for it, and write only those declared CGR_WRITE.
 // Callbacks  They must return: no C++ exception or longjmp may leave one.
 // Const      `const` describes a handle, not its memory: work may write through a `const cgr_buffer *`.
-// Growth     A later release may add functions, and values to any list of constants. It removes none.
+// Growth     A later release may add functions, and values to any list of constants. It removes none, changes
+//            no signature, and changes no constant but CGR_RELEASE. So a program runs with later releases, under the
+//            soname libcuda_graph.so.1; the changelog lists the exceptions. Treat any status but CGR_OK as a failure.
+//            There are no structs and no enums: a new figure or option is a new constant, and a new launch option
+//            is a new call before cgr_launch.
 // Devices    `device` is CUDA's ordinal. No call changes the thread's current device.
 
 #ifndef CUDA_GRAPH_H
@@ -89,6 +94,7 @@ typedef void (*cgr_warning_handler)(const char *text, void *user);
 //
 // It is called exactly once, even if the call that it was given to fails, on any thread that is
 // inside the library at the time. It may call CUDA and destroy handles, but must issue no work.
+// To be sure that it has run, synchronize the streams and call `cgr_collect`.
 typedef void (*cgr_destructor)(void *user);
 
 // A figure that `cgr_pool_stat` reads.
@@ -832,6 +838,9 @@ cgr_status cgr_graph_record_with(int32_t device,
 // Captures what `work` issues, in stream order and in thread-local mode. Nothing runs, and the
 // capture ends whatever happens. The legacy default stream cannot be captured.
 //
+// Until it ends, other calls that would use the stream give `CGR_BUSY`, but `cgr_stream_raw` works.
+// Allocate before the capture, or on another stream.
+//
 // What `work` issues directly on the `cudaStream_t` is captured too, but the library neither orders
 // nor keeps alive the buffers that it uses; `cgr_foreign` declares them.
 cgr_status cgr_graph_capture(const struct cgr_stream *stream,
@@ -866,6 +875,10 @@ cgr_status cgr_graph_destroy(struct cgr_graph *graph);
 // the addresses that it gets only to its kernels, copies and fills. Work that differs between the calls gives
 // `CGR_VARIES`, as a struct's unset padding does without `CGR_OPTION_SAME_WORK`. Anything else that cannot be
 // imported gives `CGR_UNSUPPORTED`, with the reason.
+//
+// No argument may be a number that is computed from those addresses, such as the distance between two
+// temporaries. Do not rebind a buffer that the work also reaches through an older address, as in a texture
+// object. All else that the work uses, such as weights, modules and handles, must outlast the last launch.
 cgr_status cgr_graph_import(int32_t device,
                             const struct cgr_options *options,
                             const struct cgr_buffer *const *buffers,

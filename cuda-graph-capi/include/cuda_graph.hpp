@@ -10,7 +10,8 @@
 //   exec.launch(stream);
 //
 // Errors     A failure throws cuda_graph::Error. What your own lambda throws is carried around the C library, and
-//            thrown again by the call that ran the lambda.
+//            thrown again by the call that ran the lambda. If it threw because a CUDA call broke a capture,
+//            cgr_error_message() gives the cause.
 // Ownership  Each object owns one C handle, which get() lends. It can be moved and not copied, and may be destroyed
 //            at any time: graphs and running work keep alive what they use.
 // Access     A `const T *` parameter reads its buffer, and a `T *` parameter writes it. Edges follow from that.

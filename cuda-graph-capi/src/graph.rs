@@ -116,6 +116,9 @@ pub unsafe extern "C" fn cgr_graph_record_with(
 /// Captures what `work` issues, in stream order and in thread-local mode. Nothing runs, and the
 /// capture ends whatever happens. The legacy default stream cannot be captured.
 ///
+/// Until it ends, other calls that would use the stream give `CGR_BUSY`, but `cgr_stream_raw` works.
+/// Allocate before the capture, or on another stream.
+///
 /// What `work` issues directly on the `cudaStream_t` is captured too, but the library neither orders
 /// nor keeps alive the buffers that it uses; `cgr_foreign` declares them.
 #[doc = contract!()]

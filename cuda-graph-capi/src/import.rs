@@ -23,6 +23,10 @@ use crate::status::{Failure, boundary, cgr_status};
 /// the addresses that it gets only to its kernels, copies and fills. Work that differs between the calls gives
 /// `CGR_VARIES`, as a struct's unset padding does without `CGR_OPTION_SAME_WORK`. Anything else that cannot be
 /// imported gives `CGR_UNSUPPORTED`, with the reason.
+///
+/// No argument may be a number that is computed from those addresses, such as the distance between two
+/// temporaries. Do not rebind a buffer that the work also reaches through an older address, as in a texture
+/// object. All else that the work uses, such as weights, modules and handles, must outlast the last launch.
 #[doc = contract!()]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cgr_graph_import(

@@ -6,6 +6,7 @@ use std::ffi::c_void;
 ///
 /// It is called exactly once, even if the call that it was given to fails, on any thread that is
 /// inside the library at the time. It may call CUDA and destroy handles, but must issue no work.
+/// To be sure that it has run, synchronize the streams and call `cgr_collect`.
 pub type cgr_destructor = Option<unsafe extern "C" fn(user: *mut c_void)>;
 
 pub(crate) struct Owner(cgr_destructor, *mut c_void);

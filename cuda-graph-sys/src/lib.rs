@@ -25,6 +25,48 @@
 //! }
 //! ```
 //!
+//! # How the toolkit is found
+//!
+//! The build looks in these places, and takes the first toolkit that it finds.
+//!
+//! 1. The variables `CUDA_PATH`, `CUDA_HOME`, `CUDA_ROOT` and `CUDA_TOOLKIT_ROOT_DIR`. Give an absolute path, of the
+//!    folder that holds `include` or `targets`, or of one that holds wheels. If the path is wrong, the build fails
+//!    and lists the files that it looked for.
+//! 2. The toolkit of the `nvcc` on `PATH`, through symlinks.
+//! 3. The active conda environment, `CONDA_PREFIX`.
+//! 4. NVIDIA's wheels (`nvidia/cu13` or `nvidia/cuda_runtime`) in `PYTHONPATH`, `VIRTUAL_ENV`, `CONDA_PREFIX`, then
+//!    `python3`'s `sys.path`.
+//! 5. `/usr/local/cuda`, `/usr/local/cuda-*` newest first, `/opt/cuda`, then distribution packages in `/usr`.
+//!    On Windows, `%ProgramFiles%\NVIDIA GPU Computing Toolkit\CUDA\v*` newest first.
+//!
+//! Steps 2 to 5 skip a toolkit that is older than 12.0 or has no headers. If no other is found, the build's warning
+//! says why it was skipped. To build without a toolkit and without the warning, set `CUDA_GRAPH_NO_TOOLKIT=1`.
+//! `DOCS_RS=1` has the same effect.
+//!
+//! Cargo rebuilds when one of these variables changes, when the headers are upgraded, and when the toolkit's folder
+//! is a symlink that now points elsewhere. If libclang has no `stddef.h` of its own, the build uses the C compiler's.
+//!
+//! # Variables for build scripts
+//!
+//! A build script learns from environment variables which toolkit is in use. They are called
+//! `DEP_CUDA_GRAPH_SYS_<key>` in a crate that depends directly on this one, and `DEP_CUDA_GRAPH_<key>` in one that
+//! depends on `cuda-graph`.
+//!
+//! | Key | Value | Set |
+//! |---|---|---|
+//! | `VERSION` | `CUDART_VERSION` of the bindings, such as `12080` | always |
+//! | `LINK` | `static`, `shared` or `load` | always |
+//! | `BINDINGS` | `generated`, or `snapshot` for the bundled ones | always |
+//! | `ROOT` | the toolkit's folder | with a toolkit |
+//! | `INCLUDE` | header folders, to be read with `std::env::split_paths` | with a toolkit |
+//! | `LIB_DIR` | the folder of the runtime library | if the toolkit has one |
+//! | `NVCC` | the compiler | if the toolkit has one |
+//!
+//! # Features
+//!
+//! `load` makes loading the runtime at its first call the default link mode. It is for a crate that defines some
+//! of the runtime's symbols itself, as `cuda-graph-candle` does.
+//!
 //! [reference]: https://docs.nvidia.com/cuda/cuda-runtime-api/
 
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]

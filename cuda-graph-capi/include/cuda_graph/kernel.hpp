@@ -127,7 +127,8 @@ template <class T> class ValueArg;
 
 }  // namespace detail
 
-// A struct that holds buffers, as one argument. Set its numbers through ->, and its pointers with set():
+// A struct that holds buffers, as one argument. Set its numbers through ->, and its pointers with set().
+// In a plain struct, every buffer that is pointed at counts as written.
 //
 //   Struct<Params> params;
 //   params->rows = 128;

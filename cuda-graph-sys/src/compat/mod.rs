@@ -1,5 +1,9 @@
 //! One spelling, that of CUDA 13, for what differs between releases.
 //!
+//! Some functions have different signatures in CUDA 12 and 13, such as `cudaGraphAddNode` and
+//! `cudaStreamGetCaptureInfo`. The crate's root follows the toolkit in use. With this module, your code needs no
+//! `cfg` for the version. It also has accessors for the two fields that 13.2 and 13.3 move into unions.
+//!
 //! A function is here from the release that first offers its CUDA 13 signature:
 //!
 //! | From | Functions |

@@ -27,6 +27,19 @@ pub struct LoadError {
 ///
 /// While this is `Some`, functions return `cudaErrorSharedObjectInitFailed`. It is always `None`
 /// when the runtime is linked, or when test equipment has replaced it entirely.
+///
+/// # Where the runtime is looked for
+///
+/// 1. Wherever the system's loader looks, such as `LD_LIBRARY_PATH`.
+/// 2. In the toolkit that the program was built with.
+/// 3. In the toolkits named by `CUDA_PATH`, `CUDA_HOME`, `CUDA_ROOT`, `CUDA_TOOLKIT_ROOT_DIR` and `CONDA_PREFIX`.
+/// 4. In `/usr/local/cuda`, `/usr/local/cuda-<major>` and `/opt/cuda`.
+///
+/// The first runtime that is at least as new as the bindings is taken, or else the first one with the same major
+/// version. If that one lacks a function, only that function fails, with `cudaErrorSharedObjectSymbolNotFound`.
+/// Another major version is refused, because functions keep their names there but change their signatures.
+///
+/// To skip the search, set `CUDA_GRAPH_RUNTIME` to the library's file.
 pub fn load_error() -> Option<&'static LoadError> {
     #[cfg(feature = "intercept")]
     if crate::intercept::is_exclusive() {

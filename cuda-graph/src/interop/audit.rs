@@ -40,6 +40,26 @@ impl Graph {
     /// The library read those nodes when they were captured or adopted. This call checks whether
     /// the memory that they point at has been freed since.
     ///
+    /// # What cannot be seen
+    ///
+    /// Neither the audit nor the checks of foreign work can see these:
+    ///
+    /// - Eager foreign work, which has no nodes to read.
+    /// - Work that goes to a stream of the other code's own, or to the per-thread stream, and is not
+    ///   joined to the captured one.
+    /// - Addresses that are stored in device memory or in a module's variables, and the insides of other
+    ///   code's host functions and conditionals.
+    /// - Whether a kernel writes through a pointer, and that its module has been unloaded.
+    /// - A kernel's pointer to memory that was freed before the foreign call returned. The library takes
+    ///   any aligned 8 bytes for a pointer if they lie in a live allocation, and cannot tell the rest from
+    ///   numbers.
+    /// - That other code's memory has been freed, if its address was a number among the arguments of your
+    ///   own `Queue::launch`. Wrap it with `DeviceBuffer::from_raw`.
+    /// - That a download or eager work overtakes raw calls on a stream that is still being captured.
+    /// - A free inside a large block that a framework such as PyTorch divides for itself.
+    ///
+    /// # Examples
+    ///
     /// ```
     /// # use cuda_graph::{prelude::*, sys, FindingKind, ForeignOptions};
     /// # cuda_graph_sim::init();

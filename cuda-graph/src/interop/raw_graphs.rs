@@ -213,6 +213,7 @@ fn attach(graph: &Owned<CUgraph_st>, plan: Arc<Plan>) -> Result<()> {
 
 impl Device {
     /// The bytes that the driver holds for allocation nodes, in every graph of this process.
+    /// To give them back, drop those graphs and their execs, and then call `synchronize` and `trim`.
     #[doc(alias = "cudaDeviceGetGraphMemAttribute")]
     pub fn allocation_node_bytes(&self) -> Result<usize> {
         let attribute = cudaGraphMemAttributeType::cudaGraphMemAttrReservedMemCurrent;

@@ -2,6 +2,7 @@
 
 mod check;
 mod install;
+mod manual;
 mod package;
 mod programs;
 

@@ -1,4 +1,4 @@
-//! `cargo xtask c-package`: the installed package, as C++ projects use it, and under valgrind.
+//! `cargo xtask c-package`: the installed package, as the manual and C++ projects use it, and under valgrind.
 
 use std::fs;
 use std::process::Command;
@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::install::Build;
+use super::manual;
 use super::programs::{LINKAGES, Outside, PREFIX, SEEDS};
 use crate::setup::{Needs, Setup};
 use crate::shell::{Outcome, Run, heading};
@@ -15,6 +16,8 @@ const MISTAKES: u32 = 10;
 
 pub fn test() -> Result<()> {
     let setup = Setup::for_this_machine(Needs::Nvcc)?;
+    manual::follow(&setup)?;
+
     let outside = Outside::new(Build::Simulated, &setup)?;
     let valgrind = |program: &str| {
         let mut valgrind = outside.command("valgrind".into(), &setup)?;

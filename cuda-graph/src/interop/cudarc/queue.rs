@@ -26,9 +26,10 @@ impl Queue<'_> {
     /// of `&CudaSlice<T>` and `&mut CudaSlice<T>`. Nothing is copied. Its error comes back as a CUDA
     /// error if it is a `DriverError`, and otherwise as [`Error::other`].
     ///
-    /// Event tracking must be off if the context has made a stream, and the stream must not be the
+    /// If the context has made a stream, call its `disable_event_tracking` first. The stream must not be the
     /// default one. A closure that allocates can be eager or captured, but not recorded. In a capture,
     /// cudarc's stream stays captured until the session ends, and other work on it until then fails the capture.
+    /// So does using it in a conditional's body. A recording has neither limit.
     ///
     /// # Which promises reach cudarc
     ///
@@ -41,7 +42,8 @@ impl Queue<'_> {
     /// An error, a panic or a drop never leaves the stream stuck in a capture, and a replay calls
     /// nothing in cudarc. But cudarc's own destructors can break other work: a `CudaSlice` frees
     /// itself on its stream, even while that stream is being captured, and even when `keep_alive`
-    /// is what drops the slice. [`DeviceBuffer::from_cudarc`](crate::DeviceBuffer::from_cudarc)
+    /// is what drops the slice. If the slice is older than the capture, CUDA refuses that free, and
+    /// the capture fails. [`DeviceBuffer::from_cudarc`](crate::DeviceBuffer::from_cudarc)
     /// avoids that.
     ///
     /// # Safety

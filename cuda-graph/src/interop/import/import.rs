@@ -46,16 +46,26 @@ impl ImportOptions {
     /// Lets two operations run side by side unless their arguments point into the same memory. That
     /// is faster if the work has independent parts.
     ///
-    /// The caller of [`Graph::import`] then vouches that the arguments show all that kernels share:
+    /// The caller of [`Graph::import`] then vouches that the arguments show all that kernels share, as
+    /// its section on safety sets out. [`check_overlap`](Self::check_overlap) puts that to the test.
     ///
-    /// - Each kernel's arguments point into every temporary and declared buffer that it uses, or just
-    ///   past its end.
-    /// - They also point inside any other allocation that it uses, if any of the work writes that
-    ///   one. A texture object, a pointer that is stored in memory, and a pointer that is not aligned
-    ///   to 8 bytes do not count. So batched cuBLAS calls that take arrays of pointers do not qualify.
-    /// - Two kernels that have pointer arguments pass no data through a module's variable.
+    /// | A kernel that | May it overlap? |
+    /// |---|---|
+    /// | has pointers as arguments, or in a struct that is an argument | Yes, unless the struct is packed so that the pointers are not aligned. |
+    /// | has a pointer just past the end of a temporary or a declared buffer | Yes. |
+    /// | reaches other memory only through a pointer just past its end | No, since the next allocation may start at that address. |
+    /// | reads a texture object, or follows a pointer that is stored in device memory | Only if that leads to memory from before the import, which is not declared and which none of the work writes. |
+    /// | points at plain `malloc` memory, on a GH200 or with HMM | Yes. All such kernels stay in order. |
+    /// | reads a `__constant__` that `cudaMemcpyToSymbolAsync` wrote | Yes. A copy or a fill of device memory that is neither a temporary nor declared stays in order with every other node. |
+    /// | passes data to another kernel through a module's variable | Only if one of the two kernels has no pointer arguments at all. |
     ///
-    /// [`check_overlap`](Self::check_overlap) puts that to the test.
+    /// A pointer does not show whether the kernel reads or writes through it, so every use counts as a
+    /// write. Two kernels that only read the same temporary therefore still run in order, unless the code
+    /// itself put them on different streams. A buffer that was declared with `&` is known to be only read,
+    /// so any number of kernels can use it at once.
+    ///
+    /// A temporary's memory is used again after the last kernel that points at it, even if the code frees
+    /// it later.
     pub fn overlap(mut self, on: bool) -> Self {
         self.overlap = on;
         self
@@ -117,6 +127,12 @@ impl Graph {
     /// execs, be a child or a loop's body, be profiled, and have its device buffers
     /// [rebound](crate::GraphExec::rebind).
     ///
+    /// A pinned or managed buffer can be rebound only if the code does nothing but copy it. The code's own copies and
+    /// fills cannot be patched or turned off, since its kernels may depend on them.
+    ///
+    /// The import preserves launch options, arguments that are passed as one block, the code's own parallel branches,
+    /// 2-D fills and copies, and the code's programmatic edges. It adds no programmatic edges of its own.
+    ///
     /// # The closure is captured at least twice
     ///
     /// After the first time, its allocations and its device buffers have other addresses, with no memory behind them.
@@ -132,15 +148,30 @@ impl Graph {
     /// padding of a struct differs, set [`ImportOptions::same_work`].
     ///
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the import cannot keep a node. The error gives
-    /// the node and the reason. Examples are a host function, a copy of pageable memory, and an NCCL call.
+    /// the node and the reason:
+    ///
+    /// | The work has | Why it cannot be imported |
+    /// |---|---|
+    /// | an allocation that it does not free | Scratch lasts only for one launch. Copy the result into a declared buffer. |
+    /// | a copy from or to pageable host memory | A replay would use that address again after the memory was freed. |
+    /// | the address of a temporary or a declared buffer in pinned or managed memory that it reads | The library can change an address only in a kernel's arguments. Have a kernel store it. |
+    /// | a copy into a `&` buffer or, with overlap, a `&mut` buffer that no node points at | The declaration does not match the work. |
+    /// | a kernel of NCCL | Those share state that their arguments do not show. |
+    /// | a host function, an external event, a child graph or a conditional | These are not supported. Import the work before and after it separately, and record the parts as children. |
+    /// | a 3-D or array copy, a device-updatable node, an edge from a launch completion event, an L2 window on memory that moves, or an allocation that other devices can reach | Part of its meaning would be lost. |
     ///
     /// [`Capture`](crate::ErrorKind::Capture) if the closure issued nothing on the stream that it
     /// was given, and [`LimitExceeded`](crate::ErrorKind::LimitExceeded) if the capture has
     /// [too many branches](crate::limits::MAX_IMPORTED_BRANCHES).
     ///
     /// # Safety
-    /// As for [`Queue::foreign`](crate::Queue::foreign), and the options are true. Also:
+    /// The closure issues work only on the stream that it is given, or on streams that it forks from and joins to it,
+    /// and neither keeps that stream nor begins or ends a capture on it. Also:
     ///
+    /// - On every launch, the work writes only the `*mut` buffers among those declared, stays within all of them and
+    ///   within its temporaries, and touches no other memory of the library's.
+    /// - Whatever else it uses lasts until the last launch is done. That includes memory such as a model's weights, the
+    ///   kernels' modules, and handles such as cuBLAS's.
     /// - The closure passes the addresses that it is given or allocates only to its kernels, copies and fills, and
     ///   keeps none. A kernel may store one for later kernels of the same launch.
     /// - No argument is a number that is computed from those addresses, such as the distance between two
@@ -148,6 +179,27 @@ impl Graph {
     ///   [`same_work`](ImportOptions::same_work) is set.
     /// - A buffer is not rebound if the work also reaches it through an address from before the import, as in a
     ///   texture object.
+    ///
+    /// With [`overlap`](ImportOptions::overlap):
+    ///
+    /// - Each kernel's arguments point into every temporary and declared buffer that it uses, or just past its end.
+    /// - They also point inside any other allocation that it uses, if any of the work writes that one. A texture
+    ///   object, a pointer that is stored in memory, and a pointer that is not aligned to 8 bytes do not count. So
+    ///   batched cuBLAS calls that take arrays of pointers do not qualify.
+    /// - Two kernels that have pointer arguments pass no data through a module's variable.
+    ///
+    /// With the other options:
+    ///
+    /// - [`check_overlap`](ImportOptions::check_overlap): the work's memory is ready as for a launch, and nothing else
+    ///   uses it during this call.
+    /// - [`same_work`](ImportOptions::same_work): the work is the same on every call, so no argument is a counter or a
+    ///   seed.
+    /// - [`stream`](ImportOptions::stream): that stream still exists, and nothing but the closure uses it during this
+    ///   call.
+    /// - [`unordered`](ImportOptions::unordered): if the graph shares memory other than its declared buffers with other
+    ///   work, and either side writes that memory, the program orders the two itself.
+    ///
+    /// # Examples
     ///
     /// ```
     /// # use cuda_graph::{prelude::*, sys, Error, ImportOptions};
