@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::mem;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -295,6 +296,14 @@ impl<'a> PointerFinder<'a> {
             if !self.same_work && first.arguments[rest.clone()] != second.arguments[rest.clone()] {
                 return Err(changed(rest.start));
             }
+            // Taken for padding, it would keep an address of the first capture's, which no launch has.
+            if let Some(at) = self.unaligned_pointer(first, second, bytes.clone()) {
+                return Err(first.refusal(format_args!(
+                    "the bytes from {} of argument {argument} are a pointer into a temporary or a declared buffer \
+                     that is not aligned to 8 bytes, as in a packed struct",
+                    at - bytes.start
+                )));
+            }
         }
         Ok(pointers)
     }
@@ -360,6 +369,21 @@ impl<'a> PointerFinder<'a> {
             .chain(self.declared())
             .filter(|one| one.explains(old, new))
             .collect()
+    }
+
+    /// Where the `bytes` of an argument have a word that moved with its memory, and lies where no pointer is looked for.
+    fn unaligned_pointer(
+        &self,
+        first: &CapturedNode,
+        second: &CapturedNode,
+        bytes: Range<usize>,
+    ) -> Option<usize> {
+        let starts = bytes.start..(bytes.end + 1).saturating_sub(WORD);
+        let mut unaligned = starts.filter(|at| (at - bytes.start) % WORD != 0);
+        unaligned.find(|&at| {
+            let (old, new) = (first.word(at), second.word(at));
+            low_bits_differ(old, new) && !self.moved(old, new).is_empty()
+        })
     }
 
     /// The nearest live memory that moved exactly as far as a word which lies outside it.

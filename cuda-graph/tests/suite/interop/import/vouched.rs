@@ -77,6 +77,29 @@ fn a_pointer_outside_its_memory_is_not_taken_for_padding() {
 }
 
 #[test]
+fn a_pointer_in_a_packed_struct_is_not_taken_for_padding() {
+    test(|rig| {
+        let (stream, affine) = (rig.stream(), rig.module.kernel("affine")?);
+        let (mut out, x) = (stream.zeroed::<u64>(1)?, stream.zeroed::<u32>(LEN)?);
+        for is_temporary in [true, false] {
+            let imported = import_with(rig, vouched(), (&mut out, &x), |library, (out, x)| {
+                let temporary = library.alloc(LEN)?;
+                let address = if is_temporary {
+                    temporary as u64
+                } else {
+                    x as u64
+                };
+                let packed = [0, address as u32, (address >> 32) as u32, 1];
+                library.launch(&affine, 1, &[arg(&out), arg(&packed)], &[])?;
+                library.free(temporary)
+            });
+            assert_fails(imported, ErrorKind::Unsupported, "packed struct");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn other_nodes_and_other_shapes_are_still_refused() {
     test(|rig| {
         let (mut out, mut calls) = (rig.stream().zeroed::<u32>(LEN)?, 1..);
