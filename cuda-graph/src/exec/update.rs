@@ -11,7 +11,7 @@ use super::disable::DisabledNodes;
 use super::exec::ExecState;
 use super::instance::Instance;
 use crate::device::{Stream, is_device_full};
-use crate::error::{Error, Refusal, Result, bail};
+use crate::error::{Error, ErrorKind, Refusal, Result, bail};
 use crate::graph::Graph;
 use crate::node_id::NodeId;
 use crate::plan::{Plan, PlanDiff, Shape};
@@ -247,12 +247,13 @@ impl ExecState {
                         || self.instance.shape != Shape::Lanes)
                     && self.plan().is_complete() =>
             {
-                let whole = Instance::build(
-                    self.plan(),
-                    Shape::Lanes,
-                    &DisabledNodes::new(),
-                    &self.options,
-                )?;
+                let all_on = DisabledNodes::new();
+                let whole = match Instance::build(self.plan(), Shape::Lanes, &all_on, &self.options)
+                {
+                    // The new graph may not use that memory, and then a rebuild succeeds.
+                    Err(second) if second.kind() == ErrorKind::Asleep => return Err(error),
+                    whole => whole?,
+                };
                 self.update_raw(&whole, graph)?;
                 self.apply(Edit::Nothing, Via::Instance(whole.into()))
                     .map(drop)

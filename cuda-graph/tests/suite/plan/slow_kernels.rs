@@ -112,6 +112,29 @@ fn a_manager_goes_on_patching_an_exec_that_has_left_its_lanes() {
 }
 
 #[test]
+fn an_exec_that_has_left_its_lanes_is_replaced_after_a_failed_run_has_freed_its_output() {
+    test(|rig| {
+        let (mut stream, graphs) = (rig.stream(), GraphManager::<u8>::new(&rig.device)?);
+        let mut sum = stream.zeroed(1)?;
+        let made = instances(&stream, || {
+            let step =
+                |q: &mut Queue<'_>| side_outputs(rig, q, &mut sum, &mut stream.alloc(STEPS)?, 7);
+            graphs.run(&0, &stream, step).map(drop)
+        });
+        assert_eq!(made, 2);
+        assert!(
+            graphs
+                .run(&0, &stream, |_| sum.view(2..).map(drop))
+                .is_err()
+        );
+        graphs.update(&0, &stream.capture(|q| q.fill(&mut sum, 5))?)?;
+        graphs.launch(&0, &stream)?;
+        assert_eq!(stream.download(&sum)?, [5]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_raw_handle_outlasts_any_number_of_launches() {
     test(|rig| {
         let stream = rig.stream();
