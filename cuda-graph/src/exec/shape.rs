@@ -12,7 +12,7 @@ use super::exec::ExecState;
 use super::instance::Instance;
 use super::measure::{event_pair, record_on};
 use crate::device::Timeline;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::graph::Graph;
 use crate::plan::{EventPair, NodeWork, Plan, Shape};
 
@@ -204,7 +204,7 @@ impl ExecState {
     #[cold]
     pub(super) fn change_shape_if_due(&mut self) {
         let (plan, old) = (self.description.plan(), &mut self.instance);
-        let Some(search) = old.search.take_if(|search| search.wants_change(old.shape)) else {
+        let Some(mut search) = old.search.take_if(|search| search.wants_change(old.shape)) else {
             return;
         };
         let shape = match old.shape {
@@ -215,6 +215,11 @@ impl ExecState {
             Ok(new) => {
                 old.retire(plan, &self.uses);
                 *old = new;
+                old.search = Some(search);
+            }
+            // Later launches, with the memory awake, are judged afresh.
+            Err(error) if error.kind() == ErrorKind::Asleep => {
+                search.judge.stage = Stage::Undecided;
                 old.search = Some(search);
             }
             // The exec works as it is, and the launch meets any error that matters to it.

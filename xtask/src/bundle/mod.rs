@@ -20,7 +20,7 @@ const PROGRAMS: [&str; 6] = ["tests", "examples", "bench", "c", "reference.py", 
 pub const MODELS: &str = "models";
 const ARCHIVE: &str = "programs.tar.xz";
 /// The programs repeat much of each other's code, which only so large a dictionary finds.
-const COMPRESSION: &str = "--use-compress-program=xz --threads=1 --lzma2=preset=1,dict=64MiB";
+const COMPRESSION: &str = "--use-compress-program=xz --threads=1 --lzma2=preset=1,dict=128MiB";
 const SIZE_LIMIT: u64 = 48 << 20;
 
 /// Packages and test programs that check what compilers or cargo do, and so tell nothing about a GPU.
@@ -33,7 +33,7 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
 
     heading("Tests");
     for test in artifacts::build(
-        &mut setup.cargo("test --workspace --test * --no-run"),
+        &mut setup.cargo("test --workspace --features nvrtc --test * --no-run"),
         "test",
     )? {
         if !NOT_BUNDLED.contains(&&*test.package) && !NOT_BUNDLED.contains(&&*test.name) {
@@ -45,7 +45,9 @@ pub fn run(dir: &Path, with_matrix: bool) -> Result<()> {
     }
     heading("Examples");
     for example in artifacts::build(
-        &mut setup.cargo("build --release --workspace --exclude cuda-graph-capi --examples"),
+        &mut setup.cargo(
+            "build --release --workspace --exclude cuda-graph-capi --features nvrtc --examples",
+        ),
         "example",
     )? {
         example.strip_to(&dir.join("examples").join(&example.name))?;

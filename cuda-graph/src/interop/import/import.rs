@@ -79,7 +79,9 @@ impl ImportOptions {
     /// memory that the nodes point at is compared, and then put back as it was. That takes twice its
     /// size in host memory.
     ///
-    /// So the memory must be ready as for a launch, and nothing else may use it meanwhile. Give it
+    /// So the memory must be ready as for a launch, and nothing else may use it meanwhile. With
+    /// [`same_work`](Self::same_work), an old address in a struct's padding counts too, so let no
+    /// other GPU work of the program run during the check. Give it
     /// inputs that the work has not run on yet, since a kernel that starts too early would otherwise
     /// find the right values left over. Work whose results differ from run to run, as sums by
     /// floating-point atomics do, cannot be checked. Without overlap this option does nothing.

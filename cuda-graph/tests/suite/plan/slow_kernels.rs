@@ -1,7 +1,7 @@
 //! Slow kernels among fast ones, which lanes would make take turns.
 
 use cuda_graph::prelude::*;
-use cuda_graph::{ExecOptions, Result};
+use cuda_graph::{Arena, ErrorKind, ExecOptions, GraphOptions, Result};
 
 use crate::rig::{Rig, test};
 use crate::support::graphs::record;
@@ -130,6 +130,31 @@ fn an_exec_that_has_left_its_lanes_is_replaced_after_a_failed_run_has_freed_its_
         graphs.update(&0, &stream.capture(|q| q.fill(&mut sum, 5))?)?;
         graphs.launch(&0, &stream)?;
         assert_eq!(stream.download(&sum)?, [5]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_launch_that_fails_because_the_arena_sleeps_does_not_end_the_search() {
+    test(|rig| {
+        let (stream, arena) = (rig.stream(), Arena::new(rig.device.pool()?));
+        let (mut sum, mut outputs) = (stream.zeroed(1)?, stream.zeroed(STEPS)?);
+        let (graph, ()) =
+            Graph::record_with(&rig.device, GraphOptions::new().arena(&arena), |q| {
+                let mut temporary = q.scratch::<u32>(1 << 20)?;
+                q.fill(&mut temporary, 0)?;
+                side_outputs(rig, q, &mut sum, &mut outputs, 7)
+            })?;
+        let exec = graph.instantiate()?;
+        // The fifth launch is the first that can change the shape.
+        for _ in 0..4 {
+            exec.launch(&stream)?;
+        }
+        stream.synchronize()?;
+        arena.sleep()?;
+        assert_eq!(exec.launch(&stream).unwrap_err().kind(), ErrorKind::Asleep);
+        arena.wake()?;
+        assert_eq!(instances(&stream, || exec.launch(&stream)), 1);
         Ok(())
     });
 }
