@@ -56,7 +56,7 @@ fn serving(most_rows: usize, device: &Device) -> Result<[f64; 2]> {
         }
         anyhow::Ok(results)
     };
-    let (mut seconds, mut inexact, mut worst) = ([0.0; 2], [0; 2], [0f32; 2]);
+    let (mut seconds, mut inexact) = ([0.0; 2], [0; 2]);
     for round in 0..ROUNDS {
         let seeds = round * THREADS..(round + 1) * THREADS;
         let expected = seeds
@@ -78,25 +78,21 @@ fn serving(most_rows: usize, device: &Device) -> Result<[f64; 2]> {
                     .collect::<Result<Vec<_>>>()
             })?;
             seconds[way as usize] += start.elapsed().as_secs_f64();
-            for (actual, expected) in results.concat().iter().zip(&expected) {
-                let errors = actual.iter().zip(expected).map(|(a, b)| (a - b).abs());
-                let error = errors.max_by(f32::total_cmp).unwrap_or(0.0);
-                // When threads share a handle, cuBLAS chooses its kernels by which workspace is free.
-                ensure!(error < 1e-4, "a result of way {way} is off by {error}");
-                inexact[way as usize] += usize::from(error > 0.0);
-                worst[way as usize] = worst[way as usize].max(error);
-            }
+            let pairs = results.concat().into_iter().zip(&expected);
+            inexact[way as usize] += pairs.filter(|(ours, alone)| ours != *alone).count();
         }
     }
-    println!(
-        "# ours and plain candle's differ from one thread's in {inexact:?} results, by at most {worst:?}"
-    );
     let times = seconds.map(|seconds| seconds * 1e6 / (ROUNDS * THREADS * requests) as f64);
     println!(
         "# up to {most_rows} rows: {:.0} against {:.0}; {}",
         times[0],
         times[1],
         ours.stats()
+    );
+    // Plain candle's may differ, since cuBLAS chooses its kernels by which of its workspaces are free.
+    ensure!(
+        inexact[0] == 0,
+        "of our results and plain candle's, {inexact:?} differ from one thread's"
     );
     Ok(times)
 }

@@ -37,7 +37,7 @@ cuda_tests! {
         assert_eq!((before.graphs, before.evictions), (16, 0), "{before}");
 
         // A batch that cannot fit pushes no other out, and still runs.
-        serve(&model, 6 << 10, device)?;
+        serve(&model, 12 << 10, device)?;
         let after = model.stats();
         assert!(matches!(after.last_refusal, Some(NotGraphable::TooLarge { bytes, .. }) if bytes > 10 * MIB), "{after}");
         assert!(after.graphs == 16 && after.bytes <= 10 * MIB, "{after}");

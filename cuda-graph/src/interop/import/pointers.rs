@@ -379,7 +379,7 @@ impl<'a> PointerFinder<'a> {
         bytes: Range<usize>,
     ) -> Option<usize> {
         let starts = bytes.start..(bytes.end + 1).saturating_sub(WORD);
-        let mut unaligned = starts.filter(|at| (at - bytes.start) % WORD != 0);
+        let mut unaligned = starts.filter(|at| !(at - bytes.start).is_multiple_of(WORD));
         unaligned.find(|&at| {
             let (old, new) = (first.word(at), second.word(at));
             low_bits_differ(old, new) && !self.moved(old, new).is_empty()

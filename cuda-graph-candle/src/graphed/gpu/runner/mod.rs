@@ -264,6 +264,7 @@ impl<K: Key> Runner<K> {
         inputs: &[&Tensor],
         stats: &mut Stats,
     ) -> Result<Observed> {
+        self.turns.wait_for_other_threads()?;
         stats.eager_calls += 1;
         self.launches_in_a_row = 0;
         self.observer.run(way, function, inputs)
