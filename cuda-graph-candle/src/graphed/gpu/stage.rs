@@ -93,6 +93,8 @@ impl Stage {
             match progress.advance(way, seen) {
                 Ok(true) => *self = Self::Building,
                 Ok(false) => {}
+                // There may be room later.
+                Err(NotGraphable::OutOfMemory) => *self = Self::start(progress.losses + 1),
                 Err(reason) => *self = Self::Refused(reason),
             }
         }

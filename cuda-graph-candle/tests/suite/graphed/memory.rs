@@ -112,20 +112,25 @@ cuda_tests! {
 
 #[test]
 #[ignore = "needs the simulator, through `cargo xtask candle`"]
-fn simulated_full_gpu_has_no_room_for_a_graph_but_still_runs_the_function() {
-    Child::simulated(Config::default().memory(96 << 20)).run(|| {
+fn simulated_full_gpu_runs_the_function_without_a_graph_until_there_is_room() {
+    Child::simulated(Config::default().memory(192 << 20)).run(|| {
         on_gpu(|device| {
             let model = wrap(device, Options::new(), product_of_two)?;
+            let ballast = Tensor::zeros(96 * MIB, DType::U8, device)?;
             serve(&model, 64, device)?;
             let x = vector(0.0, 4 * MIB, device)?;
-            // What the hooks' heap holds for these calls leaves no room for the graph, until the heap gives it back.
-            model.prepare([[&x]])?;
-            assert_eq!(values(&model.call([&x])?)?, [2048.0]);
+            for _ in 0..4 {
+                assert_eq!(values(&model.call([&x])?)?, [2048.0]);
+            }
             let stats = model.stats();
-            assert!(
-                stats.evictions == 1 && stats.graphs == 1 && stats.graph_calls == 2,
-                "{stats}"
-            );
+            assert_eq!(stats.last_refusal, Some(NotGraphable::OutOfMemory));
+            assert_eq!(stats.graph_calls, 1, "{stats}");
+
+            drop(ballast);
+            for _ in 0..8 {
+                assert_eq!(values(&model.call([&x])?)?, [2048.0]);
+            }
+            assert_eq!(model.stats().graphs, 2, "{}", model.stats());
             Ok(())
         });
     });

@@ -77,6 +77,9 @@ impl<K: Key> Runner<K> {
         );
         candidate.writes.update(&trace);
         candidate.host_time = candidate.host_time.min(observed.host_time);
+        if trace.obstacle == Some(NotGraphable::OutOfMemory) {
+            note_refusal(NotGraphable::OutOfMemory, stats);
+        }
         let seen = Seen {
             digest: trace.digest,
             obstacle: trace.obstacle,
