@@ -81,7 +81,7 @@ fn run_tests(setup: &Setup) -> Result<()> {
     // `cargo xtask test`.
     let targets = format!("{SYS_TESTS} {behavioural} --test consumer");
     let mut cargo = setup.cargo(&format!(
-        "test --quiet --workspace --no-fail-fast {targets} {BRIEFLY}"
+        "test --quiet --workspace --features nvrtc --no-fail-fast {targets} {BRIEFLY}"
     ));
     cargo.env("CUDA_GRAPH_CASES", CASES);
     let driver_runs_it = version

@@ -14,12 +14,12 @@ use crate::wheels::{self, Wheels};
 /// Compressed, since it holds the suite three times.
 pub const ARCHIVE: &str = "matrix.tar.xz";
 
-const SUITE: &str = "--workspace --test suite --test conformance";
+const SUITE: &str = "--workspace --features nvrtc --test suite --test conformance";
 /// Alone, so that it calls the runtime as a user's program does, without `intercept`.
 const CONSUMER: &str = "-p cuda-graph-consumer --test consumer";
 
 /// Other libraries and contexts in the process. Its examples go with it.
-const INTEROP: &str = "--workspace --test guest";
+const INTEROP: &str = "--workspace --features nvrtc --test guest";
 
 const ROWS: [(Wheels, &str, &[&str]); 5] = [
     (wheels::CUDA_13_0_NVCC, "static", &[SUITE, CONSUMER]),
