@@ -28,7 +28,7 @@ struct Args {
     model: String,
     /// Take the weights from a GGUF file of a Llama or a Qwen3, and only the tokenizer from the model.
     /// It is a path, or owner/model/file on the hub
-    #[arg(long, conflicts_with = "seeded")]
+    #[arg(long, conflicts_with = "seeded", requires = "model")]
     gguf: Option<PathBuf>,
     /// The most tokens to add
     #[arg(long, default_value = "128")]

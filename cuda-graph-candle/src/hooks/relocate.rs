@@ -3,6 +3,8 @@
 //! Those arguments are structs with no description, and their padding holds junk, often old addresses. So the call is
 //! captured twice with its operands moved, each by a distance of its own. A word that has moved by that distance
 //! points into that operand.
+//!
+//! `Graph::import` finds pointers in the same way, but gives a whole graph, and fusion needs the launches as data.
 
 use cuda_graph::Launch;
 

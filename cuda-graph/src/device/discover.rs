@@ -130,9 +130,8 @@ fn discover() -> Result<Vec<DeviceState>> {
     }
     // SAFETY: the output is a valid place.
     let driver = out(|version| unsafe { cuda!(cudaDriverGetVersion(version)) })?;
-    if let (major, minor) = split(driver as u32)
-        && (major, minor) < OLDEST_DRIVER
-    {
+    let (major, minor) = split(driver as u32);
+    if (major, minor) < OLDEST_DRIVER {
         bail!(
             Unavailable,
             "the driver supports CUDA {major}.{minor}, but this library needs one for CUDA {}.{}, which is driver 570 or later",

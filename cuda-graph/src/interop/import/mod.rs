@@ -13,6 +13,8 @@
 //! 5. `translate` records the nodes.
 //! 6. If asked to, `check` runs them in other orders, and compares the `contents` of their memory.
 //!
+//! `launches` is no step. It uses `read` for `Graph::launches_of_raw`.
+//!
 //! # Invariants
 //!
 //! - Nothing says how a kernel uses its memory, so any use may be a write, except that of a buffer passed as `&`.
