@@ -337,8 +337,8 @@ impl Lifter<'_> {
         };
         let pairs = product(outer.iter().map(|axis| axis.0))?;
         let count = product([pairs, 2, inner])?;
-        if per_batch > 0 {
-            let batch = Some(count / per_batch).filter(|&batch| {
+        if let Some(batch) = count.checked_div(per_batch) {
+            let batch = Some(batch).filter(|&batch| {
                 batch > 0 && batch * per_batch == count && outer[0].0 % batch == 0
             })?;
             outer[0].0 /= batch;

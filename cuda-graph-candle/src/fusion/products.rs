@@ -85,7 +85,7 @@ pub(super) fn print(product: &Product, places: [Place; 3], target: &Target<'_>) 
         ("", "")
     };
     let is_in_vectors = |place: Place, strides: Strides| {
-        strides[2] == 1 && place.offset % 16 == 0 && strides[1] * size % 16 == 0
+        strides[2] == 1 && place.offset % 16 == 0 && (strides[1] * size).is_multiple_of(16)
     };
     let (body, grid, threads) = if batch == 1
         && k * size % 16 == 0

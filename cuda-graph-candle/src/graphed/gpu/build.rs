@@ -20,7 +20,7 @@ pub(in crate::graphed) struct Built {
 
 pub(super) enum Source {
     /// A first graph, for work that has just been traced.
-    Traced(Program, Facts),
+    Traced(Program, Box<Facts>),
     /// A better graph in place of the one with this number, now that its plan's kernels have been tried.
     Tried(Arc<Plan>, u64),
 }

@@ -151,12 +151,14 @@ impl Call {
             Operation::Upload { source, .. } if !is_pageable(source) => {
                 log.refuse(NotGraphable::Uploads)
             }
-            // SAFETY: the caller's promise.
             Operation::Upload {
                 target,
                 source,
                 bytes,
-            } => log.upload(target, unsafe { slice::from_raw_parts(source, bytes) }),
+            } => {
+                // SAFETY: the caller's promise.
+                log.upload(target, unsafe { slice::from_raw_parts(source, bytes) })
+            }
             Operation::Copy {
                 target,
                 source,

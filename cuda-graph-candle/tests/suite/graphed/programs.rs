@@ -59,7 +59,7 @@ fn run(seed: u64, inputs: [&Tensor; 2], state: &Tensor, add: &AddTwice) -> Resul
                 )?;
                 y
             }
-            19 if seed % 2 == 0 => {
+            19 if seed.is_multiple_of(2) => {
                 let sum = corner.broadcast_add(&x)?;
                 add.unhooked(&sum, &x.force_contiguous()?);
                 sum.sin()?

@@ -111,7 +111,7 @@ impl<K: Key> Runner<K> {
         self.graphs.building += 1;
         Ok((
             observed.outputs,
-            self.build(key, Source::Traced(program, facts)),
+            self.build(key, Source::Traced(program, Box::new(facts))),
         ))
     }
 
@@ -169,7 +169,7 @@ impl<K: Key> Runner<K> {
             return;
         }
         let inserted = built.map_err(NotGraphable::other).and_then(|built| {
-            (self.graphs.insert(key.clone(), built, facts, stats))
+            (self.graphs.insert(key.clone(), built, *facts, stats))
                 .map_err(|bytes| NotGraphable::TooLarge { bytes })
         });
         if let Err(reason) = inserted {
