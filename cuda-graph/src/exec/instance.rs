@@ -1,5 +1,6 @@
 //! One `cudaGraphExec_t`.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -8,14 +9,14 @@ use cuda_graph_sys::{self as sys, cudaGraphInstantiateFlags as Flags};
 
 use super::ExecOptions;
 use super::disable::{DisabledNodes, blanked};
-use super::shape::{ShapeSearch, shaped, shaped_child};
+use super::shape::ShapeSearch;
 use super::uses::ExecUses;
 use crate::device::{Points, ReleaseAfter};
 use crate::error::{Error, Refusal, Result, bail};
-use crate::graph::{BuiltGraph, RawExec};
+use crate::graph::{BuiltGraph, Graph, RawExec};
 use crate::memory::{Allocator, FreeOnDrop};
 use crate::op::{InputWatch, NodeParams};
-use crate::plan::{Plan, Shape};
+use crate::plan::{NodeWork, Plan, Shape};
 use crate::raw::{Finding, FindingKind, left_allocated, node_type};
 use crate::runtime::{Owned, Relaxed, check_mode, copying, cuda};
 
@@ -291,5 +292,31 @@ impl BuiltGraph {
             Some(index) => error.at(plan.id_of(index)),
             None => error,
         }
+    }
+}
+
+/// `plan` with all its nodes in `shape`, those of its children included.
+pub(super) fn shaped(plan: &Plan, shape: Shape) -> Result<Cow<'_, Plan>> {
+    if shape == Shape::Lanes {
+        return Ok(Cow::Borrowed(plan));
+    }
+    let mut plan = plan.clone();
+    plan.set_shape(shape);
+    for node in &mut plan.nodes {
+        if let Some(work) = shaped_child(&node.work, shape)? {
+            node.work = work;
+        }
+    }
+    Ok(Cow::Owned(plan))
+}
+
+/// What takes the place of `work` in an instance of this `shape`, if it is a child that has another.
+#[inline]
+fn shaped_child(work: &NodeWork, shape: Shape) -> Result<Option<NodeWork>> {
+    match &work.child {
+        Some(child) if shape != Shape::Lanes && child.lane_edges() > 0 => Ok(Some(
+            Graph::of(shaped(child, shape)?.into_owned())?.as_child(),
+        )),
+        _ => Ok(None),
     }
 }

@@ -1,9 +1,8 @@
 //! Timing each node of one launch.
 
 use super::disable::blanked;
-use super::instance::Instance;
+use super::instance::{Instance, shaped};
 use super::measure::{Profile, event_pair};
-use super::shape::shaped;
 use super::{ExecOptions, GraphExec};
 use crate::device::{Event, ReleaseAfter, Stream};
 use crate::error::{Result, bail};

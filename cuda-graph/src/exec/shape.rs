@@ -5,7 +5,6 @@
 //! without ever waiting for one. Once the other shape could have saved as much time as it takes to build, the exec
 //! tries it, and keeps the faster.
 
-use std::borrow::Cow;
 use std::time::Duration;
 
 use super::exec::ExecState;
@@ -13,8 +12,7 @@ use super::instance::Instance;
 use super::measure::{event_pair, record_on};
 use crate::device::Timeline;
 use crate::error::{ErrorKind, Result};
-use crate::graph::Graph;
-use crate::plan::{EventPair, NodeWork, Plan, Shape};
+use crate::plan::{EventPair, Plan, Shape};
 
 /// How many launches in a row are timed, and the most that go by between two such measurements.
 const TIMED: u32 = 3;
@@ -169,32 +167,6 @@ impl Judge {
         self.launches =
             launches.map_or(LONGEST_PAUSE, |some| some.min(LONGEST_PAUSE.into()) as u32);
         (false, self.launches)
-    }
-}
-
-/// `plan` with all its nodes in `shape`, those of its children included.
-pub(super) fn shaped(plan: &Plan, shape: Shape) -> Result<Cow<'_, Plan>> {
-    if shape == Shape::Lanes {
-        return Ok(Cow::Borrowed(plan));
-    }
-    let mut plan = plan.clone();
-    plan.set_shape(shape);
-    for node in &mut plan.nodes {
-        if let Some(work) = shaped_child(&node.work, shape)? {
-            node.work = work;
-        }
-    }
-    Ok(Cow::Owned(plan))
-}
-
-/// What takes the place of `work` in an instance of this `shape`, if it is a child that has another.
-#[inline]
-pub(super) fn shaped_child(work: &NodeWork, shape: Shape) -> Result<Option<NodeWork>> {
-    match &work.child {
-        Some(child) if shape != Shape::Lanes && child.lane_edges() > 0 => Ok(Some(
-            Graph::of(shaped(child, shape)?.into_owned())?.as_child(),
-        )),
-        _ => Ok(None),
     }
 }
 
