@@ -27,15 +27,15 @@ pub fn check() -> Result<()> {
     heading("candle: the tests, on the CPU");
     build.cargo("test --locked").run()?;
     heading("candle: the tests, on the simulator");
-    (build.cargo("test --locked --features cuda --lib --test suite --"))
-        .args(["--skip", "::cpu"])
-        .env("LD_LIBRARY_PATH", build.libraries())
-        .env("CUDA_GRAPH_SIMULATE", "1")
-        .run()?;
-    (build.cargo("test --locked --features cuda --test suite -- --ignored simulated_"))
-        .env("LD_LIBRARY_PATH", build.libraries())
-        .env("CUDA_GRAPH_SIMULATE", "1")
-        .run()?;
+    for tests in [
+        "--lib --test suite -- --skip ::cpu",
+        "--test suite -- --ignored simulated_",
+    ] {
+        (build.cargo(&format!("test --locked --features cuda {tests}")))
+            .env("LD_LIBRARY_PATH", build.libraries())
+            .env("CUDA_GRAPH_SIMULATE", "1")
+            .run()?;
+    }
     heading("candle: clippy, without and with CUDA");
     build.cargo("clippy --locked -- -D warnings").run()?;
     (build.cargo("clippy --locked --features cuda --all-targets -- -D warnings")).run()?;
