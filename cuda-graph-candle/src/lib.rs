@@ -23,8 +23,30 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
+//! Such a graph works on a contiguous copy of each input, so its bits are those that plain candle gives for
+//! that copy.
+//!
 //! Graphs need this crate's feature `cuda`. Without it, or on a device that is not a CUDA GPU, the
 //! function is simply called.
+//!
+//! # Other code in the process
+//!
+//! Both wrappers work by defining some of CUDA's symbols in your program, which needs no flag and affects no
+//! other shared library. That needs Linux, and a CUDA runtime that is not linked statically. Otherwise calls
+//! run as plain candle, and `stats()` says why.
+//!
+//! A call of a [`Traced`] keeps candle's stream in a capture, during which CUDA [forbids a few
+//! things](Traced::call). So does the third call of a [`Graphed`] with each shape. If one of those things
+//! breaks that capture, `Graphed` makes the call again without one. It is an error only if the function may
+//! already have changed an older tensor.
+//!
+//! Another thread's first `randn` after a seed waits for the whole GPU, and so for the calls that are running
+//! to reach their next operation. If a closure is itself waiting for that thread, the `randn` fails after
+//! five seconds. That can also happen if the closure calls `randn` on the same `Device` at that very moment,
+//! at a point where no earlier call did.
+//!
+//! On a device from `Device::new_cuda_with_stream`, both wrappers need its `disable_event_tracking` to have
+//! been called.
 
 #[cfg(feature = "cuda")]
 mod frozen;

@@ -10,7 +10,7 @@ pub const MAX_NESTING: usize = 32;
 /// The most bytes in the arguments of one kernel launch.
 pub const MAX_ARGUMENT_BYTES: usize = 32_764;
 
-/// The most bytes in the image of one module.
+/// The most bytes in a module's compiled code, or in its source.
 pub const MAX_MODULE_BYTES: usize = 1 << 30;
 
 /// The most parallel branches in a capture that is [imported](crate::Graph::import).

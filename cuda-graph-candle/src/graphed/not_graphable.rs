@@ -9,7 +9,7 @@ use candle_core::Error;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum NotGraphable {
-    /// The function reads a tensor on the host.
+    /// The function reads a tensor on the host, as `to_vec1`, `to_scalar` and printing do.
     #[error(
         "the function cannot be a graph, because it downloads a tensor (to_vec, to_scalar, to_device or \
          printing); return that tensor and read it after the call, or use Traced"
@@ -27,7 +27,7 @@ pub enum NotGraphable {
          whatever changes as an input tensor or as a key, or use Traced"
     )]
     Varies,
-    /// Each call leaves more device memory allocated.
+    /// Each call leaves more device memory allocated, as candle-transformers' decoders do.
     #[error(
         "the function cannot be a graph, because it keeps {bytes} more bytes of tensors after each call, as \
          a cache that grows by concatenation does; use Traced, or a KvCache, which has a fixed size"
@@ -80,7 +80,7 @@ pub enum NotGraphable {
     /// The device has no room for the graph, even without the wrapper's others. Later calls try again.
     #[error("the function cannot be a graph for now, because the device is out of memory")]
     OutOfMemory,
-    /// Something else stands in the way, which the string says.
+    /// Something else stands in the way, such as a wait for the GPU. The string says what.
     #[error("the function cannot be a graph: {0}")]
     Other(String),
 }

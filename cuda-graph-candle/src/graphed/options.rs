@@ -58,8 +58,8 @@ impl Options {
 
     /// With `false`, a graph is candle's own kernels in one chain, for debugging.
     ///
-    /// By default, operations of candle's and cuBLAS's that share no tensor run at the same time. All other kernels keep
-    /// their order.
+    /// By default, operations of candle's, cuBLAS's and cuDNN's that share no tensor run at the same time. All other
+    /// kernels keep their order.
     pub fn import(mut self, on: bool) -> Self {
         self.import = on;
         self
@@ -68,6 +68,8 @@ impl Options {
     /// With `false`, a graph keeps candle's own kernels, and nothing is compiled.
     ///
     /// By default they are replaced with fused kernels that are generated for the graph's exact sizes, and give the same bits.
+    /// Fusion covers element-wise operations, casts, copies, indexing, rotary embeddings, norms, softmax and reductions, in
+    /// f32, f16 and bf16. If there is no NVRTC, or a later candle changes one of its kernels, that only costs speed.
     pub fn fuse(mut self, on: bool) -> Self {
         self.fuse = on;
         self

@@ -18,6 +18,7 @@ pub struct Stats {
     /// The number of graphs that were evicted to stay within the capacity or to free memory.
     pub evictions: u64,
     /// The number of graphs that were discarded because a tensor that they used had been freed, or a module unloaded.
+    /// Such a free is allowed between calls: the wrapper notices it, and traces the function anew.
     pub invalidations: u64,
     /// The number of graphs that are kept now.
     pub graphs: usize,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// What a [`Traced`](crate::Traced) has done so far. A call's work is cut into *chunks* of up to 128 operations,
-/// and each chunk that has come before is launched as a graph.
+/// and each chunk that has come before is launched as a graph. A wrapper's first call records nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TracedStats {
@@ -14,6 +14,7 @@ pub struct TracedStats {
     /// How many of those were launched one by one, because their chunk was new or short.
     pub kernels_outside_graphs: u64,
     /// How many of the recorded kernels were faster ones in place of candle's norms and softmax.
+    /// One that keeps its size for eight calls gets such a kernel, which gives the same bits, if NVRTC is installed.
     pub kernels_replaced: u64,
     /// The number of times that a graph was launched.
     pub graph_launches: u64,
@@ -30,6 +31,9 @@ pub struct TracedStats {
     pub unhooked_operations: u64,
     /// The GPU memory that the wrapper holds for tensors of up to 32 MiB, including the ones that are in use.
     /// Calls that are running are not counted.
+    ///
+    /// The wrapper gives back large pieces that 32 calls in a row have not needed. It gives back all that is spare when
+    /// it is dropped, and when candle finds the GPU full.
     pub bytes: usize,
     /// Why a call on a GPU used no graphs, the last time that one did not.
     pub without_graphs: Option<&'static str>,

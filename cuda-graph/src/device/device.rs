@@ -22,7 +22,9 @@ use crate::runtime::{PrimaryContext, Relaxed, SelectedContext, cuda, lock, may_c
 ///
 /// The library works in the device's primary context, and makes that context only on a device that
 /// the program opens. If other code calls `cudaDeviceReset`, every later call on the device fails
-/// with `DeviceLost`, and drops do not try to free what the reset has already freed.
+/// with `DeviceLost`, and drops do not try to free what the reset has already freed. The library
+/// cannot protect a call that is in progress then, or a guard or a slice of pinned memory that you
+/// hold: CUDA frees that memory while it is in use.
 ///
 /// ```
 /// # cuda_graph_sim::init();

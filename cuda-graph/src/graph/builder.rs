@@ -85,7 +85,8 @@ impl GraphOptions {
     ///
     /// Otherwise the library adds edges that keep the scratch within its [budget](Self::scratch_budget), and
     /// that deal a wide graph into *lanes*: 32 chains, which the driver launches faster. An exec leaves the
-    /// lanes out again if they slow it down, so this option is for code that reads the raw graph.
+    /// lanes out again if they slow it down, so this option is for code that reads the raw graph. Node ids
+    /// and [`Graph::to_dot`] show your own nodes and edges either way.
     ///
     /// Without this option, the library also turns 32 or more fills into kernels, and puts a kernel
     /// that does nothing between two wide groups of nodes that depend on each other.

@@ -229,12 +229,15 @@ impl LaunchConfig {
     }
 
     /// Turns on programmatic dependent launch, which lets the kernel start while the kernels before
-    /// it still run.
+    /// it still run. In a graph, the edges that allow this are called *programmatic edges*.
     ///
     /// Every block of the kernel must call `cudaGridDependencySynchronize` before it touches a
     /// buffer, and before it ends. The kernel must not read what an earlier kernel writes through a
     /// `const __restrict__` pointer or with `__ldg`, since the compiler may move such a load above
     /// that call. Both rules become part of the launch's safety contract.
+    ///
+    /// If the module is PTX or was compiled from source, launches and setters refuse this option for
+    /// a kernel that never makes that call.
     pub fn programmatic(mut self, on: bool) -> Self {
         self.attributes.programmatic = on;
         self

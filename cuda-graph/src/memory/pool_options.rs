@@ -38,7 +38,8 @@ impl PoolOptions {
     /// blocks of tens of MiB, and freed buffers are cached.
     ///
     /// A graph's scratch counts as it would eagerly: with the most bytes that are in use at one time. As between
-    /// buffers, the gaps between temporaries do not count.
+    /// buffers, the gaps between temporaries do not count. Buffers that are not scratch count for as long as a
+    /// graph uses them.
     pub fn limit(mut self, bytes: usize) -> Self {
         self.limit = bytes;
         self
@@ -68,6 +69,9 @@ impl PoolOptions {
     }
 
     /// Lets another process map the pool's buffers; see [`MemoryPool::export`](crate::MemoryPool::export).
+    ///
+    /// Arenas and growing buffers cannot be shared. [Trimming](crate::MemoryPool::trim) frees such a pool's spare
+    /// memory on driver 580, but NVIDIA does not promise that.
     #[cfg(unix)]
     pub fn shareable(mut self, on: bool) -> Self {
         self.shareable = on;

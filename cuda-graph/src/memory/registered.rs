@@ -143,6 +143,19 @@ impl<T: Pod> PinnedBuffer<T> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
     ///
     /// To use a buffer of bytes as elements of another type, see [`View::cast`](crate::View::cast).
+    ///
+    /// ```
+    /// use cuda_graph::{Rejected, Result, prelude::*};
+    ///
+    /// /// `file` may be a `memmap2::Mmap`. It has a header of 96 bytes, and then numbers.
+    /// fn load(stream: &Stream, file: impl AsRef<[u8]> + Send + 'static) -> Result<DeviceBuffer<f32>> {
+    ///     let bytes = PinnedBuffer::register_read_only(&stream.device(), file).map_err(Rejected::into_error)?;
+    ///     let numbers = bytes.view(96..)?.cast::<f32>()?;
+    ///     let mut weights = stream.alloc(numbers.len())?;
+    ///     stream.queue().copy(&numbers, &mut weights)?;
+    ///     Ok(weights)
+    /// }
+    /// ```
     pub fn register_read_only<O: AsRef<[T]> + Send + 'static>(
         device: &Device,
         owner: O,

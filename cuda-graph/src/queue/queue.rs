@@ -381,6 +381,10 @@ impl Queue<'_> {
 
     /// Keeps `value` alive until the graph, its execs and their launches are gone. On an eager
     /// queue, `value` lives until the queue is dropped and the work issued by then is done.
+    ///
+    /// Its destructor runs inside a later library call or drop, on any thread, and may call the
+    /// library. If it panics, that is caught and logged. If it blocks, so does that call. The same
+    /// holds for a closure that the library keeps, and for a buffer's owner.
     pub fn keep_alive(&mut self, value: impl Send + 'static) {
         let value = UserValue::new(self.device(), value);
         match &mut self.destination {

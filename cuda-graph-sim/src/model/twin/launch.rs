@@ -34,6 +34,9 @@ fn stop(violation: Violation) -> ! {
 impl Launch<'_> {
     /// Returns the kernel's argument at `index`. Take a pointer as a `u64`.
     ///
+    /// `T` may be any type of the parameter's size. For a struct, use a `#[repr(C)]` one with a
+    /// `u64` for each pointer, and a field for any padding.
+    ///
     /// # Panics
     ///
     /// If the kernel has no such parameter, or one of another size.

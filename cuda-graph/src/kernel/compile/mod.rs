@@ -66,7 +66,8 @@ impl Module {
     ///
     /// NVRTC has no standard headers, so include `<cuda/std/cstdint>` in place of `<stdint.h>` or
     /// `<cstdint>`. That header and the toolkit's others, such as `cuda_fp16.h`, are found if they
-    /// are installed beside NVRTC or beside the CUDA runtime.
+    /// are installed beside NVRTC or beside the CUDA runtime. With no toolkit, the `cuda/std` headers
+    /// come from the wheel `nvidia-cuda-cccl`.
     ///
     /// ```
     /// # use cuda_graph::prelude::*;
