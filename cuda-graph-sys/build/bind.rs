@@ -20,7 +20,7 @@ pub struct Bindings {
     pub driver: String,
 }
 
-/// The driver's functions that `cuda-graph` needs, since the runtime has nothing like them.
+/// The driver's functions that `cuda-graph` needs, since the runtime has nothing like them, or only slower ones.
 const DRIVER_FUNCTIONS: &[&str] = &[
     "cuCtxGetCurrent_v4000",
     "cuCtxGetId_v12000",
@@ -34,6 +34,8 @@ const DRIVER_FUNCTIONS: &[&str] = &[
     "cuGraphAddKernelNode_v12000",
     "cuGraphExecKernelNodeSetParams_v12000",
     "cuGraphKernelNodeGetParams_v12000",
+    "cuGraphLaunch_v10000",
+    "cuKernelGetFunction_v12000",
     "cuLaunchKernelEx_v11060",
     "cuMemAddressFree_v10020",
     "cuMemAddressReserve_v10020",

@@ -1352,3 +1352,9 @@ pub type PFN_cuLaunchKernelEx_v11060 = ::core::option::Option<
         extra: *mut *mut ::core::ffi::c_void,
     ) -> CUresult,
 >;
+pub type PFN_cuGraphLaunch_v10000 = ::core::option::Option<
+    unsafe extern "C" fn(hGraph: CUgraphExec, hStream: CUstream) -> CUresult,
+>;
+pub type PFN_cuKernelGetFunction_v12000 = ::core::option::Option<
+    unsafe extern "C" fn(pFunc: *mut CUfunction, kernel: CUkernel) -> CUresult,
+>;

@@ -116,6 +116,19 @@ pub mod driver {
     use crate::types::*;
 
     include!(concat!(env!("OUT_DIR"), "/driver.rs"));
+
+    /// Makes a `call` of the driver that does the work of the runtime's function `name`. The
+    /// observer of the feature `intercept` sees it under that name, and may answer in its place.
+    #[inline(always)]
+    #[cfg_attr(not(feature = "intercept"), expect(unused_variables))]
+    pub fn in_place_of(name: &'static str, call: impl FnOnce() -> CUresult) -> cudaError_t {
+        #[cfg(feature = "intercept")]
+        if let Some(answer) = crate::intercept::functions::observe(name) {
+            return answer;
+        }
+        // The driver and the runtime give the same number to the same error.
+        cudaError_t(call().0 as _)
+    }
 }
 
 #[cfg(not(load))]

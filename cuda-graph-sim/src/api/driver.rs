@@ -54,6 +54,8 @@ pub unsafe fn entry_point(
         b"cuGraphKernelNodeGetParams" => {
             function!(kernel_params as PFN_cuGraphKernelNodeGetParams_v12000)
         }
+        b"cuGraphLaunch" => function!(launch_graph as PFN_cuGraphLaunch_v10000),
+        b"cuKernelGetFunction" => function!(function_of as PFN_cuKernelGetFunction_v12000),
         b"cuLaunchKernelEx" => function!(launch_kernel as PFN_cuLaunchKernelEx_v11060),
         b"cuPointerGetAttributes" => {
             function!(pointer_attributes as PFN_cuPointerGetAttributes_v7000)
@@ -174,13 +176,34 @@ unsafe extern "C" fn set_kernel(
     params: *const KernelParams,
 ) -> CUresult {
     // SAFETY: the caller's promise.
-    enter("cuGraphExecKernelNodeSetParams", |sim| unsafe {
+    enter("cudaGraphExecNodeSetParams", |sim| unsafe {
         exec::set_node(
             sim,
             exec.addr(),
             node.addr(),
             Some(&mut for_runtime(&*params)),
         )
+    })
+}
+
+extern "C" fn launch_graph(exec: types::CUgraphExec, stream: types::CUstream) -> CUresult {
+    enter("cudaGraphLaunch", |sim| {
+        exec::launch(sim, exec.addr(), stream.addr())
+    })
+}
+
+/// # Safety
+///
+/// `function` is valid for writes.
+unsafe extern "C" fn function_of(
+    function: *mut types::CUfunction,
+    kernel: types::CUkernel,
+) -> CUresult {
+    // SAFETY: the caller's promise.
+    let function = unsafe { Out::receive(function) };
+    enter("cuKernelGetFunction", |sim| {
+        sim.kernels.get(kernel.addr())?;
+        function.set(kernel.cast())
     })
 }
 

@@ -9,7 +9,7 @@ use crate::fallback::status_as;
 use crate::types::*;
 
 /// The observer's answer to a call of a function that returns `R`.
-fn observe<R: Copy + 'static>(symbol: &'static str) -> Option<R> {
+pub(crate) fn observe<R: Copy + 'static>(symbol: &'static str) -> Option<R> {
     let observer = OBSERVER
         .get()
         .filter(|_| TypeId::of::<R>() == TypeId::of::<cudaError_t>())?;

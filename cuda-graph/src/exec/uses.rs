@@ -14,7 +14,7 @@ use crate::device::{Device, ExecOrdering, Footprint, Point, ReleaseAfter, Shared
 use crate::error::Result;
 use crate::plan::{LaunchListeners, NodeChange, NodeWork, Plan, StandIn, UseIndex};
 use crate::raw::OutsideAllocations;
-use crate::runtime::cuda;
+use crate::runtime::driver;
 
 /// With more users than this, a slot's usage may lag behind a patch and cover bytes that are no longer used.
 const FEW_USERS: usize = 32;
@@ -99,7 +99,7 @@ impl ExecUses {
             }
             // SAFETY: both handles are live. The plan keeps what the nodes point at until after the
             // launch, and whoever recorded a kernel vouched for every replay.
-            unsafe { cuda!(cudaGraphLaunch(exec, line.raw())) }
+            unsafe { driver!(cuGraphLaunch(exec, line.raw()) as cudaGraphLaunch) }
                 .inspect_err(|_| hosts.iter().for_each(|host| host.cancel_run()))
         };
         let watched = || match search {

@@ -27,6 +27,8 @@ pub(crate) struct KernelInfo {
     pub(crate) raw: RawHandle<c_void>,
     /// Whether `raw` is the driver's `CUfunction`, which the runtime does not take.
     pub(crate) is_driver_function: bool,
+    /// The driver's `CUfunction`, which makes a patch a seventh faster. A kernel from a symbol has none.
+    pub(crate) function: Option<RawHandle<sys::CUfunc_st>>,
     /// What other code launched it with that a `LaunchConfig` cannot hold. An exec can change none of it.
     pub(crate) raw_attributes: Vec<RawAttribute>,
     pub(crate) device: Device,
@@ -141,6 +143,7 @@ impl DriverFunction {
         let raw = self.handle as *mut c_void;
         Kernel(Arc::new(KernelInfo {
             is_driver_function: true,
+            function: Some(RawHandle(raw.cast())),
             raw_attributes,
             ..KernelInfo::new(device, raw, &self.name, &self.parameters)
         }))
@@ -154,6 +157,7 @@ impl KernelInfo {
         Self {
             raw: RawHandle(raw),
             is_driver_function: false,
+            function: None,
             raw_attributes: Vec::new(),
             device,
             name: name.into(),

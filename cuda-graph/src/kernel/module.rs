@@ -14,7 +14,7 @@ use super::kernel::KernelInfo;
 use super::{Kernel, KindSet, image};
 use crate::device::{Device, ReleaseAfter};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::runtime::{Owned, cuda, lock, out};
+use crate::runtime::{Owned, RawHandle, cuda, driver, lock, out};
 
 const LOG_BYTES: usize = 16 << 10;
 
@@ -200,6 +200,10 @@ impl Module {
         // SAFETY: the kernel is this module's, and keeps it loaded.
         let mut info =
             self.compiling(|| unsafe { KernelInfo::describe(self.device(), raw.cast(), name) })?;
+        // SAFETY: as above, and the output is a valid place.
+        let function =
+            || out(|function| unsafe { driver!(cuKernelGetFunction(function, raw.cast())) });
+        info.function = Some(RawHandle(self.compiling(function)?));
         info._module = Some(self.clone());
         info.refused_kinds = KindSet::refused_by(&facts.parameters);
         (info.kinds, info.never_waits) = (facts.parameters, facts.never_waits);

@@ -1,9 +1,8 @@
 //! An operation, as the parameters of a node.
 
 use std::ffi::c_void;
-use std::ptr;
 
-use cuda_graph_sys::driver::CUDA_KERNEL_NODE_PARAMS_v2 as DriverKernelParams;
+use cuda_graph_sys::driver::{CUDA_KERNEL_NODE_PARAMS_v2 as DriverKernelParams, CUfunction};
 use cuda_graph_sys::{self as sys, cudaGraphNodeParams as Params, cudaGraphNodeType as Type};
 
 use super::kernel_call::{launch_attributes, with_fill_launch, with_pointers};
@@ -14,11 +13,17 @@ use crate::memory::Region;
 use crate::raw::{CopyRows, RawNode};
 use crate::runtime::{RawHandle, cuda, driver, first_or_null, out, unlinking};
 
-/// What a node does, in the form of the API that can take it.
+/// What a node does.
 pub(crate) enum NodeParams<'a> {
-    Runtime(&'a mut Params),
-    /// A kernel that was read from a capture, whose handle the runtime refuses.
-    Driver(&'a DriverKernelParams),
+    /// A launch, which goes to the runtime or to the driver.
+    Kernel(KernelNode<'a>),
+    Other(&'a mut Params),
+}
+
+pub(crate) struct KernelNode<'a> {
+    kernel: &'a KernelInfo,
+    config: &'a LaunchConfig,
+    args: *mut *mut c_void,
 }
 
 /// Lends `call` the parameters, for adding a node or for setting one.
@@ -32,14 +37,22 @@ pub(crate) fn with_params<T>(
     let body = &mut params.__bindgen_anon_1;
     params.type_ = match (op.action, op.args) {
         _ if op.does_nothing() => Type::cudaGraphNodeTypeEmpty,
-        (Action::Kernel(function, config), args) => {
+        (Action::Kernel(kernel, config), args) => {
             return with_pointers(args, address, |args| {
-                with_kernel(function, config, args, call)
+                call(NodeParams::Kernel(KernelNode {
+                    kernel,
+                    config,
+                    args,
+                }))
             });
         }
         (Action::Fill(Some(fill)), _) => {
             return with_fill_launch(op, fill, address, |config, args| {
-                with_kernel(&fill.0, config, args, call)
+                call(NodeParams::Kernel(KernelNode {
+                    kernel: &fill.0,
+                    config,
+                    args,
+                }))
             });
         }
         (Action::Fill(None), [_, Arg::Value(pattern), ..]) => {
@@ -117,40 +130,65 @@ pub(crate) fn with_params<T>(
                 params.type_ = Type::cudaGraphNodeTypeGraph;
                 params.__bindgen_anon_1.graph.graph = child;
                 // Setting a child may let go of the old one.
-                unlinking(|| call(NodeParams::Runtime(&mut params)))
+                unlinking(|| call(NodeParams::Other(&mut params)))
             });
         }
     };
-    call(NodeParams::Runtime(&mut params))
+    call(NodeParams::Other(&mut params))
 }
 
-/// Lends `call` the parameters of a kernel node.
-fn with_kernel<T>(
-    function: &KernelInfo,
-    config: &LaunchConfig,
-    args: *mut *mut c_void,
-    call: impl FnOnce(NodeParams<'_>) -> Result<T>,
-) -> Result<T> {
-    if function.is_driver_function {
-        let mut node = DriverKernelParams {
-            func: function.raw.0.cast(),
+impl KernelNode<'_> {
+    fn for_runtime(&self) -> Params {
+        let mut node = sys::cudaKernelNodeParamsV2::default();
+        sys::compat::set_kernel_node_func(&mut node, self.kernel.raw.0);
+        (node.gridDim, node.blockDim) = (self.config.grid.raw(), self.config.block.raw());
+        (node.sharedMemBytes, node.kernelParams) = (self.config.shared_bytes, self.args);
+        let mut params = Params {
+            type_: Type::cudaGraphNodeTypeKernel,
             ..Default::default()
         };
-        [node.gridDimX, node.gridDimY, node.gridDimZ] = config.grid.0;
-        [node.blockDimX, node.blockDimY, node.blockDimZ] = config.block.0;
-        (node.sharedMemBytes, node.kernelParams) = (config.shared_bytes, args);
-        return call(NodeParams::Driver(&node));
+        params.__bindgen_anon_1.kernel = node;
+        params
     }
-    let mut node = sys::cudaKernelNodeParamsV2::default();
-    sys::compat::set_kernel_node_func(&mut node, function.raw.0);
-    (node.gridDim, node.blockDim) = (config.grid.raw(), config.block.raw());
-    (node.sharedMemBytes, node.kernelParams) = (config.shared_bytes, args);
-    let mut params = Params {
-        type_: Type::cudaGraphNodeTypeKernel,
-        ..Default::default()
-    };
-    params.__bindgen_anon_1.kernel = node;
-    call(NodeParams::Runtime(&mut params))
+
+    #[inline]
+    fn for_driver(&self, func: CUfunction) -> DriverKernelParams {
+        let mut node = DriverKernelParams {
+            func,
+            ..Default::default()
+        };
+        [node.gridDimX, node.gridDimY, node.gridDimZ] = self.config.grid.0;
+        [node.blockDimX, node.blockDimY, node.blockDimZ] = self.config.block.0;
+        (node.sharedMemBytes, node.kernelParams) = (self.config.shared_bytes, self.args);
+        node
+    }
+
+    /// # Safety
+    /// As for [`NodeParams::add_node`]. The kernel's handle is a `CUfunction`.
+    unsafe fn add_with_driver(
+        &self,
+        graph: sys::cudaGraph_t,
+        deps: &[RawNode],
+        data: &[sys::cudaGraphEdgeData],
+    ) -> Result<sys::cudaGraphNode_t> {
+        let params = self.for_driver(self.kernel.raw.0.cast());
+        // The driver's call takes no edge data.
+        let plain = if data.is_empty() { deps } else { &[] };
+        let (from, count) = (first_or_null(plain).cast(), plain.len());
+        // SAFETY: the caller's promise; a `RawHandle` has the layout of its pointer.
+        unsafe {
+            let add =
+                || out(|node| driver!(cuGraphAddKernelNode(node, graph, from, count, &params)));
+            let node = DriverFunction::with_shared_memory(params.func, params.sharedMemBytes, add)?;
+            // One at a time, since CUDA 13.0 can lose the programmatic edges of a call that mixes kinds.
+            for (from, data) in deps.iter().zip(data) {
+                cuda!(compat::cudaGraphAddDependencies(
+                    graph, &from.0, &node, data, 1
+                ))?;
+            }
+            Ok(node)
+        }
+    }
 }
 
 impl NodeParams<'_> {
@@ -163,49 +201,31 @@ impl NodeParams<'_> {
         deps: &[RawNode],
         data: &[sys::cudaGraphEdgeData],
     ) -> Result<RawNode> {
-        let (from, count) = (
-            first_or_null(deps).cast::<sys::cudaGraphNode_t>(),
-            deps.len(),
-        );
+        let (from, data_or_null) = (first_or_null(deps).cast(), first_or_null(data));
         // SAFETY: the caller's promise; a `RawHandle` has the layout of its pointer.
         let node = unsafe {
-            match self {
-                Self::Runtime(params) => out(|node| {
+            let add = |params: &mut Params| {
+                out(|node| {
                     cuda!(compat::cudaGraphAddNode(
                         node,
                         graph,
                         from,
-                        first_or_null(data),
-                        count,
-                        *params
+                        data_or_null,
+                        deps.len(),
+                        params
                     ))
-                })?,
-                Self::Driver(params) => {
-                    // The driver's call takes no edge data.
-                    let (from, count) = if data.is_empty() {
-                        (from, count)
-                    } else {
-                        (ptr::null(), 0)
-                    };
-                    let add = || {
-                        out(|node| driver!(cuGraphAddKernelNode(node, graph, from, count, *params)))
-                    };
-                    let node = DriverFunction::with_shared_memory(
-                        params.func,
-                        params.sharedMemBytes,
-                        add,
-                    )?;
-                    // One at a time, since CUDA 13.0 can lose the programmatic edges of a call that mixes kinds.
-                    for (from, data) in deps.iter().zip(data) {
-                        cuda!(compat::cudaGraphAddDependencies(
-                            graph, &from.0, &node, data, 1
-                        ))?;
-                    }
-                    node
+                })
+            };
+            match self {
+                Self::Kernel(node) if node.kernel.is_driver_function => {
+                    node.add_with_driver(graph, deps, data)
                 }
+                // Other code can read a node back with the runtime only if the runtime has added it.
+                Self::Kernel(node) => add(&mut node.for_runtime()),
+                Self::Other(params) => add(params),
             }
         };
-        Ok(RawHandle(node))
+        node.map(RawHandle)
     }
 
     /// # Safety
@@ -215,13 +235,23 @@ impl NodeParams<'_> {
     pub(crate) unsafe fn set_node(self, exec: sys::cudaGraphExec_t, node: RawNode) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
+            let set = |params: &mut Params| cuda!(cudaGraphExecNodeSetParams(exec, node.0, params));
             match self {
-                Self::Runtime(params) => cuda!(cudaGraphExecNodeSetParams(exec, node.0, params)),
-                Self::Driver(params) => {
-                    DriverFunction::with_shared_memory(params.func, params.sharedMemBytes, || {
-                        driver!(cuGraphExecKernelNodeSetParams(exec, node.0, params))
-                    })
-                }
+                Self::Kernel(launch) => match launch.kernel.function {
+                    Some(function) => {
+                        let params = launch.for_driver(function.0);
+                        DriverFunction::with_shared_memory(
+                            params.func,
+                            params.sharedMemBytes,
+                            || {
+                                driver!(cuGraphExecKernelNodeSetParams(exec, node.0, &params)
+                                    as cudaGraphExecNodeSetParams)
+                            },
+                        )
+                    }
+                    None => set(&mut launch.for_runtime()),
+                },
+                Self::Other(params) => set(params),
             }
         }
     }

@@ -277,8 +277,7 @@ impl NodeHandles {
         unsafe {
             let add = |mut params: NodeParams<'_>| {
                 let node = params.add_node(graph, deps, data)?;
-                if let (Action::Conditional(..), NodeParams::Runtime(params)) = (op.action, params)
-                {
+                if let (Action::Conditional(..), NodeParams::Other(params)) = (op.action, params) {
                     bodies = params.__bindgen_anon_1.conditional.phGraph_out;
                 }
                 if !is_watched {

@@ -1,5 +1,5 @@
-//! The driver's functions, for what the runtime cannot do. Nothing links the driver, so they are
-//! asked of the runtime, all at once, when the first is needed.
+//! The driver's functions, for what the runtime cannot do, or does more slowly. Nothing links the
+//! driver, so they are asked of the runtime, all at once, when the first is needed.
 
 use std::ffi::{CStr, c_void};
 use std::{mem, ptr};
@@ -44,6 +44,8 @@ table! {
     cuGraphAddKernelNode: PFN_cuGraphAddKernelNode_v12000,
     cuGraphExecKernelNodeSetParams: PFN_cuGraphExecKernelNodeSetParams_v12000,
     cuGraphKernelNodeGetParams: PFN_cuGraphKernelNodeGetParams_v12000,
+    cuGraphLaunch: PFN_cuGraphLaunch_v10000,
+    cuKernelGetFunction: PFN_cuKernelGetFunction_v12000,
     cuLaunchKernelEx: PFN_cuLaunchKernelEx_v11060,
     cuMemAddressFree: PFN_cuMemAddressFree_v10020,
     cuMemAddressReserve: PFN_cuMemAddressReserve_v10020,
@@ -58,7 +60,18 @@ table! {
 }
 
 /// Calls a function of the driver and checks its status. The caller supplies the `unsafe`.
+///
+/// A call that only saves time names the runtime's function after `as`. Errors and test equipment see that name.
 macro_rules! driver {
+    ($name:ident($($arg:expr),* $(,)?) as $usual:ident) => {
+        $crate::runtime::driver_table().and_then(|table| match table.$name {
+            Some(function) => {
+                let code = cuda_graph_sys::driver::in_place_of(stringify!($usual), || function($($arg),*));
+                $crate::runtime::status_to_result(stringify!($usual), code)
+            }
+            None => $crate::runtime::driver_status_to_result(stringify!($name), None),
+        })
+    };
     ($name:ident($($arg:expr),* $(,)?)) => {
         $crate::runtime::driver_table().and_then(|table| {
             let status = table.$name.map(|function| function($($arg),*));
