@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use candle_core::{Result, Tensor};
 use cuda_graph::ErrorKind;
 
-use super::{Afterwards, CallKey, Runner, note_refusal};
+use super::{Afterwards, CallKey, Invocation, Outcome, Runner, note_refusal};
+use crate::graphed::Key;
 use crate::graphed::gpu::build::{Build, Built, Source};
 use crate::graphed::gpu::kept::{Demand, Facts};
 use crate::graphed::gpu::stage::{Seen, Stage, Way};
 use crate::graphed::gpu::tensors::Signature;
 use crate::graphed::gpu::writes::Writes;
-use crate::graphed::{Function, Key};
 use crate::hooks::Needs;
 use crate::{NotGraphable, Stats};
 
@@ -44,31 +43,29 @@ impl<K: Key> Runner<K> {
     pub(super) fn run_candidate(
         &mut self,
         key: CallKey<K>,
-        function: Function<'_>,
-        inputs: &[&Tensor],
-        stats: &mut Stats,
-    ) -> Result<(Vec<Tensor>, Afterwards<K>)> {
+        call: &mut Invocation<'_>,
+    ) -> Outcome<K> {
         let candidate =
             (self.candidates).get_or_insert_mut(key.clone(), || Candidate::new(Stage::start(0)));
         let way = match candidate
             .stage
             .way(|| self.graphs.admits(&mut candidate.demand))
         {
-            Way::Observed | Way::Guarded if !candidate.writes.allow_copies_of(inputs) => Way::Plain,
+            Way::Observed | Way::Guarded if !candidate.writes.allow_copies_of(call.inputs) => {
+                Way::Plain
+            }
             way => way,
         };
         if matches!(way, Way::Plain | Way::Refused(_)) {
-            return self.run_plain(&way, function, inputs, stats);
+            return self.run_plain(&way, call);
         }
         let has_lost_memory = candidate.needs.as_mut().is_some_and(Needs::are_gone);
-        let observed = self
-            .observe(&way, function, inputs, stats)
-            .inspect_err(|error| {
-                // Any other error is the function's own, and says nothing of later calls.
-                if let Some(reason) = NotGraphable::of(error) {
-                    self.refuse_for_good(key.clone(), reason.clone(), stats);
-                }
-            })?;
+        let observed = self.observe(&way, call).inspect_err(|error| {
+            // Any other error is the function's own, and says nothing of later calls.
+            if let Some(reason) = NotGraphable::of(error) {
+                self.refuse_for_good(key.clone(), reason.clone(), call.stats);
+            }
+        })?;
         let (trace, candidate) = (
             observed.trace.expect("it had a log"),
             self.candidates
@@ -78,7 +75,7 @@ impl<K: Key> Runner<K> {
         candidate.writes.update(&trace);
         candidate.host_time = candidate.host_time.min(observed.host_time);
         if trace.obstacle == Some(NotGraphable::OutOfMemory) {
-            note_refusal(NotGraphable::OutOfMemory, stats);
+            note_refusal(NotGraphable::OutOfMemory, call.stats);
         }
         let seen = Seen {
             digest: trace.digest,
@@ -89,7 +86,7 @@ impl<K: Key> Runner<K> {
         let losses = candidate.stage.losses();
         candidate.stage.advance(&way, seen);
         if let Stage::Refused(reason) = &candidate.stage {
-            note_refusal(reason.clone(), stats);
+            note_refusal(reason.clone(), call.stats);
         }
         if candidate.stage != Stage::Building {
             candidate.needs = Some(trace.needs);

@@ -54,6 +54,16 @@ pub(in crate::graphed) struct Runner<K: Key> {
     builds: u64,
 }
 
+/// What one call has been given.
+struct Invocation<'a> {
+    function: Function<'a>,
+    inputs: &'a [&'a Tensor],
+    stats: &'a mut Stats,
+}
+
+/// A call's results, and what it has left to do.
+type Outcome<K> = Result<(Vec<Tensor>, Afterwards<K>)>;
+
 /// What a call does once it has let other threads' calls go on.
 pub(in crate::graphed) enum Afterwards<K> {
     Nothing,
@@ -108,7 +118,7 @@ impl<K: Key> Runner<K> {
         inputs: &[&Tensor],
         reservations: &Reservations,
         stats: &mut Stats,
-    ) -> Result<(Vec<Tensor>, Afterwards<K>)> {
+    ) -> Outcome<K> {
         if hooks::is_in_call() || hooks::is_captured(&self.stream)? {
             stats.eager_calls += 1;
             return Ok((copies(&function(inputs)?)?, Afterwards::Nothing));
@@ -117,7 +127,14 @@ impl<K: Key> Runner<K> {
         let key = Self::key(own, inputs, reservations);
         let windows = key.windows.clone();
         let function = &mut |inputs: &[&Tensor]| with_windows(&windows, || function(inputs));
-        let result = self.call_in_turn(key, function, inputs, stats);
+        let result = self.call_in_turn(
+            key,
+            &mut Invocation {
+                function,
+                inputs,
+                stats,
+            },
+        );
         let ended = self.turns.end_call();
         if self.launches_in_a_row == LAUNCHES_TO_RELEASE
             || (self.launches_in_a_row == 0 && self.bytes() > self.options.memory_limit)
@@ -127,32 +144,26 @@ impl<K: Key> Runner<K> {
         result.and_then(|done| ended.map(|()| done))
     }
 
-    fn call_in_turn(
-        &mut self,
-        key: CallKey<K>,
-        function: Function<'_>,
-        inputs: &[&Tensor],
-        stats: &mut Stats,
-    ) -> Result<(Vec<Tensor>, Afterwards<K>)> {
-        if let Some(reason) = self.obstacle(inputs) {
-            return self.run_plain(&Way::Refused(reason), function, inputs, stats);
+    fn call_in_turn(&mut self, key: CallKey<K>, call: &mut Invocation<'_>) -> Outcome<K> {
+        if let Some(reason) = self.obstacle(call.inputs) {
+            return self.run_plain(&Way::Refused(reason), call);
         }
         let Some(kept) = self.graphs.for_call(&key) else {
-            return self.run_candidate(key, function, inputs, stats);
+            return self.run_candidate(key, call);
         };
         if kept.facts.needs.are_gone() {
-            stats.invalidations += 1;
+            call.stats.invalidations += 1;
             let losses = kept.facts.losses + 1;
             self.graphs.remove(&key);
             self.candidates
                 .put(key.clone(), Candidate::new(Stage::start(losses)));
-            self.run_candidate(key, function, inputs, stats)
-        } else if !kept.facts.writes.allow_copies_of(inputs) {
-            self.run_plain(&Way::Plain, function, inputs, stats)
+            self.run_candidate(key, call)
+        } else if !kept.facts.writes.allow_copies_of(call.inputs) {
+            self.run_plain(&Way::Plain, call)
         } else if kept.take_check() {
-            self.check(key, function, inputs, stats)
+            self.check(key, call)
         } else {
-            self.launch(&key, inputs, stats)
+            self.launch(&key, call)
         }
     }
 
@@ -172,15 +183,11 @@ impl<K: Key> Runner<K> {
         }
     }
 
-    fn launch(
-        &mut self,
-        key: &CallKey<K>,
-        inputs: &[&Tensor],
-        stats: &mut Stats,
-    ) -> Result<(Vec<Tensor>, Afterwards<K>)> {
+    fn launch(&mut self, key: &CallKey<K>, call: &mut Invocation<'_>) -> Outcome<K> {
         let (stream, arena) = (self.turns.stream(), self.graphs.arena.clone());
         let kept = self.graphs.peek(key).expect("the caller has found it");
-        let inputs = inputs
+        let inputs = call
+            .inputs
             .iter()
             .map(|input| input.contiguous())
             .collect::<Result<Vec<_>>>()?;
@@ -209,7 +216,7 @@ impl<K: Key> Runner<K> {
             }
         }
         kept.launches += 1;
-        stats.graph_calls += 1;
+        call.stats.graph_calls += 1;
         self.launches_in_a_row = self.launches_in_a_row.saturating_add(1);
         let refit = compiled.map(|plan| Source::Tried(plan, kept.facts.number));
         let wait = Afterwards::Wait(self.turns.launched(deadline));
@@ -230,14 +237,8 @@ impl<K: Key> Runner<K> {
     }
 
     /// Runs the function in place of its graph, and compares the two.
-    fn check(
-        &mut self,
-        key: CallKey<K>,
-        function: Function<'_>,
-        inputs: &[&Tensor],
-        stats: &mut Stats,
-    ) -> Result<(Vec<Tensor>, Afterwards<K>)> {
-        let observed = self.observe(&Way::Observed, function, inputs, stats)?;
+    fn check(&mut self, key: CallKey<K>, call: &mut Invocation<'_>) -> Outcome<K> {
+        let observed = self.observe(&Way::Observed, call)?;
         let (trace, kept) = (
             observed.trace.expect("it had a log"),
             self.graphs.peek(&key).expect("the caller has found it"),
@@ -250,43 +251,27 @@ impl<K: Key> Runner<K> {
             trace.obstacle.unwrap_or(NotGraphable::Varies),
         );
         self.graphs.remove(&key);
-        self.refuse_for_good(key, reason.clone(), stats);
+        self.refuse_for_good(key, reason.clone(), call.stats);
         Err(Error::from(reason).context(format!(
             "the function no longer does what its graph replays, so some of that graph's {launches} results may be \
              wrong. Later calls with these shapes run without a graph"
         )))
     }
 
-    fn observe(
-        &mut self,
-        way: &Way,
-        function: Function<'_>,
-        inputs: &[&Tensor],
-        stats: &mut Stats,
-    ) -> Result<Observed> {
-        self.turns.wait_for_other_threads()?;
-        stats.eager_calls += 1;
+    fn observe(&mut self, way: &Way, call: &mut Invocation<'_>) -> Result<Observed> {
+        call.stats.eager_calls += 1;
         self.launches_in_a_row = 0;
-        self.observer.run(way, function, inputs)
+        self.observer.run(way, call.function, call.inputs)
     }
 
-    fn run_plain(
-        &mut self,
-        way: &Way,
-        function: Function<'_>,
-        inputs: &[&Tensor],
-        stats: &mut Stats,
-    ) -> Result<(Vec<Tensor>, Afterwards<K>)> {
+    fn run_plain(&mut self, way: &Way, call: &mut Invocation<'_>) -> Outcome<K> {
         if let Way::Refused(reason) = way {
-            note_refusal(reason.clone(), stats);
+            note_refusal(reason.clone(), call.stats);
             if !self.options.eager_fallback {
                 return Err(reason.clone().into());
             }
         }
-        Ok((
-            self.observe(way, function, inputs, stats)?.outputs,
-            Afterwards::Nothing,
-        ))
+        Ok((self.observe(way, call)?.outputs, Afterwards::Nothing))
     }
 }
 
