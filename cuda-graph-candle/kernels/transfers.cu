@@ -32,6 +32,35 @@ extern "C" __global__ void cuda_graph_copy(u8* target, const u8* source, u64 byt
     else copy_as<u8>(target, source, bytes);
 }
 
+// The pitches, the width and the count are in units of `unit` bytes, which is a power of two up to 16.
+struct RowCopy {
+    u8* target;
+    const u8* source;
+    unsigned target_pitch, source_pitch, width, count;
+    u64 unit;
+};
+
+struct RowCopies {
+    RowCopy copies[8];
+};
+
+template <typename T> __device__ void copy_rows_as(const RowCopy& copy) {
+    EACH(i, copy.count) {
+        unsigned row = (unsigned)i / copy.width, column = (unsigned)i % copy.width;
+        ((T*)copy.target)[row * copy.target_pitch + column] = ((const T*)copy.source)[row * copy.source_pitch + column];
+    }
+}
+
+// Each row of blocks makes one copy.
+extern "C" __global__ void cuda_graph_copy_rows(const __grid_constant__ RowCopies all) {
+    const RowCopy& copy = all.copies[blockIdx.y];
+    if (copy.unit == 16) copy_rows_as<uint4>(copy);
+    else if (copy.unit == 8) copy_rows_as<u64>(copy);
+    else if (copy.unit == 4) copy_rows_as<unsigned>(copy);
+    else if (copy.unit == 2) copy_rows_as<unsigned short>(copy);
+    else copy_rows_as<u8>(copy);
+}
+
 extern "C" __global__ void cuda_graph_fill(u8* target, u64 value, u64 bytes) {
     unsigned word = (u8)value * 0x01010101u;
     u64 vectors = (u64)target % 16 == 0 ? bytes / 16 : 0;

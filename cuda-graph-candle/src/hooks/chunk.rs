@@ -38,6 +38,18 @@ impl Chunk {
         (self.launches).push((kernel.clone(), config, start..self.arguments.len()));
     }
 
+    pub(super) fn ends_with(&self, kernel: &Kernel) -> bool {
+        self.launches.last().is_some_and(|last| last.0 == *kernel)
+    }
+
+    /// Removes the last launch.
+    pub(super) fn pop(&mut self) {
+        let bytes = self.launches.pop().map(|(_, _, bytes)| bytes);
+        if let Some(bytes) = bytes.filter(|bytes| bytes.end == self.arguments.len()) {
+            self.arguments.truncate(bytes.start);
+        }
+    }
+
     /// Makes the last launch the first.
     pub(super) fn move_last_to_front(&mut self) {
         self.launches.rotate_right(1);

@@ -201,12 +201,16 @@ pub(super) unsafe fn record_quietly(
 }
 
 /// `describe` gives the product and its stream, and `addresses` are those of its matrices.
-pub(super) fn multiply(
+///
+/// # Safety
+/// The program has asked for that product.
+pub(super) unsafe fn multiply(
     forward: Forward<'_>,
     addresses: [Address; 3],
     describe: impl FnOnce() -> Option<(Product, Handle)>,
 ) -> Status {
-    match with_call(|call| call.multiply(addresses, describe)) {
+    // SAFETY: the caller's promise.
+    match with_call(|call| unsafe { call.multiply(describe(), addresses) }) {
         Some(true) => SUCCESS,
         _ => forward(),
     }

@@ -13,7 +13,7 @@
 //! | `current` | the thread's call, as the hooks reach it |
 //! | `call/` | what one call does with each operation, and when it flushes |
 //! | `tracer` | what a wrapper keeps between calls |
-//! | `operation`, `recorder`, `transfers`, `uploads`, `chunk` | operations as kernel launches |
+//! | `operation`, `recorder`, `transfers`, `uploads`, `row_copies`, `chunk` | operations as kernel launches |
 //! | `log`, `relocate` | operations as a program, with their addresses taken out |
 //! | `outside` | notices the free of memory that a program uses |
 //! | `functions` | what is known of each kernel |
@@ -48,6 +48,7 @@ mod outside;
 mod products;
 mod recorder;
 mod relocate;
+mod row_copies;
 mod runtime;
 mod stream;
 mod symbols;

@@ -1,13 +1,17 @@
-//! Remembers which kernels cuBLAS launches for each matrix product.
+//! Makes a wrapped call's matrix products, and remembers which kernels cuBLAS launches for each.
 //!
-//! Choosing them takes cuBLAS several times as long as a launch. So a product is captured the first time that its
-//! arguments are seen, and afterwards its launches are only copied.
+//! Choosing them takes cuBLAS several times as long as a launch. So a product that is recorded is captured the first time
+//! that its arguments are seen, and afterwards its launches are only copied.
+//!
+//! All products get a handle and a workspace of the wrapper's. While work on other streams holds the workspaces of
+//! candle's handle, cuBLAS chooses other kernels, which add in another order.
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::ptr;
 
 use candle_core::cuda::cudarc::cublas::sys as cublas;
+use cuda_graph::sys::cudaStream_t;
 use cuda_graph::{Device, Error, Launch, Result, Stream};
 use lru::LruCache;
 use rustc_hash::FxBuildHasher;
@@ -28,7 +32,7 @@ unsafe extern "C" {
 }
 
 /// The addresses of a product's three matrices and of its workspace. With no workspace, cuBLAS allocates one.
-type Addresses = [Address; 4];
+pub(super) type Addresses = [Address; 4];
 
 impl Product {
     /// A call's product, and its stream. Gives `None` for types and settings that candle does not use.
@@ -85,42 +89,6 @@ impl Product {
         };
         Some((product, stream as Handle))
     }
-
-    /// # Safety
-    /// `handle` is live, no other thread uses it, and `stream` is being captured.
-    unsafe fn issue(
-        &self,
-        handle: Handle,
-        stream: &Stream,
-        [at_a, at_b, at_c, workspace]: Addresses,
-    ) -> Result<()> {
-        let (shape, [a, b, c]) = (self.shape, self.matrices);
-        let ([transpose_a, transpose_b], [m, n, k]) = (shape.transposes, shape.sizes);
-        let [alpha, beta] = self.scalars.each_ref().map(|one| ptr::from_ref(one).cast());
-        // SAFETY: the caller's promise. The other arguments are those that the program gave.
-        unsafe {
-            // Setting the stream takes the last workspace away.
-            let status = cublas::cublasSetStream_v2(handle as _, stream.as_raw().cast());
-            Error::check_status("cublasSetStream", status as u32)?;
-            if workspace != 0 {
-                let bytes = Products::workspace_bytes(&stream.device());
-                let status = cublas::cublasSetWorkspace_v2(handle as _, workspace as _, bytes);
-                Error::check_status("cublasSetWorkspace", status as u32)?;
-            }
-            Error::check_status(
-                "cublasSetMathMode",
-                cublasSetMathMode(handle, self.math_mode),
-            )?;
-            #[rustfmt::skip]
-            let status = real::cublasGemmStridedBatchedEx(
-                handle, transpose_a, transpose_b, m, n, k, alpha,
-                at_a, a.element, a.leading, a.stride,
-                at_b, b.element, b.leading, b.stride, beta,
-                at_c, c.element, c.leading, c.stride, shape.batch, shape.compute, shape.algorithm,
-            );
-            Error::check_status("cublasGemmStridedBatchedEx", status)
-        }
-    }
 }
 
 pub(super) struct Products {
@@ -128,15 +96,21 @@ pub(super) struct Products {
     known: LruCache<(Product, Addresses), Option<Vec<Launch>>, FxBuildHasher>,
     /// How much of a workspace each product uses, by the remainders of its addresses.
     workspaces: LruCache<(Product, [Address; 3]), usize, FxBuildHasher>,
-    /// A handle of our own, whose stream and workspace we can set.
-    handle: Handle,
+    handle: OwnHandle,
     /// It is only ever captured.
     stream: Stream,
 }
 
+/// A handle of cuBLAS whose stream and workspace we can set.
+#[derive(Clone, Copy)]
+struct OwnHandle {
+    raw: Handle,
+    workspace_bytes: usize,
+}
+
 impl Products {
     /// The workspace that a handle has by default. cuBLAS's choice of kernels, and so the bits, depend on it.
-    pub(super) fn workspace_bytes(device: &Device) -> usize {
+    fn default_workspace_bytes(device: &Device) -> usize {
         // Its form is `:KiB:count`, once or more.
         let setting = std::env::var("CUBLAS_WORKSPACE_CONFIG").unwrap_or_default();
         let sizes = setting.split(':').skip(1).step_by(2);
@@ -165,9 +139,31 @@ impl Products {
         Ok(Self {
             known,
             workspaces,
-            handle,
+            handle: OwnHandle {
+                raw: handle,
+                workspace_bytes: Self::default_workspace_bytes(device),
+            },
             stream,
         })
+    }
+
+    pub(super) fn workspace_bytes(&self) -> usize {
+        self.handle.workspace_bytes
+    }
+
+    /// Makes `product` at once.
+    ///
+    /// # Safety
+    /// `stream` is live, the first three addresses are right for the product, and the last is that of
+    /// [`workspace_bytes`](Self::workspace_bytes) which are free in the stream's order.
+    pub(super) unsafe fn issue(
+        &self,
+        product: Product,
+        stream: cudaStream_t,
+        addresses: Addresses,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, and one call at a time has the tracer that owns the handle.
+        unsafe { self.handle.issue(product, stream, addresses) }
     }
 
     /// The launches of `product`, if it can be recorded. They may use [`workspace_bytes`](Self::workspace_bytes) at the
@@ -185,7 +181,7 @@ impl Products {
         let launches = || {
             stats.products_captured += 1;
             // SAFETY: the caller's promise; the stream and the handle are ours.
-            unsafe { capture(product, handle, stream, addresses) }?.launches(&stream.device())
+            unsafe { handle.capture(product, stream, addresses) }?.launches(&stream.device())
         };
         // After an error the program's own call reports it, and the next call tries again.
         self.known
@@ -206,10 +202,10 @@ impl Products {
         let (stream, handle) = (&self.stream, self.handle);
         let used = || {
             // SAFETY: as above.
-            let sizes = unsafe { capture(product, handle, stream, [a, b, c, 0]) }?.allocations()?;
+            let sizes = unsafe { handle.capture(product, stream, [a, b, c, 0]) }?.allocations()?;
             Ok::<_, Error>(match sizes[..] {
                 [bytes] => bytes,
-                _ => Self::workspace_bytes(&stream.device()),
+                _ => handle.workspace_bytes,
             })
         };
         let key = (
@@ -220,23 +216,68 @@ impl Products {
     }
 }
 
-/// # Safety
-/// The caller holds a permit of the gate, and no other thread uses the handle or the stream.
-unsafe fn capture(
-    product: Product,
-    handle: Handle,
-    stream: &Stream,
-    addresses: Addresses,
-) -> Result<Captured> {
-    // SAFETY: the caller's promise.
-    let (captured, issued) =
-        unsafe { Capture::of(stream.as_raw(), || product.issue(handle, stream, addresses)) }?;
-    issued.map(|()| captured)
+impl OwnHandle {
+    /// # Safety
+    /// No other thread uses it, and `stream` is live. Unless that is being captured, the addresses are right for the product.
+    unsafe fn issue(
+        self,
+        product: Product,
+        stream: cudaStream_t,
+        [at_a, at_b, at_c, workspace]: Addresses,
+    ) -> Result<()> {
+        let (handle, shape, [a, b, c]) = (self.raw, product.shape, product.matrices);
+        let ([transpose_a, transpose_b], [m, n, k]) = (shape.transposes, shape.sizes);
+        let [alpha, beta] = product
+            .scalars
+            .each_ref()
+            .map(|one| ptr::from_ref(one).cast());
+        // SAFETY: the caller's promise. The other arguments are those that the program gave.
+        unsafe {
+            // Setting the stream takes the last workspace away.
+            let status = cublas::cublasSetStream_v2(handle as _, stream.cast());
+            Error::check_status("cublasSetStream", status as u32)?;
+            if workspace != 0 {
+                let status = cublas::cublasSetWorkspace_v2(
+                    handle as _,
+                    workspace as _,
+                    self.workspace_bytes,
+                );
+                Error::check_status("cublasSetWorkspace", status as u32)?;
+            }
+            Error::check_status(
+                "cublasSetMathMode",
+                cublasSetMathMode(handle, product.math_mode),
+            )?;
+            #[rustfmt::skip]
+            let status = real::cublasGemmStridedBatchedEx(
+                handle, transpose_a, transpose_b, m, n, k, alpha,
+                at_a, a.element, a.leading, a.stride,
+                at_b, b.element, b.leading, b.stride, beta,
+                at_c, c.element, c.leading, c.stride, shape.batch, shape.compute, shape.algorithm,
+            );
+            Error::check_status("cublasGemmStridedBatchedEx", status)
+        }
+    }
+
+    /// # Safety
+    /// The caller holds a permit of the gate, and no other thread uses the handle or the stream.
+    unsafe fn capture(
+        self,
+        product: Product,
+        stream: &Stream,
+        addresses: Addresses,
+    ) -> Result<Captured> {
+        let raw = stream.as_raw();
+        // SAFETY: the caller's promise.
+        let (captured, issued) =
+            unsafe { Capture::of(raw, || self.issue(product, raw, addresses)) }?;
+        issued.map(|()| captured)
+    }
 }
 
 impl Drop for Products {
     fn drop(&mut self) {
-        let handle = self.handle;
+        let handle = self.handle.raw;
         // SAFETY: the handle is ours, and is not used again.
         current::destroy(move || unsafe { real::cublasDestroy_v2(handle) });
     }

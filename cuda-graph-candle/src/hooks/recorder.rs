@@ -11,10 +11,11 @@ use super::Address;
 use super::chunk::Chunk;
 use super::functions::{Function, Functions};
 use super::operation::{Operation, is_pageable};
+use super::row_copies::{RowCopies, RowCopy};
 use super::transfers::Transfers;
 use super::uploads::Uploads;
 use crate::fusion::{Advice, Singles};
-use crate::program::WORD;
+use crate::program::{KnownKernel, WORD};
 
 pub(super) struct Recorder {
     chunk: Chunk,
@@ -24,8 +25,11 @@ pub(super) struct Recorder {
     untouched: Option<Address>,
     pub(super) functions: Functions,
     pub(super) singles: Singles,
-    /// The arguments of a launch that is to be tried beside a better kernel.
-    trial: Option<Vec<u8>>,
+    row_copies: RowCopies,
+    /// The arguments of the latest launch that might be replaced, end to end.
+    arguments: Vec<u8>,
+    /// Whether that launch is to be tried beside a better kernel.
+    needs_trial: bool,
     /// How many launches have had a better kernel since this was last taken.
     pub(super) replaced: u64,
     transfers: Transfers,
@@ -33,16 +37,29 @@ pub(super) struct Recorder {
 
 impl Recorder {
     pub(super) fn new(device: &Device) -> Result<Self> {
+        let transfers = Transfers::of(device)?;
         Ok(Self {
             chunk: Chunk::default(),
             early_uploads: Uploads::new(),
             untouched: None,
             functions: Functions::new(device),
             singles: Singles::new(*device),
-            trial: None,
+            row_copies: RowCopies::new(&transfers),
+            arguments: Vec::new(),
+            needs_trial: false,
             replaced: 0,
-            transfers: Transfers::of(device)?,
+            transfers,
         })
+    }
+
+    /// Drops what it knows of kernels if a module has been unloaded, and says whether one has.
+    pub(super) fn forget_if_stale(&mut self) -> bool {
+        let is_stale = self.functions.forget_if_stale();
+        if is_stale {
+            self.singles.clear();
+            self.row_copies.forget_kernels();
+        }
+        is_stale
     }
 
     /// Notes the block that has just been allocated, if it is small, or `None` after any other operation.
@@ -104,13 +121,27 @@ impl Recorder {
         let (config, values) = (config.shared_memory(shared_bytes), unsafe {
             known.values(arguments)
         });
-        let Some(listed) = known.listed.filter(|listed| listed.is_slow_on_rows()) else {
+        let may_be_replaced =
+            |one: &KnownKernel| one.is_slow_on_rows() || one.copies_rows_of().is_some();
+        let (kernel, Some(listed)) = (&known.kernel, known.listed.filter(may_be_replaced)) else {
             self.chunk.push(&known.kernel, config, values);
             return true;
         };
-        let bytes = Vec::from_iter(values.flatten().copied());
-        match self.singles.advise(&known.kernel, listed, config, &bytes) {
-            Advice::Keep => self.chunk.push(&known.kernel, config, [&bytes[..]]),
+        let bytes = &mut self.arguments;
+        bytes.clear();
+        for value in values {
+            bytes.extend_from_slice(value);
+        }
+        if let Some(size) = listed.copies_rows_of() {
+            let copy = RowCopy::of(config, bytes, size);
+            match copy.filter(|_| self.row_copies.can_replace(kernel, size)) {
+                Some(copy) => self.row_copies.add_to(&mut self.chunk, copy),
+                None => self.chunk.push(kernel, config, [&bytes[..]]),
+            }
+            return true;
+        }
+        match self.singles.advise(kernel, listed, config, bytes) {
+            Advice::Keep => self.chunk.push(kernel, config, [&bytes[..]]),
             Advice::Replace(new) => {
                 self.chunk.push(
                     &new.kernel,
@@ -119,9 +150,9 @@ impl Recorder {
                 );
                 self.replaced += 1;
             }
-            Advice::TryOut => self.trial = Some(bytes),
+            Advice::TryOut => self.needs_trial = true,
         }
-        self.trial.is_none()
+        !self.needs_trial
     }
 
     /// Tries a better kernel for the launch that has just been declined, if that was the reason.
@@ -129,9 +160,9 @@ impl Recorder {
     /// # Safety
     /// If `is_sound`, all earlier work has been issued.
     pub(super) unsafe fn try_out(&mut self, stream: &Stream, is_sound: bool) {
-        if let Some(arguments) = self.trial.take().filter(|_| is_sound) {
+        if std::mem::take(&mut self.needs_trial) && is_sound {
             // SAFETY: the caller's promise, and the program has asked for that launch.
-            unsafe { self.singles.try_out(&arguments, stream) };
+            unsafe { self.singles.try_out(&self.arguments, stream) };
         }
     }
 

@@ -3,23 +3,26 @@
 use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::CudaContext;
-use cuda_graph::{BorrowedStream, Result, Stream};
+use cuda_graph::{BorrowedStream, Device, Result, Stream};
 use rustc_hash::FxHashSet;
 
 use super::events::Events;
 use super::execs::Execs;
 use super::functions::FunctionNames;
-use super::heap::{self, Lease, Lives};
-use super::products::Products;
+use super::heap::{Lease, Lives};
+use super::products::{Addresses, Products};
 use super::recorder::Recorder;
-use super::stream::{PER_THREAD, StreamName};
-use super::{Address, Handle, current};
+use super::stream::StreamName;
+use super::{Handle, current};
 use crate::TracedStats;
+use crate::program::Product;
 
 /// One call at a time uses it, on any thread.
 pub(crate) struct Tracer {
     /// Made by the first call that records or keeps a log.
     graphs: Option<Graphs>,
+    /// Made for the first matrix product.
+    pub(super) products: Option<Products>,
     pub(super) events: Events,
     pub(super) names: FunctionNames,
     pub(super) lives: Lives,
@@ -35,10 +38,6 @@ unsafe impl Send for Tracer {}
 
 pub(super) struct Graphs {
     pub(super) recorder: Recorder,
-    /// Made for the first matrix product.
-    pub(super) products: Option<Products>,
-    /// The block that recorded products use.
-    pub(super) workspace: Option<Address>,
     execs: Execs,
     stream: (StreamName, BorrowedStream<'static>),
 }
@@ -47,6 +46,7 @@ impl Tracer {
     pub(crate) fn new(context: &Arc<CudaContext>) -> Box<Self> {
         Box::new(Self {
             graphs: None,
+            products: None,
             events: Events::default(),
             names: FunctionNames::default(),
             lives: Lives::default(),
@@ -100,14 +100,41 @@ impl Tracer {
                 let stream = borrow()?;
                 self.graphs = Some(Graphs {
                     recorder: Recorder::new(&stream.1.device())?,
-                    products: None,
-                    workspace: None,
                     execs: Execs::new(),
                     stream,
                 });
             }
         }
         Ok(())
+    }
+
+    /// No guard of this thread's is open, and the context is bound.
+    pub(super) fn set_up_products(&mut self) -> Result<&mut Products> {
+        let products = match self.products.take() {
+            Some(products) => products,
+            None => Products::new(&Device::current()?)?,
+        };
+        Ok(self.products.insert(products))
+    }
+
+    /// Records `product` in a call that has set up both graphs and products, and says whether it could.
+    ///
+    /// # Safety
+    /// As for [`Products::launches`].
+    pub(super) unsafe fn record_product(
+        &mut self,
+        product: Product,
+        addresses: Addresses,
+        stats: &mut TracedStats,
+    ) -> bool {
+        let (Some(products), Some(graphs)) = (&mut self.products, &mut self.graphs) else {
+            return false;
+        };
+        // SAFETY: the caller's promise.
+        let launches = unsafe { products.launches(product, addresses, stats) };
+        launches
+            .map(|launches| graphs.recorder.extend(launches))
+            .is_some()
     }
 
     pub(super) fn graphs(&mut self) -> &mut Graphs {
@@ -119,14 +146,10 @@ impl Tracer {
 
 impl Drop for Tracer {
     fn drop(&mut self) {
-        // This may happen inside another wrapper's call, whose stream is needed below.
+        // This may happen inside another wrapper's call, whose stream the heap needs to give its memory back.
         current::flush();
-        let graphs = self.graphs.take();
-        self.heap.context().run(|| {
-            if let Some(workspace) = graphs.and_then(|graphs| graphs.workspace) {
-                heap::give_back(workspace, PER_THREAD);
-            }
-        });
+        let in_context = (self.graphs.take(), self.products.take());
+        self.heap.context().run(|| drop(in_context));
     }
 }
 
@@ -135,20 +158,10 @@ impl Graphs {
         &self.stream.1
     }
 
-    /// No guard of this thread's is open.
-    pub(super) fn set_up_products(&mut self) -> Result<&mut Products> {
-        let products = match self.products.take() {
-            Some(products) => products,
-            None => Products::new(&self.stream().device())?,
-        };
-        Ok(self.products.insert(products))
-    }
-
     /// Drops every graph if a module has been unloaded.
     pub(super) fn forget_if_stale(&mut self) {
-        if self.recorder.functions.forget_if_stale() {
+        if self.recorder.forget_if_stale() {
             self.execs = Execs::new();
-            self.recorder.singles.clear();
         }
     }
 

@@ -14,11 +14,15 @@ pub(super) struct Transfers {
     pub(super) upload: Kernel,
     /// It takes the target, the source and the number of bytes, as a word each.
     pub(super) copy: Kernel,
+    pub(super) copy_rows: Kernel,
     /// It takes the target, the value and the number of bytes, as a word each.
     pub(super) fill: Kernel,
 }
 
 impl Transfers {
+    /// In a larger transfer each thread takes several turns.
+    pub(super) const MOST_THREADS: usize = 1 << 19;
+
     pub(super) fn of(device: &Device) -> Result<Self> {
         // They are loaded once, and never unloaded, which would wait for the whole device.
         static LOADED: Mutex<BTreeMap<usize, Transfers>> = Mutex::new(BTreeMap::new());
@@ -30,6 +34,7 @@ impl Transfers {
                 let transfers = Self {
                     upload: module.kernel("cuda_graph_upload")?,
                     copy: module.kernel("cuda_graph_copy")?,
+                    copy_rows: module.kernel("cuda_graph_copy_rows")?,
                     fill: module.kernel("cuda_graph_fill")?,
                 };
                 Ok(place.insert(transfers).clone())
@@ -39,7 +44,6 @@ impl Transfers {
 
     /// The shape of a copy or a fill. Each thread handles 16 bytes at a time.
     pub(super) fn config(bytes: usize) -> LaunchConfig {
-        const MOST_THREADS: usize = 1 << 19;
-        LaunchConfig::for_elements(bytes.div_ceil(16).min(MOST_THREADS))
+        LaunchConfig::for_elements(bytes.div_ceil(16).min(Self::MOST_THREADS))
     }
 }

@@ -186,6 +186,14 @@ impl KnownKernel {
         })
     }
 
+    /// The size of an element, if it is a `copy2d`.
+    pub(crate) fn copies_rows_of(self) -> Option<usize> {
+        let [_, element] = self
+            .types
+            .filter(|_| matches!(self.family.meaning, CopyRows))?;
+        Some(element.size_in_bytes())
+    }
+
     /// Whether it is a norm or a softmax, which candle runs on a single warp for each row.
     pub(crate) fn is_slow_on_rows(self) -> bool {
         matches!(self.family.meaning, RmsNorm | LayerNorm | Softmax)

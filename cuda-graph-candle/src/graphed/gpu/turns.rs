@@ -16,8 +16,6 @@ pub(super) struct Turns {
     current: Option<(ThreadId, BorrowedStream<'static>)>,
     /// Recorded after each call, since the thread may be gone when the next one needs to wait for it.
     call_ended: CudaEvent,
-    /// Whether work from another thread's call may still be running.
-    follows_other_thread: bool,
     theirs: Arc<CudaStream>,
 }
 
@@ -30,7 +28,6 @@ impl Turns {
         Ok(Self {
             current: None,
             call_ended: theirs.context().new_event(None).map_err(cuda_error)?,
-            follows_other_thread: false,
             theirs,
         })
     }
@@ -43,18 +40,7 @@ impl Turns {
             // SAFETY: `theirs` outlives the borrow, and has made its device current. The stream is this
             // thread's own, or the wrapper's contract keeps other threads off it.
             let stream = unsafe { Stream::borrow_raw(self.theirs.cu_stream().cast()) };
-            self.follows_other_thread |= self.current.is_some();
             self.current = Some((thread, stream.map_err(cuda_error)?));
-        }
-        Ok(())
-    }
-
-    /// Waits until the calls of other threads are done, before the function itself runs.
-    ///
-    /// cuBLAS chooses other kernels, which add in another order, while work on other streams holds its workspaces.
-    pub(super) fn wait_for_other_threads(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.follows_other_thread) {
-            self.wait_for_all_calls()?;
         }
         Ok(())
     }

@@ -244,8 +244,7 @@ impl Call {
         if !self.is_log_guarded() {
             return None;
         }
-        let graphs = self.tracer.graphs();
-        let result = graphs.set_up_products().ok().and_then(|products| {
+        let result = self.tracer.set_up_products().ok().and_then(|products| {
             let _permit = self.gate.permit()?;
             action(products)
         });
@@ -326,7 +325,7 @@ impl Call {
         if !self.is_log_guarded() {
             return Vec::new();
         }
-        let request = Request::new(stand_in_bytes(&operands), Life::Wrapper);
+        let request = Request::new(stand_in_bytes(&operands), Life::Library);
         let Ok(stand_in) = self.tracer.heap.grow(request, self.stream) else {
             self.refuse(|| NotGraphable::OutOfMemory);
             return Vec::new();

@@ -12,7 +12,7 @@ use super::log::{Extent, Log};
 use super::operation::Operation;
 use super::products::Products;
 use super::stream::{Context, StreamName};
-use super::tracer::{Graphs, Tracer};
+use super::tracer::Tracer;
 use super::{Address, Handle, outside};
 use crate::TracedStats;
 use crate::program::Product;
@@ -46,6 +46,7 @@ pub(crate) struct Call {
     small_frees: Vec<Address>,
     /// Memory that is not the heap's is freed once the chunk's work has been issued.
     outside_frees: Vec<Address>,
+    workspace: Option<Address>,
     /// Set once work has been lost.
     failure: Option<Error>,
     stats: TracedStats,
@@ -84,6 +85,7 @@ impl Call {
             chunk_length: LEAST_OPERATIONS,
             small_frees: Vec::new(),
             outside_frees: Vec::new(),
+            workspace: None,
             failure: None,
             stats: TracedStats::default(),
         })
@@ -92,6 +94,7 @@ impl Call {
     /// Issues the rest of the work.
     pub(super) fn end(mut self) -> Ended {
         self.cut();
+        self.tracer.heap.free(self.workspace);
         let ended = self
             .context()
             .run(|| self.tracer.heap.end_call(self.stream));
@@ -150,48 +153,54 @@ impl Call {
         }
     }
 
-    /// The same for a matrix product, which `describe` gives with its stream.
-    pub(super) fn multiply(
+    /// Says whether it has recorded or issued a matrix product, which comes with its stream. If not, all earlier work has
+    /// been issued.
+    ///
+    /// # Safety
+    /// The program has asked for that product, with its matrices at these addresses.
+    pub(super) unsafe fn multiply(
         &mut self,
+        product: Option<(Product, Handle)>,
         [a, b, c]: [Address; 3],
-        describe: impl FnOnce() -> Option<(Product, Handle)>,
     ) -> bool {
         if self.log.is_some() {
-            self.log_product(describe(), [a, b, c]);
-            return self.count(false);
+            self.log_product(product, [a, b, c]);
         }
-        let product = self.is_recording.then(describe).flatten();
-        let is_recorded = product.is_some_and(|(product, stream)| {
-            let Some(workspace) = self.workspace(stream).filter(|_| self.prepare(stream)) else {
-                return false;
+        let (Some((product, stream)), Some(workspace)) = (
+            product,
+            product.and_then(|(_, stream)| self.workspace(stream)),
+        ) else {
+            return self.count(false);
+        };
+        let addresses = [a, b, c, workspace];
+        // SAFETY: once the call is prepared, its guard holds a permit.
+        let is_recorded = self.prepare(stream)
+            && unsafe {
+                self.tracer
+                    .record_product(product, addresses, &mut self.stats)
             };
-            let Graphs {
-                products, recorder, ..
-            } = self.tracer.graphs();
-            let products = products
-                .as_mut()
-                .expect("they are set up with the workspace");
-            // SAFETY: the guard holds a permit.
-            let launches =
-                unsafe { products.launches(product, [a, b, c, workspace], &mut self.stats) };
-            launches.map(|launches| recorder.extend(launches)).is_some()
-        });
-        self.count(is_recorded)
+        if self.count(is_recorded) {
+            return true;
+        }
+        // SAFETY: the caller's promise. The workspace is free in the order of the call's stream.
+        let issue = |products: &Products| {
+            unsafe { products.issue(product, self.stream.raw(), addresses) }.is_ok()
+        };
+        self.is_own(stream)
+            && !self.is_captured_by_others()
+            && self.tracer.products.as_ref().is_some_and(issue)
     }
 
-    /// The block that recorded products use as their workspace. The first product on the call's own `stream` makes it.
+    /// The block that the call's products use as their workspace. The first product on the call's own `stream` takes it.
     fn workspace(&mut self, stream: Handle) -> Option<Address> {
-        if self.tracer.graphs().workspace.is_none() && self.is_own(stream) {
-            self.flush();
-            let bytes = Products::workspace_bytes(&self.tracer.graphs().stream().device());
-            self.tracer.graphs().set_up_products().ok()?;
-            let block = self
-                .tracer
-                .heap
-                .grow(Request::new(bytes, Life::Wrapper), self.stream);
-            self.tracer.graphs().workspace = block.ok();
+        if self.workspace.is_none() && self.is_own(stream) && !self.is_captured_by_others() {
+            if self.tracer.products.is_none() {
+                self.flush();
+            }
+            let bytes = self.tracer.set_up_products().ok()?.workspace_bytes();
+            self.workspace = self.take_block(Request::new(bytes, Life::Library));
         }
-        self.tracer.graphs().workspace
+        self.workspace
     }
 
     /// Says whether an operation on `stream` can be recorded now. If so, the guard is open and empty.
@@ -329,10 +338,7 @@ impl Call {
             return None;
         }
         let request = Request::new(bytes, self.tracer.lives.expected());
-        let address = self.tracer.heap.allocate(request).or_else(|| {
-            self.flush();
-            self.tracer.heap.grow(request, self.stream).ok()
-        })?;
+        let address = self.take_block(request)?;
         self.tracer.lives.allocated(address);
         if let Some(log) = &mut self.log {
             log.allocated(
@@ -348,6 +354,13 @@ impl Call {
             self.tracer.graphs().recorder.set_untouched(small);
         }
         Some(address)
+    }
+
+    fn take_block(&mut self, request: Request) -> Option<Address> {
+        self.tracer.heap.allocate(request).or_else(|| {
+            self.flush();
+            self.tracer.heap.grow(request, self.stream).ok()
+        })
     }
 
     /// Notes an allocation that the driver has made.

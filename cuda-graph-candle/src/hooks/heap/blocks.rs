@@ -32,7 +32,8 @@ const SMALL_POOL: usize = 2 << 20;
 pub(in crate::hooks) enum Life {
     Call,
     Longer,
-    Wrapper,
+    /// Memory that a call lends to a library. It has pools of its own, so that it comes back at the same address.
+    Library,
 }
 
 /// What is asked of the heap for one tensor.

@@ -102,6 +102,18 @@ pub fn install() {
         let bytes = k.read::<u8>(k.arg(1), k.arg::<u64>(2));
         k.write(k.arg(0), bytes.len()).copy_from_slice(&bytes);
     });
+    register("cuda_graph_copy_rows", |k| {
+        let copies: [[u64; 5]; 8] = k.arg(0);
+        // On a GPU they run side by side, so any order must do.
+        for &[target, source, pitches, sizes, unit] in copies[..k.grid()[1] as usize].iter().rev() {
+            let halves = |word: u64| [word & 0xffff_ffff, word >> 32].map(|half| half * unit);
+            let ([to, from], [width, bytes]) = (halves(pitches), halves(sizes));
+            for row in 0..bytes / width {
+                let values = k.read::<u8>(source + row * from, width);
+                k.write(target + row * to, width).copy_from_slice(&values);
+            }
+        }
+    });
     register("cuda_graph_fill", |k| {
         k.write(k.arg(0), k.arg::<u64>(2))
             .fill(k.arg::<u64>(1) as u8);
