@@ -84,3 +84,12 @@ mod manual {}
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 mod readme {}
+
+/// Why a wrapper for `device` can make no graph, if candle was built for CUDA and this crate was not.
+fn missing_feature(device: &candle_core::Device) -> Option<&'static str> {
+    const REASON: &str = "cuda-graph-candle was built without its feature `cuda`";
+    let is_missing = device.is_cuda() && !cfg!(feature = "cuda");
+    is_missing
+        .then_some(REASON)
+        .inspect(|reason| log::warn!("{reason}"))
+}

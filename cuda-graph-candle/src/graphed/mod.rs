@@ -150,7 +150,7 @@ impl<const N: usize, O: Outputs, K: Key> Graphed<N, O, K> {
     /// # Safety
     ///
     /// As for [`new`](Graphed::new), with the key counted among the shapes.
-    #[cfg_attr(not(feature = "cuda"), expect(unused_variables, unused_mut))]
+    #[cfg_attr(not(feature = "cuda"), expect(unused_mut))]
     pub unsafe fn keyed(
         device: &Device,
         options: Options,
@@ -162,7 +162,10 @@ impl<const N: usize, O: Outputs, K: Key> Graphed<N, O, K> {
         let erased = move |key: &K, inputs: &[&Tensor]| {
             function(key, std::array::from_fn(|index| inputs[index])).map(O::into_tensors)
         };
-        let mut stats = Stats::default();
+        let mut stats = Stats {
+            last_refusal: crate::missing_feature(device).map(NotGraphable::other),
+            ..Stats::default()
+        };
         let state = State {
             #[cfg(feature = "cuda")]
             runner: gpu::Runner::new(device, options, &mut stats)?,

@@ -95,7 +95,6 @@ impl NotGraphable {
         }
     }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn other(cause: impl std::fmt::Display) -> Self {
         Self::Other(cause.to_string())
     }

@@ -90,7 +90,10 @@ impl Traced {
 
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     fn of(device: &Device, graphs: UseGraphs) -> Result<Self> {
-        let stats = Mutex::default();
+        let stats = Mutex::new(TracedStats {
+            without_graphs: crate::missing_feature(device),
+            ..TracedStats::default()
+        });
         Ok(Self {
             #[cfg(feature = "cuda")]
             gpu: gpu::Gpu::new(device, graphs, &stats)?,
