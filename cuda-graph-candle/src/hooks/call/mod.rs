@@ -1,29 +1,26 @@
 //! One wrapped call: what it does with each operation, and when it flushes.
 
 mod logging;
+mod memory;
+mod products;
 
 use cuda_graph::{Error, Result};
 
 use super::driver::real;
 use super::gate::{Gate, Permit};
 use super::guard::Capture;
-use super::heap::{self, Life, Request, SMALLEST};
-use super::log::{Extent, Log};
+use super::heap;
+use super::log::Log;
 use super::operation::Operation;
-use super::products::Products;
 use super::stream::{Context, StreamName};
 use super::tracer::Tracer;
-use super::{Address, Handle, outside};
+use super::{Address, Handle};
 use crate::TracedStats;
-use crate::program::Product;
 
 /// The GPU should start early, and then be fed with few launches. So the first chunk has the least operations, and
 /// each of the next has twice as many as the one before, up to the most.
 const LEAST_OPERATIONS: usize = 16;
 const MOST_OPERATIONS: usize = 128;
-
-/// A larger tensor comes from the driver, which can move its pages about. Its kernels outlast any launch.
-const LARGEST_BLOCK: usize = 32 << 20;
 
 /// Bounds the memory of a wrapper whose closures draw random numbers in ever new places.
 const MOST_RANDOM_PLACES: usize = 1 << 12;
@@ -153,56 +150,6 @@ impl Call {
         }
     }
 
-    /// Says whether it has recorded or issued a matrix product, which comes with its stream. If not, all earlier work has
-    /// been issued.
-    ///
-    /// # Safety
-    /// The program has asked for that product, with its matrices at these addresses.
-    pub(super) unsafe fn multiply(
-        &mut self,
-        product: Option<(Product, Handle)>,
-        [a, b, c]: [Address; 3],
-    ) -> bool {
-        if self.log.is_some() {
-            self.log_product(product, [a, b, c]);
-        }
-        let (Some((product, stream)), Some(workspace)) = (
-            product,
-            product.and_then(|(_, stream)| self.workspace(stream)),
-        ) else {
-            return self.count(false);
-        };
-        let addresses = [a, b, c, workspace];
-        // SAFETY: once the call is prepared, its guard holds a permit.
-        let is_recorded = self.prepare(stream)
-            && unsafe {
-                self.tracer
-                    .record_product(product, addresses, &mut self.stats)
-            };
-        if self.count(is_recorded) {
-            return true;
-        }
-        // SAFETY: the caller's promise. The workspace is free in the order of the call's stream.
-        let issue = |products: &Products| {
-            unsafe { products.issue(product, self.stream.raw(), addresses) }.is_ok()
-        };
-        self.is_own(stream)
-            && !self.is_captured_by_others()
-            && self.tracer.products.as_ref().is_some_and(issue)
-    }
-
-    /// The block that the call's products use as their workspace. The first product on the call's own `stream` takes it.
-    fn workspace(&mut self, stream: Handle) -> Option<Address> {
-        if self.workspace.is_none() && self.is_own(stream) && !self.is_captured_by_others() {
-            if self.tracer.products.is_none() {
-                self.flush();
-            }
-            let bytes = self.tracer.set_up_products().ok()?.workspace_bytes();
-            self.workspace = self.take_block(Request::new(bytes, Life::Library));
-        }
-        self.workspace
-    }
-
     /// Says whether an operation on `stream` can be recorded now. If so, the guard is open and empty.
     fn prepare(&mut self, stream: Handle) -> bool {
         if !self.is_recording || !self.is_own(stream) || self.gate.is_wanted() {
@@ -324,89 +271,5 @@ impl Call {
         if let Err(error) = result {
             self.failure.get_or_insert(error);
         }
-    }
-
-    /// Gives `None` if the driver is to allocate it. All earlier work has then been issued.
-    pub(super) fn allocate(&mut self, bytes: usize, stream: Handle) -> Option<Address> {
-        self.catch_up();
-        if bytes > LARGEST_BLOCK
-            || !self.uses_heap
-            || !self.is_own(stream)
-            || self.is_captured_by_others()
-        {
-            self.flush();
-            return None;
-        }
-        let request = Request::new(bytes, self.tracer.lives.expected());
-        let address = self.take_block(request)?;
-        self.tracer.lives.allocated(address);
-        if let Some(log) = &mut self.log {
-            log.allocated(
-                Extent {
-                    start: address,
-                    bytes,
-                },
-                true,
-            );
-        }
-        if self.is_recording {
-            let small = (bytes <= SMALLEST).then_some(address);
-            self.tracer.graphs().recorder.set_untouched(small);
-        }
-        Some(address)
-    }
-
-    fn take_block(&mut self, request: Request) -> Option<Address> {
-        self.tracer.heap.allocate(request).or_else(|| {
-            self.flush();
-            self.tracer.heap.grow(request, self.stream).ok()
-        })
-    }
-
-    /// Notes an allocation that the driver has made.
-    pub(super) fn note_allocation(&mut self, start: Address, bytes: usize) {
-        if let Some(log) = &mut self.log {
-            log.allocated(Extent { start, bytes }, false);
-        }
-    }
-
-    pub(super) fn leave_heap(&mut self) {
-        self.uses_heap = false;
-    }
-
-    /// Says whether the call has taken care of it. If not, all earlier work has been issued.
-    pub(super) fn free(&mut self, address: Address, stream: Handle) -> bool {
-        self.catch_up();
-        if let Some(log) = &mut self.log {
-            log.freed(address);
-        }
-        if !self.tracer.lives.freed(address) {
-            outside::note_free(address);
-        }
-        let is_guarded = self.guard.is_some();
-        match self.tracer.heap.is_smallest(address) {
-            Some(is_smallest) if stream == self.stream.handle => {
-                if is_smallest && is_guarded {
-                    self.small_frees.push(address);
-                } else {
-                    self.tracer.heap.free([address]);
-                }
-            }
-            None if is_guarded && self.is_own(stream) => self.outside_frees.push(address),
-            _ => {
-                self.flush();
-                return false;
-            }
-        }
-        true
-    }
-
-    /// Gives the heap's empty segments back when the GPU is full, and waits until others can have them.
-    pub(super) fn release_spare(&mut self) {
-        self.flush();
-        self.context().run(|| {
-            self.tracer.heap.release_spare(self.stream);
-            self.stream.wait();
-        });
     }
 }
