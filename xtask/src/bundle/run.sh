@@ -31,7 +31,7 @@ beyond_sanitizer=(
     # These fault on purpose, or take long.
     faults_ soak_ scale::
     # It reports false faults in graphs with conditionals, those made in C too.
-    condition a_switch_negates a_while_loop children_and_bodies device_loop graph::loops loops_body
+    condition a_switch_negates a_while_loop children_and_bodies device_loop graph::loops loops_body in_a_body
     # In some runs of this test it prints garbled reports that name no kernel.
     model::threads_share
     # Its own calls break a capture.
@@ -54,6 +54,7 @@ beyond_sanitizer=(
     an_event_orders_streams_that_share_no_buffer
     closures_and_kept_values_go_with_the_last_launch
     only_views_that_overlap_are_ordered
+    the_first_use_of_the_librarys_own_kernels
     trying_gives_nothing_until_the_work_is_done
     two_threads_both_wait_for_dropped_memory a_second_sleep_returns_only_when_the_memory_is_back
     unregister_waits_for_a_dropped_exec_while_another_thread_releases
