@@ -14,14 +14,13 @@ use crate::program::{
 /// A program's constants on the GPU.
 pub(crate) struct Constants {
     buffer: DeviceBuffer<u8>,
-    /// Where each lies in the buffer. One that no step uses is empty.
+    /// Where each constant lies in the buffer. One that no step uses is empty.
     ranges: Vec<Range<usize>>,
 }
 
 impl Constants {
     pub(crate) fn upload(program: &Program, stream: &Stream) -> Result<Self> {
-        let uses = program.steps.iter().flat_map(Step::uses);
-        let used = FxHashSet::from_iter(uses.map(|(memory, _)| memory));
+        let used = FxHashSet::from_iter(program.uses().map(|(memory, _)| memory));
         let (mut data, mut ranges) = (Vec::new(), Vec::new());
         for (index, constant) in program.constants.iter().enumerate() {
             let start = data.len();
@@ -48,14 +47,14 @@ pub(crate) struct EndArgument {
 }
 
 struct Temporary {
-    /// The offsets that pointers into it have. It starts at a multiple of the alignment.
+    /// The offsets that pointers into the temporary have. The range starts at a multiple of the alignment.
     offsets: Range<i64>,
     last_step: usize,
     scratch: Option<DeviceBuffer<u8>>,
 }
 
-/// Issues every step, and gives the arguments that point into inputs and outputs, which are null so far. With `is_chain`, every step waits for
-/// the one before it.
+/// Issues every step, and gives the arguments that point into inputs and outputs, which are null so far.
+/// With `is_chain`, every step waits for the one before it.
 ///
 /// # Safety
 /// The program's kernels are loaded, and its outside memory, inputs and outputs are live, whenever this work runs.
@@ -77,8 +76,8 @@ pub(super) unsafe fn issue(
 struct Issuer<'a> {
     constants: &'a Constants,
     temporaries: Vec<Temporary>,
-    /// The core is given candle's memory as plain addresses. A byte of this stands for each allocation that is written,
-    /// so that its users are ordered. Unknown steps write the first byte, which all others read.
+    /// The core is given candle's memory as plain addresses. A byte of this buffer stands for each allocation that is
+    /// written, so that its users are ordered. Unknown steps write the first byte, which all others read.
     tokens: DeviceBuffer<u8>,
     token_of: FxHashMap<Memory, usize>,
     is_chain: bool,
@@ -110,7 +109,7 @@ impl<'a> Used<'a> {
     fn new(view: View<'a, u8>, access: Access) -> Self {
         match access {
             Access::Read => Self::Read(view),
-            // SAFETY: it goes to a kernel, and never to a host function.
+            // SAFETY: the view goes to a kernel, and never to a host function.
             Access::Write => Self::Written(unsafe { view.assume_mut() }),
         }
     }
@@ -227,26 +226,21 @@ impl<'a> Issuer<'a> {
     /// What orders a call, apart from its pointers into the core's memory.
     fn implied(&self, step: &Step) -> Result<Vec<Used<'_>>> {
         let token = |at: usize, access| Ok(Used::new(self.tokens.view(at..=at)?, access));
-        let is_barrier = self.is_chain || step.is_unknown();
-        let mut used = vec![token(
-            0,
-            if is_barrier {
-                Access::Write
-            } else {
-                Access::Read
-            },
-        )?];
+        let barrier = if self.is_chain || step.is_unknown() {
+            Access::Write
+        } else {
+            Access::Read
+        };
+        let mut used = vec![token(0, barrier)?];
         for (memory, access) in step.uses() {
-            used.extend(
-                self.token_of
-                    .get(&memory)
-                    .map(|&at| token(at, access))
-                    .transpose()?,
-            );
+            if let Some(&at) = self.token_of.get(&memory) {
+                used.push(token(at, access)?);
+            }
         }
         for &(memory, access) in &step.implied {
-            let view = self.view(Place::start_of(memory)).transpose()?;
-            used.extend(view.map(|view| Used::new(view, access)));
+            if let Some(view) = self.view(Place::start_of(memory)) {
+                used.push(Used::new(view?, access));
+            }
         }
         Ok(used)
     }
@@ -254,19 +248,19 @@ impl<'a> Issuer<'a> {
     /// # Safety
     /// As for [`issue`].
     unsafe fn launch(&self, q: &mut Queue<'_>, step: &Step, call: &KernelCall) -> Result<NodeId> {
-        let (mut arguments, mut views) = (call.arguments.clone(), Vec::new());
+        let mut arguments = call.arguments.clone();
+        let mut views = Vec::new();
         for &Pointer { at, place, access } in &call.pointers {
             if let Memory::Outside(start) = place.memory {
                 let address = start.wrapping_add_signed(place.offset);
                 arguments[at..][..WORD].copy_from_slice(&address.to_ne_bytes());
             }
-            views.extend(
-                self.view(place)
-                    .transpose()?
-                    .map(|view| (at, Used::new(view, access))),
-            );
+            if let Some(view) = self.view(place) {
+                views.push((at, Used::new(view?, access)));
+            }
         }
-        let (mut views, mut structs) = (views.iter_mut().peekable(), Vec::new());
+        let mut views = views.iter_mut().peekable();
+        let mut structs = Vec::new();
         for bytes in parameters(&call.kernel) {
             let mut value = None;
             while let Some((at, used)) = views.next_if(|(at, _)| bytes.contains(at)) {
@@ -275,7 +269,8 @@ impl<'a> Issuer<'a> {
             }
             structs.push((bytes, value));
         }
-        let (mut implied, mut list) = (self.implied(step)?, ArgList::new());
+        let mut implied = self.implied(step)?;
+        let mut list = ArgList::new();
         for (bytes, value) in &structs {
             match value {
                 Some(value) => list.push(value),
@@ -290,8 +285,10 @@ impl<'a> Issuer<'a> {
     }
 }
 
+/// An argument with these bytes, into which pointers can then be put.
 fn struct_of<'a>(bytes: &[u8]) -> StructArg<'a> {
-    let (mut value, (words, rest)) = (StructArg::new(), bytes.as_chunks::<WORD>());
+    let mut value = StructArg::new();
+    let (words, rest) = bytes.as_chunks::<WORD>();
     for &word in words {
         value.push(word);
     }

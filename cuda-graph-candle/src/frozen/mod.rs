@@ -28,7 +28,7 @@ impl Ends {
 /// A graph that reads its inputs and writes its outputs wherever they lie, so that it holds no copy of either.
 pub(crate) struct Frozen {
     exec: GraphExec,
-    /// Each with the address that the exec has for it now.
+    /// The arguments that point into inputs and outputs, each with the address that the exec has for it now.
     end_arguments: Vec<(EndArgument, Address)>,
     constant_bytes: usize,
 }
@@ -51,7 +51,7 @@ impl Frozen {
         })
     }
 
-    /// The memory that it holds outside its arena.
+    /// The memory that the graph holds outside its arena.
     pub(crate) fn own_bytes(&self) -> usize {
         self.constant_bytes
     }

@@ -8,6 +8,7 @@ impl Program {
     /// An upload is a copy from a constant into a temporary, since a later kernel may write there. Where none does,
     /// as with candle's tables of strides, this drops the copy, and the readers use the constant itself.
     pub(crate) fn read_constants_in_place(&mut self) {
+        // For each memory, how often it is written, or pointed at from beyond its bounds.
         let mut obstacles = FxHashMap::<Memory, usize>::default();
         for step in &self.steps {
             let writes = step.uses().filter(|&(_, access)| access == Access::Write);
@@ -23,7 +24,8 @@ impl Program {
                 *obstacles.entry(memory).or_default() += 1;
             }
         }
-        let (mut names, mut steps) = (FxHashMap::default(), std::mem::take(&mut self.steps));
+        let mut names = FxHashMap::default();
+        let mut steps = std::mem::take(&mut self.steps);
         steps.retain(|step| match self.whole_upload(step) {
             // The one write is the upload's own.
             Some((target, constant)) if obstacles[&target] == 1 => {

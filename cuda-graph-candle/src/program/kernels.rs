@@ -7,12 +7,13 @@ use super::{Access, WORD};
 /// What a kernel computes, as far as `fusion` can say it again.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Meaning {
-    /// Only its reads and writes are known.
+    /// Only the kernel's reads and writes are known.
     Opaque,
-    /// Its parameters are a count, a rank, a table of strides, and then its operands and its target. This is the C++ for
-    /// one element, in terms of `kernels/prelude.cuh`. `$0` is the first operand or number, and `$T` the result's type.
+    /// An element-wise kernel, whose parameters are a count, a rank, a table of strides, and then its operands and its
+    /// target. The string is the C++ for one element, in terms of `kernels/prelude.cuh`. `$0` is the first operand or
+    /// number, and `$T` the result's type.
     Each(&'static str),
-    /// The same, with a `u8` for a result.
+    /// A kernel like `Each` whose result is a `u8`.
     Compare(&'static str),
     CopyBytes,
     FillBytes,
@@ -23,9 +24,9 @@ pub(crate) enum Meaning {
     Scatter,
     /// Rotary embedding, of the two halves of each head.
     Rope,
-    /// The same of neighbouring elements.
+    /// Rotary embedding, of neighbouring elements.
     RopeInterleaved,
-    /// The same of the halves, with the tokens before the heads.
+    /// Rotary embedding, of the two halves, with the tokens before the heads.
     RopeTokensFirst,
     RmsNorm,
     LayerNorm,
@@ -40,7 +41,7 @@ use Meaning::*;
 /// A family of kernels, which differ only in their types.
 #[derive(Debug)]
 pub(crate) struct Family {
-    /// Their names without their types, with spaces between them.
+    /// The kernels' names without their types, with spaces between them.
     pub(crate) names: &'static str,
     /// A letter for each parameter: `r` for memory that is only read, `w` for memory that is written, and `n` for a number.
     pub(crate) parameters: &'static str,
@@ -151,8 +152,8 @@ pub(crate) static FAMILIES: &[Family] = &[
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KnownKernel {
     pub(crate) family: &'static Family,
-    /// The first and the last type in its name. The first is that of its first operand, such as a cast's source or an
-    /// index. A kernel that moves bytes has none.
+    /// The first and the last type in the kernel's name. The first is that of its first operand, such as a cast's
+    /// source or an index. A kernel that moves bytes has none.
     pub(crate) types: Option<[DType; 2]>,
 }
 
@@ -161,7 +162,8 @@ impl KnownKernel {
     ///
     /// Gives `None` if its parameters are not the listed ones, as they may not be in a later release of candle.
     pub(crate) fn find(name: &str, sizes: &[usize]) -> Option<Self> {
-        let (mut stem, mut types) = (name, None::<[DType; 2]>);
+        let mut stem = name;
+        let mut types = None::<[DType; 2]>;
         while let Some((rest, end)) = stem.rsplit_once('_')
             && let Ok(first) = end.parse()
         {
@@ -186,7 +188,7 @@ impl KnownKernel {
         })
     }
 
-    /// The size of an element, if it is a `copy2d`.
+    /// The size of an element, if the kernel is a `copy2d`.
     pub(crate) fn copies_rows_of(self) -> Option<usize> {
         let [_, element] = self
             .types
@@ -194,7 +196,7 @@ impl KnownKernel {
         Some(element.size_in_bytes())
     }
 
-    /// Whether it is a norm or a softmax, which candle runs on a single warp for each row.
+    /// Whether the kernel is a norm or a softmax, which candle runs on a single warp for each row.
     pub(crate) fn is_slow_on_rows(self) -> bool {
         matches!(self.family.meaning, RmsNorm | LayerNorm | Softmax)
     }

@@ -9,11 +9,11 @@ mod product;
 use std::sync::Arc;
 
 use cuda_graph::{Kernel, Launch, LaunchConfig};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-#[cfg(test)]
-pub(crate) use kernels::FAMILIES;
 pub(crate) use kernels::{ALL as ALL_TYPES, KnownKernel, Meaning};
+#[cfg(test)]
+pub(crate) use kernels::{FAMILIES, Family};
 pub(crate) use product::{Matrix, Product, Shape};
 
 /// An address in the GPU's memory.
@@ -51,14 +51,14 @@ pub(crate) struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Access {
     Read,
-    /// It may be read as well.
+    /// Written memory may be read as well.
     Write,
 }
 
 /// An address among a kernel's arguments.
 #[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct Pointer {
-    /// Where it lies in [`KernelCall::arguments`].
+    /// Where the address lies in [`KernelCall::arguments`].
     pub(crate) at: usize,
     pub(crate) place: Place,
     pub(crate) access: Access,
@@ -71,7 +71,7 @@ pub(crate) struct KernelCall {
     pub(crate) config: LaunchConfig,
     /// The arguments end to end, with zeros for the pointers.
     pub(crate) arguments: Vec<u8>,
-    /// In the order in which they lie.
+    /// The addresses among the arguments, in the order in which they lie there.
     pub(crate) pointers: Vec<Pointer>,
 }
 
@@ -166,7 +166,7 @@ impl Step {
         self.calls.iter().flat_map(|call| &call.pointers)
     }
 
-    /// All the memory that it uses. The same memory may come more than once.
+    /// All the memory that the step uses. The same memory may come more than once.
     pub(crate) fn uses(&self) -> impl Iterator<Item = (Memory, Access)> {
         let direct = self.pointers().map(|one| (one.place.memory, one.access));
         direct.chain(self.implied.iter().copied())
@@ -174,7 +174,18 @@ impl Step {
 }
 
 impl Program {
-    /// A program with the same memory.
+    /// All the memory that the steps use. The same memory may come more than once.
+    pub(crate) fn uses(&self) -> impl Iterator<Item = (Memory, Access)> {
+        self.steps.iter().flat_map(Step::uses)
+    }
+
+    /// The memory that some step may write.
+    pub(crate) fn written(&self) -> FxHashSet<Memory> {
+        let writes = self.uses().filter(|&(_, access)| access == Access::Write);
+        writes.map(|(memory, _)| memory).collect()
+    }
+
+    /// A program with the same memory as this one, and with other steps.
     pub(crate) fn with_steps(&self, steps: Vec<Step>) -> Self {
         Self {
             steps,

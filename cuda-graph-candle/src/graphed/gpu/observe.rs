@@ -17,8 +17,9 @@ use crate::hooks::{self, Call, Trace, Tracer};
 use crate::program::{Access, Memory};
 use crate::{NotGraphable, cuda_error};
 
+/// Runs one function against the hooks, call after call.
 pub(super) struct Observer {
-    /// A call has it while it runs.
+    /// The tracer is `None` before the first call, and while a call has it.
     tracer: Option<Box<Tracer>>,
     device: Device,
     stream: Arc<CudaStream>,
@@ -26,7 +27,7 @@ pub(super) struct Observer {
 
 pub(super) struct Observed {
     pub(super) outputs: Vec<Tensor>,
-    /// Only a call with a log has one.
+    /// Only a call with a log has a trace.
     pub(super) trace: Option<Trace>,
     /// How long the host took to issue the work.
     pub(super) host_time: Duration,
@@ -41,7 +42,7 @@ impl Observer {
         }
     }
 
-    /// The memory that its heap holds for later calls.
+    /// The memory that the tracer's heap holds for later calls.
     pub(super) fn spare_bytes(&self) -> usize {
         self.tracer
             .as_ref()
@@ -54,6 +55,7 @@ impl Observer {
         }
     }
 
+    /// Whether all these tensors are on the wrapper's device.
     pub(super) fn are_here<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
         (tensors.into_iter()).all(|tensor| tensor.device().same_device(&self.device))
     }
@@ -134,14 +136,7 @@ impl Observer {
         let is_change = |(memory, access)| {
             access == Access::Write && matches!(memory, Memory::Outside(_) | Memory::Input(_))
         };
-        let is_repeatable = |trace: &Trace| {
-            !trace
-                .program
-                .steps
-                .iter()
-                .flat_map(|step| step.uses())
-                .any(is_change)
-        };
+        let is_repeatable = |trace: &Trace| !trace.program.uses().any(is_change);
         let Some(mut trace) = trace.filter(is_repeatable) else {
             return Err(Error::from(reason).context("only a part of this call's GPU work has run"));
         };

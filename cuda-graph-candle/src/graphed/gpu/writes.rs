@@ -3,26 +3,24 @@
 use std::ops::Range;
 
 use candle_core::Tensor;
-use rustc_hash::FxHashSet;
 
 use super::tensors::extent_of;
 use crate::hooks::Trace;
-use crate::program::{Access, Address, Memory, Step};
+use crate::program::{Address, Memory};
 
 /// What a function writes, or may write, apart from its own temporaries.
 #[derive(Clone, Default)]
 pub(super) struct Writes {
-    /// Whether it may write an input, whose copy must then be written back.
+    /// Whether the function may write an input, whose copy must then be written back.
     has_inputs: bool,
+    /// The allocations from before the call that the last trace has written.
     older_memory: Vec<Range<Address>>,
 }
 
 impl Writes {
     /// Takes over what `trace` has written. Only a guarded call sees all kernels, so a write to an input is never forgotten.
     pub(super) fn update(&mut self, trace: &Trace) {
-        let uses = trace.program.steps.iter().flat_map(Step::uses);
-        let written =
-            FxHashSet::from_iter(uses.filter(|one| one.1 == Access::Write).map(|one| one.0));
+        let written = trace.program.written();
         let range = |memory| match memory {
             Memory::Outside(start) => {
                 Some(start..start + trace.program.bytes_of(memory) as Address)
