@@ -28,14 +28,14 @@ pub(crate) struct Generated {
     pub(super) name: String,
     pub(super) source: String,
     device: Device,
-    /// It holds `None` if the kernel did not compile.
+    /// Set when compiling has ended: to the kernel, or to `None` if it did not compile.
     kernel: OnceLock<Option<Kernel>>,
-    /// Whether it may take the place of the kernels that it was made from, once that has been tried.
+    /// Whether the kernel may take the place of the kernels that it was made from, once that has been tried.
     pub(super) verdict: OnceLock<bool>,
 }
 
 impl Generated {
-    /// Gives `None` unless it has been compiled.
+    /// Gives `None` unless the kernel has been compiled.
     pub(super) fn kernel(&self) -> Option<&Kernel> {
         self.kernel.get()?.as_ref()
     }
@@ -50,7 +50,7 @@ impl Generated {
 }
 
 struct State {
-    /// By the device's ordinal and the source.
+    /// Every generated kernel, by its device's ordinal and its source.
     known: FxHashMap<(usize, String), Arc<Generated>>,
     /// Each job is compiled as one module.
     jobs: VecDeque<Vec<Arc<Generated>>>,
@@ -63,7 +63,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     threads: 0,
 });
 
-/// Told whenever a thread ends.
+/// Notified whenever a compiling thread ends.
 static THREAD_ENDED: Condvar = Condvar::new();
 
 /// The kernels of one graph. Dropping it starts to compile those that are new.
@@ -90,10 +90,8 @@ impl Batch {
         );
         let source =
             format!("extern \"C\" __global__ void __launch_bounds__({threads}) {name}{text}");
-        let (known, key) = (
-            &mut lock(&STATE).known,
-            (self.device.ordinal(), source.clone()),
-        );
+        let key = (self.device.ordinal(), source.clone());
+        let known = &mut lock(&STATE).known;
         if !known.contains_key(&key) && known.len() < MOST_KERNELS {
             let generated = Arc::new(Generated {
                 name,
@@ -132,7 +130,7 @@ impl Drop for Batch {
 }
 
 impl State {
-    /// A later graph that needs these kernels then tries anew.
+    /// Forgets those of a job's kernels that are not compiled, so that a later graph that needs them tries anew.
     fn give_up(&mut self, job: Vec<Arc<Generated>>) {
         for generated in job {
             if generated.kernel.set(None).is_ok() {

@@ -2,13 +2,14 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::terms::{ELEMENT, Rows, Store, Term, TermId, Terms};
+use super::row_store::rows_of;
+use super::terms::{Store, Term, TermId, Terms};
 use crate::program::{Access, Memory};
 
-/// How far back an operation looks for those that feed it. It bounds the time of the pass.
+/// How far back an operation looks for those that feed it, which bounds the time of the pass.
 const LOOK_BACK: usize = 24;
 
-/// These bound the time to compile a kernel, and its registers.
+/// Limits on one group, which bound the time to compile its kernel, and that kernel's registers.
 const MOST_TERMS: usize = 250;
 const MOST_STEPS: usize = 32;
 
@@ -18,18 +19,18 @@ const LARGE: u32 = 1 << 16;
 /// What the pass knows of one step.
 pub(super) struct Node {
     pub(super) uses: Vec<(Memory, Access)>,
-    /// Whether no step may be moved past it.
+    /// Whether no step may be moved past this one.
     pub(super) is_barrier: bool,
-    /// What it writes, if it was lifted, and whether that is all of a temporary.
+    /// What the step writes, if it was lifted, and whether that is all of a temporary.
     pub(super) store: Option<(Store, bool)>,
 }
 
 /// Steps that run as one kernel, or one step that stays as it is.
 #[derive(Clone, Default)]
 pub(super) struct Group {
-    /// Running these in this order does the same.
+    /// The steps that the group stands for, in an order in which they do the same as its kernel.
     pub(super) steps: Vec<usize>,
-    /// None of them reads what another writes: it has that one's term instead. A step that stays has none.
+    /// No store reads what another writes: it has that one's term instead. A step that stays has none.
     pub(super) stores: Vec<Store>,
     /// The temporaries that a store fills from start to end.
     filled: FxHashSet<Memory>,
@@ -48,7 +49,9 @@ pub(super) fn fuse(nodes: Vec<Node>, terms: &mut Terms) -> Vec<Group> {
         for &(memory, _) in &node.uses {
             users.entry(memory).or_default().push(step);
         }
-        let (mut group, mut passed) = (Group::of(step, node, terms), Group::default());
+        let mut group = Group::of(step, node, terms);
+        // The uses of the groups that an earlier one would have to move past.
+        let mut passed = Group::default();
         for at in (groups.len().saturating_sub(LOOK_BACK)..groups.len()).rev() {
             let earlier = &groups[at];
             if group.stores.is_empty() || earlier.is_barrier {
@@ -67,7 +70,8 @@ pub(super) fn fuse(nodes: Vec<Node>, terms: &mut Terms) -> Vec<Group> {
         groups.push(group);
     }
     groups.retain_mut(|group| {
-        let (steps, was_lifted) = (&group.steps, !group.stores.is_empty());
+        let steps = &group.steps;
+        let was_lifted = !group.stores.is_empty();
         let is_needed = |memory| {
             !matches!(memory, Memory::Temporary(_))
                 || users[&memory].iter().any(|user| !steps.contains(user))
@@ -114,7 +118,8 @@ impl Group {
         }
         let mut merged = self.clone();
         for store in &later.stores {
-            let (mut done, mut store) = (FxHashMap::default(), store.clone());
+            let mut done = FxHashMap::default();
+            let mut store = store.clone();
             let count = store.count;
             let mut inline = |terms: &mut Terms, id| self.inline(id, count, terms);
             for term in store.terms_mut() {
@@ -131,11 +136,11 @@ impl Group {
         }
         let mut matrix = None;
         for store in &merged.stores {
-            if let Some(own) = rows_of(store, terms)? {
-                matrix
-                    .replace(own.matrix)
-                    .is_none_or(|other| other == own.matrix)
-                    .then_some(())?;
+            // All the reductions of one kernel are over the same matrix.
+            if let Some(own) = rows_of(store, terms)?
+                && *matrix.get_or_insert(own.matrix) != own.matrix
+            {
+                return None;
             }
         }
         merged.steps.extend(&later.steps);
@@ -189,48 +194,4 @@ fn loads(roots: impl Iterator<Item = TermId>, terms: &Terms) -> impl Iterator<It
             Term::Load { place, .. } => Some(place.memory),
             _ => None,
         })
-}
-
-/// A store whose terms have reductions, as it is computed: with one thread for each element of their matrix.
-pub(super) struct RowStore {
-    pub(super) matrix: Rows,
-    pub(super) store: Store,
-    /// Whether it has one result for each row, which that row's first thread writes.
-    pub(super) is_per_row: bool,
-}
-
-/// Gives `Some(None)` for a store with no reduction. Gives `None` if a thread would need the reduction of another row
-/// than its own.
-pub(super) fn rows_of(store: &Store, terms: &mut Terms) -> Option<Option<RowStore>> {
-    let reductions =
-        |store: &Store, terms: &Terms| {
-            Vec::from_iter(terms.closure(store.terms()).into_iter().filter_map(|id| {
-                match terms[id] {
-                    Term::Reduce { matrix, row, .. } => Some((matrix, row)),
-                    _ => None,
-                }
-            }))
-        };
-    let Some(&(matrix, _)) = reductions(store, terms).first() else {
-        return Some(None);
-    };
-    let (own_row, mut store) = (
-        terms.add(Term::Quotient(ELEMENT, matrix.columns)),
-        store.clone(),
-    );
-    let is_per_row = store.count == matrix.rows;
-    if is_per_row {
-        for term in store.terms_mut() {
-            *term = terms.at(*term, own_row);
-        }
-    }
-    let is_own =
-        |&(other, row): &(Rows, TermId)| other == matrix && (row == own_row || matrix.rows == 1);
-    let fits = (is_per_row || store.count == matrix.rows * matrix.columns)
-        && reductions(&store, terms).iter().all(is_own);
-    fits.then_some(Some(RowStore {
-        matrix,
-        store,
-        is_per_row,
-    }))
 }

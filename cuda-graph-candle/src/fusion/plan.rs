@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use cuda_graph::{Device, LaunchConfig};
-use rustc_hash::FxHashSet;
 
 use super::compiler::{Batch, Generated};
 use super::group::{self, Group};
@@ -11,7 +10,7 @@ use super::nodes::nodes_of;
 use super::print::{self, Printed, Target};
 use super::report::Report;
 use super::terms::Terms;
-use super::{check, products};
+use super::{products, trial};
 use crate::program::{Access, KernelCall, Memory, Place, Pointer, Program, Step, StepKind, WORD};
 
 /// Only so large a weight is prefetched, and only so much for each kernel. More would push others out of the cache.
@@ -29,31 +28,31 @@ pub(crate) struct Wishes {
 pub(crate) struct Plan {
     pub(super) program: Program,
     pub(super) items: Vec<Item>,
-    /// The kernel that `check` needs.
+    /// The kernel with which a trial copies and compares memory.
     pub(super) helper: Option<Arc<Generated>>,
 }
 
+/// Some of a program's steps, and the kernel that could replace them.
 pub(super) struct Item {
-    /// The program's own steps.
+    /// The positions of the steps in the program.
     pub(super) steps: Vec<usize>,
     pub(super) replacement: Option<Replacement>,
 }
 
+/// A launch of a generated kernel, which may not have been compiled yet.
 pub(super) struct Replacement {
     pub(super) generated: Arc<Generated>,
     pub(super) config: LaunchConfig,
     pub(super) pointers: Vec<Pointer>,
-    /// Whether it is a product of our own, which gives other bits.
+    /// Whether the kernel is a product of our own, which gives other bits.
     pub(super) is_product: bool,
 }
 
 impl Replacement {
-    /// Gives `None` unless it has been compiled.
+    /// Gives `None` unless the kernel has been compiled.
     pub(super) fn step(&self) -> Option<Step> {
-        let (kernel, arguments) = (
-            self.generated.kernel()?.clone(),
-            vec![0; WORD * self.pointers.len()],
-        );
+        let kernel = self.generated.kernel()?.clone();
+        let arguments = vec![0; WORD * self.pointers.len()];
         Some(Step::of(
             StepKind::Generated,
             KernelCall::of(kernel, self.config, arguments, self.pointers.clone()),
@@ -70,9 +69,7 @@ impl Plan {
     pub(crate) fn new(program: Program, device: Device, wishes: Wishes) -> Self {
         let mut terms = Terms::new();
         let groups = group::fuse(nodes_of(&program, &mut terms), &mut terms);
-        let uses = program.steps.iter().flat_map(Step::uses);
-        let written =
-            FxHashSet::from_iter(uses.filter(|one| one.1 == Access::Write).map(|one| one.0));
+        let written = program.written();
         // An unknown kernel could write anywhere.
         let is_all_known = !program.steps.iter().any(Step::is_unknown);
         let target = Target {
@@ -104,43 +101,30 @@ impl Plan {
                 let next = next.filter(|later| product_of(later).is_none());
                 let prefetches =
                     weights_of(next.map(|later| &program.steps[later.steps[0]]), &target);
-                (
-                    stem_of(group, &program),
-                    Some(print::print(
-                        &group.stores,
-                        &prefetches,
-                        &target,
-                        &mut terms,
-                    )),
-                )
+                let printed = print::print(&group.stores, &prefetches, &target, &mut terms);
+                (stem_of(group, &program), Some(printed))
             };
-            let replacement = printed.and_then(
-                |Printed {
-                     text,
-                     grid,
-                     threads,
-                     pointers,
-                 }| {
-                    let pointer = |(at, (place, access))| Pointer {
-                        at: at * WORD,
-                        place,
-                        access,
-                    };
-                    Some(Replacement {
-                        generated: batch.add(&stem, threads, &text)?,
-                        config: LaunchConfig::new((grid[0], grid[1]), threads)
-                            .programmatic(target.starts_early),
-                        pointers: pointers.into_iter().enumerate().map(pointer).collect(),
-                        is_product: group.stores.is_empty(),
-                    })
-                },
-            );
+            let replacement = printed.and_then(|printed| {
+                let Printed {
+                    text,
+                    grid,
+                    threads,
+                    pointers,
+                } = printed;
+                Some(Replacement {
+                    generated: batch.add(&stem, threads, &text)?,
+                    config: LaunchConfig::new((grid[0], grid[1]), threads)
+                        .programmatic(target.starts_early),
+                    pointers: one_to_a_word(pointers),
+                    is_product: group.stores.is_empty(),
+                })
+            });
             items.push(Item {
                 steps: group.steps.clone(),
                 replacement,
             });
         }
-        let helper = check::helper(&mut batch);
+        let helper = trial::helper(&mut batch);
         Self {
             program,
             items,
@@ -168,7 +152,7 @@ impl Plan {
 
     /// Whether every kernel has been compiled and has its verdict.
     pub(crate) fn is_settled(&self) -> bool {
-        !self.is_compiling() && self.untried(false).is_empty() && self.untried(true).is_empty()
+        !self.is_compiling() && self.untried().next().is_none()
     }
 
     /// The program with each kernel that has been approved.
@@ -193,6 +177,16 @@ impl Plan {
         }
         (self.program.with_steps(steps), report)
     }
+}
+
+/// The pointers of a kernel whose parameters are all addresses.
+fn one_to_a_word(parameters: Vec<(Place, Access)>) -> Vec<Pointer> {
+    let pointer = |(word, (place, access))| Pointer {
+        at: word * WORD,
+        place,
+        access,
+    };
+    parameters.into_iter().enumerate().map(pointer).collect()
 }
 
 /// The name of a group's last operation, without its types. It makes a profile easier to read.

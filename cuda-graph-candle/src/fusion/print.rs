@@ -6,7 +6,7 @@
 use candle_core::DType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::group::{RowStore, rows_of};
+use super::row_store::{RowStore, rows_of};
 use super::terms::{Order, Rows, Store, Term, TermId, Terms};
 use crate::program::{Access, Memory, Place};
 
@@ -24,7 +24,7 @@ pub(super) struct Target<'a> {
 
 /// A kernel that has no name yet.
 pub(super) struct Printed {
-    /// Its parameters and its body.
+    /// The kernel's parameters and its body.
     pub(super) text: String,
     pub(super) grid: [u32; 2],
     pub(super) threads: u32,
@@ -32,11 +32,12 @@ pub(super) struct Printed {
     pub(super) pointers: Vec<(Place, Access)>,
 }
 
+/// The stores of a kernel that have one number of elements.
 #[derive(Default)]
 struct Part {
     count: u32,
     matrix: Option<Rows>,
-    /// Each with whether it is written once for each row.
+    /// The stores, each with whether it is written once for each row.
     stores: Vec<(Store, bool)>,
 }
 
@@ -67,10 +68,8 @@ pub(super) fn print(
         printer.part(part, team.unwrap_or(0));
     }
     for &(place, bytes) in prefetches {
-        let (start, first) = (
-            printer.parameter(place, DType::U8, Access::Read),
-            printer.blocks,
-        );
+        let start = printer.parameter(place, DType::U8, Access::Read);
+        let first = printer.blocks;
         let line = format!("prefetch({start}, {bytes}u, blockIdx.x - {first}u);");
         printer.add_blocks(bytes.div_ceil(PREFETCH_BYTES), vec![line], Vec::new());
     }
@@ -158,13 +157,20 @@ struct Printer<'a> {
 /// The code of one part so far.
 #[derive(Default)]
 struct Lines {
-    /// What needs no earlier kernel's results.
+    /// The lines that need no results of an earlier kernel.
     early: Vec<String>,
     late: Vec<String>,
     names: FxHashMap<TermId, String>,
     late_terms: FxHashSet<TermId>,
     /// The term whose values are in shared memory.
     stashed: Option<TermId>,
+}
+
+impl Lines {
+    /// From now on, `code` stands for the term `id`.
+    fn name(&mut self, id: TermId, code: String) {
+        self.names.insert(id, code);
+    }
 }
 
 impl Printer<'_> {
@@ -208,7 +214,13 @@ impl Printer<'_> {
             ]);
             rows.div_ceil(teams)
         } else {
-            let each = [1, 4, 8][usize::from(count >= 1 << 17) + usize::from(count >= 1 << 21)];
+            let each = if count >= 1 << 21 {
+                8
+            } else if count >= 1 << 17 {
+                4
+            } else {
+                1
+            };
             lines.early.extend([
                 format!(
                     "const u32 E = {each}, first = (blockIdx.x - {first}u) * {} + threadIdx.x;",
@@ -246,27 +258,20 @@ impl Printer<'_> {
         self.add_blocks(blocks, lines.early, lines.late);
     }
 
-    /// Its parts have been printed.
+    /// Prints the term `id`, whose parts have been printed, and gives it a name in `lines`.
     fn term(&mut self, id: TermId, team: u32, lines: &mut Lines) {
-        let (terms, name) = (self.terms, format!("v{}", lines.names.len()));
-        let (element, mut is_late) = (
-            terms.type_of(id).as_str(),
-            terms
-                .parts(id)
-                .iter()
-                .any(|part| lines.late_terms.contains(part)),
-        );
+        let terms = self.terms;
+        let name = format!("v{}", lines.names.len());
+        let element = terms.type_of(id).as_str();
+        let mut is_late = terms
+            .parts(id)
+            .iter()
+            .any(|part| lines.late_terms.contains(part));
         let value = match terms[id] {
-            Term::Element => return drop(lines.names.insert(id, "i[e]".into())),
-            Term::Literal(DType::U32, number) => {
-                return drop(lines.names.insert(id, format!("{number}u")));
-            }
+            Term::Element => return lines.name(id, "i[e]".into()),
+            Term::Literal(DType::U32, number) => return lines.name(id, format!("{number}u")),
             Term::Literal(_, bits) => {
-                return drop(
-                    lines
-                        .names
-                        .insert(id, format!("from_bits<{element}>({bits:#x}ull)")),
-                );
+                return lines.name(id, format!("from_bits<{element}>({bits:#x}ull)"));
             }
             Term::Reduce {
                 order, matrix, of, ..
@@ -305,7 +310,7 @@ impl Printer<'_> {
         } else {
             lines.early.push(line);
         }
-        lines.names.insert(id, format!("{name}[e]"));
+        lines.name(id, format!("{name}[e]"));
     }
 
     fn reduce(
@@ -315,15 +320,16 @@ impl Printer<'_> {
         team: u32,
         lines: &mut Lines,
     ) {
-        let (name, Rows { columns, .. }) = (format!("v{}", lines.names.len()), matrix);
+        let name = format!("v{}", lines.names.len());
+        let columns = matrix.columns;
         let sync = format!("sync_team<{team}>();");
         let stashed = lines.stashed.replace(of);
         if stashed != Some(of) {
             // Others may still be reading the last values.
             lines.late.extend(stashed.map(|_| sync.clone()));
-            let place = format!("member + e * {team}");
+            let column = format!("member + e * {team}");
             lines.late.push(format!(
-                "EACH(e, E) if ({place} < {columns}u) stash[team][{place}] = wide({});",
+                "EACH(e, E) if ({column} < {columns}u) stash[team][{column}] = wide({});",
                 lines.names[&of]
             ));
             lines.late.push(sync);
@@ -341,6 +347,6 @@ impl Printer<'_> {
             ),
         ]);
         lines.late_terms.insert(id);
-        lines.names.insert(id, name);
+        lines.name(id, name);
     }
 }

@@ -43,6 +43,7 @@ pub(super) fn weight_bytes(product: &Product) -> Option<usize> {
 
 /// Gives `None` for a product that is to stay cuBLAS's.
 pub(super) fn print(product: &Product, places: [Place; 3], target: &Target<'_>) -> Option<Printed> {
+    // The bits of 1, in the type in which cuBLAS takes alpha.
     let one = if product.shape.compute == Compute::CUBLAS_COMPUTE_16F as u32 {
         0x3c00
     } else {
@@ -50,16 +51,12 @@ pub(super) fn print(product: &Product, places: [Place; 3], target: &Target<'_>) 
     };
     let element = element_type(product).filter(|_| product.scalars == [one, 0])?;
     let positive = |size: i32| u32::try_from(size).ok().filter(|&size| size > 0);
-    let ([m, n, k], batch) = (
-        product.shape.sizes.map(positive),
-        positive(product.shape.batch)?,
-    );
+    let [m, n, k] = product.shape.sizes.map(positive);
+    let batch = positive(product.shape.batch)?;
     let (m, n, k) = (m?, n.filter(|&n| n <= MOST_ROWS)?, k?);
     let strides = |matrix: Matrix, is_along_sum: bool, sizes: [u32; 2]| {
-        let (between, leading) = (
-            u32::try_from(if batch == 1 { 0 } else { matrix.stride }).ok()?,
-            positive(matrix.leading)?,
-        );
+        let between = u32::try_from(if batch == 1 { 0 } else { matrix.stride }).ok()?;
+        let leading = positive(matrix.leading)?;
         let strides: Strides = if is_along_sum {
             [between, leading, 1]
         } else {
@@ -71,14 +68,14 @@ pub(super) fn print(product: &Product, places: [Place; 3], target: &Target<'_>) 
             .map(|(size, stride)| u64::from(size) * u64::from(stride));
         (reach.sum::<u64>() < 1 << 31).then_some(strides)
     };
-    let ([a, b, c], [transposes_a, transposes_b]) = (product.matrices, product.shape.transposes);
-    let (a, b, c) = (
-        strides(a, transposes_a != 0, [m, k])?,
-        strides(b, transposes_b == 0, [n, k])?,
-        strides(c, true, [n, m])?,
-    );
+    let [a, b, c] = product.matrices;
+    let [transposes_a, transposes_b] = product.shape.transposes;
+    let a = strides(a, transposes_a != 0, [m, k])?;
+    let b = strides(b, transposes_b == 0, [n, k])?;
+    let c = strides(c, true, [n, m])?;
 
-    let (name, size) = (element.as_str(), element.size_in_bytes() as u32);
+    let name = element.as_str();
+    let size = element.size_in_bytes() as u32;
     let (start, wait) = if target.starts_early {
         ("let_next_start();", "wait_for_earlier();")
     } else {
@@ -88,7 +85,7 @@ pub(super) fn print(product: &Product, places: [Place; 3], target: &Target<'_>) 
         strides[2] == 1 && place.offset % 16 == 0 && (strides[1] * size).is_multiple_of(16)
     };
     let (body, grid, threads) = if batch == 1
-        && k * size % 16 == 0
+        && (k * size).is_multiple_of(16)
         && k * size >= 512
         && is_in_vectors(places[0], a)
         && is_in_vectors(places[1], b)

@@ -10,8 +10,9 @@ use crate::program::{Program, Step};
 /// What has become of a graph's kernels.
 #[derive(Default)]
 pub(crate) struct Report {
-    /// The number of launches that were replaced, and of those that replace them.
+    /// The number of launches that were replaced.
     pub(crate) replaced: usize,
+    /// The number of launches that replace them.
     pub(crate) generated: usize,
     /// The number of launches that stay as they were.
     pub(crate) left: usize,
@@ -23,7 +24,7 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    /// For a program that has no plan yet.
+    /// The report for a program that has no plan yet.
     pub(crate) fn unfused(program: &Program) -> Self {
         let mut report = Self::default();
         for step in &program.steps {

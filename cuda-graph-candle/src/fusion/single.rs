@@ -10,8 +10,8 @@ use rustc_hash::FxBuildHasher;
 use super::{Plan, Wishes};
 use crate::frozen::Ends;
 use crate::program::{
-    Address, KernelCall, KnownKernel, Memory, Place, Pointer, Program, Step, StepKind, WORD,
-    parameters, word_at,
+    Access, Address, KernelCall, KnownKernel, Memory, Place, Pointer, Program, Step, StepKind,
+    WORD, parameters, word_at,
 };
 
 /// A launch must come in so many calls in a row to be worth a kernel.
@@ -19,7 +19,8 @@ const CALLS_TO_COMPILE: u64 = 8;
 
 const MOST_REMEMBERED: usize = 256;
 
-/// A launch without its addresses: the kernel, its shape, and its arguments with a 1 for each pointer that is not null.
+/// A launch without its addresses: the kernel, its configuration, and its arguments with a 1 for each pointer that
+/// is not null.
 type Key = (usize, LaunchConfig, [u8; MOST_BYTES]);
 
 /// Enough for the arguments of a layer norm.
@@ -36,10 +37,11 @@ enum State {
 pub(crate) struct Single {
     pub(crate) kernel: Kernel,
     pub(crate) config: LaunchConfig,
-    /// For each of its parameters, where that address lies among the other's arguments.
+    /// For each of the kernel's parameters, where that address lies among the arguments of the launch that it replaces.
     pub(crate) sources: Vec<usize>,
 }
 
+/// The launches of norms and softmax that have come lately, and how far each is from being replaced.
 pub(crate) struct Singles {
     known: LruCache<Key, State, FxBuildHasher>,
     device: Device,
@@ -80,7 +82,7 @@ impl Singles {
         config: LaunchConfig,
         arguments: &[u8],
     ) -> Advice<'_> {
-        let (call, device) = (self.call, self.device);
+        let call = self.call;
         if self.known.len() > MOST_REMEMBERED {
             self.known.pop_lru();
         }
@@ -94,11 +96,9 @@ impl Singles {
             last_call,
         } = state
         {
-            *first_call = if call > *last_call + 1 {
-                call
-            } else {
-                *first_call
-            };
+            if call > *last_call + 1 {
+                *first_call = call;
+            }
             *last_call = call;
             if call - *first_call >= CALLS_TO_COMPILE {
                 let wishes = Wishes {
@@ -106,7 +106,7 @@ impl Singles {
                     small_products: false,
                 };
                 let plan = program_of(kernel, known, config, arguments)
-                    .map(|program| Plan::new(program, device, wishes));
+                    .map(|program| Plan::new(program, self.device, wishes));
                 *state = plan.map_or(State::Left, |plan| State::Compiling(Box::new(plan)));
             }
         }
@@ -127,6 +127,7 @@ impl Singles {
     /// # Safety
     /// The program has asked for this launch, and all its earlier work has been issued.
     pub(crate) unsafe fn try_out(&mut self, arguments: &[u8], stream: &Stream) {
+        // `advise` has just made this launch the most recently used.
         let Some((_, state)) = self.known.iter_mut().next() else {
             return;
         };
@@ -154,10 +155,8 @@ impl Drop for Singles {
     }
 }
 
-fn pointers_of(
-    kernel: &Kernel,
-    known: KnownKernel,
-) -> impl Iterator<Item = (usize, crate::program::Access)> {
+/// Where each pointer lies among a kernel's arguments, and how the kernel uses it.
+fn pointers_of(kernel: &Kernel, known: KnownKernel) -> impl Iterator<Item = (usize, Access)> {
     parameters(kernel)
         .zip(known.accesses())
         .filter_map(|(bytes, access)| Some((bytes.start, access?)))

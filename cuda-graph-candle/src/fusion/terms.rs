@@ -5,8 +5,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::program::{Memory, Place};
 
-/// Equal terms have equal ids, and a term's id is larger than those of its parts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+/// A term's number among [`Terms`]. Equal terms have equal ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TermId(usize);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +37,7 @@ pub(super) enum Term {
     },
 }
 
+/// The sizes of a matrix whose rows are reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Rows {
     pub(super) rows: u32,
@@ -62,7 +63,7 @@ pub(super) struct Store {
     pub(super) count: u32,
     pub(super) value: TermId,
     pub(super) index: TermId,
-    /// Elements for which this is 0 write nothing.
+    /// Elements for which the guard is 0 write nothing.
     pub(super) guard: Option<TermId>,
 }
 
@@ -77,7 +78,7 @@ impl Store {
             .chain(&mut self.guard)
     }
 
-    /// Whether it writes all of a temporary of this size, each element at its own index.
+    /// Whether the store writes all of a temporary of this size, each element at its own index.
     pub(super) fn fills_temporary(&self, bytes: usize) -> bool {
         matches!(
             self.target,
@@ -91,6 +92,7 @@ impl Store {
     }
 }
 
+/// All the terms of one program, each stored once.
 pub(super) struct Terms {
     terms: Vec<Term>,
     ids: FxHashMap<Term, TermId>,
@@ -104,6 +106,7 @@ impl std::ops::Index<TermId> for Terms {
     }
 }
 
+/// The id of [`Term::Element`], which is always the first term.
 pub(super) const ELEMENT: TermId = TermId(0);
 
 impl Terms {
@@ -172,10 +175,12 @@ impl Terms {
 
     pub(super) fn sum(&mut self, a: TermId, b: TermId) -> TermId {
         let zero = self.number(0);
-        match (a == zero, b == zero) {
-            (true, _) => b,
-            (_, true) => a,
-            _ => self.apply("$0 + $1", DType::U32, &[a, b]),
+        if a == zero {
+            b
+        } else if b == zero {
+            a
+        } else {
+            self.apply("$0 + $1", DType::U32, &[a, b])
         }
     }
 
@@ -207,7 +212,8 @@ impl Terms {
                 position = self.apply("$0 % $1", DType::U32, &[position, size]);
             }
             let part = self.times(position, stride);
-            (offset, inner) = (self.sum(part, offset), inner * size);
+            offset = self.sum(part, offset);
+            inner *= size;
         }
         offset
     }

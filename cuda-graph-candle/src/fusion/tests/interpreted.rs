@@ -9,8 +9,9 @@ use fastrand::Rng;
 use rustc_hash::FxHashMap;
 
 use super::uses_of;
-use crate::fusion::group::{Group, Node, RowStore, fuse, rows_of};
+use crate::fusion::group::{Group, Node, fuse};
 use crate::fusion::lift::{Launch, Value, lift};
+use crate::fusion::row_store::{RowStore, rows_of};
 use crate::fusion::terms::{Store, Term, TermId, Terms};
 use crate::program::{KnownKernel, Memory, Place};
 
@@ -94,7 +95,8 @@ fn run(
     terms: &Terms,
     contents: &mut Contents,
 ) {
-    let (before, known) = (contents.clone(), FxHashMap::default());
+    let before = contents.clone();
+    let known = FxHashMap::default();
     Interpreter {
         terms,
         contents: &before,
@@ -202,11 +204,10 @@ impl Generator {
         } else {
             Memory::Temporary
         };
-        let (all, new) = (rows * columns, kind(self.memories.len()));
-        let (out, numbers) = (
-            vec![Value::Pointer(Place::start_of(new))],
-            |all: &[u64]| Vec::from_iter(all.iter().copied().map(Value::Number)),
-        );
+        let all = rows * columns;
+        let new = kind(self.memories.len());
+        let out = vec![Value::Pointer(Place::start_of(new))];
+        let numbers = |all: &[u64]| Vec::from_iter(all.iter().copied().map(Value::Number));
         #[rustfmt::skip]
         let (name, len, parts) = match self.random.u8(..11) {
             0 => ("ucopy_f32", all, vec![numbers(&[all, 2]), self.views(1, shape), out]),
@@ -225,7 +226,8 @@ impl Generator {
         Launch {
             known: KnownKernel::find(name, &vec![8; values.len()]).unwrap(),
             values,
-            shape: [rows as u32, 32],
+            blocks: rows as u32,
+            threads: 32,
         }
     }
 }
@@ -249,10 +251,8 @@ fn random_programs_keep_their_meaning() {
                 Vec::from_iter((0..len).map(|at: u64| mix((memory, at)))),
             )
         };
-        let (mut plain, mut terms) = (
-            Contents::from_iter(generator.memories.iter().map(first)),
-            Terms::new(),
-        );
+        let mut plain = Contents::from_iter(generator.memories.iter().map(first));
+        let mut terms = Terms::new();
         let mut fused = plain.clone();
         let stores = Vec::from_iter(
             launches

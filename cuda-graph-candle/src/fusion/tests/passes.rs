@@ -10,7 +10,7 @@ use crate::fusion::print::{Target, print};
 use crate::fusion::terms::{Store, Terms};
 use crate::fusion::{compiler, products};
 use crate::program::{
-    Access, FAMILIES, KnownKernel, Matrix, Meaning, Memory, Place, Product, Shape,
+    Access, FAMILIES, Family, KnownKernel, Matrix, Meaning, Memory, Place, Product, Shape,
 };
 
 const ROWS: u64 = 4;
@@ -53,7 +53,8 @@ fn launch(line: &str) -> Launch {
     Launch {
         known,
         values,
-        shape: [ROWS as u32, threads],
+        blocks: ROWS as u32,
+        threads,
     }
 }
 
@@ -180,12 +181,13 @@ fn a_long_program_makes_terms_in_step_with_its_length() {
     assert!(count(5000) < 11 * count(500));
 }
 
-/// A launch of each kernel that can be lifted, for one type.
-fn example(name: &str, parameters: &str, meaning: Meaning, element: DType) -> String {
+/// A launch of a family's kernel for one type.
+fn example(family: &Family, element: DType) -> String {
+    let (name, meaning) = (family.names, family.meaning);
     let own = element.as_str();
     let (name, values) = match meaning {
         Meaning::Each(_) | Meaning::Compare(_) => {
-            let operands = parameters[3..]
+            let operands = family.parameters[3..]
                 .replace('n', "3 ")
                 .replace('r', "t0 ")
                 .replace('w', "o0 ");
@@ -238,15 +240,7 @@ fn every_listed_kernel_is_lifted_and_its_source_compiles() {
     };
     for family in FAMILIES {
         for &element in family.types {
-            add(
-                &[&example(
-                    family.names,
-                    family.parameters,
-                    family.meaning,
-                    element,
-                )],
-                &[],
-            );
+            add(&[&example(family, element)], &[]);
         }
     }
     for cast in ["f32_u8", "f16_u32", "bf16_f16", "i64_f32", "u32_bf16"] {

@@ -28,7 +28,7 @@ fn a_wrong_kernel_is_found_and_never_used() -> Result<()> {
     for is_wrong in [true, false] {
         SUBTRACTS.set(is_wrong);
         // SAFETY: the work depends only on the input.
-        let graphed = unsafe { crate::Graphed::new(&device, function) }?;
+        let graphed = unsafe { Graphed::new(&device, function) }?;
         graphed.prepare([[&x]])?;
         assert_eq!(
             graphed.call([&x])?.to_vec2::<f32>()?,
@@ -58,7 +58,8 @@ fn our_own_products_are_no_further_from_the_truth_than_cublas() -> Result<()> {
         (3, 3, 256, 64, false),
         (1, 17, 512, 64, true),
     ];
-    let (device, mut random) = (Device::new_cuda(0)?, fastrand::Rng::with_seed(1));
+    let device = Device::new_cuda(0)?;
+    let mut random = fastrand::Rng::with_seed(1);
     for dtype in [DType::F32, DType::F16, DType::BF16] {
         for (batch, rows, inner, columns, is_linear) in SHAPES {
             let mut numbers = |a: usize, b: usize| {
@@ -73,7 +74,8 @@ fn our_own_products_are_no_further_from_the_truth_than_cublas() -> Result<()> {
             } else {
                 numbers(inner, columns)?
             };
-            let (own, options) = (weights.clone(), Options::new().small_products(true));
+            let own = weights.clone();
+            let options = Options::new().small_products(true);
             // SAFETY: the work depends only on the input, and the closure shares the weights.
             let ours =
                 unsafe { Graphed::with_options(&device, options, move |[x]| x.matmul(&own)) }?;

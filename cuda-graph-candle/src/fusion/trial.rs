@@ -30,19 +30,43 @@ pub(super) fn helper(batch: &mut Batch) -> Option<Arc<Generated>> {
     batch.add("copy_or_compare", THREADS, COPY_OR_COMPARE)
 }
 
+/// A launch of the `helper`. With no `flag` it fills `copy` from `real`, and with one it compares the two.
+fn copy_or_compare(
+    helper: &Kernel,
+    copy: Memory,
+    real: Memory,
+    bytes: usize,
+    flag: Option<Place>,
+) -> Step {
+    let pointer = |word: usize, place, access| Pointer {
+        at: word * WORD,
+        place,
+        access,
+    };
+    let mut pointers = vec![
+        pointer(0, Place::start_of(copy), Access::Write),
+        pointer(1, Place::start_of(real), Access::Read),
+    ];
+    pointers.extend(flag.map(|flag| pointer(2, flag, Access::Write)));
+    let blocks = bytes.div_ceil(THREADS as usize).min(1 << 12) as u32;
+    let config = LaunchConfig::new(blocks, THREADS);
+    let arguments = [0, 0, 0, bytes as u64].map(u64::to_ne_bytes).concat();
+    let call = KernelCall::of(helper.clone(), config, arguments, pointers);
+    Step::of(StepKind::Generated, call)
+}
+
 impl Plan {
-    /// The first use of each kernel that has been compiled and has no verdict yet.
-    pub(super) fn untried(&self, are_products: bool) -> Vec<usize> {
+    /// The first use of each kernel that has been compiled and has no verdict yet, with its position among the items.
+    pub(super) fn untried(&self) -> impl Iterator<Item = (usize, &Replacement)> {
         let mut seen = FxHashSet::default();
-        let mut is_new = |new: &Replacement| {
-            new.is_product == are_products
-                && new.generated.kernel().is_some()
-                && new.generated.verdict.get().is_none()
-                && seen.insert(Arc::as_ptr(&new.generated))
-        };
-        (0..self.items.len())
-            .filter(|&at| self.items[at].replacement.as_ref().is_some_and(&mut is_new))
-            .collect()
+        let items = self.items.iter().enumerate();
+        items
+            .filter_map(|(at, item)| Some((at, item.replacement.as_ref()?)))
+            .filter(move |(_, Replacement { generated, .. })| {
+                generated.kernel().is_some()
+                    && generated.verdict.get().is_none()
+                    && seen.insert(Arc::as_ptr(generated))
+            })
     }
 
     /// Does one call's work with candle's own kernels, waits for it, and gives each untried kernel its verdict.
@@ -57,10 +81,8 @@ impl Plan {
         arena: &Arena,
         stream: &Stream,
     ) -> Result<bool> {
-        let (untried, helper) = (
-            self.untried(false),
-            self.helper.as_ref().and_then(|helper| helper.kernel()),
-        );
+        let untried = Vec::from_iter(self.untried().filter(|(_, new)| !new.is_product));
+        let helper = self.helper.as_ref().and_then(|helper| helper.kernel());
         let Some(helper) = helper.filter(|_| !untried.is_empty()) else {
             return Ok(false);
         };
@@ -77,12 +99,9 @@ impl Plan {
         };
         // SAFETY: the caller's promise, and the download below waits for the flags.
         unsafe { frozen.launch(&ends, stream) }?;
-        for (&at, differs) in untried.iter().zip(stream.download(&flags)?) {
-            let generated = &self.items[at]
-                .replacement
-                .as_ref()
-                .expect("it is untried")
-                .generated;
+        for ((_, Replacement { generated, .. }), differs) in
+            untried.iter().zip(stream.download(&flags)?)
+        {
             if differs != 0 {
                 log::warn!(
                     "the generated kernel {} gives other bits than candle's, and is not used",
@@ -95,61 +114,37 @@ impl Plan {
     }
 
     /// The program as it was traced, with the `untried` kernels beside their originals. Each has a byte of `flags`.
-    fn with_comparisons(&self, untried: &[usize], helper: &Kernel, flags: Memory) -> Program {
+    fn with_comparisons(
+        &self,
+        untried: &[(usize, &Replacement)],
+        helper: &Kernel,
+        flags: Memory,
+    ) -> Program {
         let mut program = self.program.with_steps(Vec::new());
         for (at, item) in self.items.iter().enumerate() {
             let originals = item
                 .steps
                 .iter()
                 .map(|&step| self.program.steps[step].clone());
-            let (Ok(flag), Some(new)) = (untried.binary_search(&at), &item.replacement) else {
+            let Ok(flag) = untried.binary_search_by_key(&at, |&(at, _)| at) else {
                 program.steps.extend(originals);
                 continue;
             };
-            let mut step = new.step().expect("it has been compiled");
+            let mut step = untried[flag].1.step().expect("it has been compiled");
+            // For each memory that the kernel writes, the temporary that it writes instead.
             let mut copies = FxHashMap::default();
-            for pointer in step.calls[0]
-                .pointers
-                .iter_mut()
-                .filter(|one| one.access == Access::Write)
-            {
-                let (memory, bytes) = (
-                    pointer.place.memory,
-                    self.program.bytes_of(pointer.place.memory),
-                );
-                pointer.place.memory = copies
-                    .entry(memory)
-                    .or_insert_with(|| (program.add_temporary(bytes), bytes))
-                    .0;
+            for pointer in &mut step.calls[0].pointers {
+                if pointer.access == Access::Write {
+                    let real = pointer.place.memory;
+                    pointer.place.memory = *copies
+                        .entry(real)
+                        .or_insert_with(|| program.add_temporary(self.program.bytes_of(real)));
+                }
             }
             let helper_steps = |flag: Option<Place>| {
-                Vec::from_iter(copies.iter().map(|(&real, &(copy, bytes))| {
-                    let places = [
-                        (Some(Place::start_of(copy)), Access::Write),
-                        (Some(Place::start_of(real)), Access::Read),
-                        (flag, Access::Write),
-                    ];
-                    let pointers =
-                        places
-                            .into_iter()
-                            .enumerate()
-                            .filter_map(|(at, (place, access))| {
-                                Some(Pointer {
-                                    at: at * WORD,
-                                    place: place?,
-                                    access,
-                                })
-                            });
-                    let config = LaunchConfig::new(
-                        bytes.div_ceil(THREADS as usize).min(1 << 12) as u32,
-                        THREADS,
-                    );
-                    let arguments = [0, 0, 0, bytes as u64].map(u64::to_ne_bytes).concat();
-                    Step::of(
-                        StepKind::Generated,
-                        KernelCall::of(helper.clone(), config, arguments, pointers.collect()),
-                    )
-                }))
+                copies.iter().map(move |(&real, &copy)| {
+                    copy_or_compare(helper, copy, real, self.program.bytes_of(real), flag)
+                })
             };
             program.steps.extend(helper_steps(None));
             program.steps.push(step);
@@ -168,15 +163,12 @@ impl Plan {
     /// The program's kernels are loaded, and its outside memory is live.
     pub(crate) unsafe fn race_products(&self, arena: &Arena, stream: &Stream) -> Result<()> {
         const REPEATS: usize = 16;
-        for at in self.untried(true) {
-            let (item, new) = (
-                &self.items[at],
-                self.items[at].replacement.as_ref().expect("it is untried"),
-            );
+        for (at, new) in self.untried().filter(|(_, new)| new.is_product) {
             // A product writes only temporaries, and its time does not depend on what those hold.
             let time = |step: Step| {
-                let program: Program = self.program.with_steps(vec![step; REPEATS]);
-                let (mut frozen, mut best) = (Frozen::build(&program, arena, true)?, Duration::MAX);
+                let program = self.program.with_steps(vec![step; REPEATS]);
+                let mut frozen = Frozen::build(&program, arena, true)?;
+                let mut best = Duration::MAX;
                 for _ in 0..4 {
                     stream.synchronize()?;
                     let start = Instant::now();
@@ -188,7 +180,7 @@ impl Plan {
                 Ok::<_, cuda_graph::Error>(best)
             };
             let ours = time(new.step().expect("it has been compiled"))?;
-            let is_faster = ours < time(self.program.steps[item.steps[0]].clone())?;
+            let is_faster = ours < time(self.program.steps[self.items[at].steps[0]].clone())?;
             // This crate's own tests check every product's accuracy, and must not depend on a time.
             let _ = new.generated.verdict.set(is_faster || cfg!(test));
         }
