@@ -21,7 +21,7 @@ pub use options::Options;
 pub use outputs::Outputs;
 pub use stats::Stats;
 
-/// Enough to evict a graph for a new one. Other threads' calls can keep that from happening at all.
+/// Enough calls to evict a graph for a new one. Other threads' calls can keep that from happening at all.
 #[cfg(feature = "cuda")]
 const MOST_PREPARING_CALLS: usize = 32;
 
@@ -67,7 +67,7 @@ pub struct Graphed<const N: usize, O = Tensor, K: Key = ()> {
 }
 
 struct State<K: Key> {
-    /// `None` where there are no graphs. It comes first, so that the graphs go before the model does.
+    /// The runner is `None` where there are no graphs. It comes first, so that the graphs go before the model does.
     #[cfg(feature = "cuda")]
     runner: Option<gpu::Runner<K>>,
     function: KeyedFunction<K>,
@@ -181,7 +181,7 @@ impl<const N: usize, O: Outputs, K: Key> Graphed<N, O, K> {
     /// [Calls](Graphed::call) the function with a key.
     pub fn call_with(&self, key: &K, inputs: [&Tensor; N]) -> Result<O> {
         let reservations = Reservations::among(&inputs);
-        let outputs = reservations.settle(|| self.run(key, &inputs, &reservations))?;
+        let outputs = reservations.watch(|| self.run(key, &inputs, &reservations))?;
         Ok(O::from_tensors(outputs))
     }
 

@@ -48,14 +48,14 @@ pub struct KvCache(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    /// No other cache ever has it.
+    /// A number that no other cache ever has.
     id: u64,
     /// The keys and the values of each layer.
     layers: Vec<[Tensor; 2]>,
     /// Every position, from 0 up to the capacity.
     positions: Tensor,
     rows: Mutex<Rows>,
-    /// The positions that it has given out lately, the last at the end.
+    /// The positions that the cache has given out lately, the last at the end.
     published: Mutex<Vec<TensorId>>,
 }
 
@@ -121,7 +121,7 @@ impl KvCache {
     ///
     /// If the tokens do not fit, or the rows differ in length. The cache is then unchanged.
     pub fn advance(&self, tokens: usize) -> Result<Tensor> {
-        let counts = vec![tokens; self.0.layers[0][0].dim(0)?];
+        let counts = vec![tokens; self.row_count()?];
         self.reserve(&counts, |starts| {
             if starts.iter().any(|&start| start != starts[0]) {
                 bail!("the rows of this KV cache hold {starts:?} tokens, so they share no positions; use advance_rows");
@@ -154,13 +154,18 @@ impl KvCache {
         })
     }
 
+    fn row_count(&self) -> Result<usize> {
+        self.0.layers[0][0].dim(0)
+    }
+
+    /// Takes room for `counts` more tokens. `positions` is given where each row's room starts, and makes the result.
     fn reserve(
         &self,
         counts: &[usize],
         positions: impl FnOnce(&[usize]) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let mut rows = lock(&self.0.rows);
-        let starts = rows.check(counts)?;
+        let starts = rows.starts_for(counts)?;
         let positions = positions(&starts)?;
         rows.reserve(&starts, counts);
         self.0.publish(&positions);
@@ -171,7 +176,7 @@ impl KvCache {
     ///
     /// It waits for this thread's GPU work, so that any thread may make the next call.
     pub fn truncate(&self, len: usize) -> Result<()> {
-        self.truncate_rows(0..self.0.layers[0][0].dim(0)?, len)
+        self.truncate_rows(0..self.row_count()?, len)
     }
 
     /// [Truncates](Self::truncate) one row.
@@ -187,8 +192,11 @@ impl KvCache {
             if rows.window() < window {
                 self.0.forget_positions();
             }
-            // The mask gives them a weight of zero, but zero times a NaN would still be NaN.
-            for tensor in self.0.layers.iter().flatten().filter(|_| !stale.is_empty()) {
+            if stale.is_empty() {
+                continue;
+            }
+            // The mask gives stale positions a weight of zero, but zero times a NaN would still be NaN.
+            for tensor in self.0.layers.iter().flatten() {
                 tensor
                     .narrow(0, row, 1)?
                     .narrow(2, stale.start, stale.len())?

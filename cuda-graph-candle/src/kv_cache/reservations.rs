@@ -43,11 +43,13 @@ impl Shared {
         }
     }
 
-    /// Gives `None` for positions from elsewhere, which may be any.
+    /// The window that covers `positions`. Gives `None` for positions from elsewhere, which may be any.
     pub(super) fn window_for(&self, positions: &Tensor) -> Option<usize> {
         WINDOWS.with_borrow(|windows| match windows {
             // A graph must not depend on a window that is no part of its key.
-            Some(windows) => windows.iter().find(|one| one.0 == self.id).map(|one| one.1),
+            Some(windows) => windows
+                .iter()
+                .find_map(|&(id, window)| (id == self.id).then_some(window)),
             None => {
                 let is_own = lock(&self.published).contains(&positions.id());
                 is_own.then(|| lock(&self.rows).window())
@@ -73,7 +75,7 @@ impl Reservations {
     }
 
     /// Makes the call, and tells each cache that has reserved nothing since whether it has failed or panicked.
-    pub(crate) fn settle<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn watch<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let outcome = catch_unwind(AssertUnwindSafe(call));
         for (cache, positions) in &self.0 {
             let mut rows = lock(&cache.rows);
@@ -84,7 +86,7 @@ impl Reservations {
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    /// The number and the window of each cache.
+    /// The id and the window of each cache.
     #[cfg(feature = "cuda")]
     pub(crate) fn windows(&self) -> Vec<(u64, usize)> {
         self.0

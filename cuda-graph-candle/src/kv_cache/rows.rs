@@ -10,7 +10,7 @@ const SMALLEST_WINDOW: usize = 256;
 #[derive(Clone, Copy, Debug, Default)]
 struct Row {
     len: usize,
-    /// Its length before the last reservation.
+    /// The row's length before the last reservation.
     earlier_len: usize,
     /// The end of all that may have been written, which padding can put past its length.
     written: usize,
@@ -38,7 +38,7 @@ impl Rows {
     }
 
     /// Where each row's next token goes.
-    pub(super) fn starts(&self) -> impl Iterator<Item = usize> {
+    fn starts(&self) -> impl Iterator<Item = usize> {
         (self.rows.iter()).map(|row| {
             if self.has_failed {
                 row.earlier_len
@@ -49,7 +49,7 @@ impl Rows {
     }
 
     /// Gives the [starts](Self::starts) if each row has room for the largest of `counts`.
-    pub(super) fn check(&self, counts: &[usize]) -> Result<Vec<usize>> {
+    pub(super) fn starts_for(&self, counts: &[usize]) -> Result<Vec<usize>> {
         let (rows, capacity) = (self.rows.len(), self.capacity);
         if counts.len() != rows {
             bail!(
@@ -71,7 +71,7 @@ impl Rows {
         Ok(self.starts().collect())
     }
 
-    /// Takes `counts`, which have been [checked](Self::check) to fit after `starts`.
+    /// Takes `counts`, for which [`starts_for`](Self::starts_for) has given `starts`.
     pub(super) fn reserve(&mut self, starts: &[usize], counts: &[usize]) {
         let tokens = counts.iter().copied().max().unwrap_or(0);
         for ((row, &start), count) in self.rows.iter_mut().zip(starts).zip(counts) {
@@ -81,7 +81,7 @@ impl Rows {
         self.has_failed = false;
     }
 
-    /// Gives the positions that must be erased.
+    /// Shortens a row to at most `len`, and gives the positions that must be erased.
     pub(super) fn truncate(&mut self, row: usize, len: usize) -> Result<Range<usize>> {
         let rows = self.rows.len();
         let Some(row) = self.rows.get_mut(row) else {

@@ -14,8 +14,9 @@ pub struct KvStep<'a> {
     destinations: Tensor,
     /// The positions, in a shape that broadcasts against those of the cache.
     column: Tensor,
-    /// The mask over the window, and the one over the whole capacity if that is more and has been asked for.
+    /// The mask over the window.
     mask: Tensor,
+    /// The mask over the whole capacity, if that is more than the window and has been asked for.
     whole_mask: OnceLock<Tensor>,
     /// The number of positions that attention reads.
     window: usize,
@@ -72,10 +73,8 @@ impl<'a> KvStep<'a> {
             );
         }
         let (keys, values) = self.append(layer, keys, values)?;
-        let (keys, values) = (
-            keys.narrow(2, 0, self.window)?,
-            values.narrow(2, 0, self.window)?,
-        );
+        let keys = keys.narrow(2, 0, self.window)?;
+        let values = values.narrow(2, 0, self.window)?;
         // The heads that share a head of the cache are stacked as rows of one matrix.
         let stacked = query_heads / heads * tokens;
         let scores = queries
@@ -130,9 +129,10 @@ impl<'a> KvStep<'a> {
             return &self.mask;
         }
         self.whole_mask.get_or_init(|| {
-            let whole = mask_over(capacity, self.cache, &self.column);
-            (whole.inspect_err(|error| log::error!("a KV cache cannot make its mask: {error}")))
-                .unwrap_or_else(|_| self.mask.clone())
+            mask_over(capacity, self.cache, &self.column).unwrap_or_else(|error| {
+                log::error!("a KV cache cannot make its mask: {error}");
+                self.mask.clone()
+            })
         })
     }
 }

@@ -13,11 +13,11 @@ use crate::hooks::Needs;
 use crate::{Options, Stats};
 
 /// A graph's function is traced again after so many launches, and from then on after four times as many each time.
-const FIRST_CHECK: u64 = 8;
+const FIRST_RECHECK: u64 = 8;
 
 /// What is known of the calls that a graph replays.
 pub(super) struct Facts {
-    /// No other graph of the wrapper's ever has it.
+    /// A number that no other graph of the wrapper's ever has.
     pub(super) number: u64,
     pub(super) digest: u64,
     pub(super) needs: Needs,
@@ -29,21 +29,22 @@ pub(super) struct Facts {
     pub(super) losses: u32,
 }
 
+/// A graph, with what is known of its calls and how it has been used.
 pub(super) struct Kept {
     pub(super) built: Built,
     pub(super) facts: Facts,
     pub(super) launches: u64,
-    next_check: u64,
-    /// The number of the wrapper's call that last used it.
+    next_recheck: u64,
+    /// The number of the wrapper's call that last used the graph.
     last_call: u64,
 }
 
 impl Kept {
     /// Whether this call is to run the function, to see that it still does the same.
-    pub(super) fn take_check(&mut self) -> bool {
-        let is_due = self.launches >= self.next_check;
+    pub(super) fn take_recheck(&mut self) -> bool {
+        let is_due = self.launches >= self.next_recheck;
         if is_due {
-            self.next_check *= 4;
+            self.next_recheck *= 4;
         }
         is_due
     }
@@ -147,7 +148,7 @@ impl<K: Hash + Eq> KeptGraphs<K> {
             built,
             facts,
             launches: 0,
-            next_check: FIRST_CHECK,
+            next_recheck: FIRST_RECHECK,
             last_call: self.calls,
         };
         self.graphs.put(key, kept);
@@ -166,10 +167,9 @@ impl<K: Hash + Eq> KeptGraphs<K> {
     /// Puts a better graph in the place of the one with this `number`, if that is still kept and the better one fits.
     pub(super) fn replace(&mut self, key: &K, number: u64, built: Built) {
         let fits = self.bytes() + built.frozen.own_bytes() <= self.memory_limit;
-        if let Some(kept) = self
-            .graphs
-            .peek_mut(key)
-            .filter(|kept| fits && kept.facts.number == number)
+        if let Some(kept) = self.graphs.peek_mut(key)
+            && kept.facts.number == number
+            && fits
         {
             self.own_bytes =
                 self.own_bytes - kept.built.frozen.own_bytes() + built.frozen.own_bytes();
@@ -184,22 +184,23 @@ impl<K: Hash + Eq> KeptGraphs<K> {
         }
     }
 
-    /// From the most recently used on.
+    /// The graphs, from the most recently used on.
     pub(super) fn iter(&self) -> impl Iterator<Item = (&K, &Kept)> {
         self.graphs.iter()
     }
 
-    /// Drops every graph. Their launches have finished.
+    /// Drops every graph. The caller has waited for their launches.
     pub(super) fn clear(&mut self) {
         if self.graphs.is_empty() && self.bytes() == 0 {
             return;
         }
         self.graphs.clear();
-        (self.own_bytes, self.is_out_of_bytes) = (0, false);
+        self.own_bytes = 0;
+        self.is_out_of_bytes = false;
         self.give_back();
     }
 
-    /// The arena and the core's pool would otherwise keep the memory of the graphs that have gone.
+    /// Frees the memory of the graphs that have gone, which the arena and the core's pool would otherwise keep.
     pub(super) fn give_back(&self) {
         if let Err(error) = self.arena.device().trim() {
             log::warn!("the memory of a candle function's graphs could not be given back: {error}");

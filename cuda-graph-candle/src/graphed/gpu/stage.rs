@@ -8,7 +8,7 @@
 
 use crate::NotGraphable;
 
-/// A function that has used new outside memory on so many calls in a row, is not replaying anything.
+/// A function that has used new outside memory on so many calls in a row is not replaying anything.
 const MOST_RESTARTS: u32 = 4;
 
 /// So many guarded calls may be interrupted by other threads.
@@ -21,7 +21,7 @@ pub(super) enum Way {
     First,
     /// With a log, on copies of the inputs, so that no input is mistaken for another tensor.
     Observed,
-    /// The same with a guard, which makes the log whole.
+    /// As `Observed`, with a guard, which makes the log whole.
     Guarded,
     /// With no log.
     Plain,
@@ -102,6 +102,7 @@ impl Stage {
 }
 
 impl Progress {
+    /// Gives whether this call's trace is to be frozen.
     fn advance(&mut self, way: &Way, seen: Seen) -> Result<bool, NotGraphable> {
         let is_first = self.calls == 0;
         self.calls = self.calls.saturating_add(1);
@@ -113,13 +114,15 @@ impl Progress {
         }
         match self.last.replace((seen.digest, is_first)) {
             Some(_) if seen.has_lost_memory => {
-                (self.repeats, self.restarts) = (0, self.restarts + 1)
+                self.repeats = 0;
+                self.restarts += 1;
             }
             Some((digest, _)) if digest == seen.digest => {
-                (self.repeats, self.restarts) = (self.repeats + 1, 0)
+                self.repeats += 1;
+                self.restarts = 0;
             }
-            Some((_, false)) => return Err(NotGraphable::Varies),
-            Some((_, true)) | None => {}
+            Some((_, was_first)) if !was_first => return Err(NotGraphable::Varies),
+            _ => {}
         }
         let is_ready = *way == Way::Guarded && self.repeats > 0;
         self.interruptions += u32::from(is_ready && !seen.was_guarded);

@@ -1,4 +1,4 @@
-//! Where tensors lie, and copying them.
+//! Tensors' shapes, where they lie, and overwriting them.
 
 use candle_core::backend::BackendStorage;
 use candle_core::cuda::CudaStorageSlice as Slice;
@@ -19,8 +19,10 @@ impl Signature {
         Self(tensors.into_iter().map(describe).collect())
     }
 
+    /// Uninitialised tensors with these shapes and types.
+    ///
     /// # Safety
-    /// Each is written before it is read.
+    /// Each tensor is written before it is read.
     pub(super) unsafe fn empty(&self, device: &Device) -> Result<Vec<Tensor>> {
         // SAFETY: the caller's promise.
         let empty = |(dims, dtype): &(Vec<usize>, DType)| unsafe {
@@ -69,7 +71,7 @@ pub(super) fn overwrite(target: &Tensor, source: &Tensor) -> Result<()> {
     target.inplace_op2(source, &Overwrite)
 }
 
-/// `slice_set` would do, but it takes neither every type nor a scalar.
+/// The operation behind [`overwrite`]. `slice_set` would do, but it takes neither every type nor a scalar.
 struct Overwrite;
 
 impl InplaceOp2 for Overwrite {

@@ -17,11 +17,11 @@ use crate::{NotGraphable, Stats};
 /// A set of shapes with no graph.
 pub(super) struct Candidate {
     pub(super) stage: Stage,
-    /// What its last trace needed.
+    /// What the last trace of these shapes needed.
     needs: Option<Needs>,
     pub(super) writes: Writes,
-    /// The number of the graph that is being made for it, or 0.
-    build: u64,
+    /// The number of the graph that is being made for these shapes.
+    build: Option<u64>,
     host_time: Duration,
     demand: Demand,
 }
@@ -32,7 +32,7 @@ impl Candidate {
             stage,
             needs: None,
             writes: Writes::default(),
-            build: 0,
+            build: None,
             host_time: Duration::MAX,
             demand: Demand::default(),
         }
@@ -66,12 +66,11 @@ impl<K: Key> Runner<K> {
                 self.refuse_for_good(key.clone(), reason.clone(), call.stats);
             }
         })?;
-        let (trace, candidate) = (
-            observed.trace.expect("it had a log"),
-            self.candidates
-                .peek_mut(&key)
-                .expect("it was put there above"),
-        );
+        let trace = observed.trace.expect("it had a log");
+        let candidate = self
+            .candidates
+            .peek_mut(&key)
+            .expect("it was put there above");
         candidate.writes.update(&trace);
         candidate.host_time = candidate.host_time.min(observed.host_time);
         if trace.obstacle == Some(NotGraphable::OutOfMemory) {
@@ -93,7 +92,7 @@ impl<K: Key> Runner<K> {
             return Ok((observed.outputs, Afterwards::Nothing));
         }
         self.builds += 1;
-        candidate.build = self.builds;
+        candidate.build = Some(self.builds);
         let facts = Facts {
             number: self.builds,
             digest: trace.digest,
@@ -146,7 +145,9 @@ impl<K: Key> Runner<K> {
         };
         self.graphs.building -= 1;
         // The wrapper may have been cleared meanwhile, because its function now does something else.
-        if (self.candidates.peek(&build.key)).is_none_or(|candidate| candidate.build != number) {
+        if (self.candidates.peek(&build.key))
+            .is_none_or(|candidate| candidate.build != Some(number))
+        {
             return;
         }
         if is_full(&built) {
@@ -154,7 +155,8 @@ impl<K: Key> Runner<K> {
             let _ = self.drop_graphs();
             built = build.run();
         }
-        let (key, Source::Traced(_, facts)) = (build.key, build.source) else {
+        let key = build.key;
+        let Source::Traced(_, facts) = build.source else {
             unreachable!("the other kind has returned above");
         };
         self.candidates.pop(&key);

@@ -33,16 +33,17 @@ const LAUNCHES_TO_RELEASE: u32 = 4;
 /// All that decides which graph a call needs.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(in crate::graphed) struct CallKey<K> {
+    /// The key that the caller has given.
     own: K,
     inputs: Signature,
-    /// The number and the window of each `KvCache` whose positions are among the inputs.
+    /// The id and the window of each `KvCache` whose positions are among the inputs.
     windows: Vec<(u64, usize)>,
 }
 
 /// The graphs of one function on one CUDA device.
 pub(in crate::graphed) struct Runner<K: Key> {
     device: Device,
-    /// On candle's default device it means the calling thread's own stream.
+    /// On candle's default device this handle means the calling thread's own stream.
     stream: Arc<CudaStream>,
     options: Options,
     graphs: KeptGraphs<CallKey<K>>,
@@ -50,7 +51,7 @@ pub(in crate::graphed) struct Runner<K: Key> {
     observer: Observer,
     turns: Turns,
     launches_in_a_row: u32,
-    /// How many graphs it has begun to make.
+    /// How many graphs the runner has begun to make.
     builds: u64,
 }
 
@@ -85,7 +86,8 @@ impl<K: Key> Runner<K> {
             note_refusal(NotGraphable::other(obstacle), stats);
             return Ok(None);
         }
-        let (stream, mut candidates) = (cuda.cuda_stream(), LruCache::unbounded());
+        let stream = cuda.cuda_stream();
+        let mut candidates = LruCache::unbounded();
         let remembered = NonZeroUsize::new(options.capacity.saturating_mul(CANDIDATES_PER_GRAPH));
         candidates.resize(remembered.expect("the capacity is not zero"));
         let graphs = cuda_graph::Device::new(stream.context().ordinal())
@@ -160,8 +162,8 @@ impl<K: Key> Runner<K> {
             self.run_candidate(key, call)
         } else if !kept.facts.writes.allow_copies_of(call.inputs) {
             self.run_plain(&Way::Plain, call)
-        } else if kept.take_check() {
-            self.check(key, call)
+        } else if kept.take_recheck() {
+            self.recheck(key, call)
         } else {
             self.launch(&key, call)
         }
@@ -184,14 +186,15 @@ impl<K: Key> Runner<K> {
     }
 
     fn launch(&mut self, key: &CallKey<K>, call: &mut Invocation<'_>) -> Outcome<K> {
-        let (stream, arena) = (self.turns.stream(), self.graphs.arena.clone());
+        let stream = self.turns.stream();
+        let arena = self.graphs.arena.clone();
         let kept = self.graphs.peek(key).expect("the caller has found it");
         let inputs = call
             .inputs
             .iter()
             .map(|input| input.contiguous())
             .collect::<Result<Vec<_>>>()?;
-        // SAFETY: the graph writes all of each.
+        // SAFETY: the graph writes all of each output.
         let outputs = unsafe { kept.facts.outputs.empty(&self.device) }?;
         let starts = |tensors: &[Tensor]| tensors.iter().map(|one| extent_of(one).start).collect();
         let ends = Ends {
@@ -218,12 +221,14 @@ impl<K: Key> Runner<K> {
         kept.launches += 1;
         call.stats.graph_calls += 1;
         self.launches_in_a_row = self.launches_in_a_row.saturating_add(1);
-        let refit = compiled.map(|plan| Source::Tried(plan, kept.facts.number));
-        let wait = Afterwards::Wait(self.turns.launched(deadline));
-        Ok((
-            outputs,
-            refit.map_or(wait, |source| self.build(key.clone(), source)),
-        ))
+        let afterwards = match compiled {
+            Some(plan) => {
+                let source = Source::Tried(plan, kept.facts.number);
+                self.build(key.clone(), source)
+            }
+            None => Afterwards::Wait(self.turns.launched(deadline)),
+        };
+        Ok((outputs, afterwards))
     }
 
     fn build(&self, key: CallKey<K>, source: Source) -> Afterwards<K> {
@@ -237,19 +242,15 @@ impl<K: Key> Runner<K> {
     }
 
     /// Runs the function in place of its graph, and compares the two.
-    fn check(&mut self, key: CallKey<K>, call: &mut Invocation<'_>) -> Outcome<K> {
+    fn recheck(&mut self, key: CallKey<K>, call: &mut Invocation<'_>) -> Outcome<K> {
         let observed = self.observe(&Way::Observed, call)?;
-        let (trace, kept) = (
-            observed.trace.expect("it had a log"),
-            self.graphs.peek(&key).expect("the caller has found it"),
-        );
+        let trace = observed.trace.expect("it had a log");
+        let kept = self.graphs.peek(&key).expect("the caller has found it");
         if trace.digest == kept.facts.digest && trace.obstacle.is_none() {
             return Ok((observed.outputs, Afterwards::Nothing));
         }
-        let (launches, reason) = (
-            kept.launches,
-            trace.obstacle.unwrap_or(NotGraphable::Varies),
-        );
+        let launches = kept.launches;
+        let reason = trace.obstacle.unwrap_or(NotGraphable::Varies);
         self.graphs.remove(&key);
         self.refuse_for_good(key, reason.clone(), call.stats);
         Err(Error::from(reason).context(format!(

@@ -49,6 +49,7 @@ impl<K: Key> Runner<K> {
         Ok(())
     }
 
+    /// Fills in those of `stats` that describe what is kept now.
     pub(in crate::graphed) fn count(&self, stats: &mut Stats) {
         let sum = |count: fn(&Report) -> usize| {
             self.graphs
@@ -56,11 +57,12 @@ impl<K: Key> Runner<K> {
                 .map(|(_, kept)| count(&kept.built.report))
                 .sum()
         };
-        (stats.graphs, stats.bytes) = (self.graphs.len(), self.bytes());
-        (stats.replaced_launches, stats.generated_launches) =
-            (sum(|one| one.replaced), sum(|one| one.generated));
-        (stats.left_launches, stats.rejected_launches) =
-            (sum(|one| one.left), sum(|one| one.rejected));
+        stats.graphs = self.graphs.len();
+        stats.bytes = self.bytes();
+        stats.replaced_launches = sum(|report| report.replaced);
+        stats.generated_launches = sum(|report| report.generated);
+        stats.left_launches = sum(|report| report.left);
+        stats.rejected_launches = sum(|report| report.rejected);
     }
 
     pub(in crate::graphed) fn explain(&self) -> String {
