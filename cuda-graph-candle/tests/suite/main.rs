@@ -24,3 +24,5 @@ mod made_up;
 mod simulated;
 mod support;
 mod traced;
+#[cfg(feature = "cuda")]
+mod unwrapped;

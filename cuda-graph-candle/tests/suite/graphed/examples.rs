@@ -6,7 +6,7 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama::LlamaConfig;
-use cuda_graph_candle::{NotGraphable, Options};
+use cuda_graph_candle::{KvCache, NotGraphable, Options};
 
 use super::{graph_calls, wrap};
 use crate::common::{load_config, load_tokenizer, load_weights, model_file};
@@ -25,10 +25,11 @@ fn small_config() -> Result<LlamaConfig> {
     }))?)
 }
 
+/// The first `count` tokens that follow `prompt`, from an emptied cache.
 fn tokens(
     prompt: &[u32],
     count: usize,
-    cache: &cuda_graph_candle::KvCache,
+    cache: &KvCache,
     device: &Device,
     forward: impl FnMut(&Tensor, &Tensor) -> candle_core::Result<Tensor>,
 ) -> Result<Vec<u32>> {
@@ -60,11 +61,10 @@ fn continues_as_llama_does(
     prompt: &[u32],
     count: usize,
 ) -> Result<Vec<u32>> {
-    let (device, decoder) = (
-        weights.device(),
-        Decoder::load(weights, config, 1, prompt.len() + count)?,
-    );
-    let (cache, mut llama) = (decoder.cache.clone(), llama_step(weights, config)?);
+    let device = weights.device();
+    let decoder = Decoder::load(weights, config, 1, prompt.len() + count)?;
+    let cache = decoder.cache.clone();
+    let mut llama = llama_step(weights, config)?;
     let step = wrap(device, Options::new(), move |[tokens, at]| {
         decoder.forward(tokens, at)
     })?;
@@ -162,7 +162,8 @@ fn a_model_that_cannot_be_found_is_named() -> Result<()> {
 
 fn minilm_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
     let bert = Arc::new(encoder::load_bert(encoder::MODEL, device)?);
-    let (shared, mut random) = (bert.clone(), fastrand::Rng::with_seed(1));
+    let shared = bert.clone();
+    let mut random = fastrand::Rng::with_seed(1);
     let embed = wrap(device, Options::new().import(import), move |[ids, mask]| {
         encoder::embed(&shared, ids, mask)
     })?;
@@ -196,14 +197,10 @@ fn minilm_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
 }
 
 fn decoder_equals_plain_candle(device: &Device, import: bool) -> Result<()> {
-    let (weights, config) = (
-        seeded_weights(DType::BF16, device),
-        load_config(decoder::MODEL)?,
-    );
-    let (plain, decoder) = (
-        Decoder::load(&weights, &config, 1, 64)?,
-        Decoder::load(&weights, &config, 1, 64)?,
-    );
+    let weights = seeded_weights(DType::BF16, device);
+    let config = load_config(decoder::MODEL)?;
+    let plain = Decoder::load(&weights, &config, 1, 64)?;
+    let decoder = Decoder::load(&weights, &config, 1, 64)?;
     let cache = decoder.cache.clone();
     let step = wrap(
         device,
@@ -275,42 +272,5 @@ gpu_tests! {
             assert!(matches!(step.stats().last_refusal, Some(NotGraphable::Grows { .. })), "{}", step.stats());
         }
         Ok(())
-    }
-}
-
-/// What goes wrong without this crate is caught by cuda-graph itself.
-#[cfg(feature = "cuda")]
-mod unwrapped {
-    use cuda_graph::prelude::{CaptureStream, Stream};
-    use cuda_graph::{Error, FindingKind, ForeignOptions};
-
-    use super::*;
-
-    gpu_tests! {
-        fn a_bare_capture_of_bert_is_audited_and_a_safe_one_refused(device) {
-            let (bert, gpu) = (encoder::load_bert(encoder::MODEL, device)?, cuda_graph::Device::new(0)?);
-            let ids = Tensor::ones((1, 16), DType::U32, device)?;
-            let forward = || encoder::embed(&bert, &ids, &ids).map(drop);
-            forward()?;
-            let theirs = device.as_cuda_device()?.cuda_stream();
-            let capture = |options| Stream::new(&gpu)?.capture(|q| {
-                // SAFETY: the graph is never launched.
-                unsafe { q.cudarc_with(options, &theirs, (), |_, ()| Ok(forward()?)) }
-            });
-            assert!(capture(ForeignOptions::new()).unwrap_err().to_string().contains("allow_pageable"));
-            let graph = capture(ForeignOptions::new().allow_pageable(true))?;
-            let audit = graph.audit()?;
-            let count = |kind| audit.find(kind).map_or(0, |finding| finding.count);
-            assert!(count(FindingKind::PageableCopy) > 50 && count(FindingKind::OutsideAllocation) > 100, "{audit}");
-            assert!(audit.to_string().contains("Copy before the capture"));
-            assert_eq!(count(FindingKind::FreedAllocation), 0);
-
-            let download = Stream::per_thread(&gpu)?.capture(|_| ids.to_vec2::<u32>().map_err(Error::other));
-            assert!(download.unwrap_err().to_string().contains("no call declared"));
-            let pointed_at = count(FindingKind::OutsideAllocation);
-            drop((bert, ids));
-            assert_eq!(graph.audit()?.find(FindingKind::FreedAllocation).unwrap().count, pointed_at);
-            Ok(())
-        }
     }
 }
