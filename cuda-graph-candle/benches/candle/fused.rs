@@ -18,7 +18,8 @@ const CAPACITY: u32 = 256;
 pub type PyTorch = HashMap<String, f64>;
 
 pub fn rows(device: &Device, pytorch: &PyTorch) -> Result<String> {
-    let (minilm, mut random) = (models::minilm(device)?, fastrand::Rng::with_seed(1));
+    let minilm = models::minilm(device)?;
+    let mut random = fastrand::Rng::with_seed(1);
     let decoder = models::decoder(CAPACITY as usize, device)?.0;
     let decoder_inputs = || {
         Ok([
@@ -31,10 +32,8 @@ pub fn rows(device: &Device, pytorch: &PyTorch) -> Result<String> {
             models::minilm_inputs(shape, &mut random, device)
         })
     };
-    let (small, large) = (
-        encoder("encoder", (1, 16))?,
-        encoder("encoder_8x64", (8, 64))?,
-    );
+    let small = encoder("encoder", (1, 16))?;
+    let large = encoder("encoder_8x64", (8, 64))?;
     let step = measure("decoder", &decoder, device, true, decoder_inputs)?;
     let mut tsv = String::new();
     for (kind, model, ours, target) in [
@@ -72,7 +71,8 @@ pub fn stock_rows(device: &Device) -> Result<String> {
     let mut tsv = String::new();
     for (name, make) in all {
         let Encoder { forward, mut input } = make(device)?;
-        let (forward, inputs) = (Mutex::new(forward), [input()?, input()?, input()?]);
+        let forward = Mutex::new(forward);
+        let inputs = [input()?, input()?, input()?];
         let model: Model<1> = Arc::new(move |[x]| forward.lock().unwrap()(x));
         let Times { fused, unfused, .. } = measure(name, &model, device, false, || {
             Ok([inputs[fastrand::usize(..3)].clone()])
@@ -87,11 +87,13 @@ pub fn stock_rows(device: &Device) -> Result<String> {
 }
 
 struct Times {
-    /// These two take turns with plain candle.
+    /// The fused graph, taking turns with the unfused one and with plain candle.
     fused: f64,
+    /// The graph of candle's own kernels, in those same turns.
     unfused: f64,
-    /// The fused graph, and the one with our own products, each in calls that follow each other.
+    /// The fused graph, in calls that follow each other.
     alone: f64,
+    /// The graph with our own products, in calls that follow each other. It is NaN if it was not measured.
     own_products: f64,
 }
 

@@ -14,11 +14,12 @@ use crate::timing::take_turns;
 use crate::{Ratio, row};
 
 pub fn rows(device: &Device) -> Result<String> {
-    let rates = [serving(1, device)?, serving(32, device)?];
-    let [worst, _] = if rates[0][0] / rates[0][1] > rates[1][0] / rates[1][1] {
-        rates
+    let (single, batched) = (serving(1, device)?, serving(32, device)?);
+    let cost = |[ours, plain]: [f64; 2]| ours / plain;
+    let worst = if cost(single) > cost(batched) {
+        single
     } else {
-        [rates[1], rates[0]]
+        batched
     };
     let mut tsv = row("serving", worst, Ratio::Gain(Some(1.0)));
     tsv += &row(
@@ -40,7 +41,8 @@ fn serving(most_rows: usize, device: &Device) -> Result<[f64; 2]> {
     const ROUNDS: u64 = 2;
     let requests = if most_rows == 1 { 150 } else { 30 };
     let minilm = models::minilm(device)?;
-    let (ours, plain) = (wrap(&minilm, device, Options::new())?, Mutex::new(&minilm));
+    let ours = wrap(&minilm, device, Options::new())?;
+    let plain = Mutex::new(&minilm);
     device.synchronize()?;
     let serve = |is_ours: bool, seed: u64| {
         let (mut random, mut results) = (fastrand::Rng::with_seed(seed), Vec::new());
@@ -99,7 +101,8 @@ fn serving(most_rows: usize, device: &Device) -> Result<[f64; 2]> {
 
 /// What the wrapper holds for 32 shapes, and the most that plain candle has allocated at once for the largest.
 fn frozen_memory(device: &Device) -> Result<[f64; 2]> {
-    let (minilm, mut random) = (models::minilm(device)?, fastrand::Rng::with_seed(1));
+    let minilm = models::minilm(device)?;
+    let mut random = fastrand::Rng::with_seed(1);
     let mut shapes =
         Vec::from_iter((1..=8).flat_map(|rows| [16, 32, 48, 64].map(|len| (rows, len))));
     shapes.sort_by_key(|(rows, len)| rows * len);
@@ -107,7 +110,8 @@ fn frozen_memory(device: &Device) -> Result<[f64; 2]> {
         .into_iter()
         .map(|shape| models::minilm_inputs(shape, &mut random, device))
         .collect::<Result<Vec<_>>>()?;
-    let (ours, start) = (wrap(&minilm, device, Options::new())?, Instant::now());
+    let ours = wrap(&minilm, device, Options::new())?;
+    let start = Instant::now();
     ours.prepare(inputs.iter().map(<[Tensor; 3]>::each_ref))?;
     let stats = ours.stats();
     ensure!(stats.graphs == 32, "{stats}");
@@ -123,10 +127,8 @@ fn cache_capacity(device: &Device) -> Result<[f64; 2]> {
     for capacity in [8192, 256] {
         let (step, cache) = models::decoder(capacity, device)?;
         step([&prompt, &cache.advance_rows(&[20])?])?;
-        let (step, positions) = (
-            wrap(&step, device, Options::new())?,
-            cache.advance_rows(&[1])?,
-        );
+        let step = wrap(&step, device, Options::new())?;
+        let positions = cache.advance_rows(&[1])?;
         step.prepare([[&prompt.narrow(1, 3, 1)?, &positions]])?;
         steps.push((step, positions));
     }

@@ -65,20 +65,16 @@ enum Ratio {
 
 /// Prints a row, and returns its line for the file.
 fn row(id: &str, [ours, baseline]: [f64; 2], ratio: Ratio) -> String {
-    let (value, target) = match ratio {
-        Ratio::Gain(target) => (
-            baseline / ours,
-            target.map(|least| ("least", least, baseline / ours >= least)),
-        ),
-        Ratio::Cost(target) => (
-            ours / baseline,
-            target.map(|most| ("most", most, ours / baseline <= most)),
-        ),
+    let value = match ratio {
+        Ratio::Gain(_) => baseline / ours,
+        Ratio::Cost(_) => ours / baseline,
     };
-    let verdict = match target {
-        Some((side, bound, true)) => format!("at {side} {bound}"),
-        Some((side, bound, false)) => format!("at {side} {bound}: MISSED"),
-        None => "none".into(),
+    let verdict = match ratio {
+        Ratio::Gain(Some(least)) if value >= least => format!("at least {least}"),
+        Ratio::Gain(Some(least)) => format!("at least {least}: MISSED"),
+        Ratio::Cost(Some(most)) if value <= most => format!("at most {most}"),
+        Ratio::Cost(Some(most)) => format!("at most {most}: MISSED"),
+        Ratio::Gain(None) | Ratio::Cost(None) => "none".into(),
     };
     println!("{id:<22}{ours:>10.0}{baseline:>10.0}{value:>8.3}  {verdict}");
     format!("{id}\t{value:.4}\t{ours:.4}\t{baseline:.4}\n")

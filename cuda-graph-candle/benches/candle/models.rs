@@ -36,10 +36,8 @@ pub fn minilm_inputs(
 /// One step of a decoder in SmolLM2-135M's shape, in bf16 with made-up weights. Running a step again writes the
 /// same keys and values again, so the ways to run it can share one cache.
 pub fn decoder(capacity: usize, device: &Device) -> Result<(Model<2>, KvCache)> {
-    let (weights, config) = (
-        seeded_weights(DType::BF16, device),
-        load_config(decoder::MODEL)?,
-    );
+    let weights = seeded_weights(DType::BF16, device);
+    let config = load_config(decoder::MODEL)?;
     let decoder = Decoder::load(&weights, &config, 1, capacity)?;
     let cache = decoder.cache.clone();
     Ok((

@@ -53,7 +53,8 @@ impl Pool {
         work: impl FnOnce() -> Result<T>,
     ) -> Result<(f64, T)> {
         device.synchronize()?;
-        let (before, mut zero) = (self.read(now)?, 0u64);
+        let before = self.read(now)?;
+        let mut zero = 0u64;
         // SAFETY: the pool is the device's, and the attribute has 64 bits. Zero resets it.
         unsafe { driver::cuMemPoolSetAttribute(self.0, most, (&raw mut zero).cast()) }.result()?;
         let result = work()?;

@@ -27,7 +27,8 @@ pub fn take_turns<I>(
 ) -> Result<Vec<f64>> {
     let (mut times, mut order) = (vec![Vec::new(); ways], Vec::from_iter(0..ways));
     for _ in 0..WARM_UP_ROUNDS + ROUNDS {
-        let (inputs, mut results) = (new_inputs()?, Vec::new());
+        let inputs = new_inputs()?;
+        let mut results = Vec::new();
         fastrand::shuffle(&mut order);
         for &way in &order {
             device.synchronize()?;

@@ -89,7 +89,8 @@ fn generate(
 
 /// Each round has a prompt of another length, and the first is the warm-up.
 fn token_times(mut model: Decoder, device: &Device) -> Result<[f64; 2]> {
-    let (traced, mut times) = (Traced::new(device)?, [const { Vec::new() }; 2]);
+    let traced = Traced::new(device)?;
+    let mut times = [const { Vec::new() }; 2];
     for prompt in [16, 9, 23, 12] {
         let (plain, expected) = generate(&mut model, None, prompt, device)?;
         let (ours, actual) = generate(&mut model, Some(&traced), prompt, device)?;
@@ -107,15 +108,15 @@ fn token_times(mut model: Decoder, device: &Device) -> Result<[f64; 2]> {
 
 fn changing_lengths(device: &Device) -> Result<[f64; 2]> {
     const WARM_UP: usize = 300;
-    let (minilm, traced) = (models::minilm(device)?, Traced::new(device)?);
-    let (mut times, mut length, mut random) =
-        ([const { Vec::new() }; 2], 0, fastrand::Rng::with_seed(1));
+    let minilm = models::minilm(device)?;
+    let traced = Traced::new(device)?;
+    let mut times = [const { Vec::new() }; 2];
+    let mut length = 0;
+    let mut random = fastrand::Rng::with_seed(1);
     for round in 0..WARM_UP + 400 {
         length = (length + random.usize(1..60)) % 60;
-        let (inputs, mut results) = (
-            models::minilm_inputs((1, 5 + length), &mut random, device)?,
-            Vec::new(),
-        );
+        let inputs = models::minilm_inputs((1, 5 + length), &mut random, device)?;
+        let mut results = Vec::new();
         for way in [round % 2, 1 - round % 2] {
             device.synchronize()?;
             let start = Instant::now();
@@ -141,13 +142,12 @@ fn peak_memory(device: &Device) -> Result<[f64; 2]> {
         anyhow::Ok((peak, time, hash))
     };
     let traced = Traced::new(device)?;
-    let (plain, ours) = (peak(None)?, peak(Some(&traced))?);
-    ensure!(ours.2 == plain.2, "the results differ");
+    let (plain_peak, plain_time, expected) = peak(None)?;
+    let (our_peak, our_time, actual) = peak(Some(&traced))?;
+    ensure!(actual == expected, "the results differ");
     println!(
-        "# a token took {:.0}, and plainly {:.0}; {}",
-        ours.1,
-        plain.1,
+        "# a token took {our_time:.0}, and plainly {plain_time:.0}; {}",
         traced.stats()
     );
-    Ok([ours.0, plain.0])
+    Ok([our_peak, plain_peak])
 }

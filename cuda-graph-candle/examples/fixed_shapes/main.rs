@@ -64,10 +64,8 @@ fn main() -> Result<()> {
     } else {
         common::load_weights(&args.model, device.bf16_default_to_f32(), &device)?
     };
-    let (rows, longest) = (
-        prompts.len(),
-        prompts.iter().map(Vec::len).max().unwrap_or(0),
-    );
+    let rows = prompts.len();
+    let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
     let decoder = Decoder::load(
         &weights,
         &config,
@@ -87,7 +85,8 @@ fn main() -> Result<()> {
         Some(LlamaEosToks::Multiple(ends)) => ends,
         None => Vec::new(),
     };
-    let (mut answers, start) = (vec![Vec::new(); rows], Instant::now());
+    let mut answers = vec![Vec::new(); rows];
+    let start = Instant::now();
     let take = |row: usize, token| {
         answers[row].push(token);
         Ok(answers[row].len() < args.tokens.get() && !ends.contains(&token))

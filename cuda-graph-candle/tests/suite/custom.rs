@@ -64,14 +64,14 @@ impl AddTwice {
         Ok(Self(module.kernel("axpy")?))
     }
 
-    /// Runs it, past every hook, on contiguous tensors of one size.
+    /// Runs the kernel, past every hook, on contiguous tensors of one size.
     pub fn unhooked(&self, y: &Tensor, x: &Tensor) {
         assert!(y.is_contiguous() && x.is_contiguous() && y.elem_count() == x.elem_count());
         // SAFETY: both have that many elements.
         unsafe { self.launch(None, address_of(y), address_of(x), x.elem_count()) };
     }
 
-    /// The same through the hooks.
+    /// Runs the kernel through the hooks, on contiguous tensors of one size.
     pub fn hooked(&self, y: &Tensor, x: &Tensor) {
         assert!(y.is_contiguous() && x.is_contiguous() && y.elem_count() == x.elem_count());
         // SAFETY: both have that many elements.

@@ -22,7 +22,8 @@ impl Encoder {
         device: &Device,
         forward: impl FnMut(&Tensor) -> candle_core::Result<Tensor> + Send + 'static,
     ) -> Self {
-        let (device, mut random) = (device.clone(), fastrand::Rng::with_seed(1));
+        let device = device.clone();
+        let mut random = fastrand::Rng::with_seed(1);
         let input = move || {
             Tensor::from_iter(
                 (0..shape.0 * shape.1).map(|_| random.u32(1000..4000)),
@@ -41,11 +42,9 @@ impl Encoder {
         device: &Device,
         forward: impl FnMut(&Tensor) -> candle_core::Result<Tensor> + Send + 'static,
     ) -> Self {
-        let (device, mut random, len) = (
-            device.clone(),
-            fastrand::Rng::with_seed(1),
-            shape.0 * shape.1 * shape.2 * shape.3,
-        );
+        let device = device.clone();
+        let mut random = fastrand::Rng::with_seed(1);
+        let len = shape.0 * shape.1 * shape.2 * shape.3;
         let input = move || {
             Tensor::from_iter((0..len).map(|_| random.f32() - 0.5), &device)?.reshape(shape)
         };

@@ -32,7 +32,7 @@ pub fn llama(device: &Device) -> Result<Decoder> {
     )
 }
 
-/// It has the settings of Qwen3-MoE too.
+/// Qwen3-0.6B's widths, with the settings of Qwen3-MoE too.
 fn qwen3_config((layers, tokens): Size) -> serde_json::Value {
     json!({
         "vocab_size": tokens, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": layers,
@@ -45,20 +45,16 @@ fn qwen3_config((layers, tokens): Size) -> serde_json::Value {
 }
 
 pub fn qwen3(size: Size, device: &Device) -> Result<Decoder> {
-    let (config, weights) = (
-        from_value(qwen3_config(size))?,
-        seeded_weights(device.bf16_default_to_f32(), device),
-    );
+    let config = from_value(qwen3_config(size))?;
+    let weights = seeded_weights(device.bf16_default_to_f32(), device);
     Ok(with_own_cache!(qwen3::ModelForCausalLM::new(
         &config, weights
     )?))
 }
 
 pub fn qwen3_moe(size: Size, device: &Device) -> Result<Decoder> {
-    let (config, weights) = (
-        from_value(qwen3_config(size))?,
-        seeded_weights(device.bf16_default_to_f32(), device),
-    );
+    let config = from_value(qwen3_config(size))?;
+    let weights = seeded_weights(device.bf16_default_to_f32(), device);
     Ok(with_own_cache!(qwen3_moe::ModelForCausalLM::new(
         &config, weights
     )?))

@@ -68,7 +68,7 @@ pub fn values(tensor: &Tensor) -> candle_core::Result<Vec<f32>> {
     tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
 }
 
-/// Its elements as bits, so that a comparison is exact. None may be a NaN, which would hide a fault.
+/// A tensor's elements as bits, so that a comparison is exact. None may be a NaN, which would hide a fault.
 pub fn bits(tensor: &Tensor) -> Result<Vec<u32>> {
     let values = values(tensor)?;
     anyhow::ensure!(

@@ -123,7 +123,11 @@ on_both! {
         thread::scope(|scope| {
             for thread in 0..8u16 {
                 let check = &check;
-                scope.spawn(move || (0..50).for_each(|call| check((100 * thread + call).into()).unwrap()));
+                scope.spawn(move || {
+                    for call in 0..50 {
+                        check((100 * thread + call).into()).unwrap();
+                    }
+                });
             }
         });
         let stats = add.stats();
@@ -138,10 +142,12 @@ on_both! {
             let add = wrap(device, Options::new(), move |inputs| {
                 calls += 1;
                 let sum = add_ramp(inputs)?;
-                match calls == failing_call {
-                    true if panics => panic!("on purpose"),
-                    true => candle_core::bail!("on purpose"),
-                    false => Ok(sum),
+                if calls != failing_call {
+                    Ok(sum)
+                } else if panics {
+                    panic!("on purpose")
+                } else {
+                    candle_core::bail!("on purpose")
                 }
             })?;
             let mut failures = 0;

@@ -31,10 +31,8 @@ fn compare<const N: usize, F>(
 where
     F: FnMut([&Tensor; N]) -> Candle<Vec<Tensor>> + Send + 'static,
 {
-    let (mut plain, fused) = (
-        make()?,
-        wrap(device, Options::new().eager_fallback(false), make()?)?,
-    );
+    let mut plain = make()?;
+    let fused = wrap(device, Options::new().eager_fallback(false), make()?)?;
     let first = inputs()?;
     fused.prepare([first.each_ref()])?;
     for _ in 0..fused.stats().eager_calls + fused.stats().graph_calls {
@@ -47,11 +45,9 @@ where
             .into_iter()
             .zip(plain(inputs.each_ref())?);
         for (at, (actual, expected)) in results.enumerate() {
-            let (size, actual, expected) = (
-                actual.dtype().size_in_bytes(),
-                bytes(&actual)?,
-                bytes(&expected)?,
-            );
+            let size = actual.dtype().size_in_bytes();
+            let actual = bytes(&actual)?;
+            let expected = bytes(&expected)?;
             let differs = actual
                 .chunks(size)
                 .zip(expected.chunks(size))
@@ -277,11 +273,9 @@ fn random_programs(seeds: std::ops::Range<u64>, device: &Device) -> Result<()> {
     let (mut replaced, mut generated, mut failures) = (0, 0, Vec::new());
     for seed in seeds.map(|seed| seed + 1000 * cuda_graph_sim::seed()) {
         let mut random = Rng::with_seed(seed);
-        let (shape, dtype, is_wild) = (
-            SHAPES[seed as usize % 10],
-            random.choice([F32, F16, BF16]).unwrap(),
-            random.bool(),
-        );
+        let shape = SHAPES[seed as usize % 10];
+        let dtype = random.choice([F32, F16, BF16]).unwrap();
+        let is_wild = random.bool();
         let weights = numbers(&shape, dtype, is_wild, &mut random, device)?;
         let make = || {
             let (weights, state) = (weights.clone(), Tensor::zeros((2, 3, 4), dtype, device)?);
@@ -301,10 +295,8 @@ fn random_programs(seeds: std::ops::Range<u64>, device: &Device) -> Result<()> {
             Ok([input()?, input()?])
         }) {
             Ok(stats) => {
-                (replaced, generated) = (
-                    replaced + stats.replaced_launches,
-                    generated + stats.generated_launches,
-                )
+                replaced += stats.replaced_launches;
+                generated += stats.generated_launches;
             }
             Err(error) => failures.push(format!("{seed}: {error}")),
         }

@@ -113,11 +113,11 @@ cuda_tests! {
                 assert_eq!(values(&wrapped.call([&vector(1.0, 4, device)?])?)?, [2.0; 4]);
             }
             let old = std::mem::replace(&mut *memory.lock().unwrap(), allocate());
-            // SAFETY: its work is done.
+            // SAFETY: the work that uses the old allocation is done.
             assert_eq!(unsafe { sys::cudaFree(old as _) }.0, 0);
         }
         assert_eq!((wrapped.stats().invalidations, wrapped.stats().captures), (1, 2));
-        // SAFETY: nothing has used it.
+        // SAFETY: no call has used the last allocation, and `cudaFree` waits for its fill.
         assert_eq!(unsafe { sys::cudaFree(*memory.lock().unwrap() as _) }.0, 0);
         Ok(())
     }
@@ -133,7 +133,9 @@ cuda_tests! {
         assert!(add.stats().to_string().contains("disable_event_tracking"), "{}", add.stats());
         // SAFETY: the device has one stream.
         unsafe { device.as_cuda_device()?.disable_event_tracking() };
-        [1.0, 2.0, 3.0, 4.0, 5.0].into_iter().try_for_each(call)?;
+        for value in [1.0, 2.0, 3.0, 4.0, 5.0] {
+            call(value)?;
+        }
         assert_eq!(add.stats().graph_calls, 2);
         Ok(())
     }

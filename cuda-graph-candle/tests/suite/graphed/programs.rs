@@ -18,7 +18,7 @@ fn numbers((rows, columns): (usize, usize), start: usize, device: &Device) -> Re
     Tensor::from_iter(values, device)?.reshape((rows, columns))
 }
 
-/// Works on matrices, of which the last is `state`, and updates that in place.
+/// Runs the random function of `seed` on matrices. It also updates `state` in place.
 fn run(seed: u64, inputs: [&Tensor; 2], state: &Tensor, add: &AddTwice) -> Result<Vec<Tensor>> {
     let (mut random, device) = (Rng::with_seed(seed), state.device());
     let mut tensors = vec![

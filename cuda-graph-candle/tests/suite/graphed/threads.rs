@@ -24,7 +24,11 @@ cuda_tests! {
             (0..300).try_fold(y, |y, _| y + 0.0)
         })?;
         thread::scope(|scope| {
-            scope.spawn(|| (0..3).try_for_each(|_| scale.call([&vector(1.0, 4, device)?]).map(drop)).unwrap());
+            scope.spawn(|| {
+                for _ in 0..3 {
+                    scale.call([&vector(1.0, 4, device).unwrap()]).unwrap();
+                }
+            });
             in_third.recv()?;
             factor.store(5, Ordering::SeqCst);
             anyhow::Ok(scale.clear()?)

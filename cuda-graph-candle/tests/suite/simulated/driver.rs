@@ -14,7 +14,7 @@ const ANY_WAY: sys::cudaMemcpyKind = sys::cudaMemcpyKind::cudaMemcpyDefault;
 /// Calls one of the driver's functions that the simulator has.
 ///
 /// # Safety
-/// It takes up to four words, and these are right for it.
+/// The function takes up to four words, and these are right for it.
 unsafe fn driver(name: &CStr, [a, b, c, d]: [usize; 4]) -> u32 {
     type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> u32;
     let mut function = null_mut();

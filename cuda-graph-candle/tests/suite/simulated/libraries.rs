@@ -8,7 +8,7 @@ use cuda_graph::{Device, Kernel, Module};
 
 use super::{bodies, give};
 
-/// Its twin is in `twins.rs`.
+/// The kernel that the simulated cuBLAS launches. Its twin is in `twins.rs`.
 static PRODUCT: LazyLock<Kernel> = LazyLock::new(|| {
     let ptx = ".version 8.0\n.target sm_75\n.address_size 64\n\
                .visible .entry product(.param .align 8 .b8 words[136]) { ret; }";
@@ -39,10 +39,8 @@ unsafe fn generate(generator: &mut Generator, target: *mut f32, len: usize) -> u
         .random
         .get_or_insert(fastrand::Rng::with_seed(generator.seed));
     let numbers: Vec<f32> = (0..len).map(|_| random.f32()).collect();
-    let (source, up) = (
-        numbers.as_ptr().cast(),
-        sys::cudaMemcpyKind::cudaMemcpyHostToDevice,
-    );
+    let source = numbers.as_ptr().cast();
+    let up = sys::cudaMemcpyKind::cudaMemcpyHostToDevice;
     // SAFETY: the caller's promise. A copy from pageable memory takes its bytes at once.
     unsafe { sys::cudaMemcpyAsync(target.cast(), source, 4 * len, up, generator.stream) }.0
 }

@@ -120,7 +120,8 @@ pub fn install() {
     });
 }
 
-/// Its argument has four words for each matrix, then the sizes, the batch and the workspace. Columns are contiguous.
+/// The simulated cuBLAS's kernel. Its argument has four words for each matrix, then the sizes, the batch and the
+/// workspace. Columns are contiguous.
 fn product(k: &Launch<'_>) {
     let words: [u64; 17] = k.arg(0);
     let [.., rows, columns, inner, batch, workspace] = words;

@@ -65,11 +65,9 @@ fn generate(
 }
 
 fn compare_decoder(mut model: Decoder, device: &Device) -> Result<()> {
-    let sequences = [[19, 64], [5, 48]];
     compare(device, |step| {
-        sequences
-            .into_iter()
-            .try_for_each(|sizes| generate(&mut model, step, sizes, device))
+        generate(&mut model, step, [19, 64], device)?;
+        generate(&mut model, step, [5, 48], device)
     })
     .map(drop)
 }

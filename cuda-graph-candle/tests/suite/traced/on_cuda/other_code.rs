@@ -41,10 +41,8 @@ fn other_libraries_never_see_the_hooks() {
     ] {
         // SAFETY: the name is a C string, and `dladdr` fills in the zeroed struct with another.
         let file = unsafe {
-            let (symbol, mut place) = (
-                libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()),
-                std::mem::zeroed(),
-            );
+            let symbol = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+            let mut place = std::mem::zeroed();
             assert_ne!(libc::dladdr(symbol, &mut place), 0);
             CStr::from_ptr(place.dli_fname).to_string_lossy()
         };

@@ -69,7 +69,11 @@ cuda_tests! {
         thread::scope(|scope| {
             for thread in 0..4 {
                 let traced = &wrappers[thread % 2];
-                scope.spawn(move || (0..20).for_each(|call| check_call(traced, device, 20 * thread + call).unwrap()));
+                scope.spawn(move || {
+                    for call in 0..20 {
+                        check_call(traced, device, 20 * thread + call).unwrap();
+                    }
+                });
             }
         });
         assert!(wrappers.iter().all(|traced| traced.stats().graph_launches > 0));
