@@ -31,7 +31,7 @@ pub struct Stats {
     pub generated_launches: usize,
     /// The number of launches that are as candle made them, such as cuBLAS's, or all while a graph's kernels are compiled.
     pub left_launches: usize,
-    /// The number of generated launches that are not used, because they gave other bits or could not be compiled.
+    /// The number of generated launches that are not used, because they gave other bits, or could not be compiled or tried.
     pub rejected_launches: usize,
     /// Why some shapes got no graph, the last time that any did not.
     pub last_refusal: Option<NotGraphable>,

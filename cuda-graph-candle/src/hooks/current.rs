@@ -207,10 +207,10 @@ pub(super) unsafe fn record_quietly(
 pub(super) unsafe fn multiply(
     forward: Forward<'_>,
     addresses: [Address; 3],
-    describe: impl FnOnce() -> Option<(Product, Handle)>,
+    describe: impl Fn() -> Option<(Product, Handle)>,
 ) -> Status {
     // SAFETY: the caller's promise.
-    match with_call(|call| unsafe { call.multiply(describe(), addresses) }) {
+    match with_call(|call| unsafe { call.multiply(addresses, describe) }) {
         Some(true) => SUCCESS,
         _ => forward(),
     }

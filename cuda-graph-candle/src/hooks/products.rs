@@ -1,10 +1,7 @@
-//! Makes a wrapped call's matrix products, and remembers which kernels cuBLAS launches for each.
+//! Makes matrix products with a handle of the wrapper's, and remembers which kernels cuBLAS launches for each.
 //!
 //! Choosing them takes cuBLAS several times as long as a launch. So a product that is recorded is captured the first time
 //! that its arguments are seen, and afterwards its launches are only copied.
-//!
-//! All products get a handle and a workspace of the wrapper's. While work on other streams holds the workspaces of
-//! candle's handle, cuBLAS chooses other kernels, which add in another order.
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;

@@ -28,11 +28,19 @@ pub(super) struct Recorder {
     row_copies: RowCopies,
     /// The arguments of the latest launch that might be replaced, end to end.
     arguments: Vec<u8>,
-    /// Whether that launch is to be tried beside a better kernel.
-    needs_trial: bool,
+    /// Set if that launch has been declined for a trial.
+    trial: Option<Trial>,
     /// How many launches have had a better kernel since this was last taken.
     pub(super) replaced: u64,
     transfers: Transfers,
+}
+
+/// What must run once, with the guard closed, before a kernel of candle's can be replaced.
+enum Trial {
+    /// The launch, beside a better kernel.
+    Single,
+    /// This `copy2d`, whose elements have this size.
+    RowCopy(Kernel, usize),
 }
 
 impl Recorder {
@@ -46,7 +54,7 @@ impl Recorder {
             singles: Singles::new(*device),
             row_copies: RowCopies::new(&transfers),
             arguments: Vec::new(),
-            needs_trial: false,
+            trial: None,
             replaced: 0,
             transfers,
         })
@@ -133,12 +141,15 @@ impl Recorder {
             bytes.extend_from_slice(value);
         }
         if let Some(size) = listed.copies_rows_of() {
-            let copy = RowCopy::of(config, bytes, size);
-            match copy.filter(|_| self.row_copies.can_replace(kernel, size)) {
-                Some(copy) => self.row_copies.add_to(&mut self.chunk, copy),
-                None => self.chunk.push(kernel, config, [&bytes[..]]),
+            match (
+                RowCopy::of(config, bytes, size),
+                self.row_copies.verdict(kernel),
+            ) {
+                (Some(copy), Some(true)) => self.row_copies.add_to(&mut self.chunk, copy),
+                (Some(_), None) => self.trial = Some(Trial::RowCopy(kernel.clone(), size)),
+                _ => self.chunk.push(kernel, config, [&bytes[..]]),
             }
-            return true;
+            return self.trial.is_none();
         }
         match self.singles.advise(kernel, listed, config, bytes) {
             Advice::Keep => self.chunk.push(kernel, config, [&bytes[..]]),
@@ -150,19 +161,21 @@ impl Recorder {
                 );
                 self.replaced += 1;
             }
-            Advice::TryOut => self.needs_trial = true,
+            Advice::TryOut => self.trial = Some(Trial::Single),
         }
-        !self.needs_trial
+        self.trial.is_none()
     }
 
-    /// Tries a better kernel for the launch that has just been declined, if that was the reason.
+    /// Makes the trial for which a launch has just been declined, if that was the reason.
     ///
     /// # Safety
     /// If `is_sound`, all earlier work has been issued.
     pub(super) unsafe fn try_out(&mut self, stream: &Stream, is_sound: bool) {
-        if std::mem::take(&mut self.needs_trial) && is_sound {
+        match self.trial.take().filter(|_| is_sound) {
             // SAFETY: the caller's promise, and the program has asked for that launch.
-            unsafe { self.singles.try_out(&self.arguments, stream) };
+            Some(Trial::Single) => unsafe { self.singles.try_out(&self.arguments, stream) },
+            Some(Trial::RowCopy(kernel, size)) => self.row_copies.try_out(&kernel, size, stream),
+            None => {}
         }
     }
 

@@ -82,7 +82,7 @@ pub(super) fn relocate<const N: usize>(
                 pointers.extend(pointer(at, words));
             }
         }
-        KernelCall::new(old, pointers)
+        KernelCall::of(old.kernel, old.config, old.arguments, pointers)
     };
     Some(first.into_iter().zip(second).map(call).collect())
 }

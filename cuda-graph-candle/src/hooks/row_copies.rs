@@ -3,12 +3,15 @@
 //! `Tensor::cat` launches candle's `copy2d` once for each part. A stock decoder joins its cache and repeats its heads that
 //! way, so those copies are a third of its launches. They grow with each token, so they are also most of its patches.
 
+use std::ptr;
+
+use cuda_graph::sys::cudaMemcpyKind;
 use cuda_graph::{Kernel, LaunchConfig, Result, Stream};
 use rustc_hash::FxHashMap;
 
-use super::Address;
 use super::chunk::Chunk;
 use super::transfers::Transfers;
+use super::{Address, cuda};
 use crate::program::word_at;
 
 /// The length of `RowCopies` in `kernels/transfers.cu`, and the words of each copy there.
@@ -128,10 +131,17 @@ impl RowCopies {
         self.verdicts.clear();
     }
 
-    /// Whether ours can stand in for this `copy2d`, which a later release of candle may have changed.
-    pub(super) fn can_replace(&mut self, original: &Kernel, size: usize) -> bool {
-        let verdict = self.verdicts.entry(original.as_raw() as usize);
-        *verdict.or_insert_with(|| copies_rows(original, size).unwrap_or(false))
+    /// Whether our kernel can stand in for this `copy2d`, or `None` until that has been [tried](Self::try_out).
+    pub(super) fn verdict(&self, original: &Kernel) -> Option<bool> {
+        self.verdicts.get(&(original.as_raw() as usize)).copied()
+    }
+
+    /// Runs a `copy2d`, which a later release of candle may have changed, and waits for `stream`. After an error, such
+    /// as a full GPU, the next copy tries again.
+    pub(super) fn try_out(&mut self, original: &Kernel, size: usize, stream: &Stream) {
+        if let Ok(verdict) = copies_rows(original, size, stream) {
+            self.verdicts.insert(original.as_raw() as usize, verdict);
+        }
     }
 
     /// Adds `copy` to the last launch of `chunk` if it can run beside that, and otherwise adds a launch.
@@ -161,20 +171,41 @@ impl RowCopies {
     }
 }
 
-/// Tries a `copy2d` with four different sizes, on a stream of its own.
-fn copies_rows(original: &Kernel, size: usize) -> Result<bool> {
-    let stream = Stream::new(&original.device())?;
-    let bytes = Vec::from_iter(1..=u8::MAX);
-    let (source, mut target) = (stream.upload(&bytes)?, stream.upload(&[0u8; 255])?);
-    let arguments = (&source, &mut target, 2u32, 3u32, 4u32, 5u32);
-    // SAFETY: it is candle's kernel of that name, and whichever way it takes these sizes, the buffers are large enough.
-    unsafe { (stream.queue()).launch(original, LaunchConfig::new(1, 32), arguments) }?;
-    let mut expected = vec![0; bytes.len()];
+/// Whether `original` copies rows of elements of this `size` as expected, given four different sizes.
+fn copies_rows(original: &Kernel, size: usize, stream: &Stream) -> Result<bool> {
+    // The source and then the target. Each is large enough however the kernel takes its sizes.
+    const HALF: usize = 256;
+    let mut bytes: [u8; 2 * HALF] =
+        std::array::from_fn(|at| if at < HALF { at as u8 | 1 << 7 } else { 0 });
+    let mut expected = bytes;
     for row in 0..2 {
-        expected[5 * row * size..][..3 * size]
-            .copy_from_slice(&bytes[4 * row * size..][..3 * size]);
+        expected.copy_within(4 * row * size..(4 * row + 3) * size, HALF + 5 * row * size);
     }
-    Ok(stream.download(&target)? == expected)
+    let (raw, host, mut block) = (stream.as_raw(), bytes.as_mut_ptr().cast(), ptr::null_mut());
+    // SAFETY: both blocks have that many bytes, and a copy of pageable memory is done with it when it returns. The
+    // kernel is candle's of that name. The block comes from candle's pool, so that no other pool is left holding memory.
+    unsafe {
+        cuda!(cudaMallocAsync(&mut block, 2 * HALF, raw))?;
+        let copy = |to, from| {
+            cuda!(cudaMemcpyAsync(
+                to,
+                from,
+                2 * HALF,
+                cudaMemcpyKind::cudaMemcpyDefault,
+                raw
+            ))
+        };
+        let arguments = (block.addr(), block.addr() + HALF, 2u32, 3u32, 4u32, 5u32);
+        let ran = copy(block, host)
+            .and_then(|()| {
+                stream
+                    .queue()
+                    .launch(original, LaunchConfig::new(1, 32), arguments)
+            })
+            .and_then(|_| copy(host, block));
+        ran.and(cuda!(cudaFreeAsync(block, raw)))?;
+    }
+    Ok(bytes == expected)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ mod product;
 
 use std::sync::Arc;
 
-use cuda_graph::{Kernel, Launch, LaunchConfig};
+use cuda_graph::{Kernel, LaunchConfig};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use kernels::{ALL as ALL_TYPES, KnownKernel, Meaning};
@@ -114,10 +114,6 @@ impl Place {
 
 impl KernelCall {
     /// Takes the addresses at `pointers` out of a launch.
-    pub(crate) fn new(launch: Launch, pointers: Vec<Pointer>) -> Self {
-        Self::of(launch.kernel, launch.config, launch.arguments, pointers)
-    }
-
     pub(crate) fn of(
         kernel: Kernel,
         config: LaunchConfig,

@@ -166,13 +166,17 @@ impl<K: Hash + Eq> KeptGraphs<K> {
 
     /// Puts a better graph in the place of the one with this `number`, if that is still kept and the better one fits.
     pub(super) fn replace(&mut self, key: &K, number: u64, built: Built) {
-        let fits = self.bytes() + built.frozen.own_bytes() <= self.memory_limit;
-        if let Some(kept) = self.graphs.peek_mut(key)
-            && kept.facts.number == number
-            && fits
-        {
-            self.own_bytes =
-                self.own_bytes - kept.built.frozen.own_bytes() + built.frozen.own_bytes();
+        let arena_bytes = self.arena.bytes();
+        let Some(kept) = self
+            .graphs
+            .peek_mut(key)
+            .filter(|kept| kept.facts.number == number)
+        else {
+            return;
+        };
+        let own_bytes = self.own_bytes - kept.built.frozen.own_bytes() + built.frozen.own_bytes();
+        if own_bytes + arena_bytes <= self.memory_limit {
+            self.own_bytes = own_bytes;
             kept.built = built;
         }
     }

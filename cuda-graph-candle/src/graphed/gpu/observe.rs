@@ -21,6 +21,8 @@ use crate::{NotGraphable, cuda_error};
 pub(super) struct Observer {
     /// The tracer is `None` before the first call, and while a call has it.
     tracer: Option<Box<Tracer>>,
+    /// Whether the work of another thread's call may still be running.
+    pub(super) is_shared: bool,
     device: Device,
     stream: Arc<CudaStream>,
 }
@@ -37,6 +39,7 @@ impl Observer {
     pub(super) fn new(device: &Device, stream: &Arc<CudaStream>) -> Self {
         Self {
             tracer: None,
+            is_shared: false,
             device: device.clone(),
             stream: stream.clone(),
         }
@@ -68,8 +71,11 @@ impl Observer {
     ) -> Result<Observed> {
         let start = Instant::now();
         let tracer = (self.tracer.take()).unwrap_or_else(|| Tracer::new(self.stream.context()));
-        let call =
+        let mut call =
             Call::begin(tracer, self.stream.cu_stream() as usize, false).map_err(cuda_error)?;
+        if self.is_shared {
+            call.always_lend_workspace();
+        }
         let mut trace = None;
         let (result, ended) = hooks::run(call, || match way {
             Way::First | Way::Observed | Way::Guarded => {

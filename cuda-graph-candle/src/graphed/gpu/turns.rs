@@ -16,6 +16,8 @@ pub(super) struct Turns {
     current: Option<(ThreadId, BorrowedStream<'static>)>,
     /// Recorded after each call, since the thread may be gone when the next one needs to wait for it.
     call_ended: CudaEvent,
+    /// Whether calls have come from more than one thread.
+    pub(super) is_shared: bool,
     theirs: Arc<CudaStream>,
 }
 
@@ -28,6 +30,7 @@ impl Turns {
         Ok(Self {
             current: None,
             call_ended: theirs.context().new_event(None).map_err(cuda_error)?,
+            is_shared: false,
             theirs,
         })
     }
@@ -40,6 +43,7 @@ impl Turns {
             // SAFETY: `theirs` outlives the borrow, and has made its device current. The stream is this
             // thread's own, or the wrapper's contract keeps other threads off it.
             let stream = unsafe { Stream::borrow_raw(self.theirs.cu_stream().cast()) };
+            self.is_shared |= self.current.is_some();
             self.current = Some((thread, stream.map_err(cuda_error)?));
         }
         Ok(())

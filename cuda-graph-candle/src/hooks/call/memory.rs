@@ -84,9 +84,10 @@ impl Call {
         true
     }
 
-    /// Gives the heap's empty segments back when the GPU is full, and waits until others can have them.
+    /// Gives the workspace and the heap's empty segments back when the GPU is full, and waits until others can have them.
     pub(in crate::hooks) fn release_spare(&mut self) {
         self.flush();
+        self.give_up_workspace();
         self.context().run(|| {
             self.tracer.heap.release_spare(self.stream);
             self.stream.wait();

@@ -16,6 +16,7 @@ use super::stream::{Context, StreamName};
 use super::tracer::Tracer;
 use super::{Address, Handle};
 use crate::TracedStats;
+use products::Workspace;
 
 /// The GPU should start early, and then be fed with few launches. So the first chunk has the least operations, and
 /// each of the next has twice as many as the one before, up to the most.
@@ -43,7 +44,9 @@ pub(crate) struct Call {
     small_frees: Vec<Address>,
     /// Memory that is not the heap's is freed once the chunk's work has been issued.
     outside_frees: Vec<Address>,
-    workspace: Option<Address>,
+    workspace: Workspace,
+    /// Whether products that are not recorded use the workspace too.
+    always_lends_workspace: bool,
     /// Set once work has been lost.
     failure: Option<Error>,
     stats: TracedStats,
@@ -82,7 +85,8 @@ impl Call {
             chunk_length: LEAST_OPERATIONS,
             small_frees: Vec::new(),
             outside_frees: Vec::new(),
-            workspace: None,
+            workspace: Workspace::Untaken,
+            always_lends_workspace: false,
             failure: None,
             stats: TracedStats::default(),
         })
@@ -91,7 +95,7 @@ impl Call {
     /// Issues the rest of the work.
     pub(super) fn end(mut self) -> Ended {
         self.cut();
-        self.tracer.heap.free(self.workspace);
+        self.give_up_workspace();
         let ended = self
             .context()
             .run(|| self.tracer.heap.end_call(self.stream));

@@ -5,21 +5,45 @@ use crate::hooks::heap::{Life, Request};
 use crate::hooks::{Address, Handle};
 use crate::program::Product;
 
+/// The block of the heap that a call lends to cuBLAS.
+#[derive(Clone, Copy)]
+pub(super) enum Workspace {
+    Untaken,
+    Taken(Address),
+    /// Looking for room waits for the GPU, so a call that has found none does not look again.
+    GivenUp,
+}
+
 impl Call {
-    /// Says whether it has recorded or issued a matrix product, which comes with its stream. If not, all earlier work has
+    /// Keeps the bits of the call's products from depending on other streams. While their work holds the workspaces of
+    /// candle's handle, cuBLAS chooses other kernels, which add in another order.
+    pub(crate) fn always_lend_workspace(&mut self) {
+        self.always_lends_workspace = true;
+    }
+
+    /// Frees the workspace. The call's later products go to candle's handle.
+    pub(super) fn give_up_workspace(&mut self) {
+        if let Workspace::Taken(block) = self.workspace {
+            self.tracer.heap.free([block]);
+        }
+        self.workspace = Workspace::GivenUp;
+    }
+
+    /// Says whether it has recorded or issued a matrix product, which `describe` gives with its stream. If not, all earlier work has
     /// been issued.
     ///
     /// # Safety
     /// The program has asked for that product, with its matrices at these addresses.
     pub(in crate::hooks) unsafe fn multiply(
         &mut self,
-        product: Option<(Product, Handle)>,
         [a, b, c]: [Address; 3],
+        describe: impl Fn() -> Option<(Product, Handle)>,
     ) -> bool {
         if self.log.is_some() {
-            self.log_product(product, [a, b, c]);
+            self.log_product(describe(), [a, b, c]);
         }
-        let Some((product, stream)) = product else {
+        let is_ours = self.is_recording || self.always_lends_workspace;
+        let Some((product, stream)) = is_ours.then(describe).flatten() else {
             return self.count(false);
         };
         let Some(workspace) = self.workspace(stream) else {
@@ -42,15 +66,27 @@ impl Call {
         unsafe { products.issue(product, self.stream.raw(), addresses) }.is_ok()
     }
 
-    /// The block that the call's products use as their workspace. The first product on the call's own `stream` takes it.
+    /// The address of the workspace. The first product on the call's own `stream` takes it.
     fn workspace(&mut self, stream: Handle) -> Option<Address> {
-        if self.workspace.is_none() && self.is_own(stream) && !self.is_captured_by_others() {
-            if self.tracer.products.is_none() {
-                self.flush();
-            }
-            let bytes = self.tracer.set_up_products().ok()?.workspace_bytes();
-            self.workspace = self.take_block(Request::new(bytes, Life::Library));
+        if matches!(self.workspace, Workspace::Untaken)
+            && self.is_own(stream)
+            && !self.is_captured_by_others()
+        {
+            self.workspace = self
+                .take_workspace()
+                .map_or(Workspace::GivenUp, Workspace::Taken);
         }
-        self.workspace
+        match self.workspace {
+            Workspace::Taken(block) => Some(block),
+            Workspace::Untaken | Workspace::GivenUp => None,
+        }
+    }
+
+    fn take_workspace(&mut self) -> Option<Address> {
+        if self.tracer.products.is_none() {
+            self.flush();
+        }
+        let bytes = self.tracer.set_up_products().ok()?.workspace_bytes();
+        self.take_block(Request::new(bytes, Life::Library))
     }
 }

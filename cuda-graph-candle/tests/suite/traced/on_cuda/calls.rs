@@ -8,7 +8,7 @@ use cuda_graph_candle::{Options, Traced};
 
 use super::{count_up, recording};
 use crate::graphed::wrap;
-use crate::support::{bits, cuda_tests, gpu_tests, on_gpu, values, vector};
+use crate::support::{bits, cuda_tests, values, vector};
 
 cuda_tests! {
     fn a_repeated_call_is_all_graphs_and_only_what_changes_is_patched(device) {
@@ -42,28 +42,6 @@ cuda_tests! {
         }
         assert!(captured[0] > 0 && captured[3] == captured[9], "{captured:?}");
         assert!(traced.stats().graph_launches > 0);
-        Ok(())
-    }
-
-    fn the_copies_of_a_cat_share_a_launch_unless_one_needs_another(device) {
-        let (traced, x) = (recording(device)?, Tensor::arange(0f32, 12.0, device)?.reshape((3, 4))?);
-        let launches = |work: &dyn Fn() -> candle_core::Result<Tensor>| {
-            let before = traced.stats().kernels;
-            assert_eq!(bits(&traced.call(work)?)?, bits(&work()?)?);
-            anyhow::Ok(traced.stats().kernels - before)
-        };
-        assert_eq!(launches(&|| Tensor::cat(&[&x; 3], 1))?, 1);
-        assert_eq!(launches(&|| Tensor::cat(&[&x; 9], 1))?, 2);
-        assert_eq!(launches(&|| Tensor::cat(&[&x, &Tensor::cat(&[&x; 2], 1)?], 1))?, 2);
-        let overwrite = || {
-            let (target, other) = (Tensor::cat(&[&x; 2], 1)?, Tensor::cat(&[&x; 2], 1)?);
-            target.slice_set(&x, 1, 1)?;
-            target.slice_set(&x, 1, 2)?;
-            other.slice_set(&target, 1, 0)?;
-            target.slice_set(&x, 1, 3)?;
-            Tensor::cat(&[target, other], 1)
-        };
-        assert_eq!(launches(&overwrite)?, 6);
         Ok(())
     }
 
@@ -226,49 +204,4 @@ cuda_tests! {
         }
         Ok(())
     }
-}
-
-gpu_tests! {
-    fn a_cat_is_exact_for_every_type_width_and_alignment(device) {
-        let (traced, mut random) = (recording(device)?, fastrand::Rng::with_seed(1));
-        let all = Tensor::from_iter((0..3 << 20).map(|_| random.u8(..)), device)?;
-        for dtype in [DType::U8, DType::BF16, DType::F16, DType::F32, DType::U32, DType::I64, DType::F64] {
-            let all = all.to_dtype(dtype)?;
-            for round in 0..40 {
-                // The last round's copies are longer than the grid.
-                let (rows, most) = if round == 39 { (3000, 999) } else { (random.usize(1..9), 5) };
-                let step = 1 << random.u32(..if round == 39 { 1 } else { 5 });
-                let part = |_| {
-                    let (start, width) = (step * random.usize(..4), step * random.usize(most / 2..=most));
-                    all.narrow(0, start, rows * width)?.reshape((rows, width))
-                };
-                let parts = (0..2 + (round + 1) % 10).map(part).collect::<candle_core::Result<Vec<_>>>()?;
-                let cat = || Tensor::cat(&parts, 1);
-                assert!(bits(&traced.call(cat)?)? == bits(&cat()?)?, "{dtype:?}: {parts:?}");
-            }
-        }
-        let stats = traced.stats();
-        assert!(stats.kernels < 2 * stats.calls, "{stats}");
-        Ok(())
-    }
-}
-
-#[test]
-#[ignore = "needs the simulator, through `cargo xtask candle`"]
-fn simulated_copies_that_candle_has_changed_are_left_alone() {
-    on_gpu(|device| {
-        // This one adds 1 to each element.
-        cuda_graph_sim::register("copy2d_u32", |k| {
-            let [rows, width, from, to] = [2, 3, 4, 5].map(|at| u64::from(k.arg::<u32>(at)));
-            for (row, column) in (0..rows * width).map(|at| (at / width, at % width)) {
-                let value = k.get::<u32>(k.arg::<u64>(0) + 4 * (row * from + column));
-                k.set(k.arg::<u64>(1) + 4 * (row * to + column), value + 1);
-            }
-        });
-        let (traced, x) = (recording(device)?, Tensor::new(&[[1u32], [5]], device)?);
-        let joined = traced.call(|| Tensor::cat(&[&x; 2], 1))?;
-        assert_eq!(joined.to_vec2::<u32>()?, [[2, 2], [6, 6]]);
-        assert_eq!(traced.stats().kernels, 2);
-        Ok(())
-    });
 }

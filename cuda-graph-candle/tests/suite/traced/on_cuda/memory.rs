@@ -135,3 +135,23 @@ fn simulated_full_gpu_takes_spare_memory_from_every_heap_and_then_gives_candles_
         });
     });
 }
+
+#[test]
+#[ignore = "needs the simulator, through `cargo xtask candle`"]
+fn simulated_full_gpu_takes_the_workspace_back_and_does_not_wait_at_each_product() {
+    Child::simulated(Config::default().memory(128 << 20)).run(|| {
+        on_gpu(|device| {
+            let (traced, x) = (recording(device)?, vector(1.0, 9, device)?.reshape((3, 3))?);
+            let (product, _large) = traced.call(|| Ok((x.matmul(&x)?, mebibytes(100, device)?)))?;
+            assert_eq!(values(&product)?, [3.0; 9]);
+            let products = || (0..50).try_for_each(|_| x.matmul(&x).map(drop));
+            let (result, calls) = cuda_graph_sim::log_calls(|| traced.call(products));
+            let waits = calls
+                .iter()
+                .filter(|name| name.contains("Synchronize"))
+                .count();
+            assert!(waits <= 2, "{waits} waits");
+            Ok(result?)
+        });
+    });
+}

@@ -1,6 +1,7 @@
 //! `Traced` on a CUDA device.
 
 mod calls;
+mod copies;
 mod memory;
 mod models;
 mod other_code;
