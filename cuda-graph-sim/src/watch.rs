@@ -1,5 +1,6 @@
 //! Sees each CUDA call before it runs, and decides whether to fail it.
 
+use std::cell::Cell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cuda_graph_sys::cudaError_t;
@@ -15,6 +16,12 @@ const INFALLIBLE: [&str; 3] = [
 
 /// One for each scope that is open, the innermost last.
 static WATCHES: Mutex<Vec<Watch>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// Whether this thread has run a test, and has given up its turn. Its thread-local destructors may still call
+    /// CUDA, while the next test watches.
+    pub(crate) static TURN_IS_OVER: Cell<bool> = const { Cell::new(false) };
+}
 
 #[derive(Default)]
 pub(crate) struct Watch {
@@ -54,6 +61,9 @@ pub(crate) fn watches() -> MutexGuard<'static, Vec<Watch>> {
 }
 
 pub(crate) fn observe(name: &'static str) -> Option<cudaError_t> {
+    if TURN_IS_OVER.get() {
+        return None;
+    }
     let answer = watches()
         .iter_mut()
         .fold(None, |answer, watch| watch.see(name).or(answer));

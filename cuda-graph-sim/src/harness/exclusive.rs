@@ -8,6 +8,7 @@ use super::backend::{is_simulated, reseed, seed, seed_from_environment};
 use super::child;
 use crate::Violation;
 use crate::model::Lock;
+use crate::watch::TURN_IS_OVER;
 
 static TURN: Mutex<()> = Mutex::new(());
 
@@ -18,7 +19,9 @@ thread_local! {
 /// Runs a test's `body` while no other thread is in such a call, so that the test has the process's
 /// CUDA state to itself. On the simulator, it then runs all work that is still pending.
 ///
-/// Calls may nest on one thread. Threads that `body` starts must not call this.
+/// Calls may nest on one thread. Threads that `body` starts must not call this. What the calling
+/// thread does afterwards, as its thread-local destructors run, is not counted, logged or failed by
+/// another thread's test.
 ///
 /// # Panics
 /// On the simulator, if there was any [`Violation`], or if a device was lost outside a
@@ -33,8 +36,10 @@ pub fn exclusive<R>(body: impl FnOnce() -> R) -> R {
     reseed(seed_from_environment());
     let faults_before = simulated.then(lost_devices);
     HAS_TURN.set(true);
+    TURN_IS_OVER.set(false);
     let result = panic::catch_unwind(AssertUnwindSafe(body));
     HAS_TURN.set(false);
+    TURN_IS_OVER.set(true);
 
     let mut complaints: Vec<_> = take_violations().iter().map(Violation::to_string).collect();
     if !child::is_child() && faults_before.is_some_and(|before| lost_devices() > before) {

@@ -1,6 +1,8 @@
 //! Streams that are borrowed, adopted, released, or a thread's own.
 
 use std::ptr::null_mut;
+use std::sync::mpsc;
+use std::thread;
 
 use cuda_graph::prelude::*;
 use cuda_graph::{ErrorKind, PoolOptions, Priority, sys};
@@ -233,6 +235,26 @@ fn a_thread_waits_for_its_own_stream_as_it_ends() {
             })
         });
         assert_eq!(count(&log, "cudaStreamSynchronize"), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_wait_of_an_earlier_tests_thread_is_not_counted() {
+    let ((passed, has_passed), (end, may_end)) = (mpsc::channel(), mpsc::channel::<()>());
+    let earlier = thread::spawn(move || {
+        test(|rig| Stream::per_thread(&rig.device).map(drop));
+        passed.send(()).unwrap();
+        let _ = may_end.recv();
+    });
+    has_passed.recv().unwrap();
+    test(|_| {
+        let log = calls(|| {
+            drop(end);
+            earlier.join().unwrap();
+            Ok(())
+        });
+        assert_eq!(count(&log, "cudaStreamSynchronize"), 0);
         Ok(())
     });
 }
