@@ -175,7 +175,7 @@ impl Device {
         self.usable()?;
         self.check_steps_for_wait(Awaitable::Device)?;
         let points = self.latest_points();
-        self.run_relaxed(|| points.iter().try_for_each(super::Point::wait))?;
+        self.run_relaxed(|| super::Point::wait_all(&points))?;
         self.report_changed_inputs()?;
         self.0.panics.report_to_device(&points)
     }

@@ -50,6 +50,10 @@ impl ResourceUse<'_> {
     pub(crate) fn address(&self) -> usize {
         self.resource.address + self.span.start
     }
+
+    pub(crate) fn addresses(&self) -> Span {
+        Span::new(self.address(), self.span.len())
+    }
 }
 
 impl<'a> SharedUse<'a> {

@@ -366,7 +366,7 @@ impl PendingRelease {
             return Ok(true);
         };
         if wait {
-            points.iter().try_for_each(Point::wait)?;
+            Point::wait_all(points)?;
         }
         Point::poll_all(points)
     }

@@ -382,7 +382,12 @@ impl Point {
             .try_fold(true, |all, point| Ok(point.poll()? && all))
     }
 
-    /// Blocks until it has passed.
+    /// Blocks until every point has passed.
+    pub(crate) fn wait_all(points: &[Self]) -> Result<()> {
+        points.iter().try_for_each(Self::wait)
+    }
+
+    /// Blocks until the point has passed.
     pub(crate) fn wait(&self) -> Result<()> {
         let Some((seq, mark)) = self.line.mark_for(self.seq)? else {
             return Ok(());

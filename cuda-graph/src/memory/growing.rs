@@ -141,7 +141,7 @@ impl<T: Pod> GrowingBuffer<T> {
         if !self.is_asleep() {
             let work = device.begin_sleep(&self.resource)?;
             let saved = device
-                .run(|| work.iter().try_for_each(Point::wait))
+                .run(|| Point::wait_all(&work))
                 .and_then(|()| match contents {
                     Contents::Keep => self.save(),
                     Contents::Discard => Ok(()),

@@ -66,7 +66,7 @@ impl GuardedMemory {
     fn has_finished(&self, points: Points, wait: bool) -> Result<bool> {
         let is_done = self.resource.device.run(|| {
             if wait {
-                points.iter().try_for_each(Point::wait).map(|()| true)
+                Point::wait_all(&points).map(|()| true)
             } else {
                 Point::poll_all(&points)
             }

@@ -245,7 +245,7 @@ impl<T: Pod> PinnedBuffer<T> {
             );
         }
         let work = device.unfinished_work(resource.slot, Span::ALL);
-        device.run(|| work.iter().try_for_each(Point::wait))?;
+        device.run(|| Point::wait_all(&work))?;
         let lender = lock(&registration.0)
             .unpin()?
             .expect("it was there a moment ago");

@@ -70,7 +70,7 @@ impl MemoryPool {
         };
         let work = device.run(|| device.work_before_host(resource, Access::Write))?;
         let exported: sys::cudaMemPoolPtrExportData = device.run_relaxed(|| {
-            work.iter().try_for_each(Point::wait)?;
+            Point::wait_all(&work)?;
             // SAFETY: the address is that of a live allocation, and the output is a valid place.
             out(|data| unsafe {
                 cuda!(cudaMemPoolExportPointer(

@@ -270,15 +270,22 @@ pub(crate) unsafe fn set_attributes(
     if config.attributes.is_plain() && function.raw_attributes.is_empty() {
         return Ok(());
     }
-    launch_attributes(&config.attributes, function.device, op.l2_span(address))?
-        .into_iter()
-        .chain(function.raw_attributes.iter().map(as_attribute))
+    let of_config = launch_attributes(&config.attributes, function.device, op.l2_span(address))?;
+    let raw = function.raw_attributes.iter().map(as_attribute);
+    for attribute in of_config.into_iter().chain(raw) {
         // SAFETY: the caller's promise.
-        .try_for_each(|attribute| unsafe {
-            cuda!(cudaGraphKernelNodeSetAttribute(
-                node.0,
-                attribute.id,
-                &attribute.val
-            ))
-        })
+        unsafe { set_attribute(node, attribute) }?;
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `node` is a live kernel node, and no other thread uses its graph.
+pub(crate) unsafe fn set_attribute(
+    node: RawNode,
+    attribute: sys::cudaLaunchAttribute,
+) -> Result<()> {
+    let (id, value) = (attribute.id, &attribute.val);
+    // SAFETY: the caller's promise.
+    unsafe { cuda!(cudaGraphKernelNodeSetAttribute(node.0, id, value)) }
 }

@@ -109,10 +109,7 @@ impl UndeclaredBuffers {
     /// A collector for which the real buffers among `args` are declared.
     pub(crate) fn beside<'a>(device: Device, args: impl IntoIterator<Item = &'a Arg<'a>>) -> Self {
         let uses = args.into_iter().filter_map(Arg::as_use);
-        Self::new(
-            device,
-            uses.map(|one| (Span::new(one.address(), one.span.len()), one.access)),
-        )
+        Self::new(device, uses.map(|one| (one.addresses(), one.access)))
     }
 
     /// Looks at what was read from other code's nodes. Fails if they certainly write what was declared as read.
@@ -126,7 +123,7 @@ impl UndeclaredBuffers {
         for fact in facts.clone() {
             if let &Fact::Writes(address) = fact
                 && self.is_known(address)
-                && !self.known.conflicts(Span::new(address, 1), Access::Read)
+                && !self.known.writes_byte(address)
             {
                 let what = Resource::exposed_at(address)
                     .map_or("a buffer".into(), |resource| resource.describe());

@@ -26,7 +26,7 @@ mod watch;
 
 pub(crate) use action::{Action, ConditionalKind, ForeignGraph, Op};
 pub(crate) use arg::{Arg, ValueBytes, given, positions_of, regions};
-pub(crate) use as_node::{NodeParams, set_attributes, with_params};
+pub(crate) use as_node::{NodeParams, set_attribute, set_attributes, with_params};
 pub(crate) use by_address::{UndeclaredBuffers, may_hold_address, words_among};
 pub(crate) use host::{HostCall, HostFn};
 pub use kernel_args::{

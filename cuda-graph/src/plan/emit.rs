@@ -12,7 +12,9 @@ use crate::device::Event;
 use crate::error::Result;
 use crate::kernel::{Builtin, Kernel, LaunchConfig, as_attribute};
 use crate::memory::Region;
-use crate::op::{Action, ConditionalKind, InputWatch, NodeParams, Op, set_attributes, with_params};
+use crate::op::{
+    Action, ConditionalKind, InputWatch, NodeParams, Op, set_attribute, set_attributes, with_params,
+};
 use crate::raw::{RawNode, node_type};
 use crate::runtime::{Owned, RawHandle, cuda, out};
 
@@ -282,12 +284,7 @@ impl NodeHandles {
                 }
                 if !is_watched {
                     if let (Action::Kernel(..), Some(window)) = (op.action, &plan.stream_window) {
-                        let window = as_attribute(window);
-                        cuda!(cudaGraphKernelNodeSetAttribute(
-                            node.0,
-                            window.id,
-                            &window.val
-                        ))?;
+                        set_attribute(node, as_attribute(window))?;
                     }
                     set_attributes(node, op, &|region| plan.address(region, &self.conditions))?;
                 }

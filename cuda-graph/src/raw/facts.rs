@@ -173,8 +173,7 @@ impl FactFinder {
     }
 
     fn is_allocated(&self, address: usize) -> bool {
-        let byte = Span::new(address.min(usize::MAX - 1), 1);
-        self.allocated.conflicts(byte, Access::Read)
+        self.allocated.writes_byte(address)
     }
 }
 
@@ -199,8 +198,11 @@ pub(crate) fn left_allocated<N: Copy>(facts: &[(N, Fact)]) -> Vec<(N, Span)> {
 /// The bytes that allocation nodes take. Those that CUDA uses again within the graph count once.
 pub(crate) fn allocated_bytes<N>(facts: &[(N, Fact)]) -> usize {
     let spans = facts.iter().filter_map(|(_, fact)| match *fact {
-        Fact::Allocates(span) => Some((span, Access::Write)),
+        Fact::Allocates(span) => Some(span),
         _ => None,
     });
-    Usage::of(spans).iter().map(|(span, _)| span.len()).sum()
+    Usage::writing(spans)
+        .iter()
+        .map(|(span, _)| span.len())
+        .sum()
 }

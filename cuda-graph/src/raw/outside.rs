@@ -6,7 +6,7 @@ use super::{Fact, Finding, FindingKind};
 use crate::device::Allocation;
 use crate::error::Result;
 use crate::node_id::NodeId;
-use crate::track::{Access, Span, Usage};
+use crate::track::{Span, Usage};
 
 /// The allocations that a graph points at and does not keep alive, each with its first node.
 #[derive(Default)]
@@ -15,13 +15,13 @@ pub(crate) struct OutsideAllocations(Vec<(NodeId, Allocation)>);
 impl OutsideAllocations {
     /// `owned` gives the addresses that the graph keeps alive.
     pub(crate) fn of(facts: &[(NodeId, Fact)], owned: impl Iterator<Item = Span>) -> Self {
-        let owned = Usage::of(owned.map(|span| (span, Access::Write)));
+        let owned = Usage::writing(owned);
         let mut seen = FxHashSet::default();
         let outside = facts.iter().filter_map(|&(node, fact)| match fact {
             Fact::PointsInto {
                 address,
                 allocation,
-            } if !owned.conflicts(Span::new(address, 1), Access::Read) => Some((node, allocation)),
+            } if !owned.writes_byte(address) => Some((node, allocation)),
             _ => None,
         });
         Self(outside.filter(|(_, one)| seen.insert(one.id)).collect())

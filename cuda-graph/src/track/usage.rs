@@ -93,6 +93,11 @@ impl Usage {
         usage
     }
 
+    /// The usage that writes all of `spans`, which also serves as a plain set of bytes.
+    pub(crate) fn writing(spans: impl IntoIterator<Item = Span>) -> Self {
+        Self::of(spans.into_iter().map(|span| (span, Access::Write)))
+    }
+
     /// Adds a use, and says whether that changed anything.
     pub(crate) fn add(&mut self, span: Span, access: Access) -> bool {
         let spans = match access {
@@ -125,6 +130,11 @@ impl Usage {
         } else {
             Access::Write
         }
+    }
+
+    /// Whether the byte `at` is written. Any number may be asked about.
+    pub(crate) fn writes_byte(&self, at: usize) -> bool {
+        self.conflicts(Span::new(at.min(usize::MAX - 1), 1), Access::Read)
     }
 
     pub(crate) fn conflicts_with(&self, other: &Self) -> bool {

@@ -146,7 +146,7 @@ fn capture_again(
     check_same_work(first, &nodes)?;
 
     let lent = |(one, (second_start, _)): (&ResourceUse<'_>, _)| LentBuffer {
-        span: Span::new(one.address(), one.span.len()),
+        span: one.addresses(),
         second_start,
         access: one.access,
     };

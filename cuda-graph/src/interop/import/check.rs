@@ -16,7 +16,7 @@ use crate::plan::{NodeHandles, Plan};
 use crate::queue::issue_foreign;
 use crate::raw::{Fact, ForeignWork, RawNode};
 use crate::runtime::{Owned, copying, cuda, retry_once};
-use crate::track::{Access, Span, Usage};
+use crate::track::{Span, Usage};
 
 /// Fails if `overlapped` can give other results than `in_order`. Both are plans of the captured `nodes`.
 pub(super) fn check_overlap(
@@ -27,12 +27,12 @@ pub(super) fn check_overlap(
     buffers: &[Arg<'_>],
 ) -> Result<()> {
     let declared = buffers.iter().filter_map(Arg::as_use);
-    let declared = declared.map(|one| Span::new(one.address(), one.span.len()));
+    let declared = declared.map(|one| one.addresses());
     let outside = overlapped.facts.iter().filter_map(|(_, fact)| match fact {
         Fact::PointsInto { allocation, .. } => Some(allocation.span()),
         _ => None,
     });
-    let addresses = Usage::of(declared.chain(outside).map(|span| (span, Access::Write)));
+    let addresses = Usage::writing(declared.chain(outside));
     let is_planned = |node: &&CapturedNode| {
         matches!(
             node.work,

@@ -9,7 +9,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::raw::{ForeignWork, WORD};
 use crate::runtime::{cuda, out};
-use crate::track::{Access, Span, Usage};
+use crate::track::{Span, Usage};
 
 /// How many bytes are searched for addresses where their length is unknown, or where reading them makes pages move.
 const SEARCHED: usize = 4096;
@@ -93,9 +93,8 @@ pub(super) fn check_for_stored_addresses(
     let buffers = (last.buffers.iter())
         .filter(|buffer| buffer.second_start != buffer.span.start)
         .map(|buffer| Span::new(buffer.second_start, buffer.span.len()));
-    let moved = Usage::of(temporaries.chain(buffers).map(|span| (span, Access::Write)));
-    let has_moved =
-        |word: usize| moved.conflicts(Span::new(word.min(usize::MAX - 1), 1), Access::Read);
+    let moved = Usage::writing(temporaries.chain(buffers));
+    let has_moved = |word| moved.writes_byte(word);
     let mut searched = FxHashSet::default();
     for (node, pointers) in captures.first.iter().zip(&memory.pointers) {
         let sources = match node.work {
