@@ -1,20 +1,18 @@
 //! Capturing a closure again and again, so that everything that can move has other addresses than the first time.
 
-use std::collections::BTreeMap;
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use cuda_graph_sys::{self as sys, CUgraph_st};
-use rustc_hash::FxHashMap;
 
+use super::decoys::{Decoys, holes_within, low_bits_differ};
 use super::node::{CapturedNode, GRANULE};
 use super::order::order_of;
 use super::read::read_capture;
-use crate::device::{MemoryKind, ResourceUse, Timeline};
+use crate::device::{ResourceUse, Timeline};
 use crate::error::{Result, bail};
 use crate::raw::{ForeignKernel, ForeignWork};
 use crate::record::{CaptureRules, ForeignCall, StreamCapture};
-use crate::runtime::{Owned, cuda, out};
+use crate::runtime::Owned;
 use crate::track::{Access, Reachability, Span};
 
 /// Each later capture moves the temporaries a granule further, so two are nearly always enough.
@@ -46,12 +44,6 @@ impl Captures {
             .last()
             .expect("the closure is captured at least twice")
     }
-}
-
-/// Whether two words differ in their low 16 bits. If they do not, those bits may be a small field of a struct, and
-/// the rest padding that still holds most of an old address.
-pub(super) fn low_bits_differ(a: usize, b: usize) -> bool {
-    a as u16 != b as u16
 }
 
 /// A declared buffer, as the closure was given it.
@@ -123,26 +115,24 @@ fn capture_again(
     let device = line.device();
     let mut moved: Vec<_> = uses.iter().map(|one| (0, one.span.len())).collect();
     // CUDA gives two graphs that are both alive different addresses for their allocations.
-    let (mut decoys, holes) = (
-        Decoys::default(),
-        holes_within(first, order, device.properties().totalGlobalMem),
-    );
+    let (mut decoys, mut decoy_nodes) = (Decoys::default(), [0, 0]);
+    let holes = holes_within(first, order, device.properties().totalGlobalMem);
     let again = StreamCapture::of_foreign(line, rules, |raw| {
         device.run(|| {
             if shift > 0 {
                 decoys.shift(shift, uses, &holes, raw)?;
             }
             for (one, (address, _)) in uses.iter().zip(&mut moved) {
-                *address = decoys.stand_in_for(one, raw)?;
+                *address = decoys.address_for(one, raw)?;
             }
             decoys.leave_holes(&holes, raw)
         })?;
         call(raw, &moved)?;
-        device.run(|| free_all(&decoys.live, raw))
+        decoy_nodes = device.run(|| decoys.free(raw))?;
+        Ok(())
     })?;
-    let own_nodes = [decoys.nodes_before, decoys.live.len()];
     // SAFETY: the graph is ours alone.
-    let nodes = device.run_relaxed(|| unsafe { read_capture(device, again.raw(), own_nodes) })?;
+    let nodes = device.run_relaxed(|| unsafe { read_capture(device, again.raw(), decoy_nodes) })?;
     check_same_work(first, &nodes)?;
 
     let lent = |(one, (second_start, _)): (&ResourceUse<'_>, _)| LentBuffer {
@@ -154,153 +144,6 @@ fn capture_again(
         nodes,
         buffers: uses.iter().zip(moved).map(lent).collect(),
     })
-}
-
-/// Allocations that the library adds to a later capture. That is never launched, so they take addresses and
-/// no memory.
-#[derive(Default)]
-struct Decoys {
-    live: Vec<*mut c_void>,
-    /// How many nodes come before the closure's.
-    nodes_before: usize,
-}
-
-impl Decoys {
-    fn allocate(&mut self, bytes: usize, stream: sys::cudaStream_t) -> Result<*mut c_void> {
-        self.nodes_before += 1;
-        // SAFETY: the stream is live, and the output is a valid place.
-        out(|address| unsafe { cuda!(cudaMallocAsync(address, bytes, stream)) })
-    }
-
-    /// Moves all later decoys and holes on by so many bytes.
-    ///
-    /// An allocation that fits in none of the graph's free ranges may start a new one, which is aligned whatever came
-    /// before. So this first leaves one free range with room for them all.
-    fn shift(
-        &mut self,
-        bytes: usize,
-        buffers: &[ResourceUse<'_>],
-        holes: &BTreeMap<usize, usize>,
-        stream: sys::cudaStream_t,
-    ) -> Result<()> {
-        let stand_ins: usize = buffers.iter().filter_map(stand_in_size).sum();
-        let holes: usize = holes
-            .iter()
-            .map(|(size, count)| (size + GRANULE) * count)
-            .sum();
-        let room = self.allocate(bytes + stand_ins + holes, stream)?;
-        self.nodes_before += 1;
-        free_all(&[room], stream)?;
-        let gap = self.allocate(bytes, stream)?;
-        self.live.push(gap);
-        Ok(())
-    }
-
-    /// Another address for a buffer, with the same alignment and other low bits.
-    fn stand_in_for(
-        &mut self,
-        buffer: &ResourceUse<'_>,
-        stream: sys::cudaStream_t,
-    ) -> Result<usize> {
-        let Some(bytes) = stand_in_size(buffer) else {
-            return Ok(buffer.address());
-        };
-        let decoy = self.allocate(bytes, stream)?;
-        self.live.push(decoy);
-        let address = decoy.addr() + buffer.address().wrapping_sub(decoy.addr()) % GRANULE;
-        if low_bits_differ(address, buffer.address()) {
-            Ok(address)
-        } else {
-            Ok(address + GRANULE)
-        }
-    }
-
-    /// Leaves free ranges of these sizes, with gaps between them, for the closure's allocations to fall into.
-    ///
-    /// CUDA would put those end to end, as it did the first time. A pointer to the start of one could then not be
-    /// told from a pointer just past the end of another.
-    fn leave_holes(
-        &mut self,
-        counts: &BTreeMap<usize, usize>,
-        stream: sys::cudaStream_t,
-    ) -> Result<()> {
-        let mut holes = Vec::new();
-        for (&bytes, &count) in counts {
-            for _ in 0..count {
-                holes.push(self.allocate(bytes, stream)?);
-                let gap = self.allocate(1, stream)?;
-                self.live.push(gap);
-            }
-        }
-        self.nodes_before += holes.len();
-        free_all(&holes, stream)
-    }
-}
-
-/// Returns `None` for a buffer that keeps its address. Host memory does, since a copy must know which kind it is
-/// given, and so does a buffer that can still grow, which may span more than the device has.
-fn stand_in_size(buffer: &ResourceUse<'_>) -> Option<usize> {
-    let resource = buffer.resource;
-    let stays = resource.kind != MemoryKind::Device
-        || resource.usable_and_held().0 < resource.bytes
-        || buffer.span.is_empty();
-    // The padding leaves room to choose its low bits, and keeps its end from being the start of something else.
-    (!stays).then(|| buffer.span.len().next_multiple_of(GRANULE) + 3 * GRANULE)
-}
-
-fn free_all(decoys: &[*mut c_void], stream: sys::cudaStream_t) -> Result<()> {
-    // SAFETY: each was allocated in the stream's capture, and is freed once.
-    (decoys.iter()).try_for_each(|&decoy| unsafe { cuda!(cudaFreeAsync(decoy, stream)) })
-}
-
-/// Holes for the capture's allocations, on a device with so much `memory`.
-///
-/// One that fits its allocation exactly leaves no room for a neighbour. But all graphs together may span only about
-/// twice the device's memory, so allocations of very many sizes share holes of a few.
-fn holes_within(
-    nodes: &[CapturedNode],
-    order: &Reachability,
-    memory: usize,
-) -> BTreeMap<usize, usize> {
-    let total = |holes: &BTreeMap<usize, usize>| -> usize {
-        holes.iter().map(|(size, count)| size * count).sum()
-    };
-    let exact = holes_for(nodes, order, |bytes| bytes);
-    if total(&exact) <= memory / 4 {
-        return exact;
-    }
-    let shared = holes_for(nodes, order, |bytes| bytes.next_power_of_two().min(memory));
-    std::cmp::min_by_key(exact, shared, total)
-}
-
-/// For each size of hole, how many the capture's allocations can fill at once.
-fn holes_for(
-    nodes: &[CapturedNode],
-    order: &Reachability,
-    hole_for: impl Fn(usize) -> usize,
-) -> BTreeMap<usize, usize> {
-    let mut holes = BTreeMap::new();
-    let (mut sizes, mut vacant) = (FxHashMap::default(), FxHashMap::<usize, usize>::default());
-    for node in nodes {
-        match node.work {
-            ForeignWork::Allocate { bytes, .. } => {
-                let size = hole_for(bytes).next_multiple_of(GRANULE);
-                sizes.insert(node.word(0), size);
-                match vacant.get_mut(&size) {
-                    Some(count @ 1..) => *count -= 1,
-                    _ => *holes.entry(size).or_default() += 1,
-                }
-            }
-            // With branches, CUDA may be unable to give a freed range to the next allocation.
-            ForeignWork::Free if order.chains() == 1 => {
-                if let Some(size) = sizes.remove(&node.word(0)) {
-                    *vacant.entry(size).or_default() += 1;
-                }
-            }
-            _ => {}
-        }
-    }
-    holes
 }
 
 fn check_same_work(first: &[CapturedNode], again: &[CapturedNode]) -> Result<()> {

@@ -1,18 +1,11 @@
-//! The host memory that a capture's nodes point at.
+//! Telling which kind of host memory an address lies in, if any.
 
 use cuda_graph_sys::{self as sys, cudaMemoryType};
-use rustc_hash::FxHashSet;
 
-use super::capture::Captures;
-use super::pointers::{CapturedMemory, Memory};
 use crate::device::Device;
 use crate::error::Result;
-use crate::raw::{ForeignWork, WORD};
 use crate::runtime::{cuda, out};
-use crate::track::{Span, Usage};
-
-/// How many bytes are searched for addresses where their length is unknown, or where reading them makes pages move.
-const SEARCHED: usize = 4096;
+use crate::track::Span;
 
 /// The plain host memory that kernels can use. That is none, except on a GH200 or with HMM.
 #[derive(Default)]
@@ -72,66 +65,9 @@ fn attributes(address: usize) -> Result<sys::cudaPointerAttributes> {
 }
 
 /// Whether `address` is in pinned or managed memory that the host may read even while kernels run.
-fn is_readable(device: Device, address: usize) -> Result<bool> {
+pub(super) fn is_readable(device: Device, address: usize) -> Result<bool> {
     let found = attributes(address)?;
     let is_managed = found.type_ == cudaMemoryType::cudaMemoryTypeManaged;
     Ok(found.hostPointer.addr() == address
         && (!is_managed || device.properties().concurrentManagedAccess != 0))
-}
-
-/// Refuses a node that reads addresses which are about to change from pinned or managed memory, where the closure
-/// has stored them. Callers of batched cuBLAS do that.
-pub(super) fn check_for_stored_addresses(
-    device: Device,
-    captures: &Captures,
-    memory: &CapturedMemory,
-) -> Result<()> {
-    // Host memory holds the addresses of the capture for which the closure ran last.
-    let last = captures.last();
-    let temporaries = (memory.temporaries.iter())
-        .map(|one| Span::new(last.nodes[one.allocated_by].word(0), one.bytes));
-    let buffers = (last.buffers.iter())
-        .filter(|buffer| buffer.second_start != buffer.span.start)
-        .map(|buffer| Span::new(buffer.second_start, buffer.span.len()));
-    let moved = Usage::writing(temporaries.chain(buffers));
-    let has_moved = |word| moved.writes_byte(word);
-    let mut searched = FxHashSet::default();
-    for (node, pointers) in captures.first.iter().zip(&memory.pointers) {
-        let sources = match node.work {
-            ForeignWork::Kernel(_) => &pointers[..],
-            ForeignWork::Copy(_) => &pointers[..1],
-            _ => continue,
-        };
-        for source in sources.iter().filter(|source| !source.moved) {
-            let start = node.word(source.at);
-            let end = match source.memory {
-                Memory::Buffer(buffer) => last.buffers[buffer].span.end,
-                Memory::Outside(span) => span.end,
-                Memory::Temporary(_) | Memory::Pageable => continue,
-            };
-            let bytes = match node.extents().first() {
-                Some(&copied) if is_on_host(start)? => copied,
-                Some(&copied) => copied.min(SEARCHED),
-                None => (end - start).min(SEARCHED),
-            };
-            if bytes < WORD
-                || !searched.insert((start, bytes))
-                || !is_readable(device, start)?
-                || !is_readable(device, start + bytes - 1)?
-            {
-                continue;
-            }
-            let words = start as *const [u8; WORD];
-            // SAFETY: the bytes lie in a live allocation that the host may read. The read is volatile, since
-            // earlier work on the GPU may still be writing them.
-            let word = |at| usize::from_ne_bytes(unsafe { words.add(at).read_volatile() });
-            if (0..bytes / WORD).map(word).any(has_moved) {
-                return Err(node.refusal(
-                    "it reads the address of a temporary or of a declared buffer from host memory, and only \
-                     addresses in a node's arguments can be followed. Have a kernel store the address",
-                ));
-            }
-        }
-    }
-    Ok(())
 }

@@ -4,11 +4,12 @@
 //! uses, and issues the nodes again to a `Recorder`, which infers their edges and places their temporaries as it
 //! does for any recording. The steps, one to a file:
 //!
-//! 1. `capture` runs the closure at least twice. After the first time, every temporary and buffer has another address.
+//! 1. `capture` runs the closure at least twice. After the first time, `decoys` give every temporary and buffer
+//!    another address.
 //! 2. `read` copies each node out of CUDA as a `CapturedNode`.
 //! 3. `pointers` compares the captures. A word that moved with some memory is a pointer into it. A word that stayed is
-//!    a number, or points at memory that the closure holds itself, such as a model's weights. `host_memory` looks at
-//!    what such words point at on the host.
+//!    a number, or points at memory that the closure holds itself, such as a model's weights. `host_memory` tells
+//!    what such words point at on the host, and `stored_addresses` searches there.
 //! 4. `order` says which nodes the capture kept in order, and `dependencies` which of those orders must stay.
 //! 5. `translate` records the nodes.
 //! 6. If asked to, `check` runs them in other orders, and compares the `contents` of their memory.
@@ -28,6 +29,7 @@
 mod capture;
 mod check;
 mod contents;
+mod decoys;
 mod dependencies;
 mod host_memory;
 mod import;
@@ -37,6 +39,7 @@ mod order;
 mod pointers;
 mod read;
 mod report;
+mod stored_addresses;
 mod translate;
 
 pub use import::ImportOptions;

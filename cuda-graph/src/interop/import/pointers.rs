@@ -9,9 +9,11 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::ImportOptions;
-use super::capture::{Captures, LaterCapture, LentBuffer, low_bits_differ};
-use super::host_memory::{PageableMemory, check_for_stored_addresses, was_on_the_stack};
+use super::capture::{Captures, LaterCapture, LentBuffer};
+use super::decoys::low_bits_differ;
+use super::host_memory::{PageableMemory, was_on_the_stack};
 use super::node::{CapturedNode, GRANULE};
+use super::stored_addresses::check_for_stored_addresses;
 use crate::device::{Allocation, Device};
 use crate::error::Result;
 use crate::raw::{Fact, ForeignWork, LOWEST_ADDRESS, WORD, word_starts};
