@@ -24,6 +24,7 @@ mod name;
 mod occupancy;
 mod parameter;
 mod ptx;
+mod ptx_syntax;
 mod raw_attribute;
 
 pub(crate) use builtin::Builtin;
