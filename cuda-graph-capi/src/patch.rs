@@ -101,9 +101,10 @@ pub unsafe extern "C" fn cgr_exec_set_buffer(
     // SAFETY: as above.
     boundary(|| unsafe {
         let (exec, node, buffer) = (get(exec)?, node_from_number(node), get(buffer)?);
-        let set = match writes(access)? {
-            true => exec.0.set_arg(node, index, buffer.argument_mut()),
-            false => exec.0.set_arg(node, index, buffer.argument()),
+        let set = if writes(access)? {
+            exec.0.set_arg(node, index, buffer.argument_mut())
+        } else {
+            exec.0.set_arg(node, index, buffer.argument())
         };
         Ok(set?)
     })
@@ -228,9 +229,10 @@ pub unsafe extern "C" fn cgr_exec_rebind(
     boundary(|| {
         // SAFETY: the contract.
         let (exec, old, new) = unsafe { (get(exec)?, get(buffer)?, get(replacement)?) };
-        let rebound = match writes(access)? {
-            true => exec.0.rebind(&old.write(), &mut new.write()),
-            false => exec.0.rebind_input(&old.read(), &new.read()),
+        let rebound = if writes(access)? {
+            exec.0.rebind(&old.write(), &mut new.write())
+        } else {
+            exec.0.rebind_input(&old.read(), &new.read())
         };
         Ok(rebound?)
     })

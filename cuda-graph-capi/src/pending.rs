@@ -97,10 +97,11 @@ pub(crate) fn struct_with<'a>(
 ) -> Result<StructArg<'a>> {
     let mut value = struct_of_bytes(bytes);
     for (offset, field) in fields {
-        match field.writes {
-            true => value.put(offset, field.buffer.argument_mut())?,
-            false => value.put(offset, field.buffer.argument())?,
-        };
+        if field.writes {
+            value.put(offset, field.buffer.argument_mut())?;
+        } else {
+            value.put(offset, field.buffer.argument())?;
+        }
     }
     Ok(value)
 }

@@ -25,19 +25,18 @@ pub fn layers(bench: &Bench) -> Result<Figures> {
         stream.upload(&start.0.concat())?,
     );
     let graph = Graph::record(&bench.device, |q| {
-        (1..=layers).try_for_each(|layer| {
+        for layer in 1..=layers {
             let (mut expanded, weights) = (q.scratch(len)?, weights.view(elements(&one(layer)))?);
             kernels.combine(q, &mut expanded, &weights, &weights)?;
             let (done, mut rest) = outputs.split_at_mut(layer * CELL)?;
-            kernels
-                .combine(
-                    q,
-                    &mut rest.view_mut(..CELL)?,
-                    &done.view(elements(&one(layer - 1)))?,
-                    &expanded,
-                )
-                .map(drop)
-        })
+            kernels.combine(
+                q,
+                &mut rest.view_mut(..CELL)?,
+                &done.view(elements(&one(layer - 1)))?,
+                &expanded,
+            )?;
+        }
+        Ok(())
     })?;
     graph.instantiate()?.launch(&stream)?;
     let mut expected = start.0[0].clone();
@@ -68,7 +67,7 @@ pub fn rising(bench: &Bench) -> Result<Figures> {
     );
     let kernels = Kernels::load(bench)?;
     let graph = Graph::record(&bench.device, |q| {
-        (0..count).try_for_each(|nth| {
+        for nth in 0..count {
             let (len, cell) = ((nth + 1) * step, elements(&one(nth)));
             let (mut temporary, input) = (q.scratch::<f32>(len)?, inputs.view(cell.clone())?);
             kernels.combine(q, &mut temporary, &input, &input)?;
@@ -81,9 +80,9 @@ pub fn rising(bench: &Bench) -> Result<Figures> {
                     let status = cudaMemcpyAsync(to.cast(), from.cast(), bytes, kind, stream);
                     Error::check_cuda("cudaMemcpyAsync", status.0 as _)
                 })
-            }
-            .map(drop)
-        })
+            }?;
+        }
+        Ok(())
     })?;
     graph.instantiate()?.launch(&stream)?;
     let expected = start

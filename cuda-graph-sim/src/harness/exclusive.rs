@@ -86,6 +86,7 @@ fn lost_devices() -> usize {
 fn abandon_captures() {
     let mut sim = Lock::take();
     let open: Vec<_> = sim.captures.iter().map(|(capture, _)| capture).collect();
-    open.into_iter()
-        .for_each(|capture| sim.abandon_capture(capture));
+    for capture in open {
+        sim.abandon_capture(capture);
+    }
 }

@@ -71,9 +71,9 @@ impl Sim {
 
     /// Ruins `captures` and fails with `code`, unless there are none.
     pub fn invalidate(&mut self, captures: &[Handle], code: Code) -> Result {
-        captures
-            .iter()
-            .for_each(|&capture| self.captures[capture].invalidated = true);
+        for &capture in captures {
+            self.captures[capture].invalidated = true;
+        }
         ensure(captures.is_empty(), code)
     }
 

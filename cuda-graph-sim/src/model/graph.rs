@@ -131,10 +131,9 @@ impl Graph {
     /// The nodes, each after its dependencies, unless there is a cycle.
     pub fn sorted(&self) -> Option<Vec<usize>> {
         let mut dependents = vec![0_usize; self.nodes.len()];
-        self.nodes
-            .iter()
-            .flat_map(|node| &node.edges)
-            .for_each(|edge| dependents[edge.from] += 1);
+        for edge in self.nodes.iter().flat_map(|node| &node.edges) {
+            dependents[edge.from] += 1;
+        }
         let mut stack: Vec<_> = (0..self.nodes.len())
             .filter(|&index| dependents[index] == 0)
             .collect();

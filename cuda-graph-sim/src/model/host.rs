@@ -81,9 +81,9 @@ fn serve(receiver: &Receiver<(Instant, Job)>) {
 fn prompt_if_silent(calls_seen: &mut u64) {
     let mut sim = Lock::take();
     if std::mem::replace(calls_seen, sim.calls) == sim.calls {
-        std::mem::take(&mut sim.host_functions)
-            .iter()
-            .for_each(|point| sim.schedule.demand(point));
+        for point in &std::mem::take(&mut sim.host_functions) {
+            sim.schedule.demand(point);
+        }
         sim.drive();
     }
 }

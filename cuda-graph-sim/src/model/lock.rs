@@ -54,7 +54,9 @@ impl Lock {
 
     /// Runs what `points` need and no more. Fails as soon as `device` is lost.
     pub fn wait(&mut self, points: &[Point], device: usize) -> Result {
-        points.iter().for_each(|point| self.schedule.demand(point));
+        for point in points {
+            self.schedule.demand(point);
+        }
         self.drive();
         self.wake_others();
         for point in points {
@@ -92,9 +94,9 @@ impl Lock {
 
     /// Runs everything, so that what is wrong with it comes out. The host learns nothing from that.
     pub fn settle(&mut self) {
-        self.tails(None)
-            .iter()
-            .for_each(|tail| self.schedule.demand(tail));
+        for tail in &self.tails(None) {
+            self.schedule.demand(tail);
+        }
         self.drive();
         self.wake_others();
         let deadline = Instant::now() + SETTLING_TIME;

@@ -221,9 +221,9 @@ impl Sim {
         let mut is_leaf = vec![true; part.nodes.len()];
         for &index in &part.order {
             let node = &part.nodes[index];
-            node.edges
-                .iter()
-                .for_each(|edge| is_leaf[edge.from] = false);
+            for edge in &node.edges {
+                is_leaf[edge.from] = false;
+            }
             let mut after: Vec<_> = node
                 .edges
                 .iter()

@@ -70,7 +70,9 @@ impl Sim {
         if len > self.free_memory(device) {
             let granule = self.granule();
             let pools = self.pools.values_mut().filter(|pool| pool.device == device);
-            pools.for_each(|pool| pool.shrink(0, granule));
+            for pool in pools {
+                pool.shrink(0, granule);
+            }
         }
         ensure(
             len <= self.free_memory(device),
@@ -156,9 +158,9 @@ impl Sim {
     /// What every synchronisation does: pools give back what exceeds their threshold.
     pub fn release_spare_memory(&mut self) {
         let granule = self.granule();
-        self.pools
-            .values_mut()
-            .for_each(|pool| pool.shrink(pool.release_threshold, granule));
+        for pool in self.pools.values_mut() {
+            pool.shrink(pool.release_threshold, granule);
+        }
         let spent = self
             .pools
             .iter()

@@ -107,8 +107,8 @@ impl Sim {
     /// Loses the device for good. Its work is flushed, so that callbacks hear of it.
     fn fault(&mut self, device: usize, code: Code) {
         self.devices[device].fault = Some(code);
-        self.tails(Some(device))
-            .iter()
-            .for_each(|tail| self.schedule.demand(tail));
+        for tail in &self.tails(Some(device)) {
+            self.schedule.demand(tail);
+        }
     }
 }

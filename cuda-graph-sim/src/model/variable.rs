@@ -45,8 +45,8 @@ impl Variables {
             .addresses
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        addresses
-            .drain()
-            .for_each(|(_, address)| memory.remove_variable(address));
+        for (_, address) in addresses.drain() {
+            memory.remove_variable(address);
+        }
     }
 }

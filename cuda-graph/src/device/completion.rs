@@ -74,9 +74,9 @@ impl Completion {
                 })));
             }
             let side = new_stream(sys::cudaStreamNonBlocking)?;
-            points
-                .iter()
-                .try_for_each(|point| point.make_stream_wait(&side))?;
+            for point in &points {
+                point.make_stream_wait(&side)?;
+            }
             // SAFETY: the stream is live, and finishes its work even once destroyed.
             unsafe { signal_after(side.raw()) }
         });

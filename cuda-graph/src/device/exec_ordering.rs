@@ -239,9 +239,9 @@ impl ExecOrdering {
             hand_overs,
         } = &mut *state;
         let entries = dirty.iter().filter_map(|&slot| footprint.get(slot));
-        entries
-            .clone()
-            .try_for_each(|(resource, usage)| resource.check_guards(usage.access()))?;
+        for (resource, usage) in entries.clone() {
+            resource.check_guards(usage.access())?;
+        }
         let requester = Requester {
             line: Some(line),
             exclusive: false,
@@ -257,7 +257,9 @@ impl ExecOrdering {
                 slot.conflicts(resource.slot, span, access, requester, &mut points);
             }
         }
-        points.iter().try_for_each(|point| line.wait_for(point))?;
+        for point in &points {
+            line.wait_for(point)?;
+        }
         *has_moved |= moves && !is_first;
         if moves {
             tied.clear();

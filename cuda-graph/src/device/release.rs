@@ -347,11 +347,10 @@ impl Device {
             let mut lists = lock(&queue.lists);
             lists.blocking_bytes += item.blocking.unwrap_or(0);
             if item.blocking.is_some() {
-                &mut lists.blocking
+                lists.blocking.push_back(item);
             } else {
-                &mut lists.waiting
+                lists.waiting.push_back(item);
             }
-            .push_back(item);
             return queue.signal(lists);
         }
         let mut lists = lock(&queue.lists);

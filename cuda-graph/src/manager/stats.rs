@@ -164,7 +164,9 @@ impl<K: fmt::Debug> fmt::Display for ManagerStats<K> {
             // Padded by hand, since a format's width cannot be as long as a key can.
             let gap = |column: usize| " ".repeat(widths[column] - row[column].chars().count());
             write!(f, "{}{}", row[0], gap(0))?;
-            (1..row.len()).try_for_each(|column| write!(f, "  {}{}", gap(column), row[column]))?;
+            for (column, cell) in row.iter().enumerate().skip(1) {
+                write!(f, "  {}{cell}", gap(column))?;
+            }
             writeln!(f)?;
         }
         write!(
@@ -175,9 +177,10 @@ impl<K: fmt::Debug> fmt::Display for ManagerStats<K> {
             self.eager_runs,
             size(self.memory.scratch)
         )?;
-        self.pools.iter().try_for_each(|(name, pool)| {
+        for (name, pool) in &self.pools {
             let (in_use, reserved) = (size(pool.in_use), size(pool.reserved));
-            write!(f, "\npool {name:?}: {in_use} in use, {reserved} reserved")
-        })
+            write!(f, "\npool {name:?}: {in_use} in use, {reserved} reserved")?;
+        }
+        Ok(())
     }
 }

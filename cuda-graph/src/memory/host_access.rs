@@ -90,10 +90,13 @@ impl GuardedMemory {
                 .iter()
                 .any(|told| told.line.id() == point.line.id() && told.seq >= point.seq)
         });
-        self.resource
-            .device
-            .report_panics(&points)
-            .inspect_err(|_| points.iter().for_each(|point| point.join(&mut reported)))
+        let result = self.resource.device.report_panics(&points);
+        if result.is_err() {
+            for point in &points {
+                point.join(&mut reported);
+            }
+        }
+        result
     }
 }
 

@@ -33,18 +33,17 @@ pub const TWINS: &[Pair] = &[
 
 fn with_scalar(k: &Launch<'_>, operation: fn(u32, u32) -> u32) {
     let (a, n): (u32, u32) = (k.arg(1), k.arg(2));
-    k.write(k.arg(0), n)
-        .iter_mut()
-        .for_each(|x| *x = operation(*x, a));
+    for x in k.write(k.arg(0), n).iter_mut() {
+        *x = operation(*x, a);
+    }
 }
 
 fn axpy(k: &Launch<'_>) {
     let (a, n): (f32, u32) = (k.arg(2), k.arg(3));
     let x = k.read::<f32>(k.arg(1), n);
-    k.write(k.arg(0), n)
-        .iter_mut()
-        .zip(x)
-        .for_each(|(y, x)| *y = a.mul_add(x, *y));
+    for (y, x) in k.write(k.arg(0), n).iter_mut().zip(x) {
+        *y = a.mul_add(x, *y);
+    }
 }
 
 fn mix(k: &Launch<'_>) {
