@@ -107,7 +107,7 @@ pub(crate) fn struct_with<'a>(
 }
 
 pub(crate) enum Argument {
-    /// Its bytes, and the offset of each buffer's address in them.
+    /// A value's bytes, and the offset of each buffer's address in them.
     Value(SmallVec<[u8; 16]>, Vec<(usize, Declared)>),
     Number(Number),
     Pointer(Declared),
@@ -150,7 +150,7 @@ pub(crate) struct Pending {
     pub(crate) launch: LaunchOptions,
     /// The stream that the next foreign work is bound to.
     pub(crate) stream: Option<Arc<Tagged<cgr_stream>>>,
-    /// Always empty. It keeps its memory from one launch to the next.
+    /// An empty list, which keeps its memory from one launch to the next.
     spare: ArgList<'static>,
 }
 
@@ -231,7 +231,7 @@ impl Pending {
         Ok(value)
     }
 
-    /// The same for `what`, which has buffers and no parameters.
+    /// [`consume`](Self::consume) for `what`, which has buffers and no parameters.
     pub(crate) fn consume_buffers<T>(
         &mut self,
         what: &str,

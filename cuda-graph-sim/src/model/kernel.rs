@@ -89,7 +89,7 @@ pub struct Attributes {
     pub cooperative: bool,
     pub cluster: Option<[u32; 3]>,
     pub priority: i32,
-    /// It changes nothing in the model, which only keeps it.
+    /// The model only keeps this, and is not changed by it.
     pub sync_domain: u32,
 }
 

@@ -96,7 +96,7 @@ impl Sim {
         Ok(())
     }
 
-    /// It waits for nothing, and counts as a write by the host. The contents are lost.
+    /// Unmapping waits for nothing, and counts as a write by the host. The contents are lost.
     pub fn unmap_physical(&mut self, address: usize, len: usize) -> Result {
         let (start, offset) = self.reserved(address, len)?;
         let junk = self.memory.junk.junk();

@@ -24,7 +24,7 @@ pub struct Entry {
 pub struct Variable {
     pub name: String,
     pub len: usize,
-    /// Its first bytes. The rest are zeros.
+    /// The variable's first bytes. The rest are zeros.
     pub start: Vec<u8>,
 }
 

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::{Resource, may_be_recording};
 use crate::error::{Result, bail};
 
-/// While this lives, the resources that it was made for keep their pages.
+/// A guard under which some resources keep their pages.
 pub(crate) struct KeptAwake<'a> {
     _guards: SmallVec<[RwLockReadGuard<'a, ()>; 2]>,
 }
@@ -32,7 +32,7 @@ impl<'a> KeptAwake<'a> {
 }
 
 impl Resource {
-    /// Waits until nothing keeps it awake. It is already marked as asleep, so nothing new can.
+    /// Waits until nothing keeps the resource awake. It is already marked as asleep, so nothing new can.
     pub(super) fn wait_until_not_kept_awake(&self) -> Result<()> {
         let Some(pages) = self.pages_lock() else {
             return Ok(());

@@ -16,7 +16,8 @@ const FLAGS: usize = 1 << 16;
 /// So many growing buffers are watched as they grow. Any more keep the length that they had.
 const LENGTHS: usize = 1 << 16;
 
-/// A device has one only with `CUDA_GRAPH_CHECK=1`.
+/// The words through which the host and the kernel that watches inputs talk. A device has them only with
+/// `CUDA_GRAPH_CHECK=1`.
 pub(super) struct ChangedInputs {
     /// Pinned memory that is never freed. A kernel raises a flag, and the host lowers it.
     flags: &'static [AtomicU32],
@@ -33,8 +34,8 @@ pub(super) struct ChangedInputs {
 impl Device {
     /// The address of the flag that stands for `suspect`.
     pub(crate) fn flag_for(&self, suspect: String) -> Result<usize> {
-        let log = self.changed_inputs()?;
-        let mut suspects = lock(&log.suspects);
+        let inputs = self.changed_inputs()?;
+        let mut suspects = lock(&inputs.suspects);
         let next = suspects.len();
         let index = match suspects.get(&suspect) {
             Some(&known) => known,
@@ -43,36 +44,36 @@ impl Device {
                 .entry("an argument of some kernel".into())
                 .or_insert(next),
         };
-        Ok(log.flags[index].as_ptr().addr())
+        Ok(inputs.flags[index].as_ptr().addr())
     }
 
     /// The address of a word that always holds the length of the growing `buffer`, unless there is no room for one.
     pub(crate) fn length_of(&self, buffer: &Resource) -> Result<Option<usize>> {
-        let log = self.changed_inputs()?;
-        let mut growing = lock(&log.growing);
+        let inputs = self.changed_inputs()?;
+        let mut growing = lock(&inputs.growing);
         let next = growing.len();
         if next == LENGTHS && !growing.contains_key(&buffer.address) {
             return Ok(None);
         }
-        let length = &log.lengths[*growing.entry(buffer.address).or_insert(next)];
+        let length = &inputs.lengths[*growing.entry(buffer.address).or_insert(next)];
         length.store(buffer.usable_and_held().0, Ordering::Release);
         Ok(Some(length.as_ptr().addr()))
     }
 
     /// Notes that the first `bytes` of the range at `address` have memory. The caller must not hold the range's lock.
     pub(crate) fn note_grown(&self, address: usize, bytes: usize) {
-        if let Some(log) = self.0.changed_inputs.get()
+        if let Some(inputs) = self.0.changed_inputs.get()
             && self.context().is_ok()
-            && let Some(&index) = lock(&log.growing).get(&address)
+            && let Some(&index) = lock(&inputs.growing).get(&address)
         {
-            log.lengths[index].store(bytes, Ordering::Release);
+            inputs.lengths[index].store(bytes, Ordering::Release);
         }
     }
 
     /// Makes the next wait fail, since `error` kept some work from being checked.
     pub(crate) fn note_unchecked(&self, error: Error) {
-        if let Some(log) = self.0.changed_inputs.get() {
-            lock(&log.unchecked).get_or_insert(error);
+        if let Some(inputs) = self.0.changed_inputs.get() {
+            lock(&inputs.unchecked).get_or_insert(error);
         }
     }
 
@@ -80,15 +81,15 @@ impl Device {
         (self.0.changed_inputs).get_or_try_init(|| ChangedInputs::new(*self))
     }
 
-    /// Fails if any work has been seen to change such a buffer since this was last asked.
+    /// Fails if any work has been seen to change an input since this was last asked.
     #[inline]
     pub(super) fn report_changed_inputs(&self) -> Result<()> {
-        let Some(changed) = self.0.changed_inputs.get() else {
+        let Some(inputs) = self.0.changed_inputs.get() else {
             return Ok(());
         };
         // A reset of the device frees the flags.
         self.context()?;
-        changed.report()
+        inputs.report()
     }
 }
 

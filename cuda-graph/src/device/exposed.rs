@@ -14,7 +14,7 @@ use super::{Device, Resource};
 use crate::runtime::{forked, lock, lock_unless_forked};
 use crate::track::Span;
 
-/// By their first addresses. No two overlap.
+/// The exposed buffers, by their first addresses. No two overlap.
 static EXPOSED: Mutex<BTreeMap<usize, Exposure>> = Mutex::new(BTreeMap::new());
 
 /// The lowest exposed address and the end of the highest, which tell most numbers from addresses with no lock.

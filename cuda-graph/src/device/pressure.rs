@@ -159,7 +159,7 @@ impl Device {
         self.ask_for(Spare::ArenaBlocks, pool).map(drop)
     }
 
-    /// Says whether there were any whose eviction could help.
+    /// Evicts some graphs, and says whether there were any whose eviction could help.
     fn evict_graphs(
         &self,
         request: Option<MemoryRequest<'_>>,

@@ -17,7 +17,8 @@ use crate::track::Span;
 
 /// Releases that block are made at the next module load, pinned allocation or conditional once this many, or
 /// this many bytes, are waiting.
-const MOST_BLOCKING: (usize, usize) = (64, 256 << 20);
+const MOST_BLOCKING: usize = 64;
+const MOST_BLOCKING_BYTES: usize = 256 << 20;
 
 /// A thread that waits for all releases so far ends a *round*. It waits for the items of that round and of earlier
 /// ones, whichever thread is releasing them, and is not held up for ever by threads that go on dropping things.
@@ -117,7 +118,7 @@ impl ReleaseLists {
     }
 }
 
-/// While it lives, what this thread retires is only queued. For code that holds a lock.
+/// A guard under which what this thread retires is only queued. It is for code that holds a lock.
 pub(crate) struct ReleaseDeferral(Device, Option<ThreadFlag>);
 
 impl Drop for ReleaseDeferral {
@@ -222,7 +223,7 @@ impl Device {
     pub(crate) fn collect_if_due(&self) -> Result<()> {
         let lists = lock(&self.0.retired.lists);
         let due =
-            lists.blocking.len() >= MOST_BLOCKING.0 || lists.blocking_bytes >= MOST_BLOCKING.1;
+            lists.blocking.len() >= MOST_BLOCKING || lists.blocking_bytes >= MOST_BLOCKING_BYTES;
         drop(lists);
         if due { self.collect() } else { Ok(()) }
     }

@@ -29,12 +29,12 @@ pub(crate) struct Block(Arc<Resource>);
 pub(crate) trait BlockCache: Send + Sync {
     fn take_back(&'static self, block: Block, bytes: usize);
 
-    /// The pool that it belongs to, if it holds device memory.
+    /// The pool that the cache belongs to, if it holds device memory.
     fn pool(&self) -> Option<PoolId> {
         None
     }
 
-    /// Whether another device may use its memory.
+    /// Whether another device may use the cache's memory.
     fn is_open_to(&self, _device: Device) -> bool {
         false
     }
@@ -72,7 +72,7 @@ pub(crate) struct Resource {
     pub(crate) kind: MemoryKind,
     pub(crate) address: usize,
     pub(crate) bytes: usize,
-    /// The size of its block.
+    /// The size of the resource's block.
     pub(crate) capacity: usize,
     /// The resource's entry in the device's tracker.
     pub(crate) slot: u32,
@@ -85,7 +85,7 @@ pub(crate) struct Resource {
     /// Whether the resource is a [`Block`], and so has no cache to go to.
     spent: AtomicBool,
     named: AtomicBool,
-    /// Whether the program has no handle on it, so that it lives only for graphs.
+    /// Whether the program has no handle on the resource, so that it lives only for graphs.
     held_by_graphs: AtomicBool,
     /// Whether the resource can be found by its address; see `exposed.rs`.
     pub(super) exposed: AtomicBool,
@@ -146,7 +146,7 @@ impl Block {
         free
     }
 
-    /// Gives it an owner, after whom it returns to `cache`. A block never changes its cache.
+    /// Gives the block an owner, after whom it returns to `cache`. A block never changes its cache.
     #[inline]
     pub(crate) fn occupy(
         self,
@@ -228,8 +228,8 @@ impl Resource {
         matches!(self.origin, ResourceOrigin::Wrapped(_))
     }
 
-    /// Notes another buffer that wraps it. Its owner takes over from those whose buffers are gone, or a program
-    /// that wraps its memory anew for each step would pile them up.
+    /// Notes another buffer that wraps the memory. Its owner takes over from those whose buffers are gone, or a
+    /// program that wraps its memory anew for each step would pile them up.
     pub(crate) fn add_owner(&self, owner: Option<Owner>) {
         self.held_by_graphs.store(false, Ordering::Relaxed);
         if let (ResourceOrigin::Wrapped(owners), Some(owner)) = (&self.origin, owner) {
@@ -250,7 +250,7 @@ impl Resource {
         self.unowned.is_some()
     }
 
-    /// Fails if it wraps memory that nothing keeps alive, and that has been freed.
+    /// Fails if the resource wraps memory that nothing keeps alive, and that has been freed.
     #[inline]
     pub(crate) fn check_allocated(&self) -> Result<()> {
         match &self.unowned {
@@ -277,7 +277,7 @@ impl Resource {
         Span::new(self.address, self.bytes)
     }
 
-    /// What an error message calls it.
+    /// What an error message calls the resource.
     pub(crate) fn describe(&self) -> String {
         self.kind.describe(self.name().as_deref())
     }
@@ -312,7 +312,7 @@ impl Resource {
         }
     }
 
-    /// Notes that the program has no handle on it from now on.
+    /// Notes that the program has no handle on the resource from now on.
     #[cold]
     pub(crate) fn leave_to_graphs(&self) {
         self.held_by_graphs.store(true, Ordering::Relaxed);
@@ -327,7 +327,7 @@ impl Resource {
         LEFT_TO_GRAPHS.load(Ordering::Acquire)
     }
 
-    /// Whether it is a block of a pool's device memory.
+    /// Whether the resource is a block of a pool's device memory.
     pub(crate) fn is_from_a_pool(&self) -> bool {
         self.cache().is_some_and(|cache| cache.pool().is_some())
     }
@@ -340,7 +340,7 @@ impl Resource {
         self.cache().is_some_and(|cache| cache.is_open_to(device))
     }
 
-    /// The pool that counts its memory.
+    /// The pool that counts the resource's memory.
     pub(crate) fn pool(&self) -> Option<PoolId> {
         match &self.origin {
             ResourceOrigin::Cache(cache) => cache.pool(),
@@ -437,7 +437,7 @@ impl Resource {
         self.kind.asleep_error(self.name().as_deref())
     }
 
-    /// Says why work may not use it, although it is awake.
+    /// Says why work may not use the resource, although it is awake.
     #[cold]
     fn refusal(&self) -> Error {
         let what = self.describe();

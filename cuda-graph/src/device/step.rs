@@ -29,6 +29,8 @@ thread_local! {
     static RUNNING_HERE: Cell<usize> = const { Cell::new(0) };
 }
 
+/// Stands for the thread of a step that is not running.
+const NOT_RUNNING: u64 = 0;
 /// Stands for the thread of a run that has been recorded in full, and is being launched.
 const LAUNCHING: u64 = u64::MAX;
 
@@ -80,9 +82,9 @@ pub(crate) struct Step(Arc<StepState>);
 
 struct StepState {
     device: Device,
-    /// The thread that it runs on, or 0 if it is not running.
+    /// The id of the thread that the step runs on, or [`NOT_RUNNING`], or [`LAUNCHING`].
     thread: AtomicU64,
-    /// How many operations it has.
+    /// How many operations the step has.
     count: AtomicUsize,
     gave_null_address: AtomicBool,
     uses: Mutex<StepUses>,
@@ -91,9 +93,9 @@ struct StepState {
 #[derive(Default)]
 struct StepUses {
     kind: StepKind,
-    /// The id that its scratch buffers carry.
+    /// The id that the step's scratch buffers carry.
     recording: u64,
-    /// The recording that it is compared with, whose operations it has unless they are `replaced`.
+    /// The recording that the step is compared with, whose operations it has unless they are `replaced`.
     earlier: Option<Arc<dyn RecordedUses>>,
     replaced: FxHashSet<usize>,
     /// How many of the earlier recording's operations have been added to `by_slot`.
@@ -101,7 +103,7 @@ struct StepUses {
     /// The uses that have yet to be added to `by_slot`.
     pending: Vec<(u32, Span, Access)>,
     by_slot: FxHashMap<u32, Usage>,
-    /// The waits that would cover one of its host functions or events, if its operations had run.
+    /// The waits that would cover one of the step's host functions or events, if its operations had run.
     awaitable: FxHashSet<Awaitable>,
     /// Exposed buffers that were dropped during the step. Other code's nodes that have yet to be read may use them.
     dropped: Vec<Arc<Resource>>,
@@ -111,7 +113,7 @@ impl Step {
     pub(crate) fn new(device: Device) -> Self {
         let state = Arc::new(StepState {
             device,
-            thread: AtomicU64::new(0),
+            thread: AtomicU64::new(NOT_RUNNING),
             count: AtomicUsize::new(0),
             gave_null_address: AtomicBool::new(false),
             uses: Mutex::default(),
@@ -141,7 +143,7 @@ impl Step {
         }
     }
 
-    /// Hands the step over to `thread`, which is 0 or [`LAUNCHING`].
+    /// Hands the step over to `thread`, which is [`NOT_RUNNING`] or [`LAUNCHING`].
     fn leave_this_thread(&self, thread: u64) {
         if self.0.thread.swap(thread, Relaxed) == thread_id() {
             RUNNING_HERE.set(RUNNING_HERE.get().saturating_sub(1));
@@ -153,7 +155,7 @@ impl Step {
     pub(crate) fn close(&self, earlier_uses: Option<&Footprint>) {
         let mut uses = lock(&self.0.uses);
         let is_run = matches!(uses.kind, StepKind::Run(_));
-        self.leave_this_thread(if is_run { LAUNCHING } else { 0 });
+        self.leave_this_thread(if is_run { LAUNCHING } else { NOT_RUNNING });
         match earlier_uses {
             Some(footprint) => uses.pending.extend(footprint.host_uses().map(entry)),
             None => uses.list_earlier_uses(self.0.count.load(Relaxed)),
@@ -166,7 +168,7 @@ impl Step {
 
     /// Stops shutting out work, and lets go of all that the step owns.
     pub(crate) fn end(&self) {
-        self.leave_this_thread(0);
+        self.leave_this_thread(NOT_RUNNING);
         let mut uses = lock(&self.0.uses);
         uses.replaced.clear();
         uses.pending.clear();
@@ -362,7 +364,7 @@ impl Device {
             let thread = step.thread.load(Relaxed);
             let is_here = thread == thread_id();
             running_here += usize::from(is_here);
-            if thread == 0 || step.device != *self || !(is_here || asks_other_threads) {
+            if thread == NOT_RUNNING || step.device != *self || !(is_here || asks_other_threads) {
                 continue;
             }
             let mut recorded = lock(&step.uses);

@@ -162,7 +162,7 @@ pub(super) fn check_not_null(raw: sys::cudaGraph_t) -> Result<()> {
     Ok(())
 }
 
-/// Copies it twice, so that the result has no link to `raw`: other code owns one of the two, and
+/// Copies the graph twice, so that the result has no link to `raw`: other code owns one of the two, and
 /// does not take our lock over such links.
 ///
 /// # Safety

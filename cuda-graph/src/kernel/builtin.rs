@@ -35,7 +35,7 @@ impl Builtin {
         }
     }
 
-    /// Each is a module of its own, so that a device without conditionals can still fill.
+    /// The kernel on `device`. Each is a module of its own, so that a device without conditionals can still fill.
     pub(crate) fn on(self, device: Device) -> Result<&'static Kernel> {
         static LOADED: PerDevice<[OnceCell<Kernel>; 6]> = PerDevice::new();
         let ptx = match self {

@@ -139,13 +139,13 @@ impl Module {
     ) -> Result<Vec<(Arc<Resource>, Access)>> {
         let mut resources = Vec::new();
         for (symbol, access) in uses {
-            let place = match self.locate(&self.symbol(symbol)?) {
-                Ok(place) => Some(place),
+            let location = match self.locate(&self.symbol(symbol)?) {
+                Ok(location) => Some(location),
                 // The host cannot reach every variable, but the kernels that share one must still be ordered.
                 Err(error) if error.is(cudaError_t::cudaErrorSymbolNotFound) => None,
                 Err(error) => return Err(error),
             };
-            let new = || match place {
+            let new = || match location {
                 Some((address, bytes)) => self.memory_at(address, bytes),
                 None => Resource::token(self.device()),
             };

@@ -29,12 +29,12 @@ pub(crate) struct KernelInfo {
     pub(crate) is_driver_function: bool,
     /// The driver's `CUfunction`, which makes a patch a seventh faster. A kernel from a symbol has none.
     pub(crate) function: Option<RawHandle<sys::CUfunc_st>>,
-    /// What other code launched it with that a `LaunchConfig` cannot hold. An exec can change none of it.
+    /// The attributes of other code's launch that a `LaunchConfig` cannot hold. An exec can change none of them.
     pub(crate) raw_attributes: Vec<RawAttribute>,
     pub(crate) device: Device,
     pub(crate) name: Box<str>,
     pub(crate) parameters: Box<[usize]>,
-    /// The cluster size that it was compiled with.
+    /// The cluster size that the kernel was compiled with.
     pub(super) required_cluster: Option<Dim3>,
     pub(super) resources: KernelResources,
     /// The largest block that the quick check accepts. It is 0 if every launch needs the full one.
@@ -43,13 +43,13 @@ pub(crate) struct KernelInfo {
     pub(super) kinds: Box<[Parameter]>,
     /// What the parameters refuse, in the form that a tuple of arguments is checked against.
     pub(crate) refused_kinds: KindSet,
-    /// The variables of its module that it may use. They follow the arguments of each launch.
+    /// The module's variables that the kernel may use. They follow the arguments of each launch.
     pub(crate) variables: Box<[(Arc<Resource>, Access)]>,
     /// Whether the kernel is known not to wait for earlier kernels, so that it must not start early.
     pub(super) never_waits: bool,
-    /// The dynamic shared memory that it may use without opting in again.
+    /// The dynamic shared memory that the kernel may use without opting in again.
     pub(super) shared_allowed: AtomicU32,
-    /// Keeps it loaded. A kernel that other code loaded has none.
+    /// Keeps the kernel loaded. One that other code loaded has no module.
     pub(super) _module: Option<Module>,
 }
 
@@ -223,7 +223,7 @@ impl KernelInfo {
             && self.raw_attributes == other.raw_attributes
     }
 
-    /// What a launch of it runs with.
+    /// The attributes that a launch of the kernel runs with.
     pub(crate) fn attributes(&self, config: &LaunchConfig) -> Attributes {
         Attributes {
             cluster: config.attributes.cluster.or(self.required_cluster),

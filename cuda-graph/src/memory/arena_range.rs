@@ -193,8 +193,8 @@ impl Lease {
         )
     }
 
-    /// How its graph uses the range. It ends at a page, so that graphs of many sizes leave the tracker few
-    /// different spans to remember.
+    /// How the lease's graph uses the range. The use ends at a page, so that graphs of many sizes leave the tracker
+    /// few different spans to remember.
     pub(crate) fn as_use(&self) -> SharedUse<'_> {
         let end = self.span.end.next_multiple_of(self.range.range.page);
         SharedUse {

@@ -45,7 +45,7 @@ pub(crate) struct NodeHandles {
 pub(crate) type EventPair = [Event; 2];
 
 impl Plan {
-    /// Has its graph fitted to the driver. This may load modules, which cannot wait for [`emit`], since that
+    /// Has the plan's graph fitted to the driver. This may load modules, which cannot wait for [`emit`], since that
     /// also runs under an exec's lock.
     pub(crate) fn fit_to_driver(&mut self) {
         let is_fill = |node: &&Node| {
@@ -69,7 +69,7 @@ impl Plan {
         }
     }
 
-    /// How many edges lanes add to its graph, and to those of its children that can be built again.
+    /// How many edges lanes add to the plan's graph, and to those of its children that can be built again.
     pub(crate) fn lane_edges(&self) -> usize {
         let children = self
             .nodes

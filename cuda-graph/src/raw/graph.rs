@@ -14,7 +14,7 @@ pub(crate) type RawNode = RawHandle<CUgraphNode_st>;
 
 pub(crate) struct RawGraph {
     raw: Owned<CUgraph_st>,
-    /// CUDA's graph objects are not thread-safe, even to read. It holds whether the graph has been
+    /// CUDA's graph objects are not thread-safe, even to read. The lock holds whether the graph has been
     /// copied, after which the driver may have a link to it.
     copied: Mutex<bool>,
     pub(crate) summary: GraphSummary,
@@ -34,7 +34,7 @@ impl RawGraph {
         calls(self.raw.raw())
     }
 
-    /// [`with`](Self::with) for a call that instantiates it, embeds it or updates from it.
+    /// [`with`](Self::with) for a call that instantiates the graph, embeds it or updates from it.
     pub(crate) fn copy_with<T>(&self, call: impl FnOnce(sys::cudaGraph_t) -> T) -> T {
         let mut copied = lock(&self.copied);
         *copied = true;
@@ -73,10 +73,10 @@ impl RawGraph {
         let from = list(|from: *mut sys::cudaGraphNode_t, count| {
             // Leaving out the edge data is an error if any edge has some.
             let (to, data) = if from.is_null() {
-                (std::ptr::null_mut(), std::ptr::null_mut())
+                (ptr::null_mut(), ptr::null_mut())
             } else {
                 (to, data) = (
-                    vec![std::ptr::null_mut(); *count],
+                    vec![ptr::null_mut(); *count],
                     vec![sys::cudaGraphEdgeData::default(); *count],
                 );
                 (to.as_mut_ptr(), data.as_mut_ptr())

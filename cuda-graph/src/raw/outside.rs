@@ -32,7 +32,7 @@ impl OutsideAllocations {
         self.0.is_empty()
     }
 
-    /// Asks the driver about each, and gives a node and a size for the live ones and for the freed.
+    /// Asks the driver about each allocation, and gives a node and a size for the live ones and for the freed.
     pub(crate) fn split_by_liveness(&self) -> Result<[Vec<(NodeId, usize)>; 2]> {
         let (mut live, mut freed) = (Vec::new(), Vec::new());
         for &(node, allocation) in &self.0 {
@@ -46,7 +46,7 @@ impl OutsideAllocations {
         Ok([live, freed])
     }
 
-    /// Fails if any has been freed, even if another allocation now has its address.
+    /// Fails if any allocation has been freed, even if another now has its address.
     pub(crate) fn check(&self) -> Result<()> {
         for &(_, allocation) in &self.0 {
             if !allocation.is_live()? {

@@ -170,7 +170,7 @@ impl NodeReader {
     }
 }
 
-/// The shape of a copy, and the first address of its source and of its target.
+/// The sizes of a copy, and the first address of its source and of its target.
 fn describe_copy(copy: &sys::cudaMemcpy3DParms) -> (ForeignCopy, [usize; 2]) {
     let sys::cudaExtent {
         width,
@@ -183,7 +183,7 @@ fn describe_copy(copy: &sys::cudaMemcpy3DParms) -> (ForeignCopy, [usize; 2]) {
         0 => 0,
         address => address + offset(side, at.x, at.y, at.z),
     };
-    let shape = ForeignCopy {
+    let described = ForeignCopy {
         rows: CopyRows {
             width,
             height,
@@ -195,7 +195,7 @@ fn describe_copy(copy: &sys::cudaMemcpy3DParms) -> (ForeignCopy, [usize; 2]) {
         direction: copy.kind,
     };
     (
-        shape,
+        described,
         [
             start(copy.srcPtr, copy.srcPos),
             start(copy.dstPtr, copy.dstPos),

@@ -21,7 +21,7 @@ use crate::track::Span;
 /// One call of foreign work, once its buffers have addresses.
 #[derive(Clone, Copy)]
 struct AddressedCall<'a> {
-    /// The position of its node.
+    /// The position of the call's node.
     index: usize,
     options: &'a ForeignOptions,
     args: &'a [Arg<'a>],

@@ -30,7 +30,7 @@ impl StreamCapture {
         rules: CaptureRules,
         work: impl FnOnce(sys::cudaStream_t) -> Result<()>,
     ) -> Result<()> {
-        // It is no fault of this work, and would be taken for one below.
+        // An earlier error is no fault of this work, and would be taken for one below.
         if let Some(earlier) = take_refusal() {
             log::warn!("an error that nobody had taken was cleared before a capture: {earlier}");
         }

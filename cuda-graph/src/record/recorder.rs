@@ -36,7 +36,7 @@ pub(crate) struct Recorder {
     pub(crate) runs_at_once: bool,
     /// The planner, which is made on first use. A recording that only compares needs none.
     pub(super) planner: Option<Box<Planner>>,
-    /// How many operations it has taken, and how many nodes those are with their children's.
+    /// How many operations the recorder has taken, and how many nodes those are with their children's.
     pub(super) count: usize,
     pub(super) total_nodes: usize,
     /// The scopes of the bodies being recorded, innermost last.
@@ -55,12 +55,12 @@ pub(crate) struct Recorder {
 
 /// What a recorder does with each operation.
 pub(crate) enum RecorderMode {
-    /// Appends it to the plan. `previous` is a recording that this one began by matching, and whose
+    /// Appends the operation to the plan. `previous` is a recording that this one began by matching, and whose
     /// scratch memory and keyed foreign work it reuses.
     Record { previous: Option<Arc<Plan>> },
-    /// Appends it, plans it at once, and adds its node to the graph that a stream is capturing.
+    /// Appends the operation, plans it at once, and adds its node to the graph that a stream is capturing.
     Capture(Box<CaptureCursor>),
-    /// Compares it with the one in its place in this earlier recording; see `compare.rs`. The plan has
+    /// Compares the operation with the one at its index in this earlier recording; see `compare.rs`. The plan has
     /// no nodes meanwhile.
     Compare(Arc<Plan>),
 }
@@ -174,7 +174,7 @@ impl Recorder {
         })
     }
 
-    /// Says that it records for an eager queue, which launches the graph at once. It has no operations yet.
+    /// Says that the recorder records for an eager queue, which launches the graph at once. It has no operations yet.
     pub(crate) fn run_at_once(&mut self, stream: &Stream) {
         self.runs_at_once = true;
         self.step
@@ -251,14 +251,14 @@ impl Recorder {
         matches!(self.mode, RecorderMode::Capture(_)) && self.bodies.is_empty()
     }
 
-    /// Takes a step in the capture, which its caller knows there to be. If that fails, the recording does.
+    /// Makes a `change` to the capture, which the caller knows there to be. If that fails, the recording does.
     pub(crate) fn with_cursor<T>(
         &mut self,
-        step: impl FnOnce(&mut CaptureCursor, &mut Plan) -> Result<T>,
+        change: impl FnOnce(&mut CaptureCursor, &mut Plan) -> Result<T>,
     ) -> Result<T> {
         self.usable()?;
         self.or_fail(|this| match &mut this.mode {
-            RecorderMode::Capture(cursor) => step(cursor, &mut this.plan),
+            RecorderMode::Capture(cursor) => change(cursor, &mut this.plan),
             _ => unreachable!("the recorder does not capture"),
         })
     }
@@ -296,9 +296,9 @@ impl Recorder {
         id
     }
 
-    /// Runs a step after whose failure, or panic, the recording can only be abandoned.
-    pub(crate) fn or_fail<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        match catch_unwind(AssertUnwindSafe(|| step(self))) {
+    /// Makes a `change` after whose failure, or panic, the recording can only be abandoned.
+    pub(crate) fn or_fail<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        match catch_unwind(AssertUnwindSafe(|| change(self))) {
             Ok(result) => result.map_err(|error| self.failed.get_or_insert(error).clone()),
             Err(panic) => {
                 self.failed.get_or_insert(Error::new(
@@ -395,13 +395,13 @@ impl Recorder {
         (0..count).map(record).collect()
     }
 
-    /// Runs `step` with `after` and `label` put aside for the operation that follows it.
+    /// Runs `record` with `after` and `label` put aside for the operation that follows it.
     pub(crate) fn without_annotations<T>(
         &mut self,
-        step: impl FnOnce(&mut Self) -> Result<T>,
+        record: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let next = mem::take(&mut self.next);
-        let result = step(self);
+        let result = record(self);
         self.next = next;
         result
     }

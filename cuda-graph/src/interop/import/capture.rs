@@ -20,7 +20,7 @@ const MOST_LATER_CAPTURES: usize = 8;
 
 /// The captures of one closure, which all have the same nodes and edges.
 pub(super) struct Captures {
-    /// The first, which is never launched. Libraries may tie what they make for it to its lifetime.
+    /// The first capture, which is never launched. Libraries may tie what they make for it to its lifetime.
     pub(super) graph: Owned<CUgraph_st>,
     pub(super) first: Vec<CapturedNode>,
     /// The later captures, of which there is at least one. In some of them each temporary and each buffer that
@@ -50,8 +50,8 @@ impl Captures {
 pub(super) struct LentBuffer {
     /// The buffer's real addresses, which the first capture saw.
     pub(super) span: Span,
-    /// Where the later capture was told that it starts.
-    pub(super) second_start: usize,
+    /// Where the later capture was told that the buffer starts.
+    pub(super) later_start: usize,
     pub(super) access: Access,
 }
 
@@ -135,9 +135,9 @@ fn capture_again(
     let nodes = device.run_relaxed(|| unsafe { read_capture(device, again.raw(), decoy_nodes) })?;
     check_same_work(first, &nodes)?;
 
-    let lent = |(one, (second_start, _)): (&ResourceUse<'_>, _)| LentBuffer {
+    let lent = |(one, (later_start, _)): (&ResourceUse<'_>, _)| LentBuffer {
         span: one.addresses(),
-        second_start,
+        later_start,
         access: one.access,
     };
     Ok(LaterCapture {

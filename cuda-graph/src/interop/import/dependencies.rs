@@ -31,13 +31,13 @@ pub(super) struct Dependencies {
 
 #[derive(Clone, Default)]
 pub(super) struct NodeDependencies {
-    /// The nodes from which it gets an edge, whatever is inferred.
+    /// The nodes from which this one gets an edge, whatever is inferred.
     pub(super) named: Vec<usize>,
     /// The named nodes whose edge is programmatic.
     pub(super) starts_early_after: Vec<usize>,
     pub(super) lets_others_start_early: bool,
-    /// Temporaries whose memory must not yet be used again, though it may not point at them. They are freed next,
-    /// or belong to kernels that may still run beside it.
+    /// Temporaries whose memory must not yet be used again, though the node may not point at them. They are freed
+    /// next, or belong to kernels that may still run beside it.
     pub(super) holds: Vec<usize>,
     /// Whether the node works on something that others' arguments do not show, and so keeps its place among all of them.
     pub(super) is_barrier: bool,

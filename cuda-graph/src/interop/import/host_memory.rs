@@ -37,8 +37,8 @@ impl PageableMemory {
         Self { mapped, stack_top }
     }
 
-    /// Whether `word` points into it or just past an end. cuBLAS passes the addresses of its scalars beside their
-    /// values, and those do not count if they were local variables of the closure, which no launch can use.
+    /// Whether `word` points into the memory or just past an end. cuBLAS passes the addresses of its scalars beside
+    /// their values, and those do not count if they were local variables of the closure, which no launch can use.
     pub(super) fn contains(&self, word: usize) -> bool {
         let at = self.mapped.partition_point(|span| span.end < word);
         let is_mapped = self.mapped.get(at).is_some_and(|span| span.start <= word);

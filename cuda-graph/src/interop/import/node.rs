@@ -37,7 +37,7 @@ impl Deref for CapturedNode {
 }
 
 impl CapturedNode {
-    /// The nodes that may still be running when it starts.
+    /// The nodes that may still be running when this one starts.
     pub(super) fn early_sources(&self) -> impl Iterator<Item = usize> {
         let early = self.sources.iter().filter(|edge| edge.is_programmatic);
         early.map(|edge| edge.from)

@@ -1,4 +1,4 @@
-//! Finding the pointers in a capture's nodes, by comparing it with a second capture.
+//! Finding the pointers in a capture's nodes, by comparing it with each later capture.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -91,12 +91,12 @@ pub(super) struct Temporary {
 struct MovedMemory {
     memory: Memory,
     span: Span,
-    /// How much higher they are in the second. It may wrap around.
+    /// How much higher the addresses are in the later capture. The difference may wrap around.
     distance: usize,
 }
 
 impl MovedMemory {
-    /// Whether a word with these two values has the same place in it both times.
+    /// Whether a word with these two values has the same offset in the memory both times.
     fn explains(&self, first: usize, second: usize) -> bool {
         (self.span.start..=self.span.end).contains(&first)
             && second.wrapping_sub(first) == self.distance
@@ -404,7 +404,7 @@ impl<'a> PointerFinder<'a> {
         buffers.map(|(index, buffer)| MovedMemory {
             memory: Memory::Buffer(index),
             span: buffer.span,
-            distance: buffer.second_start.wrapping_sub(buffer.span.start),
+            distance: buffer.later_start.wrapping_sub(buffer.span.start),
         })
     }
 
@@ -451,7 +451,7 @@ impl<'a> PointerFinder<'a> {
         // The end of a buffer that kept its address lies in whatever comes next, often the rest of its allocation.
         let ended = (self.buffers.iter().enumerate())
             .filter(|(_, buffer)| {
-                buffer.second_start == buffer.span.start && buffer.span.end == word
+                buffer.later_start == buffer.span.start && buffer.span.end == word
             })
             .map(|(index, buffer)| (Memory::Buffer(index), buffer.span));
         for holder in holder.into_iter().chain(ended) {

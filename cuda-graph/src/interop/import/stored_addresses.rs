@@ -25,8 +25,8 @@ pub(super) fn check_for_stored_addresses(
     let temporaries = (memory.temporaries.iter())
         .map(|one| Span::new(last.nodes[one.allocated_by].word(0), one.bytes));
     let buffers = (last.buffers.iter())
-        .filter(|buffer| buffer.second_start != buffer.span.start)
-        .map(|buffer| Span::new(buffer.second_start, buffer.span.len()));
+        .filter(|buffer| buffer.later_start != buffer.span.start)
+        .map(|buffer| Span::new(buffer.later_start, buffer.span.len()));
     let moved = Usage::writing(temporaries.chain(buffers));
     let has_moved = |word| moved.writes_byte(word);
     let mut searched = FxHashSet::default();

@@ -27,7 +27,7 @@ struct Regions<'a> {
     temporaries: Vec<Region<'static>>,
     /// A resource that starts at address 0 and owns nothing, so that its spans are real addresses.
     outside: Arc<Resource>,
-    /// Barriers write it and all other nodes read it. There is none if there are no barriers.
+    /// A token that barriers write and all other nodes read. There is none if there are no barriers.
     unseen_state: Option<Arc<Resource>>,
     concurrent: &'a FxHashSet<Memory>,
 }
@@ -54,8 +54,8 @@ pub(super) fn translate(
         };
         let id = match &node.work {
             ForeignWork::Kernel(kernel) => {
-                let own = kernel.function.kernel(device, kernel.attributes.clone());
-                let action = own.action(kernel.config);
+                let function = kernel.function.kernel(device, kernel.attributes.clone());
+                let action = function.action(kernel.config);
                 submit(&action, regions.kernel_args(node, pointers))
             }
             ForeignWork::Copy(copy) => {
@@ -169,13 +169,13 @@ impl<'a> Regions<'a> {
         let mut args = Vec::new();
         let mut moved = pointers.iter().filter(|pointer| pointer.moved).peekable();
         for Range { start, end } in node.argument_bytes() {
-            let (bytes, place) = (&node.arguments[start..end], args.len());
+            let (bytes, index) = (&node.arguments[start..end], args.len());
             args.push(Arg::Value(ValueBytes::Borrowed(bytes)));
             let mut with_offsets = None::<Box<[u8]>>;
             while let Some(pointer) = moved.next_if(|pointer| pointer.at < end) {
                 let (region, access) = self.kernel_use(pointer.memory);
                 if bytes.len() == WORD && pointer.offset == 0 {
-                    args[place] = Arg::Direct(region, access);
+                    args[index] = Arg::Direct(region, access);
                 } else {
                     let at = pointer.at - start;
                     let value = with_offsets.get_or_insert_with(|| bytes.into());
@@ -184,7 +184,7 @@ impl<'a> Regions<'a> {
                 }
             }
             if let Some(value) = with_offsets {
-                args[place] = Arg::Value(ValueBytes::Heap(value));
+                args[index] = Arg::Value(ValueBytes::Heap(value));
             }
         }
         for pointer in pointers.iter().filter(|pointer| !pointer.moved) {

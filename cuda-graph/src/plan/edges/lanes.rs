@@ -44,7 +44,7 @@ pub(crate) enum Shape {
 /// A plan as CUDA should get it.
 #[derive(Default)]
 pub(crate) struct DealtPlan {
-    /// By scope. A scope has no entry here, or an empty one, if its own edges will do.
+    /// The nodes of each scope. A scope has no entry here, or an empty one, if its own edges will do.
     pub(crate) scopes: Vec<Vec<LaneNode>>,
     /// How many edges make a node wait only because it shares a lane.
     pub(crate) lane_edges: usize,
@@ -60,19 +60,19 @@ pub(crate) struct LaneNode {
 type LaneClock = [u32; LANES];
 
 struct Lane {
-    /// The place of its last vertex, and when that ends.
+    /// The place of the lane's last vertex, and when that ends.
     last: u32,
     end: u32,
-    /// How many vertices the chains that were dealt to it have yet to add.
+    /// How many vertices the chains that were dealt to the lane have yet to add.
     promised: u32,
 }
 
 #[derive(Default)]
 struct LaneVertex {
     lane: Option<usize>,
-    /// What has finished once it has.
+    /// What has finished once the vertex has.
     clock: LaneClock,
-    /// When it would end if every node took one unit of time.
+    /// When the vertex would end if every node took one unit of time.
     end: u32,
     /// For a join that is no kernel, what its followers get their edges from.
     inlined: Option<Vec<u32>>,
@@ -81,14 +81,14 @@ struct LaneVertex {
 struct LaneDealer<'a> {
     order: &'a Order,
     chains: Chains,
-    /// By chain.
+    /// The lane of each chain, if it has one.
     chain_lanes: Vec<Option<usize>>,
     gates: Gates,
     /// The lanes of the scope that is being dealt, and how many of them it gets freely.
     lanes: Vec<Lane>,
     free_lanes: usize,
     lane_edges: usize,
-    /// By place.
+    /// What is known of the vertex at each place.
     dealt: Vec<LaneVertex>,
 }
 

@@ -151,7 +151,7 @@ impl Order {
         places.push(join);
     }
 
-    /// The fewest places that it knows of, by following which a node follows all of `users`. Those are sorted.
+    /// The fewest places that are known, by following which a node follows all of `users`. Those are sorted.
     pub(crate) fn last_of(&mut self, users: &[u32]) -> Stamps<u32> {
         let Some((&last, earlier)) = users.split_last() else {
             return Stamps::new();

@@ -27,7 +27,7 @@ pub(crate) type Layout = Vec<Option<SegmentRange>>;
 
 /// Where memory for scratch comes from.
 pub(crate) trait ScratchMemory: Default {
-    /// The blocks that it has.
+    /// The blocks that the arena has.
     fn blocks(&self) -> Result<Vec<Arc<Resource>>>;
     /// How much more than its peak scratch may take by default, if memory is known to be short.
     fn slack(&self) -> Option<usize>;
@@ -106,7 +106,7 @@ enum SegmentMemory {
 pub(crate) struct AddressMap<M> {
     pub(crate) memory: M,
     grew: bool,
-    /// For each segment but the open one. At most one is a range.
+    /// The memory of each segment but the open one. At most one is a range.
     backing: Vec<SegmentMemory>,
     /// Empty until the first temporary is placed.
     segments: Vec<Segment>,
@@ -281,7 +281,7 @@ impl<M: ScratchMemory> AddressMap<M> {
         (!span.is_empty()).then_some(SegmentRange { span, ..range })
     }
 
-    /// Makes all its memory unused again. `layout` becomes the earlier one.
+    /// Makes all the memory unused again. `layout` becomes the earlier one.
     pub(crate) fn start_again(&mut self, layout: Layout) {
         (self.earlier, self.used) = (layout, 0);
         self.ranges.clear();

@@ -28,10 +28,10 @@ pub(crate) struct ScratchPass<M> {
     pub(crate) budget: Budget,
     /// Whether each temporary goes where it lay before.
     pub(crate) keeps_addresses: bool,
-    /// How many nodes it has visited.
+    /// How many nodes the pass has visited.
     done: usize,
     lifetimes: Lifetimes,
-    /// By temporary.
+    /// By temporary, the earlier users of its range.
     inherited: Vec<EarlierUsers>,
     /// By temporary, the nodes during which it has had its range to itself.
     lives: Vec<Range<u32>>,
@@ -41,7 +41,7 @@ pub(crate) struct ScratchPass<M> {
 
 #[derive(Default)]
 struct ScopeScratch {
-    /// What its temporaries have left free. A body may run many times, so nothing leaves it until its end.
+    /// What the scope's temporaries have left free. A body may run many times, so nothing leaves it until its end.
     free: FreeRanges,
     /// The earlier users of what a body has taken from `free`, which its conditional inherits.
     lent: EarlierUsers,

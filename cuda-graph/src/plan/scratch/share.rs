@@ -18,7 +18,7 @@ pub(crate) enum ArenaPart {
 }
 
 impl ArenaPart {
-    /// How each launch uses it.
+    /// How each launch uses the part.
     pub(crate) fn as_use(&self) -> SharedUse<'_> {
         match self {
             Self::Block(block) => SharedUse::writing(block),
@@ -33,7 +33,7 @@ impl ArenaPart {
         }
     }
 
-    /// Whether its arena would shrink without it and those like it. An arena does not while it sleeps.
+    /// Whether the arena would shrink without this part and those like it. An arena does not while it sleeps.
     pub(crate) fn keeps_arena_large(&self) -> bool {
         !self.as_use().resource.is_asleep()
             && match self {
@@ -77,7 +77,7 @@ impl ArenaShare {
 }
 
 impl Plan {
-    /// Visits the memory of its own scratch, and of its children's.
+    /// Visits the memory of the plan's own scratch, and of its children's.
     pub(crate) fn visit_scratch(&self, visit: &mut dyn FnMut(&ArenaPart)) {
         for part in &self.layout.memory.0 {
             visit(part);
