@@ -27,7 +27,7 @@ pub(crate) struct KernelInfo {
     pub(crate) raw: RawHandle<c_void>,
     /// Whether `raw` is the driver's `CUfunction`, which the runtime does not take.
     pub(crate) is_driver_function: bool,
-    /// The driver's `CUfunction`, which makes a patch a seventh faster. A kernel from a symbol has none.
+    /// The driver's `CUfunction`, which the runtime would look up for each launch and patch. A kernel from a symbol has none.
     pub(crate) function: Option<RawHandle<sys::CUfunc_st>>,
     /// The attributes of other code's launch that a `LaunchConfig` cannot hold. An exec can change none of them.
     pub(crate) raw_attributes: Vec<RawAttribute>,

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
+use std::ptr;
 use std::sync::Arc;
 
 use cuda_graph_sys as sys;
@@ -53,7 +54,7 @@ pub(crate) unsafe fn launch_quickly(
                         .filter(|one| one.resource.device == device)?;
                     uses[used].write(one);
                     used += 1;
-                    std::ptr::from_ref(address.write(one.address())).cast()
+                    ptr::from_ref(address.write(one.address())).cast()
                 }
                 _ => return None,
             });
@@ -70,7 +71,16 @@ pub(crate) unsafe fn launch_quickly(
         // SAFETY: the stream is ready, `issue` holds the memory, and there is a pointer to a value of the
         // right size for each parameter. The caller vouches for the rest.
         let enqueue = || unsafe {
-            launch_without_attributes(function, config, pointers.as_mut_ptr().cast(), line.raw())
+            let args = pointers.as_mut_ptr().cast();
+            // The stream is not being captured, so no node is made that the runtime could not read back.
+            match function.function {
+                Some(function) => {
+                    let raw = driver_config(config, line.raw());
+                    driver!(cuLaunchKernelEx(&raw, function.0, args, ptr::null_mut())
+                        as cudaLaunchKernel)
+                }
+                None => launch_without_attributes(function, config, args, line.raw()),
+            }
         };
         match device.run_even_if_lost(|| device.issue(line, uses, EnqueueKind::Single, enqueue)) {
             // The general way looks for memory, and tries again.
@@ -105,12 +115,9 @@ pub(super) unsafe fn launch(
     }
     if function.is_driver_function {
         attributes.extend(function.raw_attributes.iter().map(as_attribute));
-        let mut raw = sys::driver::CUlaunchConfig::default();
-        [raw.gridDimX, raw.gridDimY, raw.gridDimZ] = config.grid.0;
-        [raw.blockDimX, raw.blockDimY, raw.blockDimZ] = config.block.0;
-        (raw.sharedMemBytes, raw.hStream) = (config.shared_bytes, stream);
+        let mut raw = driver_config(config, stream);
         (raw.attrs, raw.numAttrs) = (attributes.as_mut_ptr().cast(), attributes.len() as u32);
-        let (function, no_extras) = (function.raw.0.cast(), std::ptr::null_mut());
+        let (function, no_extras) = (function.raw.0.cast(), ptr::null_mut());
         // SAFETY: the caller's promise. The driver and the runtime lay an attribute out alike.
         return unsafe { driver!(cuLaunchKernelEx(&raw, function, args, no_extras)) };
     }
@@ -120,6 +127,16 @@ pub(super) unsafe fn launch(
     (raw.attrs, raw.numAttrs) = (attributes.as_mut_ptr(), attributes.len() as u32);
     // SAFETY: the caller's promise; `attributes` outlives the call.
     unsafe { cuda!(cudaLaunchKernelExC(&raw, function.raw.0, args)) }
+}
+
+/// The shape of a launch as the driver takes it, with no attributes.
+#[inline(always)]
+fn driver_config(config: &LaunchConfig, stream: sys::cudaStream_t) -> sys::driver::CUlaunchConfig {
+    let mut raw = sys::driver::CUlaunchConfig::default();
+    [raw.gridDimX, raw.gridDimY, raw.gridDimZ] = config.grid.0;
+    [raw.blockDimX, raw.blockDimY, raw.blockDimZ] = config.block.0;
+    (raw.sharedMemBytes, raw.hStream) = (config.shared_bytes, stream);
+    raw
 }
 
 /// # Safety
