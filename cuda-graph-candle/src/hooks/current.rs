@@ -207,7 +207,7 @@ pub(super) unsafe fn record_quietly(
 pub(super) unsafe fn multiply(
     forward: Forward<'_>,
     addresses: [Address; 3],
-    describe: impl Fn() -> Option<(Product, Handle)>,
+    describe: impl FnOnce() -> Option<(Product, Handle)>,
 ) -> Status {
     // SAFETY: the caller's promise.
     match with_call(|call| unsafe { call.multiply(addresses, describe) }) {

@@ -152,7 +152,7 @@ impl DriverFunction {
 
 impl KernelInfo {
     /// A kernel of which only the parameters are known. It has the device's limits, and takes no quick launch, since
-    /// that goes through the runtime.
+    /// its own are not known.
     fn new(device: Device, raw: *mut c_void, name: &str, parameters: &[Range<usize>]) -> Self {
         Self {
             raw: RawHandle(raw),

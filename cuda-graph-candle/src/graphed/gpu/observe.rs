@@ -21,8 +21,6 @@ use crate::{NotGraphable, cuda_error};
 pub(super) struct Observer {
     /// The tracer is `None` before the first call, and while a call has it.
     tracer: Option<Box<Tracer>>,
-    /// Whether the work of another thread's call may still be running.
-    pub(super) is_shared: bool,
     device: Device,
     stream: Arc<CudaStream>,
 }
@@ -39,7 +37,6 @@ impl Observer {
     pub(super) fn new(device: &Device, stream: &Arc<CudaStream>) -> Self {
         Self {
             tracer: None,
-            is_shared: false,
             device: device.clone(),
             stream: stream.clone(),
         }
@@ -63,17 +60,19 @@ impl Observer {
         (tensors.into_iter()).all(|tensor| tensor.device().same_device(&self.device))
     }
 
+    /// If the wrapper `is_shared`, the work of another thread's call may still be running.
     pub(super) fn run(
         &mut self,
         way: &Way,
         function: Function<'_>,
         inputs: &[&Tensor],
+        is_shared: bool,
     ) -> Result<Observed> {
         let start = Instant::now();
         let tracer = (self.tracer.take()).unwrap_or_else(|| Tracer::new(self.stream.context()));
         let mut call =
             Call::begin(tracer, self.stream.cu_stream() as usize, false).map_err(cuda_error)?;
-        if self.is_shared {
+        if is_shared {
             call.always_lend_workspace();
         }
         let mut trace = None;
@@ -86,7 +85,7 @@ impl Observer {
         self.tracer = Some(ended.tracer);
         let outputs = result.unwrap_or_else(|panic| resume_unwind(panic));
         if let Some(failure) = ended.failure {
-            return self.recover(failure, trace, function, inputs);
+            return self.recover(failure, trace, function, inputs, is_shared);
         }
         Ok(Observed {
             outputs: outputs?,
@@ -135,6 +134,7 @@ impl Observer {
         trace: Option<Trace>,
         function: Function<'_>,
         inputs: &[&Tensor],
+        is_shared: bool,
     ) -> Result<Observed> {
         let reason = NotGraphable::other(format_args!(
             "a custom operation, or another thread, did what a capture cannot hold, such as waiting for the GPU or using stream 0 ({failure})"
@@ -149,7 +149,7 @@ impl Observer {
         trace.obstacle = Some(reason);
         // cudarc keeps the error of a free that failed, for its next call.
         let _ = self.stream.context().check_err();
-        let again = self.run(&Way::Plain, function, inputs)?;
+        let again = self.run(&Way::Plain, function, inputs, is_shared)?;
         Ok(Observed {
             trace: Some(trace),
             ..again

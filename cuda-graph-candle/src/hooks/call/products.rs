@@ -37,13 +37,14 @@ impl Call {
     pub(in crate::hooks) unsafe fn multiply(
         &mut self,
         [a, b, c]: [Address; 3],
-        describe: impl Fn() -> Option<(Product, Handle)>,
+        describe: impl FnOnce() -> Option<(Product, Handle)>,
     ) -> bool {
-        if self.log.is_some() {
-            self.log_product(describe(), [a, b, c]);
-        }
         let is_ours = self.is_recording || self.always_lends_workspace;
-        let Some((product, stream)) = is_ours.then(describe).flatten() else {
+        let described = (is_ours || self.log.is_some()).then(describe).flatten();
+        if self.log.is_some() {
+            self.log_product(described, [a, b, c]);
+        }
+        let Some((product, stream)) = described.filter(|_| is_ours) else {
             return self.count(false);
         };
         let Some(workspace) = self.workspace(stream) else {

@@ -262,8 +262,9 @@ impl<K: Key> Runner<K> {
     fn observe(&mut self, way: &Way, call: &mut Invocation<'_>) -> Result<Observed> {
         call.stats.eager_calls += 1;
         self.launches_in_a_row = 0;
-        self.observer.is_shared = self.turns.is_shared;
-        self.observer.run(way, call.function, call.inputs)
+        let is_shared = self.turns.is_shared;
+        self.observer
+            .run(way, call.function, call.inputs, is_shared)
     }
 
     fn run_plain(&mut self, way: &Way, call: &mut Invocation<'_>) -> Outcome<K> {
